@@ -1,0 +1,250 @@
+package check
+
+import (
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/go-json-experiment/json/jsontext"
+
+	"github.com/weir/weir/internal/suggest"
+	"github.com/weir/weir/subjects"
+)
+
+// Bounds on a check's values.
+const (
+	MaxValueBytes = 512
+	// MaxIDBytes bounds a tenant, a recipient and a message's id.
+	MaxIDBytes = 128
+	MaxAmount  = 1e12
+
+	maxIntentBytes = 64
+	maxScopes      = 64
+	maxEntries     = 32 // of attrs, and of units
+)
+
+var intentCode = regexp.MustCompile(`^[A-Za-z0-9_.-]+$`)
+
+var fieldNames = []string{
+	"resource", "service", "operation", "user", "token", "api_key", "tenant", "node", "ip", "account",
+	"scopes", "attrs", "tier", "intent", "cost", "units", "id", "headers", "detail",
+}
+
+// Parse reads one check. Its error is a [*subjects.Error] that names the field and the cause.
+func Parse(data []byte) (*Request, error) {
+	if len(data) > subjects.MaxCheckBytes {
+		return nil, tooLarge("check", len(data), subjects.MaxCheckBytes)
+	}
+	request := &Request{Check: subjects.Check{Cost: 1}}
+	err := read(data, func(r *reader) {
+		r.members("check", func(name string) { r.checkField(request, name) })
+		r.normalise(request)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return request, nil
+}
+
+func (r *reader) checkField(c *Request, name string) {
+	switch name {
+	case "resource":
+		c.Resource = r.text(name)
+	case "service":
+		c.Service = r.text(name)
+	case "operation":
+		c.Operation = r.text(name)
+	case "user":
+		c.User = r.id(name, MaxValueBytes)
+	case "token":
+		c.Token = r.id(name, MaxValueBytes)
+	case "api_key":
+		c.APIKey = r.id(name, MaxValueBytes)
+	case "tenant":
+		c.Tenant = r.id(name, MaxIDBytes)
+	case "node":
+		c.Node = r.id(name, MaxValueBytes)
+	case "id":
+		c.ID = r.id(name, MaxIDBytes)
+	case "ip":
+		c.IP = r.text(name)
+	case "account":
+		c.Account = Name(r.id(name, MaxValueBytes))
+	case "tier":
+		c.Tier = Name(r.text(name))
+	case "intent":
+		c.Intent = r.bounded(name, r.text(name), maxIntentBytes)
+	case "scopes":
+		c.Scopes = r.scopes()
+	case "attrs":
+		c.Attrs = entries(r, name, func(field string) (string, bool) {
+			value := r.id(field, MaxValueBytes)
+			return value, value != ""
+		})
+	case "units":
+		c.Units = entries(r, name, r.amount)
+	case "cost":
+		if cost, present := r.amount(name); present {
+			c.Cost = cost
+		}
+	case "headers":
+		c.Headers = r.flag(name)
+	case "detail":
+		c.Detail = r.flag(name)
+	default:
+		r.unknown(name, fieldNames)
+	}
+}
+
+func (r *reader) unknown(name string, known []string) {
+	r.fail(subjects.BadRequest, "unknown field %.64q%s", name, suggest.Hint(name, known))
+}
+
+func (r *reader) scopes() []string {
+	var scopes []string
+	r.each("scopes", '[', "a list of strings", func() {
+		if scope := r.text("scopes"); scope != "" {
+			scopes = append(scopes, scope)
+		}
+	})
+	if len(scopes) > maxScopes {
+		r.fail(subjects.TooLarge, "scopes: %d is more than the %d allowed", len(scopes), maxScopes)
+	}
+	slices.Sort(scopes)
+	return slices.Compact(scopes)
+}
+
+// entries reads attrs or units. Their names are the policy's, so they are compared without case.
+func entries[V any](r *reader, field string, value func(field string) (V, bool)) map[string]V {
+	var all map[string]V
+	r.members(field, func(written string) {
+		name := Name(r.bounded(field, written, MaxValueBytes))
+		entry, present := value(field + "." + name)
+		if _, repeated := all[name]; repeated {
+			r.fail(subjects.BadRequest, "%s.%s: given twice", field, name)
+		}
+		if !present {
+			return
+		}
+		if all == nil {
+			all = map[string]V{}
+		}
+		all[name] = entry
+	})
+	if len(all) > maxEntries {
+		r.fail(subjects.TooLarge, "%s: %d entries is more than the %d allowed", field, len(all), maxEntries)
+	}
+	return all
+}
+
+func (r *reader) normalise(c *Request) {
+	if strings.TrimSpace(c.Resource) == "" {
+		r.fail(subjects.BadRequest, "resource: is required")
+	}
+	if c.Intent != "" && !intentCode.MatchString(c.Intent) {
+		r.fail(subjects.BadRequest, "intent: must be a short code of A-Z a-z 0-9 _ . -")
+	}
+	if c.IP == "" {
+		return
+	}
+	var err error
+	if c.Addr, err = ParseAddress(c.IP); err != nil {
+		r.fail(subjects.BadRequest, "ip: %v", err)
+		return
+	}
+	c.IP = counted(c.Addr)
+}
+
+// SplitBatch returns the checks of a batch, unread, so that a bad one does not affect the others.
+func SplitBatch(data []byte) ([][]byte, error) {
+	var checks [][]byte
+	err := read(data, func(r *reader) {
+		if r.decoder.PeekKind() != '[' {
+			r.raw() // A syntax error is the better message.
+			r.fail(subjects.BadRequest, "batch: must be a JSON array of checks")
+		}
+		r.each("batch", '[', "a JSON array of checks", func() {
+			size := len(r.raw())
+			if len(checks) == subjects.MaxBatch {
+				r.fail(subjects.TooLarge, "batch: more than %d checks", subjects.MaxBatch)
+			}
+			if end := int(r.decoder.InputOffset()); r.err == nil {
+				checks = append(checks, data[end-size:end])
+			}
+		})
+	}, jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
+	return checks, err
+}
+
+// Settlement is a valid settle request.
+type Settlement struct {
+	// Reserved is the check as it was sent, and Real is that check with the real amounts.
+	Reserved, Real *Request
+}
+
+// ParseSettlement reads a settle request. Its error is a [*subjects.Error].
+func ParseSettlement(data []byte) (Settlement, error) {
+	const maxBytes = 2 * subjects.MaxCheckBytes
+	if len(data) > maxBytes {
+		return Settlement{}, tooLarge("settle", len(data), maxBytes)
+	}
+	var (
+		reserved = "null"
+		cost     int64
+		hasCost  bool
+		units    map[string]int64
+	)
+	err := read(data, func(r *reader) {
+		r.members("settle", func(name string) {
+			switch name {
+			case "check":
+				reserved = r.raw()
+			case "cost":
+				cost, hasCost = r.amount(name)
+			case "units":
+				units = entries(r, name, r.amount)
+			default:
+				r.unknown(name, []string{"check", "cost", "units"})
+			}
+		})
+		if reserved == "null" {
+			r.fail(subjects.BadRequest, "check: is required")
+		}
+	})
+	if err != nil {
+		return Settlement{}, err
+	}
+	request, err := Parse([]byte(reserved))
+	if err != nil {
+		return Settlement{}, err
+	}
+	actual := *request
+	if hasCost {
+		actual.Cost = cost
+	}
+	actual.Units, err = settledUnits(request.Units, units)
+	return Settlement{request, &actual}, err
+}
+
+func settledUnits(reserved, actual map[string]int64) (map[string]int64, error) {
+	settled := maps.Clone(reserved)
+	for name, amount := range actual {
+		if _, ok := reserved[name]; !ok {
+			return nil, &subjects.Error{
+				Code:    subjects.BadRequest,
+				Message: fmt.Sprintf("units.%s: the check reserved none; reserve 0 to settle it later", name),
+			}
+		}
+		settled[name] = amount
+	}
+	return settled, nil
+}
+
+func tooLarge(what string, size, maxBytes int) error {
+	return &subjects.Error{
+		Code:    subjects.TooLarge,
+		Message: fmt.Sprintf("%s: %d bytes is more than the %d allowed", what, size, maxBytes),
+	}
+}

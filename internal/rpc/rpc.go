@@ -1,0 +1,144 @@
+// Package rpc is JSON request-reply over NATS, with Weir's error envelope.
+package rpc
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	strict "github.com/go-json-experiment/json"
+	"github.com/nats-io/nats.go"
+
+	"github.com/weir/weir/subjects"
+)
+
+// QueueGroup makes one replica, not all, answer each request.
+const QueueGroup = "weir"
+
+// Subjects between roles. They are no part of the public contract.
+const (
+	InternalPrefix = subjects.Prefix + "internal."
+	// ChargeSubject is a check whose id is kept for at least an hour. The reply is a decision.
+	ChargeSubject = InternalPrefix + "charge"
+	// VoidSubject refunds a check sent to ChargeSubject and forgets its id. It replies as settle does.
+	VoidSubject = InternalPrefix + "void"
+)
+
+// handlerTimeout bounds the work done for one request.
+const handlerTimeout = 10 * time.Second
+
+// Errorf makes an error that reaches the caller with its code.
+func Errorf(code subjects.Code, format string, args ...any) error {
+	return &subjects.Error{Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+// EncodeError is the reply for err. An error without a code is Weir's failure, so "unavailable".
+func EncodeError(err error) []byte {
+	coded, ok := errors.AsType[*subjects.Error](err)
+	if !ok {
+		coded = &subjects.Error{Code: subjects.Unavailable, Message: err.Error()}
+	}
+	reply, _ := json.Marshal(subjects.ErrorReply{Error: coded}) // Two strings always encode.
+	return reply
+}
+
+// Decode reads a request strictly: an unknown or repeated field is a bad_request. An empty
+// message is an empty object.
+func Decode[T any](data []byte) (T, error) {
+	var request T
+	if len(bytes.TrimSpace(data)) == 0 {
+		return request, nil
+	}
+	err := strict.Unmarshal(data, &request, strict.RejectUnknownMembers(true))
+	if err == nil {
+		return request, nil
+	}
+	semantic, ok := errors.AsType[*strict.SemanticError](err)
+	switch {
+	case !ok:
+		return request, Errorf(subjects.BadRequest, "not valid JSON: %.200v", err)
+	case semantic.JSONPointer == "":
+		return request, Errorf(subjects.BadRequest, "the request must be a JSON object")
+	case errors.Is(err, strict.ErrUnknownName):
+		return request, Errorf(subjects.BadRequest, "%.80s: unknown field", semantic.JSONPointer[1:])
+	case semantic.Err != nil:
+		return request, Errorf(subjects.BadRequest, "%.80s: %.200v", semantic.JSONPointer[1:], semantic.Err)
+	default:
+		return request, Errorf(subjects.BadRequest, "%.80s: has the wrong type", semantic.JSONPointer[1:])
+	}
+}
+
+// Reply answers msg with the value, or with err if there is one.
+func Reply(msg *nats.Msg, value any, err error) {
+	var reply []byte
+	if err == nil {
+		reply, err = json.Marshal(value)
+	}
+	if err == nil {
+		err = msg.Respond(reply)
+		if !errors.Is(err, nats.ErrMaxPayload) {
+			return
+		}
+		err = Errorf(subjects.TooLarge, "the reply of %d bytes is past the max_payload of NATS", len(reply))
+	}
+	_ = msg.Respond(EncodeError(err)) // If this cannot be sent, the caller times out.
+}
+
+// Handle answers requests on a subject, one at a time. It suits admin requests, not hot paths.
+func Handle[In, Out any](nc *nats.Conn, subject string, handle func(context.Context, In) (Out, error)) (*nats.Subscription, error) {
+	return nc.QueueSubscribe(subject, QueueGroup, func(msg *nats.Msg) {
+		request, err := Decode[In](msg.Data)
+		if err != nil {
+			Reply(msg, nil, err)
+			return
+		}
+		ctx, cancel := context.WithTimeout(context.Background(), handlerTimeout)
+		defer cancel()
+		reply, err := handle(ctx, request)
+		Reply(msg, reply, err)
+	})
+}
+
+// Call sends a request and decodes its reply. An error reply is returned as a [*subjects.Error].
+func Call[Out any](ctx context.Context, nc *nats.Conn, subject string, request any) (Out, error) {
+	var reply Out
+	data, err := json.Marshal(request)
+	if err != nil {
+		return reply, fmt.Errorf("encode the request for %s: %w", subject, err)
+	}
+	msg, err := nc.RequestWithContext(ctx, subject, data)
+	if err != nil {
+		return reply, fmt.Errorf("%s: %w", subject, err)
+	}
+	var failure subjects.ErrorReply
+	if json.Unmarshal(msg.Data, &failure) == nil && failure.Error != nil {
+		return reply, failure.Error
+	}
+	if err := json.Unmarshal(msg.Data, &reply); err != nil {
+		return reply, fmt.Errorf("decode the reply from %s: %w", subject, err)
+	}
+	return reply, nil
+}
+
+// Drain stops the subscriptions, and waits until their handlers have seen every message already
+// received or until ctx ends.
+func Drain(ctx context.Context, subs ...*nats.Subscription) {
+	finished := make(chan struct{}, len(subs))
+	draining := 0
+	for _, sub := range subs {
+		sub.SetClosedHandler(func(string) { finished <- struct{}{} })
+		if sub.Drain() == nil {
+			draining++
+		}
+	}
+	for range draining {
+		select {
+		case <-finished:
+		case <-ctx.Done():
+			return
+		}
+	}
+}

@@ -1,0 +1,64 @@
+package subjects
+
+// Bounds on requests. Past one, the reply is an [Error] and nothing is charged.
+const (
+	MaxCheckBytes = 16 << 10
+	MaxBatch      = 1000
+)
+
+// Check asks whether a call may go ahead. Only Resource is required.
+type Check struct {
+	Resource  string `json:"resource"`
+	Service   string `json:"service,omitempty"`
+	Operation string `json:"operation,omitempty"`
+
+	User string `json:"user,omitempty"`
+	// Token and APIKey are stable ids, never the secret itself.
+	Token  string `json:"token,omitempty"`
+	APIKey string `json:"api_key,omitempty"`
+	Tenant string `json:"tenant,omitempty"`
+	Node   string `json:"node,omitempty"`
+	// IP may carry a port. IPv6 counts per /64.
+	IP string `json:"ip,omitempty"`
+	// Account is a login name or e-mail, trimmed and compared without case.
+	Account string            `json:"account,omitempty"`
+	Scopes  []string          `json:"scopes,omitempty"`
+	Attrs   map[string]string `json:"attrs,omitempty"`
+	// Tier is the caller's own tier. Without it the tenant's applies.
+	Tier string `json:"tier,omitempty"`
+	// Intent is an AI agent's declared purpose: up to 64 of A-Z a-z 0-9 _ . -
+	Intent string `json:"intent,omitempty"`
+
+	// Cost is how many requests this counts as. Zero is left out, and so counts as one.
+	Cost int64 `json:"cost,omitempty"`
+	// Units are amounts of other things, such as tokens. An amount of 0 asks whether any is left.
+	Units map[string]int64 `json:"units,omitempty"`
+	// ID makes the check safe to send again, and is needed to settle it or to hold a lease.
+	// Make one per attempt; never take it from an end user.
+	ID string `json:"id,omitempty"`
+
+	// Headers and Detail add Headers and Gates to the decision.
+	Headers bool `json:"headers,omitempty"`
+	Detail  bool `json:"detail,omitempty"`
+}
+
+// Settle replaces what an admitted check was charged by the real amounts, once.
+// An amount that is left out stays as it was charged.
+type Settle struct {
+	Check Check            `json:"check"`
+	Cost  *int64           `json:"cost,omitempty"`
+	Units map[string]int64 `json:"units,omitempty"`
+}
+
+// Settled answers a [Settle].
+type Settled struct {
+	Settled bool `json:"settled"`
+	// Degraded means that only the replicas' local counters were settled. It is safe to send again.
+	Degraded bool `json:"degraded,omitempty"`
+}
+
+// Held answers a lease's renewal or release: whether the lease was still held.
+type Held struct {
+	Held     bool `json:"held"`
+	Degraded bool `json:"degraded,omitempty"`
+}
