@@ -1,0 +1,37 @@
+package main
+
+import (
+	"context"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+
+	"github.com/weir/weir/internal/app"
+)
+
+type serveCommand struct {
+	app.Config `embed:""`
+
+	LogLevel  zapcore.Level `group:"Log" default:"info" help:"debug, info, warn or error."`
+	LogFormat string        `group:"Log" default:"json" enum:"json,text" help:"json or text."`
+}
+
+func (c *serveCommand) Run(ctx context.Context, term terminal) error {
+	reload := make(chan os.Signal, 1)
+	signal.Notify(reload, syscall.SIGHUP)
+	defer signal.Stop(reload)
+	return app.Run(ctx, c.Config, app.Host{Logger: c.logger(term), Out: term.out, Reload: reload})
+}
+
+func (c *serveCommand) logger(term terminal) *zap.Logger {
+	format := zap.NewProductionEncoderConfig()
+	format.EncodeTime, format.EncodeDuration = zapcore.ISO8601TimeEncoder, zapcore.StringDurationEncoder
+	encoder := zapcore.NewJSONEncoder(format)
+	if c.LogFormat == "text" {
+		encoder = zapcore.NewConsoleEncoder(format)
+	}
+	return zap.New(zapcore.NewCore(encoder, zapcore.Lock(zapcore.AddSync(term.err)), c.LogLevel))
+}
