@@ -22,6 +22,7 @@ const (
 	Store   Type = "store"   // Redis went down, is still down, or is up
 	Admin   Type = "admin"   // an operator changed something
 	Webhook Type = "webhook" // what became of a webhook
+	Backlog Type = "backlog" // a bucket's oldest webhook has waited past the alert's threshold
 )
 
 // Subject is where events of this type are published.
@@ -38,6 +39,9 @@ const (
 // DownReminder is how often a replica repeats that its store is down. A replica that has gone quiet
 // for several of these has stopped.
 const DownReminder = 5 * time.Second
+
+// LevelInterval is how often Budget and Backlog events are sent while there is something to report.
+const LevelInterval = 10 * time.Second
 
 // Event is one message of the event stream. It stays comparable, since equal events fold into one.
 type Event struct {
@@ -85,6 +89,8 @@ type Event struct {
 	Host       string `json:"host,omitempty"`
 	Attempts   int    `json:"attempts,omitempty"`
 	HTTPStatus int    `json:"http_status,omitempty"`
+	// Pending is how many webhooks a Backlog holds. Since is when the oldest was accepted.
+	Pending int64 `json:"pending,omitempty"`
 }
 
 // Values of [Event.Status] for a Webhook event.
