@@ -1,0 +1,176 @@
+package client_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats-server/v2/server"
+	"github.com/nats-io/nats.go"
+
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/limiter/client"
+	"github.com/weir/weir/subjects"
+)
+
+// echo stands in for Weir where a test has to hold replies back. It allows each check under its own resource.
+type echo struct {
+	messages, checks atomic.Int64
+	held             sync.RWMutex // replies wait while a test has it locked
+}
+
+func startEcho(t testing.TB, nc *nats.Conn) *echo {
+	e := new(echo)
+	_, err := nc.Subscribe(subjects.Prefix+"*", func(msg *nats.Msg) {
+		data := string(msg.Data)
+		if msg.Subject != subjects.BatchSubject {
+			data = "[" + data + "]"
+		}
+		var decisions []subjects.Decision
+		if err := json.Unmarshal([]byte(data), &decisions); err != nil {
+			t.Error(err)
+		}
+		for i := range decisions {
+			decisions[i].Allowed = true
+		}
+		reply, _ := json.Marshal(decisions)
+		if msg.Subject != subjects.BatchSubject {
+			reply = reply[1 : len(reply)-1]
+		}
+		e.messages.Add(1)
+		e.checks.Add(int64(len(decisions)))
+		go func() {
+			e.held.RLock()
+			defer e.held.RUnlock()
+			_ = msg.Respond(reply)
+		}()
+	})
+	testenv.Must(t, errors.Join(err, nc.Flush()))
+	return e
+}
+
+// occupy holds replies back, and sends lone checks until the next would have to wait.
+func (e *echo) occupy(t *testing.T, weir *client.Client, callers *sync.WaitGroup) (release func()) {
+	e.held.Lock()
+	for sent := range int64(client.BatchesInFlight) {
+		callers.Go(func() { allow(t, weir, subjects.Check{Resource: "lone"}) })
+		testenv.Eventually(t, "a lone check to leave", func() bool { return e.messages.Load() > sent })
+	}
+	return e.held.Unlock
+}
+
+func newClient(t testing.TB, nc *nats.Conn, cfg client.Config) *client.Client {
+	t.Helper()
+	weir, err := client.New(nc, cfg)
+	testenv.Must(t, err)
+	return weir
+}
+
+// patient never holds a batch back for long enough to send it unprompted.
+var patient = client.Config{Timeout: time.Hour}
+
+func allow(t testing.TB, weir *client.Client, check subjects.Check) subjects.Decision {
+	t.Helper()
+	d, err := weir.Check(context.Background(), check)
+	if err != nil || !d.Allowed || d.Degraded || d.Resource != check.Resource {
+		t.Errorf("%s: got %+v, %v; want it allowed by Weir", check.Resource, d, err)
+	}
+	return d
+}
+
+func awaitWaiting(t *testing.T, weir *client.Client, checks int) {
+	t.Helper()
+	testenv.Eventually(t, "checks to gather", func() bool { return weir.Waiting() == checks })
+}
+
+func TestWaitingChecksShareOneMessageAndACancelledOneIsLeftOut(t *testing.T) {
+	t.Parallel()
+	broker := testenv.StartNATS(t)
+	service, weir := startEcho(t, broker.Connect()), newClient(t, broker.Connect(), patient)
+	var callers sync.WaitGroup
+	release := service.occupy(t, weir, &callers)
+
+	ctx, cancel := context.WithCancel(t.Context())
+	cancelled := make(chan error)
+	go func() {
+		_, err := weir.Check(ctx, subjects.Check{Resource: "cancelled"})
+		cancelled <- err
+	}()
+	awaitWaiting(t, weir, 1)
+	for i := range 200 {
+		callers.Go(func() { allow(t, weir, subjects.Check{Resource: fmt.Sprint("r", i)}) })
+	}
+	awaitWaiting(t, weir, 201)
+	cancel()
+	if err := <-cancelled; !errors.Is(err, context.Canceled) {
+		t.Errorf("the cancelled check returned %v", err)
+	}
+	release()
+	callers.Wait()
+
+	messages, checks := service.messages.Load()-client.BatchesInFlight, service.checks.Load()-client.BatchesInFlight
+	if messages != 1 || checks != 200 {
+		t.Errorf("%d checks went in %d messages, want 200 in 1", checks, messages)
+	}
+}
+
+func TestAFullBatchLeavesWithoutWaitingForRoom(t *testing.T) {
+	t.Parallel()
+	broker := testenv.StartNATS(t)
+	service, weir := startEcho(t, broker.Connect()), newClient(t, broker.Connect(), patient)
+	var callers sync.WaitGroup
+	release := service.occupy(t, weir, &callers)
+	for i := range subjects.MaxBatch + 5 {
+		callers.Go(func() { allow(t, weir, subjects.Check{Resource: fmt.Sprint("r", i)}) })
+	}
+	testenv.Eventually(t, "the full batch", func() bool { return service.checks.Load() == client.BatchesInFlight+subjects.MaxBatch })
+	awaitWaiting(t, weir, 5)
+	release()
+	callers.Wait()
+}
+
+func TestSlowRepliesDoNotUseUpTheTimeOfLaterChecks(t *testing.T) {
+	t.Parallel()
+	broker := testenv.StartNATS(t)
+	service, weir := startEcho(t, broker.Connect()), newClient(t, broker.Connect(), client.Config{Timeout: 20 * time.Second})
+	var callers sync.WaitGroup
+	release := service.occupy(t, weir, &callers)
+	callers.Go(func() { allow(t, weir, subjects.Check{Resource: "later"}) })
+	testenv.Eventually(t, "the later check to leave", func() bool { return service.checks.Load() > client.BatchesInFlight })
+	release()
+	callers.Wait()
+}
+
+func TestABatchPastMaxPayloadIsSplit(t *testing.T) {
+	t.Parallel()
+	broker := testenv.StartNATS(t, func(o *server.Options) { o.MaxPayload = 4096 })
+	service, weir := startEcho(t, broker.Connect()), newClient(t, broker.Connect(), patient)
+	var callers sync.WaitGroup
+	release := service.occupy(t, weir, &callers)
+	for i := range 100 {
+		callers.Go(func() { allow(t, weir, subjects.Check{Resource: fmt.Sprint("r", i), User: strings.Repeat("u", 400)}) })
+	}
+	callers.Go(func() {
+		_, err := weir.Check(t.Context(), subjects.Check{Resource: strings.Repeat("r", 5000)})
+		wantCode(t, err, subjects.TooLarge)
+	})
+	awaitWaiting(t, weir, 101)
+	release()
+	callers.Wait()
+	if checks := service.checks.Load() - client.BatchesInFlight; checks != 100 {
+		t.Errorf("%d checks arrived, want each of the 100 once", checks)
+	}
+}
+
+func wantCode(t *testing.T, err error, code subjects.Code) {
+	t.Helper()
+	if coded, ok := errors.AsType[*subjects.Error](err); !ok || coded.Code != code {
+		t.Errorf("got the error %v, want %s", err, code)
+	}
+}

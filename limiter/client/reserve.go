@@ -1,0 +1,63 @@
+package client
+
+import (
+	"context"
+	"maps"
+	"slices"
+
+	"github.com/nats-io/nuid"
+
+	"github.com/weir/weir/subjects"
+)
+
+// Usage is what a call really took. An amount that is left out stays as it was charged.
+type Usage struct {
+	Cost *int64
+	// Units may name only units that were reserved. Reserving 0 is enough.
+	Units map[string]int64
+}
+
+// Reservation is a check that can be settled.
+type Reservation struct {
+	Decision subjects.Decision
+
+	client *Client
+	check  subjects.Check
+}
+
+// Reserve is [Client.Check] for an estimate that is corrected afterwards. It gives the check an ID
+// if it has none.
+func (c *Client) Reserve(ctx context.Context, check subjects.Check) (*Reservation, error) {
+	check = identified(check)
+	decision, err := c.Check(ctx, check)
+	if err != nil {
+		return nil, err
+	}
+	return &Reservation{Decision: decision, client: c, check: check}, nil
+}
+
+// Settle replaces what was charged by what was used, even past the limit. Only the first settlement
+// counts, so it is safe to repeat after [ErrUnreachable]. After a refusal it does nothing.
+//
+// Work that was cancelled has still been done, so Settle goes ahead even if ctx has ended.
+func (r *Reservation) Settle(ctx context.Context, used Usage) error {
+	if !r.Decision.Allowed {
+		return nil
+	}
+	request := encode(&subjects.Settle{Check: r.check, Cost: used.Cost, Units: used.Units})
+	_, err := r.client.request(context.WithoutCancel(ctx), subjects.SettleSubject, request, r.client.cfg.Timeout)
+	if uncounted := r.Decision.Degraded || r.Decision.Reset == 0; uncounted && hasCode(err, subjects.UnknownID) {
+		return nil
+	}
+	return err
+}
+
+// identified gives a check an ID, and its own copy of whatever the caller could change later: Weir
+// recognises a check by all of its fields.
+func identified(check subjects.Check) subjects.Check {
+	if check.ID == "" {
+		check.ID = nuid.Next()
+	}
+	check.Scopes, check.Attrs, check.Units = slices.Clone(check.Scopes), maps.Clone(check.Attrs), maps.Clone(check.Units)
+	return check
+}
