@@ -1,0 +1,155 @@
+// Package webhookadmin names the operator's requests to the outbound role, and their messages.
+package webhookadmin
+
+import (
+	"time"
+
+	"github.com/weir/weir/subjects"
+)
+
+const prefix = subjects.AdminPrefix + "webhook."
+
+// The subjects. Any replica answers for the whole deployment.
+const (
+	QueuesSubject = prefix + "queues" // QueuesRequest → Queues
+	DeadSubject   = prefix + "dead"   // DeadRequest → DeadLetters
+	ReplaySubject = prefix + "replay" // ReplayRequest → Replayed
+	PurgeSubject  = prefix + "purge"  // PurgeRequest → Purged
+	SecretSubject = prefix + "secret" // SecretRequest → Secret
+)
+
+// How many rows a listing has when the request gives no limit, and at most.
+const (
+	DefaultLimit = 100
+	MaxLimit     = 500
+)
+
+// Filter narrows a request. An empty field matches everything.
+type Filter struct {
+	Tenant string `json:"tenant,omitempty"`
+	Queue  string `json:"queue,omitempty"`
+}
+
+// QueuesRequest asks for the largest backlogs.
+type QueuesRequest struct {
+	Filter
+	Limit int `json:"limit,omitempty"`
+}
+
+// Counts says where webhooks are.
+type Counts struct {
+	// Pending webhooks have not finished a first attempt. Retrying ones wait for a further one.
+	Pending  int64 `json:"pending"`
+	Retrying int64 `json:"retrying"`
+	Dead     int64 `json:"dead"`
+}
+
+// Queues lists the buckets that hold anything, largest backlog first.
+type Queues struct {
+	Buckets []Bucket `json:"buckets"`
+	// Total covers every bucket that the filter matches. Omitted of them are past the limit.
+	Total   Counts `json:"total"`
+	Omitted int    `json:"omitted"`
+}
+
+// Bucket is one leaky bucket.
+type Bucket struct {
+	Queue string `json:"queue"`
+	// Tenant is empty in a queue that has one bucket for all.
+	Tenant string `json:"tenant,omitempty"`
+	Counts
+	// Rate is the pace in force, such as "100/minute". It is empty if the policy has lost the queue.
+	Rate string `json:"rate"`
+	// Paused means that nothing leaves: the rate is zero, or the policy has lost the queue.
+	Paused bool `json:"paused,omitempty"`
+	// DrainMS is how long one attempt at each pending and retrying webhook takes. It is 0 when paused.
+	DrainMS int64 `json:"drain_ms"`
+	// Oldest is when the oldest pending webhook was accepted.
+	Oldest time.Time `json:"oldest,omitzero"`
+}
+
+// Selection picks dead letters, oldest first.
+type Selection struct {
+	Filter
+	// ID is the id of one webhook.
+	ID string `json:"id,omitempty"`
+	// After is the Next of the previous reply.
+	After string `json:"after,omitempty"`
+}
+
+// DeadRequest asks for a page of dead letters.
+type DeadRequest struct {
+	Selection
+	Limit int `json:"limit,omitempty"`
+}
+
+// DeadLetters is one page. While Next is set there may be more, even after an empty page.
+type DeadLetters struct {
+	Letters []DeadLetter `json:"letters"`
+	Next    string       `json:"next,omitempty"`
+}
+
+// DeadLetter is a webhook that was given up. Its path, query, headers and body may hold secrets, and
+// are not shown.
+type DeadLetter struct {
+	ID       string    `json:"id"`
+	Tenant   string    `json:"tenant"`
+	Queue    string    `json:"queue"`
+	Host     string    `json:"host"`
+	Accepted time.Time `json:"accepted"`
+	Died     time.Time `json:"died"`
+	// Reason is why it was given up. Error and HTTPStatus are those of the last attempt, if any.
+	Reason     string `json:"reason"`
+	Attempts   int    `json:"attempts"`
+	Error      string `json:"error,omitempty"`
+	HTTPStatus int    `json:"http_status,omitempty"`
+}
+
+// ReplayRequest puts dead letters back in their queues. It needs a tenant, a queue, an id or All.
+type ReplayRequest struct {
+	Selection
+	All bool   `json:"all,omitempty"`
+	By  string `json:"by,omitempty"`
+}
+
+// Replayed counts one request's work. While Next is set there may be more.
+type Replayed struct {
+	Replayed int64 `json:"replayed"`
+	// Skipped letters stay dead, because their queue is full or no longer in the policy.
+	Skipped int64  `json:"skipped"`
+	Next    string `json:"next,omitempty"`
+}
+
+// PurgeRequest deletes webhooks for good. It needs a tenant, a queue or All, and Backlog or Dead.
+type PurgeRequest struct {
+	Filter
+	All bool `json:"all,omitempty"`
+	// Backlog is the pending and the retrying webhooks.
+	Backlog bool   `json:"backlog,omitempty"`
+	Dead    bool   `json:"dead,omitempty"`
+	By      string `json:"by,omitempty"`
+}
+
+// Purged counts what was deleted.
+type Purged struct {
+	Purged Counts `json:"purged"`
+}
+
+// SecretRequest asks for a tenant's signing secret, which is made on first use.
+type SecretRequest struct {
+	Tenant string `json:"tenant"`
+	// Rotate replaces the secret by a random one, and Set by the given one.
+	Rotate bool   `json:"rotate,omitempty"`
+	Set    string `json:"set,omitempty"`
+	// Grace is how long the replaced secret also signs, such as "1h" or "0". The default is 24h.
+	Grace string `json:"grace,omitempty"`
+	By    string `json:"by,omitempty"`
+}
+
+// Secret is a tenant's signing secret.
+type Secret struct {
+	Tenant string `json:"tenant"`
+	Secret string `json:"secret"`
+	// GraceUntil is when the last of the replaced secrets stops signing.
+	GraceUntil time.Time `json:"grace_until,omitzero"`
+}
