@@ -1,9 +1,6 @@
 package policy
 
-import (
-	"slices"
-	"strings"
-)
+import "slices"
 
 // index finds the rules that may match a check without trying them all. Each rule is filed under the
 // values of one of its conditions, so a check costs the same with ten rules or a thousand.
@@ -83,9 +80,9 @@ func (s *shelf) appendFiled(rules []*Rule, value string) []*Rule {
 	return rules
 }
 
-// Matching appends to an empty slice the rules that the call's tier meets and whose match and unless
+// matching appends to an empty slice the rules that the call's tier meets and whose match and unless
 // fit it, in the policy's order.
-func (p *Policy) Matching(rules []*Rule, call Call) []*Rule {
+func (p *Policy) matching(rules []*Rule, call Call) []*Rule {
 	rules = append(rules, p.index.always...)
 	for _, s := range p.index.shelves {
 		if s.field.Name != scopesField {
@@ -104,17 +101,3 @@ func (p *Policy) Matching(rules []*Rule, call Call) []*Rule {
 }
 
 func (t Tier) meets(rule *Rule) bool { return t.Only == nil || slices.Contains(t.Only, rule.Name) }
-
-// WhyNot says in words why [Policy.Matching] leaves a rule out, or "" if it does not.
-func (p *Policy) WhyNot(rule *Rule, call Call) string {
-	if tier := p.Tiers[call.AppliedTier]; !tier.meets(rule) {
-		return "tier " + call.AppliedTier + " meets only [" + strings.Join(tier.Only, ", ") + "]"
-	}
-	if misfit := rule.Match.misfit(call); misfit != nil {
-		return "it needs " + misfit.String()
-	}
-	if rule.exempts(call) {
-		return "it exempts " + rule.Unless.String()
-	}
-	return ""
-}

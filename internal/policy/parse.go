@@ -120,7 +120,7 @@ func (r *reading) finish() {
 			rules = append(rules, rule)
 		}
 	}
-	p.Rules, p.index = rules, newIndex(rules)
+	p.Rules, p.index, p.services = rules, newIndex(rules), servicesNamed(rules)
 	for _, verify := range r.references {
 		verify()
 	}

@@ -23,8 +23,9 @@ type Policy struct {
 	// Warnings name settings that are valid but probably not meant.
 	Warnings []Fault
 
-	byName map[string]*Rule
-	index  index
+	byName   map[string]*Rule
+	index    index
+	services map[string]bool
 }
 
 // Rule returns the rule of that name, or nil.

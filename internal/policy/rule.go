@@ -97,3 +97,8 @@ func (r *Rule) Counter(call Call) (key, lacking string) {
 	named := append(append(scratch[:0], r.Name...), ':')
 	return string(base64.RawURLEncoding.AppendEncode(named, sum[:12])), ""
 }
+
+// CountsCallers says whether the rule's counters tell callers apart, rather than serving all of them.
+func (r *Rule) CountsCallers() bool {
+	return r.countsBy(principalField, "user", "token", "api_key", "account", tenantField, nodeField, ipField, subnetField)
+}
