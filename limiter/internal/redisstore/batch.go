@@ -1,0 +1,181 @@
+package redisstore
+
+import (
+	"context"
+	"crypto/rand"
+	_ "embed"
+	"errors"
+	random "math/rand/v2"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/weir/weir/limiter/internal/store"
+)
+
+//go:embed counters.lua
+var countersSource string
+
+var countersScript = redis.NewScript(countersSource)
+
+var errBadReply = errors.New("the script's reply does not match its batch")
+
+// lane sends one batch at a time. Redis keeps its last sequence number and reply, so a batch whose
+// reply was lost can be sent again without being charged again, at the cost of one key per lane.
+type lane struct {
+	key      string
+	sequence int64
+
+	// The rest is the batch at hand, and is reused for the next.
+	keys   keyList
+	quotas map[store.Quota]int64
+	// places holds, for each operation, the index in keys of its receipt and then of each gate.
+	places             []int
+	head, specs, steps packed
+	counters           []store.Counter
+}
+
+func newLane(suffix string) *lane {
+	return &lane{key: lanePrefix + rand.Text(), keys: keyList{suffix: suffix}, quotas: map[store.Quota]int64{}}
+}
+
+// keyList is a script's KEYS, with each key once.
+type keyList struct {
+	suffix string
+	names  []string
+	index  map[string]int
+}
+
+func (k *keyList) reset() {
+	if k.index == nil {
+		k.index = map[string]int{}
+	}
+	clear(k.index)
+	k.names = k.names[:0]
+}
+
+// place is a key's index as Lua counts, from 1.
+func (k *keyList) place(key string) int {
+	place, listed := k.index[key]
+	if !listed {
+		k.names = append(k.names, keyPrefix+key+k.suffix)
+		place = len(k.names)
+		k.index[key] = place
+	}
+	return place
+}
+
+// apply runs operations on counters in one script.
+func (l *lane) apply(ctx context.Context, client redis.Scripter, at time.Time, ops []store.Op) ([]store.Result, error) {
+	generation := random.Uint32() & store.GenerationMask
+	l.pack(at, generation, ops)
+	reply, err := send(ctx, client, countersScript, l.keys.names, l.head).Slice()
+	if err != nil {
+		return nil, err
+	}
+	return l.replay(reply, generation, ops)
+}
+
+// pack writes a header, each distinct quota once, and then the operations with their gates.
+func (l *lane) pack(at time.Time, generation uint32, ops []store.Op) {
+	l.sequence++
+	l.keys.reset()
+	l.keys.place(l.key)
+	clear(l.quotas)
+	l.places, l.specs, l.steps = l.places[:0], l.specs[:0], l.steps[:0]
+
+	for i := range ops {
+		op, receipt := &ops[i], 0
+		if op.ID != "" {
+			receipt = l.keys.place(receiptPrefix + op.ID)
+		}
+		l.places = append(l.places, receipt)
+		l.steps = append(l.steps, byte(op.Kind)).number(3, int64(receipt)).number(6, op.Keep)
+		l.steps = l.steps.number(2, int64(len(op.Gates))).charges(op.Charges)
+		for j := range op.Gates {
+			gate, tag := &op.Gates[j], int64(0)
+			if op.ID != "" || op.Kind == store.Adjust {
+				tag = gate.Tag()
+			}
+			place := l.keys.place(gate.Key)
+			l.places = append(l.places, place)
+			l.steps = l.steps.number(3, int64(place)).number(3, l.quota(&gate.Quota, at)).number(6, gate.Amount).number(6, tag)
+		}
+	}
+	l.head = l.head[:0].number(6, l.sequence).number(6, millis(at)).number(3, int64(generation))
+	l.head = l.head.number(3, int64(len(l.quotas))).number(3, int64(len(ops)))
+	l.head = append(append(l.head, l.specs...), l.steps...)
+}
+
+// millis is 0 for the zero time, which tells a script to ask Redis.
+func millis(at time.Time) int64 {
+	if at.IsZero() {
+		return 0
+	}
+	return at.UnixMilli()
+}
+
+func (l *lane) quota(q *store.Quota, at time.Time) int64 {
+	if index, listed := l.quotas[*q]; listed {
+		return index
+	}
+	l.quotas[*q] = int64(len(l.quotas) + 1)
+	window := q.Window
+	if q.Calendar.Zone != nil {
+		window = 0
+	}
+	l.specs = append(l.specs, byte(q.Algorithm)).flag(q.Shadow)
+	l.specs = l.specs.number(6, q.Limit).number(6, window).number(6, q.Capacity).number(6, q.Block)
+	if window == 0 {
+		// Lua knows no time zones, and its clock may be on the other side of midnight from ours.
+		if at.IsZero() {
+			at = time.Now()
+		}
+		start, end := q.WindowAt(at.UnixMilli())
+		before, _ := q.WindowAt(start - 1)
+		_, after := q.WindowAt(end)
+		l.specs = l.specs.number(6, before).number(6, start).number(6, end).number(6, after)
+	}
+	return int64(len(l.quotas))
+}
+
+// replay runs the batch again on what its keys held, which yields the figures that Redis would
+// otherwise spend its one thread on. The script's verdicts guard against the two drifting apart.
+func (l *lane) replay(reply []any, generation uint32, ops []store.Op) ([]store.Result, error) {
+	if len(reply) != len(l.keys.names) {
+		return nil, errBadReply
+	}
+	value := func(place int) string {
+		text, _ := reply[place-1].(string) // An absent key is nil.
+		return text
+	}
+	verdicts := unpacker(value(1))
+	if len(verdicts) != 6+len(ops) {
+		return nil, errBadReply
+	}
+	ledger := store.Ledger{Now: verdicts.number(6)}
+	l.counters = l.counters[:0]
+	for place := range len(reply) {
+		l.counters = append(l.counters, readCounter(value(place+1)))
+	}
+
+	receipts, places := map[int]*store.Receipt{0: nil}, l.places
+	results := make([]store.Result, len(ops))
+	for i := range ops {
+		op := &ops[i]
+		if _, read := receipts[places[0]]; !read {
+			receipts[places[0]] = readReceipt(value(places[0]))
+		}
+		ledger.Receipt, ledger.Counters = receipts[places[0]], ledger.Counters[:0]
+		for _, place := range places[1 : 1+len(op.Gates)] {
+			ledger.Counters = append(ledger.Counters, &l.counters[place-1])
+		}
+		places = places[1+len(op.Gates):]
+		ledger.Generation = (generation + uint32(i) + 1) & store.GenerationMask
+		results[i] = ledger.Apply(op)
+		if op.Kind == store.Check && results[i].OK != (verdicts[i] == '1') {
+			return nil, errBadReply
+		}
+	}
+	return results, nil
+}

@@ -1,0 +1,179 @@
+package redisstore
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"go.uber.org/zap"
+
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/limiter/internal/memstore"
+	"github.com/weir/weir/limiter/internal/store"
+	"github.com/weir/weir/limiter/internal/storetest"
+)
+
+func open(t testing.TB, url, mode string, partitions int) *Store {
+	t.Helper()
+	s, err := Open(Config{URL: url, Mode: mode, Partitions: partitions, Timeout: testenv.Patience, Logger: zap.NewNop()})
+	testenv.Must(t, err)
+	t.Cleanup(func() { s.Close() })
+	return s
+}
+
+func checkOp(limit int64, keys ...string) store.Op {
+	op := store.Op{Kind: store.Check}
+	for _, key := range keys {
+		op.Gates = append(op.Gates, store.Gate{Key: key, Amount: 1, Quota: store.Quota{
+			Algorithm: store.SlidingWindow, Limit: limit, Capacity: limit, Window: time.Minute.Milliseconds(),
+		}})
+	}
+	return op
+}
+
+func one(t *testing.T, s *Store, at time.Time, op store.Op) store.Result {
+	t.Helper()
+	result := s.Apply(t.Context(), at, []store.Op{op})[0]
+	testenv.Must(t, result.Err)
+	return result
+}
+
+func TestSingle(t *testing.T) {
+	t.Parallel()
+	server := testenv.StartRedis(t)
+	s := open(t, server.URL, Single, 1)
+	storetest.Run(t, s)
+	t.Run("agrees with the memory store", func(t *testing.T) { storetest.Agree(t, memstore.New(1e6), s, 8) })
+	t.Run("never admits too much", func(t *testing.T) { storetest.NeverAdmitsTooMuch(t, s) })
+	t.Run("every key has the prefix and a TTL", func(t *testing.T) {
+		keys := server.Client.Keys(t.Context(), "*").Val()
+		if len(keys) < 100 {
+			t.Fatalf("only %d keys to look at", len(keys))
+		}
+		for _, key := range keys {
+			if !strings.HasPrefix(key, "counter:rate_limit:") || server.Client.PTTL(t.Context(), key).Val() == -1 {
+				t.Errorf("%q has the TTL %v", key, server.Client.PTTL(t.Context(), key).Val())
+			}
+		}
+	})
+}
+
+func TestAKeyThatLostItsTTLOrWasDamagedLocksNobodyOut(t *testing.T) {
+	t.Parallel()
+	server, ctx := testenv.StartRedis(t), t.Context()
+	s, op, key := open(t, server.URL, Single, 1), checkOp(1, "rule:a"), keyPrefix+"rule:a"
+	for i, damage := range []func() redis.Cmder{
+		func() redis.Cmder { return server.Client.Persist(ctx, key) },
+		func() redis.Cmder { return server.Client.Set(ctx, key, "999", 0) },
+		func() redis.Cmder { server.Client.Del(ctx, key); return server.Client.LPush(ctx, key, "x") },
+	} {
+		at := testenv.Epoch.Add(time.Duration(i) * time.Hour)
+		one(t, s, at, op)
+		testenv.Must(t, damage().Err())
+		if !one(t, s, at.Add(2*time.Minute), op).OK || server.Client.PTTL(ctx, key).Val() <= 0 {
+			t.Errorf("damage %d: still refused, or still without a TTL", i)
+		}
+	}
+}
+
+func TestACounterExpiresTenSecondsAfterItsFixedWindow(t *testing.T) {
+	t.Parallel()
+	server, op := testenv.StartRedis(t), checkOp(5, "rule:a")
+	op.Gates[0].Algorithm = store.FixedWindow
+	s, before := open(t, server.URL, Single, 1), time.Now()
+	one(t, s, testenv.Epoch.Add(20*time.Second), op)
+	ttl := server.Client.PTTL(t.Context(), keyPrefix+"rule:a").Val()
+	if ttl > 50*time.Second || ttl < 50*time.Second-time.Since(before)-2*time.Millisecond {
+		t.Errorf("the TTL is %v, want 50s", ttl)
+	}
+}
+
+func TestALostReplyChargesOnce(t *testing.T) {
+	t.Parallel()
+	link := testenv.StartLink(t, testenv.StartRedis(t).Address)
+	s, op := open(t, "redis://"+link.Address, Single, 1), checkOp(100, "rule:a")
+	s.stop() // A probe must not be the one to lose its reply.
+	s.probes.Wait()
+	for want := int64(99); want > 95; want-- {
+		link.LoseNextReply()
+		if left := one(t, s, testenv.Epoch, op).Usage[0].Remaining; left != want || !link.ReplyWasLost() {
+			t.Fatalf("%d left, want %d; lost: %v", left, want, link.ReplyWasLost())
+		}
+	}
+}
+
+func TestABatchThatArrivesAfterItsSuccessorDoesNothing(t *testing.T) {
+	t.Parallel()
+	server, l, ops := testenv.StartRedis(t), newLane(""), []store.Op{checkOp(10, "rule:a")}
+	l.sequence = 5
+	_, err := l.apply(t.Context(), server.Client, testenv.Epoch, ops)
+	testenv.Must(t, err)
+	l.sequence = 3
+	if _, err := l.apply(t.Context(), server.Client, testenv.Epoch, ops); err == nil {
+		t.Error("the late batch ran")
+	}
+	if left := one(t, open(t, server.URL, Single, 1), testenv.Epoch, ops[0]).Usage[0].Remaining; left != 8 {
+		t.Errorf("%d left, want 8", left)
+	}
+}
+
+func TestABatchWithMoreKeysThanLuaUnpacksAtOnce(t *testing.T) {
+	t.Parallel()
+	s, keys := open(t, testenv.StartRedis(t).URL, Single, 1), make([]string, 10_000)
+	for i := range keys {
+		keys[i] = fmt.Sprint("rule:", i)
+	}
+	if !one(t, s, testenv.Epoch, checkOp(1, keys...)).OK {
+		t.Fatal("refused")
+	}
+	for i, usage := range one(t, s, testenv.Epoch, checkOp(1, keys...)).Usage {
+		if usage.Allowed {
+			t.Fatalf("gate %d was not charged", i)
+		}
+	}
+}
+
+// These bytes are format 1. Every later release has to read them.
+func TestReadsFormat1(t *testing.T) {
+	t.Parallel()
+	const at = "\x00\xe8\xfe\xdd\xa2\x01"  // 2027-01-04T00:00:00Z
+	const tag = "\x5e\x49\x92\x81\x62\xa6" // of "rule:a"
+	const three, zero = "\x03\x00\x00\x00\x00\x00", "\x00\x00\x00\x00\x00\x00"
+	server, op := testenv.StartRedis(t), checkOp(10, "rule:a")
+	server.Client.Set(t.Context(), "counter:rate_limit:rule:a", "\x01\x07\x00\x00"+at+three+zero+zero, time.Hour)
+	server.Client.Set(t.Context(), "counter:rate_limit:_id:x", "\x01\xff\xff\xff\xff\xff\x01\x00"+tag+three+at+"\x07\x00\x00", time.Hour)
+	s := open(t, server.URL, Single, 1)
+	if left := one(t, s, testenv.Epoch, op).Usage[0].Remaining; left != 6 {
+		t.Errorf("%d left, want 6", left)
+	}
+	one(t, s, testenv.Epoch, store.Op{Kind: store.Settle, ID: "x", Gates: op.Gates})
+	if left := one(t, s, testenv.Epoch, op).Usage[0].Remaining; left != 7 {
+		t.Errorf("%d left after the refund, want 7", left)
+	}
+}
+
+func FuzzReadStoredValue(f *testing.F) {
+	f.Add("\x01" + strings.Repeat("\x07", counterSize+entrySize-1))
+	f.Add("\x01" + strings.Repeat("\xff", receiptSize+chargeSize-1))
+	f.Fuzz(func(t *testing.T, value string) {
+		counter, receipt := readCounter(value), readReceipt(value)
+		if len(counter.Log)*entrySize > len(value) || len(receipt.Charges)*chargeSize > len(value) || counter.Used < 0 {
+			t.Errorf("read %+v and %+v", counter, receipt)
+		}
+	})
+}
+
+func TestWrongSettingsAreNamedWithoutThePassword(t *testing.T) {
+	for want, cfg := range map[string]Config{
+		"none of single":  {URL: "redis://127.0.0.1:1", Mode: "clustr", Partitions: 1},
+		"in cluster mode": {URL: "redis://127.0.0.1:1", Mode: Single, Partitions: 2},
+		"master_name":     {URL: "redis://127.0.0.1:1", Mode: Sentinel, Partitions: 1},
+		"invalid port":    {URL: "redis://:hunter2@127.0.0.1:x", Mode: Single, Partitions: 1},
+	} {
+		if _, err := Open(cfg); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
