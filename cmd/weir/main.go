@@ -25,10 +25,22 @@ const (
 var errRefused = errors.New("refused")
 
 type commands struct {
-	Serve serveCommand `cmd:"" help:"Run the service."`
+	Serve  serveCommand   `cmd:"" help:"Run the service."`
+	Check  checkCommand   `cmd:"" help:"Ask whether a call may go ahead. Exits 0 if allowed, 1 if refused, 2 on an error."`
+	Policy policyCommands `cmd:"" help:"Validate, print or explain a policy."`
+	Status statusCommand  `cmd:"" help:"Show every limiter replica and its store."`
+
+	Tier  tierCommands  `cmd:"" help:"Change a tenant's tier on every replica."`
+	Limit limitCommands `cmd:"" help:"Change one of a tenant's limits on every replica."`
+	Block blockCommands `cmd:"" help:"Block an address, user, tenant or token on every replica."`
+	Reset resetCommand  `cmd:"" help:"Forget what a caller has used."`
 
 	Outbound  outboundCommands `embed:""`
 	Consumers consumerCommands `embed:""`
+
+	Bench   benchCommand   `cmd:"" help:"Measure a running service beside a bare NATS echo."`
+	Echo    echoCommand    `cmd:"" hidden:""`
+	Version versionCommand `cmd:"" help:"Print the version."`
 }
 
 // terminal is where a command writes.

@@ -14,7 +14,7 @@ import (
 // Config is the settings of `weir serve`. Its tags make the flags.
 type Config struct {
 	Policy string   `placeholder:"FILE" help:"Policy file, reloaded when it changes and on SIGHUP."`
-	Preset string   `placeholder:"NAME" help:"Built-in policy: platform (the default) or simple."`
+	Preset string   `placeholder:"NAME" help:"Built-in policy: platform (the default), simple or bench."`
 	Roles  []string `default:"all" help:"Any of limiter, broadcast, outbound, audit, alerts."`
 	HTTP   string   `name:"http" default:"127.0.0.1:8480" help:"Address of /health, /ready, /metrics and the dashboard."`
 	Data   string   `default:"./weir-data" help:"Folder for the embedded JetStream and the audit log."`

@@ -16,6 +16,7 @@ var presets embed.FS
 const (
 	Platform = "platform"
 	Simple   = "simple"
+	Bench    = "bench"
 )
 
 // SimpleLimitVariable is the environment variable that sets the limit of the [Simple] preset.
@@ -23,7 +24,7 @@ const SimpleLimitVariable = "RATE_LIMIT_PER_MINUTE"
 
 // Preset returns the commented YAML of a built-in policy.
 func Preset(name string) ([]byte, error) {
-	name, err := oneOf(Platform, Simple)(name)
+	name, err := oneOf(Platform, Simple, Bench)(name)
 	if err != nil {
 		return nil, err
 	}

@@ -1,0 +1,240 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/overrides"
+)
+
+// operator is the flags of a command that changes something.
+type operator struct {
+	remote `embed:""`
+	By     string `help:"Who is doing this, for the audit log. The default is the login name."`
+}
+
+func (o *operator) name() string { return cmp.Or(o.By, os.Getenv("USER")) }
+
+// change sends a set or an unset, and says what was done.
+func (o *operator) change(ctx context.Context, term terminal, done, subject string, request overrides.Request) error {
+	request.By = o.name()
+	change, err := ask[overrides.Change](ctx, &o.remote, subject, request)
+	if err != nil {
+		return err
+	}
+	return o.print(term, change, func() {
+		fmt.Fprintln(term.out, done+":", harmless(strings.TrimSpace(describeChange(change)+" "+until(change))))
+	})
+}
+
+func describeChange(c overrides.Change) string {
+	switch c.Kind {
+	case overrides.Tier:
+		return fmt.Sprintf("tenant %s has tier %s", c.Tenant, c.Tier)
+	case overrides.Limit:
+		return fmt.Sprintf("tenant %s has %s under %s", c.Tenant, c.Limit, c.Rule)
+	}
+	who := "tenant " + c.Tenant
+	switch {
+	case c.IP != "":
+		who = c.IP
+	case c.User != "":
+		who = "user " + c.User
+	case c.Fingerprint != "":
+		who = "token " + c.Fingerprint
+	}
+	if c.Anonymous {
+		return who + " is blocked, for anonymous traffic"
+	}
+	return who + " is blocked"
+}
+
+func until(c overrides.Change) string {
+	if c.Until.IsZero() {
+		return ""
+	}
+	return "until " + c.Until.Format(time.RFC3339)
+}
+
+func listChanges(ctx context.Context, term terminal, r *remote, kind overrides.Kind) error {
+	nc, err := r.connect()
+	if err != nil {
+		return err
+	}
+	defer nc.Close()
+	changes := []overrides.Change{}
+	for page := (overrides.Listing{}); ; {
+		if page, err = call[overrides.Listing](ctx, nc, kind.ListSubject(), overrides.ListRequest{After: page.Next}); err != nil {
+			return err
+		}
+		if changes = append(changes, page.Changes...); page.Next == "" {
+			break
+		}
+	}
+	slices.SortFunc(changes, func(a, b overrides.Change) int { return a.Since.Compare(b.Since) })
+	return r.print(term, changes, func() {
+		rows := [][]string{{"CHANGE", "SINCE", "BY", "LASTS"}}
+		for _, c := range changes {
+			rows = append(rows, []string{describeChange(c), c.Since.Format(time.RFC3339), c.By, cmp.Or(until(c), "until removed")})
+		}
+		if len(changes) == 0 {
+			rows = [][]string{{fmt.Sprintf("No %s is set. See `weir %[1]s --help`.", kind)}}
+		}
+		term.table(rows)
+	})
+}
+
+type lasting struct {
+	For string `placeholder:"TIME" help:"How long it lasts, such as 2h. The default is until it is removed."`
+}
+
+type tierCommands struct {
+	Set   tierSetCommand   `cmd:"" help:"Give a tenant a tier."`
+	Unset tierUnsetCommand `cmd:"" help:"Return a tenant to the policy's tier."`
+	List  tierListCommand  `cmd:"" help:"List the tiers that were set."`
+}
+
+type tierUnsetCommand struct {
+	Tenant   string `arg:"" help:"Tenant's id."`
+	operator `embed:""`
+}
+
+func (c *tierUnsetCommand) Run(ctx context.Context, term terminal) error {
+	return c.change(ctx, term, "Removed", overrides.Tier.UnsetSubject(), overrides.Request{Setting: overrides.Setting{Tenant: c.Tenant}})
+}
+
+type tierSetCommand struct {
+	Tenant   string `arg:"" help:"Tenant's id."`
+	Tier     string `arg:"" help:"A tier of the policy."`
+	lasting  `embed:""`
+	operator `embed:""`
+}
+
+func (c *tierSetCommand) Run(ctx context.Context, term terminal) error {
+	setting := overrides.Setting{Tenant: c.Tenant, Tier: c.Tier}
+	return c.change(ctx, term, "Set", overrides.Tier.SetSubject(), overrides.Request{Setting: setting, For: c.For})
+}
+
+type tierListCommand struct {
+	remote `embed:""`
+}
+
+func (c *tierListCommand) Run(ctx context.Context, term terminal) error {
+	return listChanges(ctx, term, &c.remote, overrides.Tier)
+}
+
+type limitCommands struct {
+	Set   limitSetCommand   `cmd:"" help:"Give a tenant a limit of its own, which its tier does not scale."`
+	Unset limitUnsetCommand `cmd:"" help:"Return a tenant to the policy's limit."`
+	List  limitListCommand  `cmd:"" help:"List the limits that were set."`
+}
+
+type limitTarget struct {
+	Tenant string `arg:"" help:"Tenant's id."`
+	Rule   string `arg:"" help:"A rule or a webhook queue."`
+}
+
+type limitSetCommand struct {
+	limitTarget `embed:""`
+	Limit       []string `arg:"" sep:"none" help:"Such as 4000/minute."`
+	lasting     `embed:""`
+	operator    `embed:""`
+}
+
+func (c *limitSetCommand) Run(ctx context.Context, term terminal) error {
+	setting := overrides.Setting{Tenant: c.Tenant, Rule: c.Rule, Limit: strings.Join(c.Limit, " ")}
+	return c.change(ctx, term, "Set", overrides.Limit.SetSubject(), overrides.Request{Setting: setting, For: c.For})
+}
+
+type limitUnsetCommand struct {
+	limitTarget `embed:""`
+	operator    `embed:""`
+}
+
+func (c *limitUnsetCommand) Run(ctx context.Context, term terminal) error {
+	setting := overrides.Setting{Tenant: c.Tenant, Rule: c.Rule}
+	return c.change(ctx, term, "Removed", overrides.Limit.UnsetSubject(), overrides.Request{Setting: setting})
+}
+
+type limitListCommand struct {
+	remote `embed:""`
+}
+
+func (c *limitListCommand) Run(ctx context.Context, term terminal) error {
+	return listChanges(ctx, term, &c.remote, overrides.Limit)
+}
+
+type blockCommands struct {
+	Add    blockAddCommand    `cmd:"" default:"withargs" aliases:"set" help:"Refuse every check from an address, user, tenant or token."`
+	Remove blockRemoveCommand `cmd:"" aliases:"unset" help:"Lift a block."`
+	List   blockListCommand   `cmd:"" help:"List the blocks."`
+}
+
+type blockTarget struct {
+	Who         string `arg:"" optional:"" help:"An address or CIDR, or a principal as alerts show it: user:ID, token:FINGERPRINT."`
+	IP          string `name:"ip" help:"An address or a CIDR."`
+	User        string `help:"User's id."`
+	Tenant      string `help:"Tenant's id."`
+	Token       string `aliases:"api-key" help:"Id of a token or an API key."`
+	Fingerprint string `help:"Fingerprint of a token or an API key."`
+	Anonymous   bool   `help:"Only checks without a user, token or API key."`
+}
+
+func (b blockTarget) request() (overrides.Request, error) {
+	if b.Who != "" && b.IP+b.User+b.Tenant+b.Token+b.Fingerprint != "" {
+		return overrides.Request{}, errors.New("name whom to block once: as an argument or with a flag")
+	}
+	switch kind, id, _ := strings.Cut(b.Who, ":"); kind {
+	case check.User:
+		b.User = id
+	case check.Token, check.APIKey:
+		b.Fingerprint = id
+	default:
+		b.IP = cmp.Or(b.Who, b.IP)
+	}
+	setting := overrides.Setting{IP: b.IP, User: b.User, Tenant: b.Tenant, Fingerprint: b.Fingerprint, Anonymous: b.Anonymous}
+	return overrides.Request{Setting: setting, Token: b.Token}, nil
+}
+
+type blockAddCommand struct {
+	blockTarget `embed:""`
+	lasting     `embed:""`
+	operator    `embed:""`
+}
+
+func (c *blockAddCommand) Run(ctx context.Context, term terminal) error {
+	request, err := c.request()
+	if err != nil {
+		return err
+	}
+	request.For = c.For
+	return c.change(ctx, term, "Set", overrides.Block.SetSubject(), request)
+}
+
+type blockRemoveCommand struct {
+	blockTarget `embed:""`
+	operator    `embed:""`
+}
+
+func (c *blockRemoveCommand) Run(ctx context.Context, term terminal) error {
+	request, err := c.request()
+	if err != nil {
+		return err
+	}
+	return c.change(ctx, term, "Removed", overrides.Block.UnsetSubject(), request)
+}
+
+type blockListCommand struct {
+	remote `embed:""`
+}
+
+func (c *blockListCommand) Run(ctx context.Context, term terminal) error {
+	return listChanges(ctx, term, &c.remote, overrides.Block)
+}

@@ -1,0 +1,162 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/subjects"
+)
+
+// caller is the flags that say who makes a call.
+type caller struct {
+	User    string            `group:"Caller" help:"User's id."`
+	Token   string            `group:"Caller" help:"Token's id."`
+	APIKey  string            `group:"Caller" name:"api-key" help:"API key's id."`
+	Tenant  string            `group:"Caller" help:"Tenant's id."`
+	IP      string            `group:"Caller" name:"ip" help:"Client address."`
+	Account string            `group:"Caller" help:"Login name or e-mail."`
+	Node    string            `group:"Caller" help:"Server that holds the connection."`
+	Attrs   map[string]string `group:"Caller" aliases:"attr" mapsep:"," placeholder:"NAME=VALUE" help:"The policy's own dimensions."`
+}
+
+func (c caller) check() subjects.Check {
+	return subjects.Check{
+		User: c.User, Token: c.Token, APIKey: c.APIKey, Tenant: c.Tenant, IP: c.IP, Account: c.Account, Node: c.Node, Attrs: c.Attrs,
+	}
+}
+
+// checkFlags is the arguments that describe a check.
+type checkFlags struct {
+	Resource  string           `arg:"" help:"What is being done, such as mcp.tool.send_message."`
+	Service   string           `group:"Call" help:"Service that is asking."`
+	Operation string           `group:"Call" help:"read, search, write, mutate or bulk."`
+	Cost      int64            `group:"Call" default:"1" help:"How many requests this counts as."`
+	Units     map[string]int64 `group:"Call" aliases:"unit" mapsep:"," placeholder:"NAME=N" help:"Other amounts, such as tokens=4000."`
+	Intent    string           `group:"Call" help:"What an AI agent says it is doing."`
+	ID        string           `group:"Call" name:"id" help:"Makes the check safe to send again."`
+
+	Caller caller   `embed:""`
+	Scopes []string `group:"Caller" aliases:"scope" help:"Token's scopes."`
+	Tier   string   `group:"Caller" help:"Caller's own tier."`
+}
+
+// wireCheck can carry a cost of zero, which [subjects.Check] leaves out.
+type wireCheck struct {
+	subjects.Check
+	Cost int64 `json:"cost"`
+}
+
+func (f *checkFlags) check() wireCheck {
+	c := f.Caller.check()
+	c.Resource, c.Service, c.Operation, c.Units = f.Resource, f.Service, f.Operation, f.Units
+	c.Intent, c.ID, c.Scopes, c.Tier = f.Intent, f.ID, f.Scopes, f.Tier
+	return wireCheck{c, f.Cost}
+}
+
+type checkCommand struct {
+	checkFlags `embed:""`
+	remote     `embed:""`
+
+	Count   int  `short:"n" default:"1" help:"How many times to send it. The exit code is that of the last."`
+	Peek    bool `help:"Ask without being charged."`
+	Detail  bool `help:"Show every rule that applied."`
+	Headers bool `help:"Show the HTTP headers."`
+}
+
+func (c *checkCommand) Run(ctx context.Context, term terminal) error {
+	if c.Count < 1 {
+		return errors.New("-n: must be at least 1")
+	}
+	nc, err := c.connect()
+	if err != nil {
+		return err
+	}
+	defer nc.Close()
+	subject, request := subjects.CheckSubject, c.check()
+	if request.Detail, request.Headers = c.Detail, c.Headers; c.Peek {
+		subject = subjects.PeekSubject
+	}
+
+	var decision subjects.Decision
+	for i := range c.Count {
+		if decision, err = call[subjects.Decision](ctx, nc, subject, request); err != nil {
+			return err
+		}
+		err = c.print(term, decision, func() {
+			if c.Count > 1 {
+				fmt.Fprintf(term.out, "%*d  ", len(strconv.Itoa(c.Count)), i+1)
+			}
+			printDecision(term, &decision)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	if !decision.Allowed {
+		return errRefused
+	}
+	return nil
+}
+
+func printDecision(term terminal, d *subjects.Decision) {
+	fmt.Fprintln(term.out, describe(d))
+	var rows [][]string
+	for _, gate := range d.Gates {
+		rows = append(rows, []string{"", gate.Rule, verdict(gate.Allowed), fmt.Sprintf("%d of %d left", gate.Remaining, gate.Limit)})
+	}
+	term.table(rows)
+	for _, name := range slices.Sorted(maps.Keys(d.Headers)) {
+		fmt.Fprintf(term.out, "  %s: %s\n", name, d.Headers[name])
+	}
+}
+
+func verdict(allowed bool) string {
+	if allowed {
+		return "allowed"
+	}
+	return "refused"
+}
+
+// describe puts a decision in one line, such as "refused  limited by login (limit 5); retry in 30s".
+func describe(d *subjects.Decision) string {
+	var parts []string
+	add := func(applies bool, format string, args ...any) {
+		if applies {
+			parts = append(parts, fmt.Sprintf(format, args...))
+		}
+	}
+	wait := func(ms int64) string {
+		if ms >= 1000 {
+			ms = (ms + 999) / 1000 * 1000
+		}
+		return policy.FormatDuration(time.Duration(ms) * time.Millisecond)
+	}
+	counted := d.Reset != 0
+	switch {
+	case d.Bypass != "":
+		add(true, "bypassed by %s", d.Bypass)
+	case d.Allowed:
+		add(counted, "%d of %d left under %s", d.Remaining, d.Limit, d.Rule)
+		add(!counted && !d.Degraded, "no rule counts it")
+	case d.Reason == subjects.Blocked && d.Rule == "":
+		add(true, "blocked by an operator")
+	case counted:
+		add(true, "%s by %s (limit %d)", d.Reason, d.Rule, d.Limit)
+	default:
+		add(true, "%s", strings.TrimSuffix(string(d.Reason)+" by "+d.Rule, " by "))
+	}
+	add(d.RetryAfterMS > 0, "retry in %s", wait(d.RetryAfterMS))
+	add(d.DelayMS > 0, "go ahead in %s", wait(d.DelayMS))
+	add(d.Action != "", "action: %s", d.Action)
+	add(d.Duplicate, "a duplicate, not charged")
+	add(d.Degraded, "decided without the store")
+	add(len(d.Shadow) > 0, "shadow rules would refuse: %s", strings.Join(d.Shadow, ", "))
+	return verdict(d.Allowed) + "  " + strings.Join(parts, "; ")
+}

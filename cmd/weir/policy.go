@@ -1,0 +1,185 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/goccy/go-yaml"
+
+	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/limiteradmin"
+	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/internal/policy"
+)
+
+type policyCommands struct {
+	Check   policyCheckCommand   `cmd:"" help:"Validate a policy file. Exits 1 if it has faults."`
+	Show    policyShowCommand    `cmd:"" help:"Print a preset, a file with its preset merged in, or the policy in force."`
+	Explain policyExplainCommand `cmd:"" help:"Say which rules apply to a check, and why the others do not."`
+}
+
+type policyCheckCommand struct {
+	File   string `arg:"" help:"Policy file."`
+	output `embed:""`
+}
+
+func (c *policyCheckCommand) Run(term terminal) error {
+	text, err := os.ReadFile(c.File)
+	if err != nil {
+		return err
+	}
+	report := struct {
+		Valid    bool           `json:"valid"`
+		Rules    int            `json:"rules"`
+		Faults   []policy.Fault `json:"faults"`
+		Warnings []policy.Fault `json:"warnings"`
+	}{Faults: []policy.Fault{}, Warnings: []policy.Fault{}}
+	parsed, err := policy.Parse(text)
+	if faults, wrong := errors.AsType[policy.Faults](err); wrong {
+		report.Faults = faults
+	} else {
+		report.Valid, report.Rules, report.Warnings = true, len(parsed.Rules), append(report.Warnings, parsed.Warnings...)
+	}
+	err = c.print(term, report, func() {
+		for _, fault := range report.Faults {
+			fmt.Fprintf(term.out, "%s:%d: %s\n", c.File, fault.Line, harmless(fault.Message))
+		}
+		for _, warning := range report.Warnings {
+			fmt.Fprintf(term.out, "%s:%d: warning: %s\n", c.File, warning.Line, warning.Message)
+		}
+		if report.Valid {
+			fmt.Fprintf(term.out, "%s is valid (rules: %d)\n", c.File, report.Rules)
+		}
+	})
+	if err == nil && !report.Valid {
+		return errRefused
+	}
+	return err
+}
+
+// policyChoice is the flags that pick a policy.
+type policyChoice struct {
+	Policy string `placeholder:"FILE" help:"Policy file."`
+	Preset string `placeholder:"NAME" help:"Built-in policy: platform (the default), simple or bench."`
+	Live   bool   `help:"Ask the running service."`
+	remote `embed:""`
+}
+
+func (c *policyChoice) load() (text []byte, parsed *policy.Policy, err error) {
+	switch {
+	case c.Policy != "" && c.Preset != "":
+		err = errors.New("--policy and --preset do not go together")
+	case c.Policy != "":
+		text, err = os.ReadFile(c.Policy)
+	default:
+		text, err = policy.Preset(cmp.Or(c.Preset, policy.Platform))
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	if parsed, err = policy.Parse(text); err != nil {
+		return nil, nil, fmt.Errorf("%s is not a valid policy:\n%w", c.Policy, err)
+	}
+	return text, parsed, nil
+}
+
+type policyShowCommand struct {
+	File         string `arg:"" optional:"" help:"Policy file, as with --policy."`
+	policyChoice `embed:""`
+}
+
+func (c *policyShowCommand) Run(ctx context.Context, term terminal) error {
+	c.Policy = cmp.Or(c.File, c.Policy)
+	var document policy.Document
+	var text []byte
+	var err error
+	if c.Live {
+		document, err = ask[policy.Document](ctx, &c.remote, limiteradmin.PolicySubject, nil)
+	} else {
+		var parsed *policy.Policy
+		if text, parsed, err = c.load(); err == nil {
+			document = parsed.Document()
+		}
+	}
+	if err == nil && (c.Live || c.Policy != "") { // A preset is shown as written, with its comments.
+		text, err = yaml.MarshalWithOptions(document, yaml.IndentSequence(true))
+	}
+	if err != nil {
+		return err
+	}
+	return c.print(term, document, func() { fmt.Fprintf(term.out, "%s", text) })
+}
+
+type policyExplainCommand struct {
+	checkFlags   `embed:""`
+	policyChoice `embed:""`
+
+	Lease bool `help:"Explain a lease instead of a check."`
+}
+
+func (c *policyExplainCommand) Run(ctx context.Context, term terminal) error {
+	explained, err := c.explain(ctx)
+	if err != nil {
+		return err
+	}
+	return c.print(term, explained, func() { printExplanation(term, explained) })
+}
+
+func (c *policyExplainCommand) explain(ctx context.Context) (explained limiteradmin.Explained, err error) {
+	text, err := json.Marshal(c.check())
+	if err != nil {
+		return explained, err
+	}
+	if c.Live {
+		return ask[limiteradmin.Explained](ctx, &c.remote, limiteradmin.ExplainSubject, limiteradmin.Explain{Check: text, Lease: c.Lease})
+	}
+	request, err := check.Parse(text)
+	if err != nil {
+		return explained, err
+	}
+	_, parsed, err := c.load()
+	if err == nil {
+		explained.Explanation, err = parsed.Explain(request, c.Lease, new(overrides.Set), time.Now())
+	}
+	return explained, err
+}
+
+func printExplanation(term terminal, e limiteradmin.Explained) {
+	var applying, others [][]string
+	for _, rule := range e.Rules {
+		switch {
+		case !rule.Applies:
+			others = append(others, []string{"", rule.Rule, rule.Why})
+		case rule.Limit == "":
+			applying = append(applying, []string{"", rule.Rule, rule.Why})
+		default:
+			how := string(rule.Algorithm)
+			if rule.Unit != "" {
+				how += ", in " + rule.Unit
+			}
+			if rule.Shadow {
+				how += ", shadow"
+			}
+			applying = append(applying, []string{"", rule.Rule, rule.Limit, "per [" + strings.Join(rule.Per, ", ") + "]", how})
+		}
+	}
+	if len(applying) == 0 {
+		applying = [][]string{{"", "none"}}
+	}
+	fmt.Fprintf(term.out, "Rules that apply, at tier %s:\n", e.Tier)
+	term.table(applying)
+	if len(others) > 0 {
+		fmt.Fprintln(term.out, "\nRules that do not:")
+		term.table(others)
+	}
+	if e.Decision != nil {
+		fmt.Fprint(term.out, "\nRight now: ")
+		printDecision(term, e.Decision)
+	}
+}
