@@ -2,6 +2,7 @@
 package webhookadmin
 
 import (
+	"fmt"
 	"time"
 
 	"github.com/weir/weir/subjects"
@@ -42,6 +43,10 @@ type Counts struct {
 	Pending  int64 `json:"pending"`
 	Retrying int64 `json:"retrying"`
 	Dead     int64 `json:"dead"`
+}
+
+func (c Counts) String() string {
+	return fmt.Sprintf("%d pending, %d retrying, %d dead", c.Pending, c.Retrying, c.Dead)
 }
 
 // Queues lists the buckets that hold anything, largest backlog first.

@@ -1,0 +1,107 @@
+package outbound_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/internal/webhookadmin"
+	"github.com/weir/weir/outbound"
+	"github.com/weir/weir/subjects"
+)
+
+func TestQueuesListsTheLargestBacklogsAndOldOnesAreReported(t *testing.T) {
+	s, rec, clock := newSite(t), newReceiver(t, nil), new(testenv.Clock)
+	w := s.run(outbound.Run, outbound.Config{Policy: policyWith(fmt.Sprintf(paused, 10)), Now: clock.Now})
+	s.sendMany(subjects.Webhook{Tenant: "ŠK Slovan.*", URL: rec.URL}, "m", 3)
+	clock.Advance(2 * time.Minute)
+	s.sendMany(subjects.Webhook{Tenant: "small", URL: rec.URL}, "m", 1)
+	for _, tenant := range []string{"a", "b"} {
+		s.sendMany(subjects.Webhook{Tenant: tenant, URL: rec.URL, Queue: "payments"}, "m", 2)
+	}
+	expectEqual(t, "queues", must[webhookadmin.Queues](s, webhookadmin.QueuesSubject, webhookadmin.QueuesRequest{Limit: 2}), webhookadmin.Queues{
+		Buckets: []webhookadmin.Bucket{
+			{Queue: "payments", Counts: webhookadmin.Counts{Pending: 4}, Rate: "0/second", Paused: true, Oldest: clock.Now()},
+			{Queue: "webhooks", Tenant: "ŠK Slovan.*", Counts: webhookadmin.Counts{Pending: 3}, Rate: "0/minute", Paused: true, Oldest: testenv.Epoch},
+		},
+		Total: webhookadmin.Counts{Pending: 8}, Omitted: 1,
+	})
+
+	clock.Advance(29 * time.Minute)
+	for _, e := range s.events(events.Backlog, 2) { // Two intervals, so no other bucket was reported in the first.
+		if e.Tenant != "ŠK Slovan.*" || e.Queue != "webhooks" || e.Pending != 3 || !e.Since.Equal(testenv.Epoch) {
+			t.Errorf("backlog event %+v", e)
+		}
+	}
+	expectEqual(t, "age", w.metric("weir_webhook_oldest_seconds", "webhooks"), 31*60)
+	expectEqual(t, "backlog", w.metric("weir_webhook_backlog", "webhooks", "pending"), 4)
+}
+
+func TestPurgedBacklogIsNeverSent(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	s.startWorker(fmt.Sprintf(paused, 10))
+	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "purged", 3)
+	s.sendMany(subjects.Webhook{Tenant: "b", URL: rec.URL}, "kept", 2)
+	purged := must[webhookadmin.Purged](s, webhookadmin.PurgeSubject, webhookadmin.PurgeRequest{Filter: webhookadmin.Filter{Tenant: "a"}, Backlog: true})
+	expectEqual(t, "purged", purged.Purged, webhookadmin.Counts{Pending: 3})
+	s.setRate("a", "100/second")
+	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "new"})
+	s.awaitCounts(webhookadmin.Counts{Pending: 2})
+	expectEqual(t, "sent", ids(rec.all()), []string{"new"})
+}
+
+func TestReplayIntoAFullQueueLosesNothing(t *testing.T) {
+	s, rec, clock := newSite(t), newReceiver(t, nil), new(testenv.Clock)
+	s.run(outbound.Run, outbound.Config{Policy: policyWith(fmt.Sprintf(paused, 3)), Now: clock.Now})
+	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL, TTLMS: 1000}, "old", 3)
+	clock.Advance(time.Second)
+	s.awaitDead(3)
+	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "new", 2)
+	expectEqual(t, "replay", must[webhookadmin.Replayed](s, webhookadmin.ReplaySubject, webhookadmin.ReplayRequest{All: true}),
+		webhookadmin.Replayed{Replayed: 1, Skipped: 2})
+	s.awaitCounts(webhookadmin.Counts{Pending: 3, Dead: 2})
+}
+
+func TestBadAdminRequestsNameTheirField(t *testing.T) {
+	s := newSite(t)
+	s.startWorker()
+	type request = map[string]any
+	for _, c := range []struct {
+		subject string
+		request request
+		want    string
+	}{
+		{webhookadmin.QueuesSubject, request{"queue": "payment"}, `did you mean "payments"`},
+		{webhookadmin.QueuesSubject, request{"limit": 501}, "limit:"},
+		{webhookadmin.DeadSubject, request{"after": "x"}, "after:"},
+		{webhookadmin.ReplaySubject, request{}, "tenant, queue, id or all"},
+		{webhookadmin.PurgeSubject, request{"backlog": true}, "tenant, queue or all"},
+		{webhookadmin.PurgeSubject, request{"tenant": "a"}, "backlog or dead"},
+		{webhookadmin.PurgeSubject, request{"tennant": "a", "all": true, "dead": true}, "tennant: unknown field"},
+		{webhookadmin.SecretSubject, request{}, "tenant: is required"},
+		{webhookadmin.SecretSubject, request{"tenant": "a", "grace": "1h"}, "grace:"},
+		{webhookadmin.SecretSubject, request{"tenant": "a", "rotate": true, "grace": "soon"}, "grace:"},
+		{webhookadmin.SecretSubject, request{"tenant": "a", "set": "whsec_c2hvcnQ="}, "set:"},
+	} {
+		if _, err := ask[struct{}](s, c.subject, c.request); code(err) != subjects.BadRequest || !strings.Contains(err.Error(), c.want) {
+			t.Errorf("%s %v: got %v, want a bad_request with %q", c.subject, c.request, err, c.want)
+		}
+	}
+}
+
+func TestRunRefusesABadConfig(t *testing.T) {
+	s := newSite(t)
+	for want, cfg := range map[string]outbound.Config{
+		"Config.NATS":     {},
+		"Config.Replicas": {NATS: s.nc, Replicas: 6},
+		"policy":          {NATS: s.nc, Policy: []byte("outbound: {timeout: soon}")},
+		"non-clustered":   {NATS: s.nc, Replicas: 3},
+	} {
+		if err := outbound.Run(t.Context(), cfg); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want an error with %q", err, want)
+		}
+	}
+}

@@ -1,0 +1,168 @@
+package outbound_test
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/goleak"
+	"go.uber.org/zap"
+
+	"github.com/weir/weir/internal/broker"
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/internal/webhookadmin"
+	"github.com/weir/weir/limiter"
+	"github.com/weir/weir/outbound"
+	"github.com/weir/weir/outbound/internal/store"
+	"github.com/weir/weir/subjects"
+)
+
+var workerOf = flag.String("worker-of", "", "run as a worker on this NATS, so that a test can kill it")
+
+const killable = "queues: {webhooks: {rate: 10/second}}"
+
+func TestMain(m *testing.M) {
+	_ = flag.Set("test.parallel", "12") // These tests mostly wait. The command line can still overrule it.
+	if flag.Parse(); *workerOf == "" {
+		goleak.VerifyTestMain(m)
+	}
+	nc, err := broker.Connect(*workerOf, broker.Access{}, zap.NewNop())
+	if err == nil {
+		ctx, cancel := context.WithTimeout(context.Background(), 2*testenv.Patience)
+		err = outbound.Run(ctx, outbound.Config{NATS: nc, Policy: policyWith(killable, "retry: [1s]"), Ready: func() { fmt.Println("ready") }})
+		cancel()
+	}
+	fmt.Println(err)
+	os.Exit(1)
+}
+
+func TestKilledWorkerLosesNothing(t *testing.T) {
+	s, release := newSite(t), make(chan struct{})
+	program, err := os.Executable()
+	testenv.Must(t, err)
+	victim := testenv.Start(t, program, "-worker-of", s.url)
+	testenv.Eventually(t, "the worker", func() bool { return strings.Contains(victim.Output(), "ready") })
+
+	// It dies with webhooks in flight, waiting for a retry, and not yet tried.
+	hanging, flaky, steady := newReceiver(t, holding(t, release)), newReceiver(t, failingFirst(4, 500, "")), newReceiver(t, nil)
+	s.sendMany(subjects.Webhook{Tenant: "a", URL: hanging.URL}, "m", 3)
+	s.sendMany(subjects.Webhook{Tenant: "b", URL: flaky.URL}, "m", 4)
+	sent := s.sendMany(subjects.Webhook{Tenant: "c", URL: steady.URL}, "m", 40)
+	hanging.await(3)
+	flaky.await(4)
+	victim.Kill()
+	close(release)
+
+	s.startWorker(killable)
+	s.awaitCounts(webhookadmin.Counts{})
+	expectEqual(t, "those in flight, twice", ids(hanging.all()), []string{"m0", "m1", "m2", "m0", "m1", "m2"})
+	expectEqual(t, "those that failed, again", slices.Compact(slices.Sorted(slices.Values(ids(flaky.all()[4:])))), sent[:4])
+	steady.awaitEach(sent)
+	expectPaced(t, steady.all(), 100*time.Millisecond)
+}
+
+func TestStalledWorkerStopsAndAnotherTakesOver(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	link := testenv.StartLink(t, s.server.Address)
+	const rate = "queues: {webhooks: {rate: 150/minute}}"
+	stalled := s.run(outbound.Run, outbound.Config{NATS: testenv.Connect(t, "nats://"+link.Address), Policy: policyWith(rate)})
+	sent := s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 14)
+	rec.await(2)
+	link.Stall()
+	other := s.startWorker(rate)
+	testenv.Eventually(t, "the leases to lapse", func() bool { return other.metric("weir_webhook_shards") == 32 })
+	rec.await(rec.count() + 2)
+	link.Resume()
+
+	rec.awaitEach(sent)
+	expectPaced(t, rec.all(), 400*time.Millisecond)
+	testenv.Eventually(t, "the shards to be shared again", func() bool {
+		a, b := stalled.metric("weir_webhook_shards"), other.metric("weir_webhook_shards")
+		return a > 0 && b > 0 && a+b == 32
+	})
+}
+
+func TestNoBurstAfterANATSOutage(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	s.startWorker("queues: {webhooks: {rate: 150/minute}}")
+	sent := s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 10)
+	rec.await(2)
+	s.server.Stop()
+	time.Sleep(3 * time.Second)
+	s.server.Start()
+	s.awaitCounts(webhookadmin.Counts{})
+	expectEqual(t, "sent", ids(rec.all()), sent)
+	expectPaced(t, rec.all(), 400*time.Millisecond)
+}
+
+func TestWebhooksWorkAfterNATSComesBackEmpty(t *testing.T) {
+	s, release := newSite(t), make(chan struct{})
+	s.startWorker(fast, "retry: [1ms]", "timeout: 1h")
+	slow, rec := newReceiver(t, holding(t, release)), newReceiver(t, failingFirst(2, 500, ""))
+	s.send(subjects.Webhook{Tenant: "a", URL: slow.URL})
+	slow.await(1)
+	s.server.RestartEmpty()
+
+	// The attempt from before now ends, and must not delete a new webhook in place of its own.
+	s.setRate("b", "0/second")
+	time.Sleep(3 * time.Second)
+	s.send(subjects.Webhook{Tenant: "b", URL: rec.URL, ID: "kept"})
+	close(release)
+	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "fails"})
+	s.awaitCounts(webhookadmin.Counts{Pending: 1, Dead: 1})
+	s.setRate("b", "1/second")
+	got := rec.await(3)
+	expectEqual(t, "sent", ids(got), []string{"fails", "fails", "kept"})
+	testenv.Must(t, s.secret(webhookadmin.SecretRequest{Tenant: "a"}).Verify(got[0].body, got[0].request.Header))
+}
+
+func TestBothRolesOutliveANodeOfACluster(t *testing.T) {
+	t.Parallel()
+	nodes, rec := testenv.StartNATSCluster(t), newReceiver(t, nil)
+	s := siteAt(t, testenv.URLs(nodes))
+	s.startLimiter(limiter.Config{Replicas: 3})
+	for range 2 {
+		s.run(outbound.Run, outbound.Config{Policy: policyWith("queues: {webhooks: {rate: 5/second}}"), Replicas: 3})
+	}
+	s.run(outbound.RunBroadcast, outbound.Config{Replicas: 3})
+	hook := subjects.Webhook{Tenant: "a", URL: rec.URL}
+	sent := s.sendMany(hook, "before", 20)
+	s.broadcast(toFans("before", 100))
+	rec.await(3)
+
+	testenv.Eventually(t, "the queue's leader, to stop it", func() bool {
+		leader := slices.IndexFunc(nodes, func(node *testenv.NATS) bool { return node.Leads("WEIR_WEBHOOKS_webhooks") })
+		if leader >= 0 {
+			nodes[leader].Stop()
+		}
+		return leader >= 0
+	})
+	sent = append(sent, s.sendMany(hook, "after", 5)...)
+	s.broadcast(toFans("after", 100))
+	rec.awaitEach(sent)
+	expectPaced(t, rec.all(), 200*time.Millisecond)
+	s.awaitCounts(webhookadmin.Counts{})
+	s.expectNotifications(200)
+
+	// A cap below the stream's own is enforced another way, which a cluster must answer alike.
+	client, err := store.NewClient(s.nc, 3)
+	testenv.Must(t, err)
+	var stream *store.Stream
+	testenv.Eventually(t, "the stream", func() bool {
+		stream, err = client.Open(t.Context(), jetstream.StreamConfig{Name: "WEIR_WEBHOOKS_webhooks"})
+		return err == nil
+	})
+	const subject = "ratelimit.v1.internal.webhook.pending.webhooks.a"
+	if ack, err := stream.Refuse(t.Context(), subject, "a.after0"); err != nil || !ack.Duplicate {
+		t.Errorf("a known id got %+v, %v", ack, err)
+	}
+	if _, err := stream.Refuse(t.Context(), subject, "a.new"); !store.Full(err) {
+		t.Errorf("a new id got %v", err)
+	}
+}

@@ -1,0 +1,344 @@
+package outbound_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+
+	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/internal/webhookadmin"
+	"github.com/weir/weir/outbound"
+	"github.com/weir/weir/outbound/webhook"
+	"github.com/weir/weir/subjects"
+)
+
+// policyWith is the platform preset with loopback allowed, and further lines of the outbound section.
+func policyWith(lines ...string) []byte {
+	text := "extends: platform\noutbound:\n  allow_networks: [127.0.0.1]\n"
+	for _, line := range lines {
+		text += "  " + line + "\n"
+	}
+	return []byte(text)
+}
+
+// fast is a default queue that tests need not wait for.
+const fast = "queues: {webhooks: {rate: 200/second}}"
+
+// site is a NATS server, and a client of whatever runs on it.
+type site struct {
+	t      testing.TB
+	server *testenv.NATS
+	url    string
+	nc     *nats.Conn
+	js     jetstream.JetStream
+}
+
+// newSite runs the test beside the others, since these mostly wait.
+func newSite(t *testing.T) *site {
+	t.Parallel()
+	server := testenv.StartNATS(t)
+	s := siteAt(t, server.URL)
+	s.server = server
+	return s
+}
+
+func siteAt(t testing.TB, url string) *site {
+	nc := testenv.Connect(t, url)
+	js, err := jetstream.New(nc)
+	testenv.Must(t, err)
+	return &site{t: t, url: url, nc: nc, js: js}
+}
+
+// worker is a running role.
+type worker struct {
+	nc      *nats.Conn
+	metrics *prometheus.Registry
+	stop    func()
+}
+
+func (s *site) run(role func(context.Context, outbound.Config) error, cfg outbound.Config) *worker {
+	s.t.Helper()
+	if cfg.NATS == nil {
+		cfg.NATS = testenv.Connect(s.t, s.url)
+	}
+	w := &worker{nc: cfg.NATS, metrics: prometheus.NewRegistry()}
+	w.stop = testenv.Run(s.t, func(ctx context.Context, ready func()) error {
+		cfg.Metrics, cfg.Ready = w.metrics, ready
+		return role(ctx, cfg)
+	})
+	return w
+}
+
+func (s *site) startWorker(lines ...string) *worker {
+	s.t.Helper()
+	return s.run(outbound.Run, outbound.Config{Policy: policyWith(lines...)})
+}
+
+// metric adds up the series of a counter or a gauge that have all the label values.
+func (w *worker) metric(name string, values ...string) (sum float64) {
+	families, _ := w.metrics.Gather()
+	for _, family := range families {
+		for _, series := range family.GetMetric() {
+			matched := 0
+			for _, label := range series.GetLabel() {
+				if slices.Contains(values, label.GetValue()) {
+					matched++
+				}
+			}
+			if family.GetName() == name && matched == len(values) {
+				sum += series.GetCounter().GetValue() + series.GetGauge().GetValue()
+			}
+		}
+	}
+	return sum
+}
+
+func (s *site) try(hook subjects.Webhook) (subjects.Queued, error) {
+	if hook.Payload == nil && hook.Body == "" {
+		hook.Payload = []byte(`{}`)
+	}
+	return webhook.Publisher{NATS: s.nc, Patience: testenv.Patience}.Send(s.t.Context(), hook)
+}
+
+func (s *site) send(hook subjects.Webhook) subjects.Queued {
+	s.t.Helper()
+	queued, err := s.try(hook)
+	testenv.Must(s.t, err)
+	return queued
+}
+
+// sendMany queues copies with the ids prefix0, prefix1… in order, and returns those.
+func (s *site) sendMany(hook subjects.Webhook, prefix string, count int) (ids []string) {
+	s.t.Helper()
+	for i := range count {
+		hook.ID = fmt.Sprint(prefix, i)
+		ids = append(ids, s.send(hook).ID)
+	}
+	return ids
+}
+
+// flood queues webhooks as fast as Weir takes them.
+func (s *site) flood(count int, hook func(i int) subjects.Webhook) {
+	const senders = 64
+	var all sync.WaitGroup
+	for sender := range senders {
+		all.Go(func() {
+			for i := sender; i < count; i += senders {
+				if _, err := s.try(hook(i)); err != nil {
+					s.t.Error(err)
+					return
+				}
+			}
+		})
+	}
+	all.Wait()
+}
+
+// ask sends a request until Weir is available.
+func ask[Reply any](s *site, subject string, request any) (reply Reply, err error) {
+	s.t.Helper()
+	testenv.Eventually(s.t, "an answer on "+subject, func() bool {
+		ctx, cancel := context.WithTimeout(s.t.Context(), 12*time.Second)
+		defer cancel()
+		reply, err = rpc.Call[Reply](ctx, s.nc, subject, request)
+		return err == nil || (code(err) != "" && code(err) != subjects.Unavailable)
+	})
+	return reply, err
+}
+
+func must[Reply any](s *site, subject string, request any) Reply {
+	s.t.Helper()
+	reply, err := ask[Reply](s, subject, request)
+	testenv.Must(s.t, err)
+	return reply
+}
+
+func code(err error) subjects.Code {
+	if answer, ok := errors.AsType[*subjects.Error](err); ok {
+		return answer.Code
+	}
+	return ""
+}
+
+func (s *site) queues() webhookadmin.Queues {
+	s.t.Helper()
+	return must[webhookadmin.Queues](s, webhookadmin.QueuesSubject, webhookadmin.QueuesRequest{})
+}
+
+func (s *site) awaitCounts(want webhookadmin.Counts) {
+	s.t.Helper()
+	testenv.Eventually(s.t, want.String(), func() bool {
+		time.Sleep(40 * time.Millisecond)
+		return s.queues().Total == want
+	})
+}
+
+func (s *site) awaitDead(count int64) []webhookadmin.DeadLetter {
+	s.t.Helper()
+	s.awaitCounts(webhookadmin.Counts{Dead: count})
+	return must[webhookadmin.DeadLetters](s, webhookadmin.DeadSubject, webhookadmin.DeadRequest{}).Letters
+}
+
+// change stores a live change, as the limiter does for an operator.
+func (s *site) change(kind overrides.Kind, setting overrides.Setting) {
+	s.t.Helper()
+	ctx, cancel := context.WithCancel(s.t.Context())
+	defer cancel()
+	live, err := overrides.Follow(ctx, overrides.Config{NATS: s.nc, Replicas: 1, Logger: zap.NewNop(), Now: time.Now})
+	testenv.Must(s.t, err)
+	testenv.Must(s.t, live.Put(ctx, overrides.Change{Kind: kind, Setting: setting}))
+}
+
+func (s *site) setRate(tenant, rate string) {
+	s.t.Helper()
+	s.change(overrides.Limit, overrides.Setting{Tenant: tenant, Rule: "webhooks", Limit: rate})
+}
+
+// read waits until a stream has count messages that fit the filter, and returns those.
+func (s *site) read(stream, filter string, count int) (all []jetstream.Msg) {
+	s.t.Helper()
+	consumer, err := s.js.OrderedConsumer(s.t.Context(), stream, jetstream.OrderedConsumerConfig{FilterSubjects: []string{filter}})
+	testenv.Must(s.t, err)
+	messages, err := consumer.Messages()
+	testenv.Must(s.t, err)
+	defer messages.Stop()
+	for range count {
+		msg, err := messages.Next(jetstream.NextMaxWait(testenv.Patience))
+		testenv.Must(s.t, err)
+		all = append(all, msg)
+	}
+	return all
+}
+
+func (s *site) events(kind events.Type, count int) []events.Event {
+	s.t.Helper()
+	all := make([]events.Event, count)
+	for i, msg := range s.read(events.StreamName, kind.Subject(), count) {
+		testenv.Must(s.t, json.Unmarshal(msg.Data(), &all[i]))
+	}
+	return all
+}
+
+// arrival is a request that a receiver got.
+type arrival struct {
+	at       time.Time
+	id, path string
+	request  *http.Request
+	body     []byte
+}
+
+// receiver is a webhook endpoint on loopback.
+type receiver struct {
+	URL string
+
+	t        testing.TB
+	mu       sync.Mutex
+	arrivals []arrival
+}
+
+// newReceiver answers 200 unless respond, which is told how many requests came before, does otherwise.
+func newReceiver(t testing.TB, respond func(w http.ResponseWriter, r *http.Request, earlier int)) *receiver {
+	rec := &receiver{t: t}
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		at := time.Now()
+		body, _ := io.ReadAll(r.Body)
+		rec.mu.Lock()
+		earlier := len(rec.arrivals)
+		rec.arrivals = append(rec.arrivals, arrival{at, r.Header.Get("Webhook-Id"), r.URL.Path, r, body})
+		rec.mu.Unlock()
+		if respond != nil {
+			respond(w, r, earlier)
+		}
+	}))
+	t.Cleanup(server.Close)
+	rec.URL = server.URL
+	return rec
+}
+
+func answering(status int) func(http.ResponseWriter, *http.Request, int) {
+	return func(w http.ResponseWriter, _ *http.Request, _ int) { w.WriteHeader(status) }
+}
+
+// holding answers once the channel is closed, or the test or the request has ended.
+func holding(t testing.TB, release <-chan struct{}) func(http.ResponseWriter, *http.Request, int) {
+	return func(_ http.ResponseWriter, r *http.Request, _ int) {
+		select {
+		case <-release:
+		case <-r.Context().Done():
+		case <-t.Context().Done():
+		}
+	}
+}
+
+func (r *receiver) all() []arrival {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Clone(r.arrivals)
+}
+
+func (r *receiver) count() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return len(r.arrivals)
+}
+
+func (r *receiver) await(count int) []arrival {
+	r.t.Helper()
+	testenv.Eventually(r.t, fmt.Sprint(count, " requests"), func() bool { return r.count() >= count })
+	return r.all()
+}
+
+// awaitEach waits until every id has arrived at least once.
+func (r *receiver) awaitEach(want []string) {
+	r.t.Helper()
+	testenv.Eventually(r.t, "every webhook", func() bool {
+		got := ids(r.all())
+		return !slices.ContainsFunc(want, func(id string) bool { return !slices.Contains(got, id) })
+	})
+}
+
+func ids(arrivals []arrival) (all []string) {
+	for _, a := range arrivals {
+		all = append(all, a.id)
+	}
+	return all
+}
+
+// lateness is how late a receiver on a loaded machine may see a request, and so the next one as early.
+const lateness = 250 * time.Millisecond
+
+// expectPaced fails if any run of arrivals came quicker than the gap allows.
+func expectPaced(t testing.TB, arrivals []arrival, gap time.Duration) {
+	t.Helper()
+	for i, first := range arrivals {
+		for gaps, last := range arrivals[i:] {
+			if took := last.at.Sub(first.at); took < time.Duration(gaps)*gap-lateness {
+				t.Fatalf("requests %d to %d took %v, but should be %v apart", i, i+gaps, took, gap)
+			}
+		}
+	}
+}
+
+func expectEqual[T any](t testing.TB, what string, got, want T) {
+	t.Helper()
+	if diff := cmp.Diff(want, got); diff != "" {
+		t.Fatalf("%s (-want +got):\n%s", what, diff)
+	}
+}

@@ -1,0 +1,146 @@
+package outbound_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/internal/webhookadmin"
+	"github.com/weir/weir/outbound"
+	"github.com/weir/weir/subjects"
+)
+
+const paused = "queues: {webhooks: {rate: 0/minute, max_pending: %d}, payments: {rate: 0/second, max_pending: %[1]d}}"
+
+// fill sends until the queue is full, and returns how many it took.
+func (s *site) fill(hook subjects.Webhook) (taken int) {
+	s.t.Helper()
+	for ; taken < 1000; taken++ {
+		if _, err := s.try(hook); code(err) == subjects.QueueFull {
+			return taken
+		} else if err != nil {
+			s.t.Fatal(err)
+		}
+	}
+	s.t.Fatal("the queue never filled")
+	return taken
+}
+
+func TestMalformedWebhookIsRefusedAndTheNextIsDelivered(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	s.startWorker()
+	for _, bad := range []string{`{"tenant":`, `{"tenant":"a","url":"ftp://x","body":"x"}`} {
+		msg, err := s.nc.Request(subjects.WebhookSendSubject, []byte(bad), testenv.Patience)
+		testenv.Must(t, err)
+		if !strings.Contains(string(msg.Data), `"code":"bad_request"`) {
+			t.Errorf("%s got %s", bad, msg.Data)
+		}
+	}
+	queued := must[subjects.Queued](s, subjects.WebhookSendSubject, map[string]any{"tenant": 7, "url": rec.URL, "body": "x"})
+	expectEqual(t, "delivered", ids(rec.await(1)), []string{queued.ID})
+	s.awaitCounts(webhookadmin.Counts{})
+}
+
+func TestSameTenantAndIDIsADuplicateEvenAfterDelivery(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	s.startWorker(fast)
+	hook := subjects.Webhook{Tenant: "a.b", ID: "c", URL: rec.URL}
+	expectEqual(t, "first", s.send(hook), subjects.Queued{ID: "c"})
+	s.awaitCounts(webhookadmin.Counts{})
+	expectEqual(t, "again", s.send(hook), subjects.Queued{ID: "c", Duplicate: true})
+	for _, other := range [][2]string{{"a", "b.c"}, {"a", "c"}, {"a.b", "c\r\nd"}} {
+		hook.Tenant, hook.ID = other[0], other[1]
+		expectEqual(t, "another's", s.send(hook), subjects.Queued{ID: hook.ID})
+	}
+	s.awaitCounts(webhookadmin.Counts{})
+	expectEqual(t, "requests", rec.count(), 4)
+}
+
+func TestNATSRestartKeepsTheIDsOfWaitingWebhooks(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	s.startWorker(fmt.Sprintf(paused, 10))
+	hook := subjects.Webhook{Tenant: "a", ID: "1", URL: rec.URL}
+	s.send(hook)
+	s.server.Stop()
+	s.server.Start()
+	expectEqual(t, "duplicate", s.send(hook).Duplicate, true)
+}
+
+func TestFullQueueRefusesAndDropsNothing(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	s.startWorker(fmt.Sprintf(paused, 3))
+	hook := subjects.Webhook{Tenant: "a", URL: rec.URL}
+	sent := s.sendMany(hook, "m", 3)
+	hook.ID = "late"
+	if _, err := s.try(hook); code(err) != subjects.QueueFull {
+		t.Fatalf("the fourth got %v", err)
+	}
+	expectEqual(t, "a repeat is a duplicate", s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "m0"}).Duplicate, true)
+	expectEqual(t, "another tenant's room", s.fill(subjects.Webhook{Tenant: "b", URL: rec.URL}), 3)
+	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, Queue: "payments"})
+	expectEqual(t, "room in a shared bucket", s.fill(subjects.Webhook{Tenant: "b", URL: rec.URL, Queue: "payments"}), 2)
+
+	s.setRate("a", "5/second")
+	expectEqual(t, "delivered", ids(rec.await(3)), sent)
+	expectEqual(t, "the refused id is not remembered", s.send(hook).Duplicate, false)
+}
+
+func TestLoweringMaxPendingDeletesNothing(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	w := s.startWorker(fmt.Sprintf(paused, 5))
+	hook := subjects.Webhook{Tenant: "a", URL: rec.URL}
+	s.sendMany(hook, "m", 5)
+	w.stop()
+
+	updates := make(chan []byte, 1)
+	s.run(outbound.Run, outbound.Config{Policy: policyWith(fmt.Sprintf(paused, 2)), PolicyUpdates: updates})
+	expectEqual(t, "room above the new cap", s.fill(hook), 0)
+	expectEqual(t, "a repeat is a duplicate", s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "m4"}).Duplicate, true)
+	expectEqual(t, "another tenant's room", s.fill(subjects.Webhook{Tenant: "b", URL: rec.URL}), 2)
+	expectEqual(t, "stored", s.queues().Total.Pending, 7)
+
+	updates <- policyWith(fmt.Sprintf(paused, 8))
+	taken := 0
+	testenv.Eventually(t, "the raised cap", func() bool { taken += s.fill(hook); return taken >= 3 })
+	expectEqual(t, "room under the raised cap", taken+s.fill(hook), 3)
+}
+
+func TestOneTenantCannotFillTheStream(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	w := s.startWorker(fmt.Sprintf(paused, 100_000))
+	s.reconfigure("WEIR_WEBHOOKS_webhooks", func(c *jetstream.StreamConfig) { c.MaxBytes = 200 << 10 })
+
+	greedy := subjects.Webhook{Tenant: "greedy", URL: rec.URL, Body: strings.Repeat("x", 1000)}
+	s.sendMany(greedy, "m", 130)
+	testenv.Eventually(t, "a survey", func() bool { return w.metric("weir_webhook_backlog", "pending") == 130 })
+	expectEqual(t, "the large backlog's room", s.fill(greedy), 0)
+	s.sendMany(subjects.Webhook{Tenant: "modest", URL: rec.URL}, "m", 20)
+}
+
+func TestPipelinedWebhooksAreStoredInOrder(t *testing.T) {
+	s := newSite(t)
+	s.startWorker(fmt.Sprintf(paused, 1000))
+	for i := range 300 {
+		data, _ := json.Marshal(subjects.Webhook{Tenant: "a", URL: "http://127.0.0.1/never-sent", Body: fmt.Sprint("#", i)})
+		testenv.Must(t, s.nc.Publish(subjects.WebhookSendSubject, data))
+	}
+	for i, msg := range s.read("WEIR_WEBHOOKS_webhooks", "ratelimit.v1.internal.webhook.pending.webhooks.a", 300) {
+		if data := string(msg.Data()); !strings.HasPrefix(data, `1 {"queue":"webhooks","tenant":"a",`) || !strings.HasSuffix(data, fmt.Sprint("}\n#", i)) {
+			t.Fatalf("message %d is %q", i, data)
+		}
+	}
+}
+
+func TestUnreadableStoredMessageHoldsUpNothing(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	s.startWorker(fast)
+	_, err := s.js.Publish(t.Context(), "ratelimit.v1.internal.webhook.pending.webhooks.a", []byte("2 {}"), jetstream.WithRetryAttempts(0))
+	testenv.Must(t, err)
+	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL})
+	rec.await(1)
+	s.awaitCounts(webhookadmin.Counts{Pending: 1})
+}

@@ -1,0 +1,151 @@
+package outbound_test
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/internal/webhookadmin"
+	"github.com/weir/weir/outbound"
+	"github.com/weir/weir/subjects"
+)
+
+func TestThreeWorkersSend600msApart(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	workers := []*worker{s.startWorker(), s.startWorker(), s.startWorker()}
+	sent := s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 20)
+	arrivals := rec.await(20)
+	expectEqual(t, "order", ids(arrivals), sent)
+	expectPaced(t, arrivals, 600*time.Millisecond)
+	testenv.Eventually(t, "every worker to hold a share, and all of them every shard", func() bool {
+		var shares []float64
+		for _, w := range workers {
+			shares = append(shares, w.metric("weir_webhook_shards"))
+		}
+		return slices.Min(shares) > 0 && shares[0]+shares[1]+shares[2] == 32
+	})
+}
+
+func TestWorkersComingAndGoingKeepThePaceAndSendNothingTwice(t *testing.T) {
+	s := newSite(t)
+	slow := func(http.ResponseWriter, *http.Request, int) { time.Sleep(time.Second) }
+	const rate = "queues: {webhooks: {rate: 150/minute}}"
+	w := s.startWorker(rate)
+	var (
+		receivers []*receiver
+		sent      []string
+	)
+	for tenant := range 4 {
+		receivers = append(receivers, newReceiver(t, slow))
+		sent = s.sendMany(subjects.Webhook{Tenant: fmt.Sprint(tenant), URL: receivers[tenant].URL}, "m", 12)
+	}
+	for _, after := range []int{2, 6} {
+		receivers[0].await(after)
+		next := s.startWorker(rate)
+		w.stop()
+		w = next
+	}
+	s.awaitCounts(webhookadmin.Counts{})
+	for _, rec := range receivers {
+		expectEqual(t, "order", ids(rec.all()), sent)
+		expectPaced(t, rec.all(), 400*time.Millisecond)
+	}
+}
+
+func TestHangingReceiverDelaysNoOtherTenant(t *testing.T) {
+	s := newSite(t)
+	s.startWorker("timeout: 1h")
+	hanging, healthy := newReceiver(t, holding(t, nil)), newReceiver(t, nil)
+	s.flood(5000, func(int) subjects.Webhook { return subjects.Webhook{Tenant: "stuck", URL: hanging.URL} })
+	hanging.await(1)
+	s.send(subjects.Webhook{Tenant: "other", URL: healthy.URL})
+	// The stuck tenant's slots are the clock, since a loaded machine slows both: three span over a second.
+	before := hanging.count()
+	healthy.await(1)
+	if passed := hanging.count() - before; passed > 2 {
+		t.Errorf("the other tenant waited for %d of the stuck one's slots", passed)
+	}
+	s.awaitCounts(webhookadmin.Counts{Pending: 5000})
+}
+
+func TestSlowReceiverGetsSeveralRequestsAtOnce(t *testing.T) {
+	s, release := newSite(t), make(chan struct{})
+	s.startWorker(fast, "timeout: 1h")
+	rec := newReceiver(t, holding(t, release))
+	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 50)
+	rec.await(50)
+	close(release)
+	s.awaitCounts(webhookadmin.Counts{})
+	expectEqual(t, "requests", rec.count(), 50)
+}
+
+func TestSharedQueueHasOnePaceForAllTenants(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	s.startWorker()
+	s.startWorker()
+	s.flood(200, func(i int) subjects.Webhook {
+		return subjects.Webhook{Tenant: fmt.Sprint(i % 20), URL: rec.URL, Queue: " Payments"}
+	})
+	expectPaced(t, rec.await(200), time.Second/80)
+}
+
+func TestLiveChangesSetThePace(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	s.run(outbound.Run, outbound.Config{Policy: append(policyWith("queues: {webhooks: {rate: 1/hour}}"), "tiers: {premium: {multiplier: 18000}}"...)})
+	hook := subjects.Webhook{Tenant: "a", URL: rec.URL}
+	s.sendMany(hook, "m", 6)
+	rec.await(1) // An idle tenant does not wait out the hour.
+	s.awaitCounts(webhookadmin.Counts{Pending: 5})
+	expectEqual(t, "time to drain", s.queues().Buckets[0].DrainMS, 5*time.Hour.Milliseconds())
+
+	s.change(overrides.Tier, overrides.Setting{Tenant: "a", Tier: "premium"})
+	expectPaced(t, rec.await(6), 200*time.Millisecond)
+
+	s.setRate("a", "0/minute")
+	s.send(subjects.Webhook{Tenant: "b", URL: rec.URL})
+	rec.await(7)
+	time.Sleep(time.Second) // A change is in force within this.
+	s.sendMany(hook, "held", 2)
+	time.Sleep(time.Second)
+	if bucket := s.queues().Buckets[0]; !bucket.Paused || bucket.Pending != 2 {
+		t.Fatalf("while paused: %+v", bucket)
+	}
+	s.setRate("a", "10/second")
+	rec.await(9)
+}
+
+func TestSlowBucketKeepsItsGapAcrossARestart(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	const hourly = "queues: {webhooks: {rate: 1/hour}}"
+	w := s.startWorker(hourly)
+	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "a", 2)
+	rec.await(1)
+	w.stop()
+	s.startWorker(hourly)
+	s.sendMany(subjects.Webhook{Tenant: "b", URL: rec.URL}, "b", 1)
+	rec.await(2)
+	time.Sleep(3 * time.Second)
+	expectEqual(t, "sent", ids(rec.all()), []string{"a0", "b0"})
+}
+
+func TestQueuesFollowThePolicy(t *testing.T) {
+	s, rec, updates := newSite(t), newReceiver(t, nil), make(chan []byte, 1)
+	w := s.startWorker("queues: {sms: {rate: 0/second}}")
+	for _, tenant := range []string{"a", "b"} {
+		s.sendMany(subjects.Webhook{Tenant: tenant, URL: rec.URL, Queue: "sms"}, tenant, 5)
+	}
+	w.stop()
+
+	s.run(outbound.Run, outbound.Config{Policy: policyWith(), PolicyUpdates: updates})
+	if buckets := s.queues().Buckets; len(buckets) != 2 || !buckets[0].Paused || buckets[0].Rate != "" {
+		t.Fatalf("a queue that left the policy: %+v", buckets)
+	}
+	updates <- policyWith("queues: {sms: {rate: 5/second, per: []}}")
+	expectPaced(t, rec.await(10), 200*time.Millisecond)
+	s.awaitCounts(webhookadmin.Counts{})
+	expectEqual(t, "requests", rec.count(), 10)
+}

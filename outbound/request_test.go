@@ -1,0 +1,156 @@
+package outbound_test
+
+import (
+	"fmt"
+	"net/http"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	standardwebhooks "github.com/standard-webhooks/standard-webhooks/libraries/go"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/internal/webhookadmin"
+	"github.com/weir/weir/outbound"
+	"github.com/weir/weir/subjects"
+)
+
+func (s *site) secret(request webhookadmin.SecretRequest) *standardwebhooks.Webhook {
+	s.t.Helper()
+	verifier, err := standardwebhooks.NewWebhook(must[webhookadmin.Secret](s, webhookadmin.SecretSubject, request).Secret)
+	testenv.Must(s.t, err)
+	return verifier
+}
+
+func TestBodyArrivesByteForByteAndSigned(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	s.startWorker(fast)
+	const payload = "{ \"z\": 1.50, \"a\": \"<&> \\u00e9 é \u2028\",\r\n\t\"big\": 12345678901234567890123 }"
+	for i, c := range []struct {
+		hook        subjects.Webhook
+		contentType string
+	}{
+		{subjects.Webhook{Payload: []byte(payload)}, "application/json"},
+		{subjects.Webhook{Body: " a=1\r\n\x00ž\n", ID: "číslo 1\r\nHost: x"}, "text/plain; charset=utf-8"},
+		{subjects.Webhook{Body: strings.Repeat("x", 256<<10), Headers: map[string]string{"content-type": "text/csv"}}, "text/csv"},
+	} {
+		c.hook.Tenant, c.hook.URL = "a", strings.Replace(rec.URL, "http://", "HTTP://name:p%40ss@", 1)+"/in?k=v"
+		s.send(c.hook)
+		got := rec.await(i + 1)[i]
+		expectEqual(t, "body", string(got.body), string(c.hook.Payload)+c.hook.Body)
+		name, password, _ := got.request.BasicAuth()
+		expectEqual(t, "request", []string{got.request.Method, got.request.RequestURI, got.request.Header.Get("Content-Type"), name, password},
+			[]string{"POST", "/in?k=v", c.contentType, "name", "p@ss"})
+		testenv.Must(t, s.secret(webhookadmin.SecretRequest{Tenant: "a"}).Verify(got.body, got.request.Header))
+		if s.secret(webhookadmin.SecretRequest{Tenant: "b"}).Verify(got.body, got.request.Header) == nil {
+			t.Error("another tenant's secret verifies it")
+		}
+	}
+}
+
+func TestRotatedSecretSignsUntilItsGraceEnds(t *testing.T) {
+	s, rec, clock := newSite(t), newReceiver(t, nil), new(testenv.Clock)
+	for range 2 { // The worker that rotates need not be the one that signs.
+		s.run(outbound.Run, outbound.Config{Policy: policyWith(fast), Now: clock.Now})
+	}
+	secrets := []*standardwebhooks.Webhook{s.secret(webhookadmin.SecretRequest{Tenant: "a"})}
+	rotate := func(request webhookadmin.SecretRequest) {
+		request.Tenant = "a"
+		secrets = append(secrets, s.secret(request))
+		time.Sleep(time.Second) // For the news to reach the other worker.
+	}
+	expectValid := func(want ...bool) {
+		t.Helper()
+		count := rec.count()
+		s.send(subjects.Webhook{Tenant: "a", URL: rec.URL})
+		got := rec.await(count + 1)[count]
+		for i, secret := range secrets {
+			expectEqual(t, fmt.Sprint("secret ", i, " verifies"), secret.VerifyIgnoringTimestamp(got.body, got.request.Header) == nil, want[i])
+		}
+	}
+	expectValid(true)
+	rotate(webhookadmin.SecretRequest{Rotate: true})
+	clock.Advance(23 * time.Hour)
+	rotate(webhookadmin.SecretRequest{Set: " whsec_" + strings.Repeat("A", 32) + "\n"})
+	expectValid(true, true, true)
+	clock.Advance(time.Hour)
+	expectValid(false, true, true)
+	rotate(webhookadmin.SecretRequest{Rotate: true, Grace: "0"})
+	expectValid(false, false, false, true)
+	for _, e := range s.events(events.Admin, 4) {
+		if e.Act != "webhook.secret" || strings.Contains(fmt.Sprint(e), "whsec_") {
+			t.Errorf("admin event %+v", e)
+		}
+	}
+}
+
+func TestLoopbackIsRefusedUnlessThePolicyAllowsIt(t *testing.T) {
+	s, rec, updates := newSite(t), newReceiver(t, nil), make(chan []byte)
+	s.run(outbound.Run, outbound.Config{Policy: policyWith(), PolicyUpdates: updates})
+	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL})
+	s.awaitCounts(webhookadmin.Counts{})
+
+	// The connection that is open now must not outlive its permission. The second text is taken only
+	// once the first is in force.
+	updates <- []byte("extends: platform")
+	updates <- []byte("extends: platform")
+	for _, host := range []string{"127.0.0.1", "localhost", "[::ffff:127.0.0.1]"} {
+		s.send(subjects.Webhook{Tenant: "a", URL: strings.Replace(rec.URL, "127.0.0.1", host, 1)})
+	}
+	for _, letter := range s.awaitDead(3) {
+		if letter.Reason != "forbidden_address" || !strings.Contains(letter.Error, "allow_networks") {
+			t.Errorf("%+v", letter)
+		}
+	}
+	expectEqual(t, "requests", rec.count(), 1)
+}
+
+func TestHugeResponseIsNotReadAndCountsOnce(t *testing.T) {
+	s, written, done := newSite(t), new(atomic.Int64), make(chan struct{})
+	rec := newReceiver(t, func(w http.ResponseWriter, _ *http.Request, _ int) {
+		defer close(done)
+		for chunk := make([]byte, 64<<10); written.Load() < 50<<20; written.Add(int64(len(chunk))) {
+			if _, err := w.Write(chunk); err != nil {
+				return
+			}
+		}
+	})
+	w := s.startWorker()
+	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL})
+	s.awaitCounts(webhookadmin.Counts{})
+	<-done
+	// What the worker never took from the socket cannot be in its memory. The kernel buffers a few MB.
+	if written.Load() > 20<<20 {
+		t.Errorf("the receiver could write %d MB", written.Load()>>20)
+	}
+	expectEqual(t, "attempts", []float64{w.metric("weir_webhook_attempts_total"), w.metric("weir_webhook_results_total", "delivered")}, []float64{1, 1})
+}
+
+func TestURLSecretsStayOutOfLogsEventsAndDeadLetters(t *testing.T) {
+	s := newSite(t)
+	core, logs := observer.New(zap.DebugLevel)
+	s.run(outbound.Run, outbound.Config{Policy: policyWith(fast, "retry: [1ms]"), Logger: zap.New(core)})
+	for _, respond := range []func(http.ResponseWriter, *http.Request, int){
+		answering(500),
+		func(http.ResponseWriter, *http.Request, int) { panic(http.ErrAbortHandler) },
+		func(w http.ResponseWriter, r *http.Request, _ int) { // Not HTTP: it echoes the request line.
+			conn, _, _ := http.NewResponseController(w).Hijack()
+			fmt.Fprintf(conn, "POST %s HTTP/1.1\r\n\r\n", r.RequestURI)
+			conn.Close()
+		},
+	} {
+		url := strings.Replace(newReceiver(t, respond).URL, "//", "//hush:hush@", 1) + "/hush?key=hush"
+		s.send(subjects.Webhook{Tenant: "a", URL: url, Body: "hush", Headers: map[string]string{"X-Key": "hush"}})
+	}
+	shown := fmt.Sprint(s.awaitDead(3), s.events(events.Webhook, 6))
+	for _, line := range logs.All() {
+		shown += fmt.Sprint(line.Message, line.ContextMap())
+	}
+	if strings.Contains(shown, "hush") || !strings.Contains(shown, "webhook dead") {
+		t.Error(shown)
+	}
+}

@@ -1,0 +1,99 @@
+// Package webhook hands webhooks to Weir, which signs them, paces them and retries them.
+package webhook
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+	"unicode/utf8"
+
+	"github.com/cenkalti/backoff/v4"
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nuid"
+
+	"github.com/weir/weir/outbound/internal/field"
+	"github.com/weir/weir/subjects"
+)
+
+const (
+	defaultPatience = 30 * time.Second
+	// replyTimeout is a little longer than Weir waits for JetStream.
+	replyTimeout = 6 * time.Second
+)
+
+// Publisher hands over webhooks. It is safe for concurrent use.
+type Publisher struct {
+	NATS *nats.Conn
+	// Patience is how long Send goes on trying while Weir is unavailable. Zero means 30 seconds, which
+	// outlasts a NATS election. A negative value means one try.
+	Patience time.Duration
+}
+
+// Send returns once Weir has stored the webhook. It gives the webhook an id if it has none, so that
+// its own resends are never delivered twice. The payload keeps its bytes.
+//
+// An answer from Weir is a [*subjects.Error]. After [subjects.Unavailable], or an error of any other
+// type, the webhook may or may not be stored: send it again with the id that Send returns even then.
+func (p Publisher) Send(ctx context.Context, hook subjects.Webhook) (subjects.Queued, error) {
+	if hook.ID == "" {
+		hook.ID = "msg_" + nuid.Next()
+	}
+	queued := subjects.Queued{ID: hook.ID}
+	data, err := encode(hook)
+	if err != nil {
+		return queued, err
+	}
+	pauses := backoff.NewExponentialBackOff(
+		backoff.WithInitialInterval(100*time.Millisecond), backoff.WithMaxInterval(2*time.Second),
+		backoff.WithMaxElapsedTime(cmp.Or(p.Patience, defaultPatience)),
+	)
+	err = backoff.Retry(func() error {
+		err := p.request(ctx, data, &queued)
+		if answer, ok := errors.AsType[*subjects.Error](err); (ok && answer.Code != subjects.Unavailable) || errors.Is(err, nats.ErrConnectionClosed) {
+			return backoff.Permanent(err)
+		}
+		return err
+	}, backoff.WithContext(pauses, ctx))
+	return queued, err
+}
+
+func encode(hook subjects.Webhook) ([]byte, error) {
+	payload := hook.Payload
+	switch {
+	case !utf8.ValidString(hook.Body):
+		return nil, &subjects.Error{Code: subjects.BadRequest, Message: "body: must be UTF-8, since it travels in JSON"}
+	case len(payload) > 0 && !json.Valid(payload):
+		return nil, &subjects.Error{Code: subjects.BadRequest, Message: "payload: is not valid JSON"}
+	}
+	hook.Payload = nil
+	data, err := json.Marshal(hook)
+	if err != nil || len(payload) == 0 {
+		return data, err
+	}
+	return field.WithPayload(data, payload), nil
+}
+
+func (p Publisher) request(ctx context.Context, data []byte, queued *subjects.Queued) error {
+	ctx, cancel := context.WithTimeout(ctx, replyTimeout)
+	defer cancel()
+	msg, err := p.NATS.RequestWithContext(ctx, subjects.WebhookSendSubject, data)
+	if errors.Is(err, nats.ErrMaxPayload) {
+		return &subjects.Error{Code: subjects.TooLarge, Message: fmt.Sprintf("the request of %d bytes is past the max_payload of NATS", len(data))}
+	} else if err != nil {
+		return fmt.Errorf("%s: %w", subjects.WebhookSendSubject, err)
+	}
+	reply := struct {
+		*subjects.Queued
+		subjects.ErrorReply
+	}{Queued: queued}
+	if err := json.Unmarshal(msg.Data, &reply); err != nil {
+		return fmt.Errorf("decode the reply from %s: %w", subjects.WebhookSendSubject, err)
+	}
+	if reply.Error != nil {
+		return reply.Error
+	}
+	return nil
+}
