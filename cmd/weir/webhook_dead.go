@@ -1,0 +1,87 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/weir/weir/internal/webhookadmin"
+)
+
+// webhookSelection is the flags that pick dead letters.
+type webhookSelection struct {
+	webhookFilter `embed:""`
+
+	ID string `name:"id" help:"Only the webhook with this id."`
+}
+
+func (s webhookSelection) after(cursor string) webhookadmin.Selection {
+	return webhookadmin.Selection{Filter: webhookadmin.Filter(s.webhookFilter), ID: s.ID, After: cursor}
+}
+
+type webhookDeadCommand struct {
+	remote           `embed:""`
+	webhookSelection `embed:""`
+
+	Limit int `default:"100" help:"Most dead letters to show, oldest first."`
+}
+
+func (c *webhookDeadCommand) Run(ctx context.Context, term terminal) error {
+	if c.Limit < 1 {
+		return errors.New("--limit: must be at least 1")
+	}
+	all := webhookadmin.DeadLetters{Letters: []webhookadmin.DeadLetter{}}
+	for more := true; more; more = all.Next != "" && len(all.Letters) < c.Limit {
+		page, err := ask[webhookadmin.DeadLetters](ctx, &c.remote, webhookadmin.DeadSubject,
+			webhookadmin.DeadRequest{Selection: c.after(all.Next), Limit: min(c.Limit-len(all.Letters), webhookadmin.MaxLimit)})
+		if err != nil {
+			return err
+		}
+		all.Letters, all.Next = append(all.Letters, page.Letters...), page.Next
+	}
+	return c.print(term, all, func() {
+		if len(all.Letters) == 0 {
+			fmt.Fprintln(term.out, "No dead letters.")
+			return
+		}
+		rows := [][]string{{"DIED", "QUEUE", "TENANT", "ID", "HOST", "ATTEMPTS", "REASON", "LAST ERROR"}}
+		for _, l := range all.Letters {
+			rows = append(rows, []string{l.Died.Format(time.RFC3339), l.Queue, l.Tenant, l.ID, l.Host, strconv.Itoa(l.Attempts), l.Reason, l.Error})
+		}
+		if term.table(rows); all.Next != "" {
+			fmt.Fprintln(term.out, "… and more; raise --limit to see them.")
+		}
+	})
+}
+
+type webhookReplayCommand struct {
+	operator         `embed:""`
+	webhookSelection `embed:""`
+
+	All bool `help:"Every dead letter."`
+}
+
+func (c *webhookReplayCommand) Run(ctx context.Context, term terminal) error {
+	if c.webhookSelection == (webhookSelection{}) && !c.All {
+		return errors.New("say which: --tenant, --queue, --id or --all")
+	}
+	var total webhookadmin.Replayed
+	for more := true; more; more = total.Next != "" {
+		page, err := ask[webhookadmin.Replayed](ctx, &c.remote, webhookadmin.ReplaySubject,
+			webhookadmin.ReplayRequest{Selection: c.after(total.Next), All: c.All, By: c.name()})
+		if err != nil {
+			return err
+		}
+		total = webhookadmin.Replayed{Replayed: total.Replayed + page.Replayed, Skipped: total.Skipped + page.Skipped, Next: page.Next}
+	}
+	err := c.print(term, total, func() { fmt.Fprintf(term.out, "Replayed %d.\n", total.Replayed) })
+	switch {
+	case total.Skipped > 0:
+		return fmt.Errorf("%d stay dead, because their queue is full or no longer in the policy", total.Skipped)
+	case total.Replayed == 0 && c.ID != "":
+		return fmt.Errorf("no dead letter has the id %q", c.ID)
+	}
+	return err
+}
