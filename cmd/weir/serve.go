@@ -6,6 +6,7 @@ import (
 	"os/signal"
 	"syscall"
 
+	"github.com/redis/go-redis/v9"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
@@ -23,7 +24,16 @@ func (c *serveCommand) Run(ctx context.Context, term terminal) error {
 	reload := make(chan os.Signal, 1)
 	signal.Notify(reload, syscall.SIGHUP)
 	defer signal.Stop(reload)
-	return app.Run(ctx, c.Config, app.Host{Logger: c.logger(term), Out: term.out, Reload: reload})
+	log := c.logger(term)
+	redis.SetLogger(redisLog{log.Named("redis").Sugar()})
+	return app.Run(ctx, c.Config, app.Host{Logger: log, Out: term.out, Reload: reload})
+}
+
+// redisLog takes the Redis client's own lines, which repeat at every failed dial what Weir says once.
+type redisLog struct{ log *zap.SugaredLogger }
+
+func (r redisLog) Printf(_ context.Context, format string, args ...any) {
+	r.log.Debugf(format, args...)
 }
 
 func (c *serveCommand) logger(term terminal) *zap.Logger {

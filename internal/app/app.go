@@ -77,7 +77,7 @@ func Run(ctx context.Context, cfg Config, host Host) error {
 	defer s.stop()
 	if err := s.start(ctx); err != nil {
 		if ctx.Err() != nil {
-			return nil //nolint:nilerr // Being asked to stop during start-up is no failure.
+			return nil // Being asked to stop during start-up is no failure.
 		}
 		return err
 	}

@@ -149,10 +149,19 @@ func (r *reader) amount(field string) (amount int64, present bool) {
 		r.fail(subjects.BadRequest, "%s: must not be negative", field)
 	case number > MaxAmount:
 		r.fail(subjects.TooLarge, "%s: must be at most 10^12", field)
-	case number != float64(int64(number)):
+	case !whole(value):
 		r.fail(subjects.BadRequest, "%s: must be a whole number", field)
 	}
 	return int64(number), true
+}
+
+// whole looks at a JSON number's digits, since its nearest float may be whole when it is not.
+func whole(number string) bool {
+	mantissa, exponent, _ := strings.Cut(strings.ToLower(number), "e")
+	integer, fraction, _ := strings.Cut(mantissa, ".")
+	significant := strings.TrimRight(integer+fraction, "0")
+	shift, _ := strconv.ParseInt(exponent, 10, 32) // It is 0 if absent, and clamped if huge.
+	return strings.TrimLeft(significant, "-") == "" || int64(len(significant)) <= int64(len(integer))+shift
 }
 
 func (r *reader) flag(field string) bool {

@@ -68,6 +68,9 @@ func (r *reading) readRules(n *node) {
 	r.eachNamed(n, func(name string, item *node) {
 		p := r.policy
 		rule, disabled := r.readRule(name, item)
+		if name == "" {
+			return
+		}
 		if disabled {
 			if p.byName[name] == nil && !r.dropped[name] && len(item.entries) == 2 {
 				r.faultAt(item.line, "cannot be disabled: %v", p.CheckRule(name))
@@ -126,6 +129,11 @@ func (r *reading) readRule(name string, item *node) (rule *Rule, disabled bool) 
 	})
 	// The order of per is not part of a counter's identity.
 	slices.SortFunc(rule.Per, func(a, b Field) int { return strings.Compare(a.Name, b.Name) })
+	for i := 1; i < len(rule.Per); i++ {
+		if name := rule.Per[i].Name; name == rule.Per[i-1].Name {
+			r.faultAt(lines["per"], "per: %s is given twice", name)
+		}
+	}
 	if lines["scale"] == 0 {
 		rule.Scale = len(rule.Per) > 0 && !rule.countsBy(ipField, subnetField, nodeField)
 	}
@@ -162,7 +170,7 @@ func (r *reading) checkRule(rule *Rule, line int, lines map[string]int, faults F
 			r.faultAt(lines[key], "%s: does not go with algorithm concurrency", key)
 		}
 	}
-	if err := checkWindow(rule.Limit, rule.Algorithm); err != nil {
+	if err := checkWindow(rule.Limit, rule.Algorithm); err != nil && !failed("limit") {
 		r.faultAt(lines["limit"], "limit: %v", err)
 	}
 	if lines["per"] == 0 {

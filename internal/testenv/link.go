@@ -12,6 +12,7 @@ type Link struct {
 	Address string
 
 	loseReply atomic.Bool
+	requests  atomic.Int64
 	mu        sync.Mutex
 	flowing   chan struct{} // closed while bytes may pass
 	conns     []net.Conn
@@ -90,6 +91,9 @@ func (l *Link) LoseNextReply() { l.loseReply.Store(true) }
 // ReplyWasLost says whether the reply that [Link.LoseNextReply] waited for has come and gone.
 func (l *Link) ReplyWasLost() bool { return !l.loseReply.Load() }
 
+// Requests counts the writes of clients that have reached the link, held or not.
+func (l *Link) Requests() int64 { return l.requests.Load() }
+
 func (l *Link) pump(from, to net.Conn, replies bool) {
 	defer from.Close()
 	defer to.Close()
@@ -98,6 +102,9 @@ func (l *Link) pump(from, to net.Conn, replies bool) {
 		n, err := from.Read(buffer)
 		if err != nil || (replies && l.loseReply.CompareAndSwap(true, false)) {
 			return
+		}
+		if !replies {
+			l.requests.Add(1)
 		}
 		l.mu.Lock()
 		flowing := l.flowing

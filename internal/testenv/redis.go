@@ -2,6 +2,7 @@ package testenv
 
 import (
 	"net"
+	"slices"
 	"testing"
 
 	"github.com/redis/go-redis/v9"
@@ -23,7 +24,7 @@ func StartRedis(t testing.TB, settings ...string) *Redis {
 	t.Helper()
 	r := &Redis{t: t, Address: FreeAddress(t)}
 	r.URL = "redis://" + r.Address
-	r.args = append(settings, "--bind", "127.0.0.1", "--port", r.Port(), "--save", "")
+	r.args = slices.Concat(settings, []string{"--bind", "127.0.0.1", "--port", r.Port(), "--save", ""})
 	r.Start()
 	r.Client = redis.NewClient(&redis.Options{Addr: r.Address})
 	t.Cleanup(func() { r.Client.Close() })

@@ -41,6 +41,12 @@ func FreeAddress(t testing.TB) string {
 	return listener.Addr().String()
 }
 
+// FreePort is the port of a [FreeAddress].
+func FreePort(t testing.TB) string {
+	t.Helper()
+	return strings.TrimPrefix(FreeAddress(t), "127.0.0.1:")
+}
+
 func listen(t testing.TB) net.Listener {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")

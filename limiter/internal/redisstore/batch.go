@@ -155,7 +155,7 @@ func (l *lane) replay(reply []any, generation uint32, ops []store.Op) ([]store.R
 	}
 	ledger := store.Ledger{Now: verdicts.number(6)}
 	l.counters = l.counters[:0]
-	for place := range len(reply) {
+	for place := range reply {
 		l.counters = append(l.counters, readCounter(value(place+1)))
 	}
 

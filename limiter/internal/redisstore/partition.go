@@ -91,6 +91,9 @@ func (p *partition) run(ctx context.Context, at time.Time, ops []store.Op) ([]st
 	return results, nil
 }
 
+// slotMoving holds the errors that remain when the cluster client has run out of redirects.
+var slotMoving = []string{"TRYAGAIN", "ASK", "MOVED"}
+
 // send runs a script, and sends it again after a broken connection or while its slot is moving.
 // Both scripts are safe to repeat.
 func send(ctx context.Context, client redis.Scripter, script *redis.Script, keys []string, batch packed) *redis.Cmd {
@@ -101,7 +104,7 @@ func send(ctx context.Context, client redis.Scripter, script *redis.Script, keys
 		switch {
 		case cmd.Err() == nil, ctx.Err() != nil:
 			return cmd
-		case redis.HasErrorPrefix(cmd.Err(), "TRYAGAIN"), redis.HasErrorPrefix(cmd.Err(), "ASK"):
+		case slices.ContainsFunc(slotMoving, func(prefix string) bool { return redis.HasErrorPrefix(cmd.Err(), prefix) }):
 			time.Sleep(migrationPause)
 		case answered, broken == reconnects:
 			return cmd

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/logging"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/testenv"
@@ -14,6 +15,8 @@ import (
 	"github.com/weir/weir/limiter/internal/store"
 	"github.com/weir/weir/limiter/internal/storetest"
 )
+
+func init() { logging.Disable() }
 
 func open(t testing.TB, url, mode string, partitions int) *Store {
 	t.Helper()

@@ -128,7 +128,7 @@ func NeverAdmitsTooMuch(t *testing.T, under store.Store) {
 			gates, now := s.someGates(), s.now.UnixMilli()
 			result := apply(store.Check, s.now, gates)
 			for i, g := range gates {
-				with := append(history[g.Key], admission{now, max(g.Amount, 1), now + result.Usage[i].Delay})
+				with := append(slices.Clip(history[g.Key]), admission{now, max(g.Amount, 1), now + result.Usage[i].Delay})
 				if usage := result.Usage[i]; !usage.Blocked && usage.Allowed != within(g.Quota, with) {
 					t.Fatalf("seed %d, step %d: %+v answered %+v after %v", seed, step, g, usage, history[g.Key])
 				}

@@ -1,0 +1,44 @@
+package broker
+
+import (
+	"strings"
+	"testing"
+
+	"go.uber.org/zap"
+)
+
+func TestANonLoopbackAddressNeedsAuthentication(t *testing.T) {
+	for _, listen := range []string{":0", "0.0.0.0:0", "[::]:0"} {
+		for _, cfg := range []Config{{Listen: listen}, {Listen: listen, User: "ada"}} {
+			if _, err := Start(cfg); err == nil || !strings.Contains(err.Error(), "--nats-token") {
+				t.Errorf("%+v: got %v", cfg, err)
+			}
+		}
+	}
+}
+
+func TestTheEmbeddedServerChecksCredentialsAndReportsABusyPort(t *testing.T) {
+	b, err := Start(Config{Listen: "127.0.0.1:0", Dir: t.TempDir(), Token: "secret", Logger: zap.NewNop()})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer b.Stop()
+	if _, err := Dial(b.URL(), Access{Token: "wrong"}); err == nil || Unreachable(err) {
+		t.Errorf("a wrong token got %v", err)
+	}
+	nc, err := Dial(b.URL(), Access{Token: "secret"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	nc.Close()
+	_, err = Start(Config{Listen: strings.TrimPrefix(b.URL(), "nats://"), Dir: t.TempDir(), Logger: zap.NewNop()})
+	if err == nil || !strings.Contains(err.Error(), "address already in use") {
+		t.Errorf("a second server got %v", err)
+	}
+}
+
+func TestRedact(t *testing.T) {
+	if got := Redact("nats://ada:p@ss@a:1,token@b:2,tls://c:3"); got != "nats://a:1,b:2,tls://c:3" {
+		t.Errorf("got %s", got)
+	}
+}
