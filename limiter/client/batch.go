@@ -5,10 +5,8 @@ import (
 	"runtime"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/go-json-experiment/json/jsontext"
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/subjects"
@@ -46,36 +44,22 @@ type batch struct {
 	hold     *time.Timer
 }
 
-// call is one request and, once answered is set, its outcome.
+// call is one check on its way.
 type call struct {
-	ctx      context.Context
-	request  []byte
-	reply    []byte
-	err      error
-	answered atomic.Bool
-}
-
-func (c *call) answer(reply []byte, err error) {
-	c.reply, c.err = reply, err
-	c.answered.Store(true)
-}
-
-func (c *call) outcome() ([]byte, error) {
-	if !c.answered.Load() {
-		return nil, unreachable(nats.ErrTimeout)
-	}
-	return c.reply, c.err
+	ctx     context.Context
+	request []byte
+	outcome[*verdict]
 }
 
 // ask returns the reply to one encoded check.
-func (b *batcher) ask(ctx context.Context, request []byte) ([]byte, error) {
+func (b *batcher) ask(ctx context.Context, request []byte) (*verdict, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
 	own := &call{ctx: ctx, request: request}
 	select {
 	case <-b.join(own).ctx.Done():
-		return own.outcome()
+		return own.get()
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
@@ -141,7 +125,7 @@ func (b *batcher) fly(own *batch) {
 func (b *batcher) send(ctx context.Context, calls []*call) {
 	if len(calls) <= 1 {
 		for _, lone := range calls {
-			lone.answer(exchange(ctx, b.nc, subjects.CheckSubject, lone.request))
+			lone.set(decode[*verdict](exchange(ctx, b.nc, subjects.CheckSubject, lone.request)))
 		}
 		return
 	}
@@ -153,15 +137,15 @@ func (b *batcher) send(ctx context.Context, calls []*call) {
 		other.Wait()
 		return
 	}
-	replies, err := decode[[]jsontext.Value](reply, err)
-	if err == nil && len(replies) != len(calls) {
-		err = foreignReply(reply)
+	verdicts, err := decodeInto(make([]verdict, 0, len(calls)), reply, err)
+	if err == nil && len(verdicts) != len(calls) {
+		err = errForeignReply
 	}
 	for i, c := range calls {
 		if err != nil {
-			c.answer(nil, err)
+			c.set(nil, err)
 		} else {
-			c.answer(replies[i], replyError(replies[i]))
+			c.set(&verdicts[i], nil)
 		}
 	}
 }

@@ -27,5 +27,5 @@ func (c *Client) Broadcast(ctx context.Context, broadcast subjects.Broadcast) (s
 	if err := encoder.Encode(broadcast); err != nil {
 		return subjects.Decision{}, &subjects.Error{Code: subjects.BadRequest, Message: "payload: " + err.Error()}
 	}
-	return decodeDecision(c.request(ctx, subjects.BroadcastSubject, request.Bytes(), broadcastTimeout))
+	return decisionOf(decode[*verdict](c.request(ctx, subjects.BroadcastSubject, request.Bytes(), broadcastTimeout)))
 }

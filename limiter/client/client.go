@@ -73,13 +73,13 @@ func (c *Client) Check(ctx context.Context, check subjects.Check) (subjects.Deci
 
 // Peek returns the decision that a check would get, and charges nothing.
 func (c *Client) Peek(ctx context.Context, check subjects.Check) (subjects.Decision, error) {
-	reply, err := c.request(ctx, subjects.PeekSubject, encode(&check), c.cfg.Timeout)
+	reply, err := decode[*verdict](c.request(ctx, subjects.PeekSubject, encode(&check), c.cfg.Timeout))
 	return c.decide(&check, reply, err)
 }
 
 // decide reads Weir's decision, or makes one if Weir gave none.
-func (c *Client) decide(check *subjects.Check, reply []byte, err error) (subjects.Decision, error) {
-	decision, err := decodeDecision(reply, err)
+func (c *Client) decide(check *subjects.Check, reply *verdict, err error) (subjects.Decision, error) {
+	decision, err := decisionOf(reply, err)
 	if !errors.Is(err, ErrUnreachable) {
 		return decision, err
 	}

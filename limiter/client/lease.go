@@ -39,7 +39,7 @@ func (c *Client) Acquire(ctx context.Context, check subjects.Check) (*Lease, err
 	check = identified(check)
 	l := &Lease{client: c, request: encode(&check), released: make(chan struct{})}
 	l.ctx, l.end = context.WithCancelCause(ctx)
-	reply, err := l.send(subjects.LeaseAcquireSubject)
+	reply, err := decode[*verdict](l.send(subjects.LeaseAcquireSubject))
 	if l.Decision, err = c.decide(&check, reply, err); err != nil {
 		l.end(err)
 		return nil, err
@@ -100,7 +100,7 @@ func (l *Lease) renew() (subjects.Decision, error) {
 	if err != nil || renewal.Held {
 		return subjects.Decision{Allowed: renewal.Held}, err
 	}
-	return decodeDecision(l.send(subjects.LeaseAcquireSubject))
+	return decisionOf(decode[*verdict](l.send(subjects.LeaseAcquireSubject)))
 }
 
 func lifeOf(decision *subjects.Decision, otherwise time.Duration) time.Duration {

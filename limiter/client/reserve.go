@@ -44,7 +44,7 @@ func (r *Reservation) Settle(ctx context.Context, used Usage) error {
 	if !r.Decision.Allowed {
 		return nil
 	}
-	request := encode(&subjects.Settle{Check: r.check, Cost: used.Cost, Units: used.Units})
+	request := marshal(subjects.Settle{Check: r.check, Cost: used.Cost, Units: used.Units})
 	_, err := r.client.request(context.WithoutCancel(ctx), subjects.SettleSubject, request, r.client.cfg.Timeout)
 	if uncounted := r.Decision.Degraded || r.Decision.Reset == 0; uncounted && hasCode(err, subjects.UnknownID) {
 		return nil

@@ -1,25 +1,17 @@
 package client
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
-	fast "github.com/go-json-experiment/json"
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/subjects"
 )
-
-// encode uses the standard encoder, whose omitempty leaves out a cost of 0.
-func encode[T subjects.Check | subjects.Settle](request *T) []byte {
-	data, _ := json.Marshal(request) // Strings, numbers and collections of them always encode.
-	return data
-}
 
 // validate applies Weir's own parser, so that an outage lets no malformed check through.
 func validate(c *subjects.Check) error {
@@ -29,18 +21,37 @@ func validate(c *subjects.Check) error {
 
 func unreachable(cause error) error { return fmt.Errorf("%w: %w", ErrUnreachable, cause) }
 
+// outcome is set by the goroutine that sent a request, and read by one that may have stopped waiting.
+type outcome[T any] struct {
+	value T
+	err   error
+	known atomic.Bool
+}
+
+func (o *outcome[T]) set(value T, err error) {
+	o.value, o.err = value, err
+	o.known.Store(true)
+}
+
+func (o *outcome[T]) get() (value T, err error) {
+	if !o.known.Load() {
+		return value, unreachable(nats.ErrTimeout)
+	}
+	return o.value, o.err
+}
+
 // request sends one message and waits for its reply. A stalled socket blocks a publisher whatever
 // its context says, so the sending is left to a goroutine.
 func (c *Client) request(ctx context.Context, subject string, data []byte, timeout time.Duration) ([]byte, error) {
 	limited, finish := context.WithTimeout(ctx, timeout)
 	defer finish()
-	var sent call
+	var sent outcome[[]byte]
 	go func() {
-		sent.answer(exchange(limited, c.nc, subject, data))
+		sent.set(exchange(limited, c.nc, subject, data))
 		finish()
 	}()
 	<-limited.Done()
-	reply, err := sent.outcome()
+	reply, err := sent.get()
 	if err != nil && ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
@@ -65,46 +76,4 @@ func exchange(ctx context.Context, nc *nats.Conn, subject string, data []byte) (
 		return nil, unreachable(err)
 	}
 	return msg.Data, replyError(msg.Data)
-}
-
-// replyError returns the error that a reply carries, if any.
-func replyError(reply []byte) error {
-	var failure subjects.ErrorReply
-	if !bytes.Contains(reply, []byte(`"error"`)) || fast.Unmarshal(reply, &failure) != nil || failure.Error == nil {
-		return nil
-	}
-	if failure.Error.Code == subjects.Unavailable {
-		return unreachable(failure.Error)
-	}
-	return failure.Error
-}
-
-func hasCode(err error, code subjects.Code) bool {
-	coded, ok := errors.AsType[*subjects.Error](err)
-	return ok && coded.Code == code
-}
-
-// decode reads the outcome of a request.
-func decode[T any](reply []byte, err error) (T, error) {
-	var value, none T
-	if err != nil {
-		return none, err
-	}
-	if fast.Unmarshal(reply, &value) != nil {
-		return none, foreignReply(reply)
-	}
-	return value, nil
-}
-
-func decodeDecision(reply []byte, err error) (subjects.Decision, error) {
-	decision, err := decode[subjects.Decision](reply, err)
-	if err == nil && !decision.Allowed && decision.Reason == "" {
-		err = foreignReply(reply)
-	}
-	return decision, err
-}
-
-// foreignReply reports an answer from something else, such as a stream that covers Weir's subjects.
-func foreignReply(reply []byte) error {
-	return unreachable(fmt.Errorf("the reply is not Weir's: %.80q", reply))
 }
