@@ -159,7 +159,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 
 func TestCallersImportNeitherRedisNorTheNATSServer(t *testing.T) {
 	t.Parallel()
-	output, err := exec.Command("go", "list", "-deps", ".").CombinedOutput()
+	output, err := exec.Command("go", "list", "-deps", ".", "../httplimit", "../mcplimit").CombinedOutput()
 	if err != nil || !strings.Contains(string(output), "github.com/nats-io/nats.go\n") {
 		t.Fatalf("go list: %v\n%s", err, output)
 	}
