@@ -1,0 +1,87 @@
+/** An id may be a string or an integer. */
+export type Id = string | number;
+
+/** Asks whether a call may go ahead. The fields are named as they are on the wire. */
+export interface Check {
+  resource: string;
+  service?: string | undefined;
+  operation?: string | undefined;
+  user?: Id | undefined;
+  /** A stable id, never the secret. */
+  token?: Id | undefined;
+  /** A stable id, never the secret. */
+  api_key?: Id | undefined;
+  tenant?: Id | undefined;
+  node?: Id | undefined;
+  ip?: string | undefined;
+  /** A login name or e-mail, trimmed and compared without case. */
+  account?: Id | undefined;
+  scopes?: readonly string[] | undefined;
+  attrs?: Record<string, string> | undefined;
+  /** The caller's own tier. Without it the tenant's applies. */
+  tier?: string | undefined;
+  /** An AI agent's purpose: up to 64 of A-Z a-z 0-9 _ . - */
+  intent?: string | undefined;
+  /** How many requests this counts as. The default is 1. */
+  cost?: number | undefined;
+  /** Amounts of other things, such as tokens. 0 asks whether any is left. */
+  units?: Record<string, number> | undefined;
+  /** Makes the check safe to send again. Make one per attempt; never take it from an end user. */
+  id?: Id | undefined;
+  /** Adds `headers` to the decision. */
+  headers?: boolean | undefined;
+  /** Adds `gates` to the decision. */
+  detail?: boolean | undefined;
+}
+
+export type Reason = "limited" | "blocked" | "forbidden" | "over_capacity" | "store_unavailable" | "overloaded";
+
+/** Answers a check. `rule`, `limit`, `remaining` and `reset` are absent when no rule counted it. */
+export interface Decision {
+  allowed: boolean;
+  reason?: Reason;
+  rule?: string;
+  resource: string;
+  limit?: number;
+  remaining?: number;
+  /** Unix seconds. */
+  reset?: number;
+  /** With no other traffic the same check passes then, and not earlier. */
+  retry_after_ms?: number;
+  /** From a leaky bucket: go ahead after this wait. */
+  delay_ms?: number;
+  lease_ttl_ms?: number;
+  recipients?: number;
+  duplicate?: boolean;
+  /** Decided without the store, or by this client without Weir. */
+  degraded?: boolean;
+  action?: string;
+  bypass?: string;
+  shadow?: string[];
+  headers?: Record<string, string>;
+  gates?: Gate[];
+}
+
+/** One rule's view of a check. */
+export interface Gate {
+  rule: string;
+  allowed: boolean;
+  limit: number;
+  remaining: number;
+  reset: number;
+}
+
+/** What a call really took. An amount that is left out stays as it was charged. */
+export interface Usage {
+  cost?: number | undefined;
+  /** Only units that were reserved. Reserving 0 is enough. */
+  units?: Record<string, number> | undefined;
+}
+
+/** One message to many recipients, charged once to its publisher. */
+export interface Broadcast {
+  /** Needs a tenant. The resource defaults to broadcast.send. */
+  check: Partial<Check>;
+  recipients: readonly Id[];
+  payload: unknown;
+}
