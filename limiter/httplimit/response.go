@@ -29,13 +29,12 @@ func setHeaders(w http.ResponseWriter, decision *subjects.Decision) {
 	for _, name := range [...]string{limitHeader, remainingHeader, resetHeader, "RateLimit", "RateLimit-Policy"} {
 		w.Header().Del(name)
 	}
-	for name, value := range decision.Headers {
-		w.Header().Set(name, value)
+	given := decision.Headers
+	if given == nil {
+		given = headers.For(decision, 0, time.Now())
 	}
-	if decision.Headers == nil { // Weir sheds load without reading the check.
-		for name, value := range headers.For(decision, 0, time.Now()) {
-			w.Header().Set(name, value)
-		}
+	for name, value := range given {
+		w.Header().Set(name, value)
 	}
 }
 
