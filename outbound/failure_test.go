@@ -101,6 +101,32 @@ func TestNoBurstAfterANATSOutage(t *testing.T) {
 	expectPaced(t, rec.all(), 400*time.Millisecond)
 }
 
+func TestBothRolesWorkWhileRedisHangs(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	link := testenv.StartLink(t, testenv.StartRedis(t).Address)
+	link.Stall()
+	s.startLimiter(limiter.Config{Redis: limiter.Redis{URL: "redis://" + link.Address}})
+	s.startWorker()
+	s.run(outbound.RunBroadcast, outbound.Config{})
+
+	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 4)
+	first, again := s.broadcast(toFans("b1", 5)), s.broadcast(toFans("b1", 5))
+	if !first.Allowed || !first.Degraded || first.Duplicate || !again.Duplicate {
+		t.Errorf("first %+v, again %+v", first, again)
+	}
+	s.expectNotifications(5)
+	expectPaced(t, rec.await(4), 600*time.Millisecond)
+}
+
+func TestWebhookWhoseNoticeWasLostIsFound(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, nil)
+	s.startWorker(fast)
+	stored := fmt.Sprintf(`1 {"id":"m","url":%q,"accepted":"2027-01-04T00:00:00Z"}`+"\nbody", rec.URL)
+	_, err := s.js.Publish(t.Context(), "ratelimit.v1.internal.webhook.pending.webhooks.a", []byte(stored))
+	testenv.Must(t, err)
+	expectEqual(t, "body", string(rec.await(1)[0].body), "body")
+}
+
 func TestWebhooksWorkAfterNATSComesBackEmpty(t *testing.T) {
 	s, release := newSite(t), make(chan struct{})
 	s.startWorker(fast, "retry: [1ms]", "timeout: 1h")

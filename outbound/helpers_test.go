@@ -240,8 +240,9 @@ func (s *site) events(kind events.Type, count int) []events.Event {
 type arrival struct {
 	at       time.Time
 	id, path string
-	request  *http.Request
-	body     []byte
+	// request and body are kept only in tests, since a benchmark has too many.
+	request *http.Request
+	body    []byte
 }
 
 // receiver is a webhook endpoint on loopback.
@@ -259,9 +260,13 @@ func newReceiver(t testing.TB, respond func(w http.ResponseWriter, r *http.Reque
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		at := time.Now()
 		body, _ := io.ReadAll(r.Body)
+		a := arrival{at: at, id: r.Header.Get("Webhook-Id"), path: r.URL.Path}
+		if _, isTest := t.(*testing.T); isTest {
+			a.request, a.body = r, body
+		}
 		rec.mu.Lock()
 		earlier := len(rec.arrivals)
-		rec.arrivals = append(rec.arrivals, arrival{at, r.Header.Get("Webhook-Id"), r.URL.Path, r, body})
+		rec.arrivals = append(rec.arrivals, a)
 		rec.mu.Unlock()
 		if respond != nil {
 			respond(w, r, earlier)

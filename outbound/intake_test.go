@@ -122,10 +122,10 @@ func TestOneTenantCannotFillTheStream(t *testing.T) {
 }
 
 func TestPipelinedWebhooksAreStoredInOrder(t *testing.T) {
-	s := newSite(t)
+	s, rec := newSite(t), newReceiver(t, nil)
 	s.startWorker(fmt.Sprintf(paused, 1000))
 	for i := range 300 {
-		data, _ := json.Marshal(subjects.Webhook{Tenant: "a", URL: "http://127.0.0.1/never-sent", Body: fmt.Sprint("#", i)})
+		data, _ := json.Marshal(subjects.Webhook{Tenant: "a", URL: rec.URL, Body: fmt.Sprint("#", i)})
 		testenv.Must(t, s.nc.Publish(subjects.WebhookSendSubject, data))
 	}
 	for i, msg := range s.read("WEIR_WEBHOOKS_webhooks", "ratelimit.v1.internal.webhook.pending.webhooks.a", 300) {

@@ -2,7 +2,10 @@ package outbound_test
 
 import (
 	"fmt"
+	"io"
+	"log"
 	"net/http"
+	"net/http/httptest"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -128,6 +131,33 @@ func TestHugeResponseIsNotReadAndCountsOnce(t *testing.T) {
 		t.Errorf("the receiver could write %d MB", written.Load()>>20)
 	}
 	expectEqual(t, "attempts", []float64{w.metric("weir_webhook_attempts_total"), w.metric("weir_webhook_results_total", "delivered")}, []float64{1, 1})
+}
+
+func TestResponseThatNeverEndsHoldsUpNothing(t *testing.T) {
+	s := newSite(t)
+	s.startWorker(fast, "retry: []", "timeout: 1h")
+	for _, head := range []string{"200 OK\r\nContent-Length: 10", "101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: websocket"} {
+		rec := newReceiver(t, func(w http.ResponseWriter, _ *http.Request, _ int) {
+			conn, _, _ := http.NewResponseController(w).Hijack()
+			defer conn.Close()
+			fmt.Fprintf(conn, "HTTP/1.1 %s\r\n\r\n", head)
+			<-t.Context().Done()
+		})
+		s.send(subjects.Webhook{Tenant: "a", URL: rec.URL})
+	}
+	expectEqual(t, "the dead letter's status", s.awaitDead(1)[0].HTTPStatus, 101)
+}
+
+func TestUntrustedCertificateGetsNoWebhook(t *testing.T) {
+	s, server := newSite(t), httptest.NewUnstartedServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { t.Error("it got one") }))
+	server.Config.ErrorLog = log.New(io.Discard, "", 0)
+	server.StartTLS()
+	t.Cleanup(server.Close)
+	s.startWorker("retry: []")
+	s.send(subjects.Webhook{Tenant: "a", URL: server.URL})
+	if letter := s.awaitDead(1)[0]; !strings.Contains(letter.Error, "certificate") {
+		t.Errorf("%+v", letter)
+	}
 }
 
 func TestURLSecretsStayOutOfLogsEventsAndDeadLetters(t *testing.T) {

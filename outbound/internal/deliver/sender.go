@@ -114,8 +114,11 @@ func (s *Sender) Send(ctx context.Context, a Attempt) Result {
 		return failure(err, request.URL, a.Settings.Timeout)
 	}
 	defer response.Body.Close()
-	defer time.AfterFunc(bodyTimeout, cancel).Stop()
-	_, _ = io.CopyN(io.Discard, response.Body, maxResponseBytes) // The status has decided already.
+	// After a 101 the body is the bare connection, which no context would interrupt.
+	if response.StatusCode != http.StatusSwitchingProtocols {
+		defer time.AfterFunc(bodyTimeout, cancel).Stop()
+		_, _ = io.CopyN(io.Discard, response.Body, maxResponseBytes) // The status has decided already.
+	}
 
 	result := Result{Status: response.StatusCode}
 	if result.Status/100 != 2 {
