@@ -62,7 +62,7 @@ func (c *Config) serve(ctx context.Context, parts ...part) error {
 		if err != nil {
 			return err
 		}
-		defer stop() //nolint:gocritic // Each part runs until serve returns.
+		defer stop() // Each part runs until serve returns.
 	}
 	// Once the server has the subscriptions, requests are answered. If NATS is away they go with the reconnection.
 	_ = c.NATS.FlushTimeout(store.CallTimeout)

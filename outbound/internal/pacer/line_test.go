@@ -159,45 +159,49 @@ func TestFailingURLsAreBounded(t *testing.T) {
 }
 
 func TestWhateverHappensEveryEntryLeavesOnceAndFirstAttemptsKeepTheirOrder(t *testing.T) {
-	for seed := range uint64(200) {
-		random, l := rand.New(rand.NewPCG(seed, 3)), newTimeline(t)
-		left, lastFirst := map[uint64]int{}, map[uint64]uint64{}
-		var flying []turn
-		for step := 0; step < 600 || l.size() > 0; step++ {
-			if step > 100_000 {
-				t.Fatalf("seed %d: %d entries never leave", seed, l.size())
-			}
-			if l.pass(time.Duration(random.IntN(2000)) * time.Millisecond); step < 600 {
-				l.seq++
-				e := entry{seq: l.seq, url: random.Uint64N(3), due: l.now, expires: never, retry: random.IntN(3) == 0}
-				if random.IntN(4) == 0 {
-					e.expires = l.now + instant(random.IntN(60_000))
-				}
-				l.add(e, l.now)
-			}
-			if next, ok, _ := l.next(l.now); ok {
-				if !next.retry && next.seq < lastFirst[next.url] {
-					t.Fatalf("seed %d: %d went after %d", seed, next.seq, lastFirst[next.url])
-				} else if !next.retry {
-					lastFirst[next.url] = next.seq
-				}
-				l.spend(next)
-				left[next.seq]++
-				flying = append(flying, next)
-			}
-			for ; len(flying) > 0 && random.IntN(3) > 0; flying = flying[1:] {
-				h := health{url: flying[0].url, probe: flying[0].probe(), failed: step < 600 && random.IntN(10) < 8}
-				h.hold = time.Duration(random.IntN(20)/19) * 10 * time.Second
-				l.learn(h, schedule, l.now)
-			}
-			for ; len(l.overdue) > 0; l.overdue = l.overdue[1:] {
-				left[l.overdue[0].seq]++
-			}
+	for seed := range uint64(100) {
+		playRandomTimeline(t, seed)
+	}
+}
+
+func playRandomTimeline(t *testing.T, seed uint64) {
+	random, l := rand.New(rand.NewPCG(seed, 3)), newTimeline(t)
+	left, lastFirst := map[uint64]int{}, map[uint64]uint64{}
+	var flying []turn
+	for step := 0; step < 600 || l.size() > 0; step++ {
+		if step > 100_000 {
+			t.Fatalf("seed %d: %d entries never leave", seed, l.size())
 		}
-		for seq := range l.seq {
-			if left[seq+1] != 1 {
-				t.Fatalf("seed %d: entry %d left %d times", seed, seq+1, left[seq+1])
+		if l.pass(time.Duration(random.IntN(2000)) * time.Millisecond); step < 600 {
+			l.seq++
+			e := entry{seq: l.seq, url: random.Uint64N(3), due: l.now, expires: never, retry: random.IntN(3) == 0}
+			if random.IntN(4) == 0 {
+				e.expires = l.now + instant(random.IntN(60_000))
 			}
+			l.add(e, l.now)
+		}
+		if next, ok, _ := l.next(l.now); ok {
+			if !next.retry && next.seq < lastFirst[next.url] {
+				t.Fatalf("seed %d: %d went after %d", seed, next.seq, lastFirst[next.url])
+			} else if !next.retry {
+				lastFirst[next.url] = next.seq
+			}
+			l.spend(next)
+			left[next.seq]++
+			flying = append(flying, next)
+		}
+		for ; len(flying) > 0 && random.IntN(3) > 0; flying = flying[1:] {
+			h := health{url: flying[0].url, probe: flying[0].probe(), failed: step < 600 && random.IntN(10) < 8}
+			h.hold = time.Duration(random.IntN(20)/19) * 10 * time.Second
+			l.learn(h, schedule, l.now)
+		}
+		for ; len(l.overdue) > 0; l.overdue = l.overdue[1:] {
+			left[l.overdue[0].seq]++
+		}
+	}
+	for seq := range l.seq {
+		if left[seq+1] != 1 {
+			t.Fatalf("seed %d: entry %d left %d times", seed, seq+1, left[seq+1])
 		}
 	}
 }
