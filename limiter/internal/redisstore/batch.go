@@ -32,6 +32,7 @@ type lane struct {
 	// places holds, for each operation, the index in keys of its receipt and then of each gate.
 	places             []int
 	head, specs, steps packed
+	held               []string
 	counters           []store.Counter
 }
 
@@ -69,7 +70,7 @@ func (k *keyList) place(key string) int {
 func (l *lane) apply(ctx context.Context, client redis.Scripter, at time.Time, ops []store.Op) ([]store.Result, error) {
 	generation := random.Uint32() & store.GenerationMask
 	l.pack(at, generation, ops)
-	reply, err := send(ctx, client, countersScript, l.keys.names, l.head).Slice()
+	reply, err := send(ctx, client, countersScript, l.keys.names, l.head).Text()
 	if err != nil {
 		return nil, err
 	}
@@ -120,13 +121,9 @@ func (l *lane) quota(q *store.Quota, at time.Time) int64 {
 		return index
 	}
 	l.quotas[*q] = int64(len(l.quotas) + 1)
-	window := q.Window
-	if q.Calendar.Zone != nil {
-		window = 0
-	}
 	l.specs = append(l.specs, byte(q.Algorithm)).flag(q.Shadow)
-	l.specs = l.specs.number(6, q.Limit).number(6, window).number(6, q.Capacity).number(6, q.Block)
-	if window == 0 {
+	l.specs = l.specs.number(6, q.Limit).number(6, q.Window).number(6, q.Capacity).number(6, q.Block).flag(q.Calendar.Zone != nil)
+	if q.Calendar.Zone != nil {
 		// Lua knows no time zones, and its clock may be on the other side of midnight from ours.
 		if at.IsZero() {
 			at = time.Now()
@@ -140,42 +137,38 @@ func (l *lane) quota(q *store.Quota, at time.Time) int64 {
 }
 
 // replay runs the batch again on what its keys held, which yields the figures that Redis would
-// otherwise spend its one thread on. The script's verdicts guard against the two drifting apart.
-func (l *lane) replay(reply []any, generation uint32, ops []store.Op) ([]store.Result, error) {
-	if len(reply) != len(l.keys.names) {
+// otherwise spend its one thread on. The script's list of refusals guards against the two drifting apart.
+func (l *lane) replay(text string, generation uint32, ops []store.Op) ([]store.Result, error) {
+	reply, ok := readReply(text, l.held[:0])
+	if l.held = reply.held; !ok || len(reply.held) != len(l.keys.names)-1 {
 		return nil, errBadReply
 	}
-	value := func(place int) string {
-		text, _ := reply[place-1].(string) // An absent key is nil.
-		return text
-	}
-	verdicts := unpacker(value(1))
-	if len(verdicts) != 6+len(ops) {
-		return nil, errBadReply
-	}
-	ledger := store.Ledger{Now: verdicts.number(6)}
+	const firstPlace = 2 // The lane is the first key.
 	l.counters = l.counters[:0]
-	for place := range reply {
-		l.counters = append(l.counters, readCounter(value(place+1)))
+	for _, value := range reply.held {
+		l.counters = append(l.counters, readCounter(value))
 	}
 
-	receipts, places := map[int]*store.Receipt{0: nil}, l.places
+	ledger, receipts, places := store.Ledger{Now: reply.now}, map[int]*store.Receipt{}, l.places
 	results := make([]store.Result, len(ops))
 	for i := range ops {
 		op := &ops[i]
-		if _, read := receipts[places[0]]; !read {
-			receipts[places[0]] = readReceipt(value(places[0]))
+		if op.ID != "" && receipts[places[0]] == nil {
+			receipts[places[0]] = readReceipt(reply.held[places[0]-firstPlace])
 		}
 		ledger.Receipt, ledger.Counters = receipts[places[0]], ledger.Counters[:0]
 		for _, place := range places[1 : 1+len(op.Gates)] {
-			ledger.Counters = append(ledger.Counters, &l.counters[place-1])
+			ledger.Counters = append(ledger.Counters, &l.counters[place-firstPlace])
 		}
 		places = places[1+len(op.Gates):]
 		ledger.Generation = (generation + uint32(i) + 1) & store.GenerationMask
 		results[i] = ledger.Apply(op)
-		if op.Kind == store.Check && results[i].OK != (verdicts[i] == '1') {
+		if op.Kind == store.Check && !results[i].OK && (reply.refusals == "" || reply.refusals.number(3) != int64(i+1)) {
 			return nil, errBadReply
 		}
+	}
+	if reply.refusals != "" {
+		return nil, errBadReply
 	}
 	return results, nil
 }

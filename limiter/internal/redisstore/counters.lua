@@ -2,23 +2,28 @@
 -- changes: it returns what the keys held before, and Go replays the batch for the figures.
 --
 -- KEYS[1] is the sender's lane, and the rest are counters and receipts. ARGV[1] is the batch, packed
--- as batch.go says. Times are in milliseconds.
+-- as batch.go says. Times are in milliseconds. Redis has one thread for every replica, so the way of
+-- an admitted check is kept free of calls and allocations.
 
 local CHECK, SETTLE, VOID, RESET, STRIKE, RECORD, ADJUST = 1, 3, 4, 5, 6, 7, 8
-local FIXED, SLIDING, LOG, TOKEN, LEAKY = 1, 2, 3, 4, 5
-local VERSION, GRACE, LANE_TTL, CEILING, EXACT_ENTRIES = 1, 10000, '60000', 2 ^ 47, 1024
-local COUNTER, COUNTER_SIZE = '<BI3I6I6I6I6', 28 -- version, generation, at, used, carry, blocked until
-local ENTRY, ENTRY_SIZE = '<I6I6', 12 -- at, amount; these follow a log's counter
-local RECEIPT, RECEIPT_SIZE = '<BI6B', 8 -- version, expires, settled
-local CHARGE, CHARGE_SIZE = '<I6I6I6I3', 21 -- tag, amount, at, generation; these follow a receipt
+local SLIDING, LOG, TOKEN, LEAKY = 2, 3, 4, 5 -- 1 is a fixed window
+local VERSION, GRACE, CEILING, EXACT_ENTRIES = 1, 10000, 2 ^ 47, 1024
 
-local call, pack, read, floor, min, max = redis.call, struct.pack, struct.unpack, math.floor, math.min, math.max
-local batch = ARGV[1]
+-- A counter is its version, generation, at, used, carry and mark; a log's entries follow. The mark is
+-- when a block ends or, with no block, the length of the window that the key's TTL was set for.
+local COUNTER, COUNTER_SIZE, ENTRY, ENTRY_SIZE = '<BI3I6I6I6I6', 28, '<I6I6', 12
+-- A receipt is its version, expiry and whether it is settled; tag, amount, at and generation follow
+-- for each charge.
+local RECEIPT, RECEIPT_SIZE, CHARGE, CHARGE_SIZE = '<BI6B', 8, '<I6I6I6I3', 21
+
+local call, pack, read, byte = redis.call, struct.pack, struct.unpack, string.byte
+local floor, min, max = math.floor, math.min, math.max
+local keys, batch = KEYS, ARGV[1]
 local sequence, now, generation, quotaCount, opCount, position = read('<I6I6I3I3I3', batch)
 
-local stored = call('MGET', unpack(KEYS, 1, min(#KEYS, 4000)))
-for first = 4001, #KEYS, 4000 do
-  for i, value in ipairs(call('MGET', unpack(KEYS, first, min(#KEYS, first + 3999)))) do
+local stored = call('MGET', unpack(keys, 1, min(#keys, 4000)))
+for first = 4001, #keys, 4000 do
+  for i, value in ipairs(call('MGET', unpack(keys, first, min(#keys, first + 3999)))) do
     stored[first + i - 1] = value
   end
 end
@@ -26,7 +31,7 @@ end
 -- A lane sends one batch at a time and holds the last reply, so a batch sent again is not run again.
 if stored[1] then
   local last = read('<I6', stored[1])
-  if last == sequence then return cmsgpack.unpack(stored[1]:sub(7)) end
+  if last == sequence then return stored[1] end
   if last > sequence then return redis.error_reply('ERR the sender has given this batch up') end
 end
 
@@ -37,9 +42,9 @@ end
 
 local quotas = {}
 for i = 1, quotaCount do
-  local algorithm, shadow, limit, window, capacity, block, before, start, finish, after
-  algorithm, shadow, limit, window, capacity, block, position = read('<BBI6I6I6I6', batch, position)
-  if window == 0 then -- Days or months: the sender gives three windows around its own clock.
+  local algorithm, shadow, limit, window, capacity, block, calendar, before, start, finish, after
+  algorithm, shadow, limit, window, capacity, block, calendar, position = read('<BBI6I6I6I6B', batch, position)
+  if calendar == 1 then -- The sender gives three days or months around its own clock.
     before, start, finish, after, position = read('<I6I6I6I6', batch, position)
     if now < before or now >= after then return redis.error_reply('ERR the clocks of Weir and Redis are a day apart') end
     if now < start then start, finish = before, start elseif now >= finish then start, finish = finish, after end
@@ -55,7 +60,7 @@ local function mulDiv(a, b, c)
     local remainder = product % c
     return (product - remainder) / c, remainder
   end
-  if product / c > 2 * CEILING then return CEILING, 0 end
+  if product / c > 2 ^ 48 then return 2 ^ 47, 0 end
   local quotient, remainder, stepRemainder = 0, 0, a % c
   local stepQuotient = (a - stepRemainder) / c
   while b > 0 do
@@ -82,256 +87,253 @@ local function timeToDrain(q, used, carry)
   return whole + floor((rest + carry + q.limit - 1) / q.limit)
 end
 
--- A counter is a list, which is much cheaper to make than a table with named fields. QUOTA is set
--- once it has changed.
-local GENERATION, AT, USED, CARRY, BLOCKED_UNTIL, ENTRIES, QUOTA = 1, 2, 3, 4, 5, 6, 7
-local counters, receipts = {}, {}
+-- A view is a counter as it stands now under one quota. It is a list, which is much cheaper to make
+-- than a table with named fields. ROOM is what may still be admitted, and is -1 during a block.
+-- SAME_TTL says that the key exists and already expires when it should.
+local QUOTA, ROOM, USED, CHANGED, GENERATION, AT, CARRY, MARK, ENTRIES, SAME_TTL = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
+local views = {}
+-- What is to be written, where it is not in a view: receipts, and views that had to make way.
+local values, lifetimes = {}, {}
 
-local function loadCounter(key)
-  local value, counter = stored[key], nil
-  if value and #value >= COUNTER_SIZE then
-    local version, born, at, used, carry, blockedUntil = read(COUNTER, value)
-    if version == VERSION and (#value - COUNTER_SIZE) % ENTRY_SIZE == 0 then
-      counter = {born, at, used, carry, blockedUntil, #value > COUNTER_SIZE and value:sub(COUNTER_SIZE + 1) or '', false}
-    end
+local function view(key, q)
+  local value, algorithm, window = values[key] or stored[key], q.algorithm, q.window
+  local version, born, was, used, carry, mark
+  local entries, sameTTL = '', false
+  if value and #value >= COUNTER_SIZE and (#value - COUNTER_SIZE) % ENTRY_SIZE == 0 then
+    version, born, was, used, carry, mark = read(COUNTER, value)
   end
-  counter = counter or {0, 0, 0, 0, 0, '', false}
-  counters[key] = counter
-  return counter
-end
+  if version ~= VERSION then born, was, used, carry, mark = 0, 0, 0, 0, 0 end
 
--- Returns a counter's at, used, carry and entries as they stand now.
-local function advanced(counter, q)
-  local was, used, carry, entries = counter[AT], counter[USED], counter[CARRY], counter[ENTRIES]
-  if was >= now and q.algorithm <= SLIDING then return was, used, carry, entries end
   local at = was > now and was or now
-  if q.algorithm <= SLIDING then
-    local start = q.start or at - at % q.window
-    if was < start then
-      used, carry = 0, q.algorithm == SLIDING and was >= start - q.window and used or 0
+  local load, part = 0, 0
+  if algorithm <= SLIDING then
+    if was < (q.start or at - at % window) then
+      used, carry = 0, algorithm == SLIDING and was >= at - at % window - window and used or 0
+    else
+      sameTTL = mark == window and not values[key]
     end
-  elseif q.algorithm == LOG then
-    local first = 1
-    while first < #entries do
-      local admitted, amount = read(ENTRY, entries, first)
-      if admitted + q.window > at then break end
+    if carry > 0 then load, part = mulDiv(carry, window - at % window, window) end
+  elseif algorithm == LOG and version == VERSION then
+    local first = COUNTER_SIZE + 1
+    while first < #value do
+      local admitted, amount = read(ENTRY, value, first)
+      if admitted + window > at then break end
       used, first = used - amount, first + ENTRY_SIZE
     end
-    if first > 1 then entries = entries:sub(first) end
+    entries = value:sub(first)
+  elseif algorithm >= TOKEN then
+    used, carry = minus(q, used, min(carry, window - 1), mulDiv(at - was, q.limit, window))
+    part = carry
+  end
+  local room = q.capacity - used - load - (part > 0 and 1 or 0)
+  if mark > now and q.block > 0 then room = -1 end
+  return {q, room, used, false, born, at, carry, mark, entries, sameTTL}
+end
+
+-- Returns what a changed view is stored as, and for how long: 0 for not at all, nil for as before.
+local function stow(v)
+  local q, at, used, carry, mark = v[QUOTA], v[AT], v[USED], v[CARRY], v[MARK]
+  local blocked = mark > now
+  if used + carry == 0 and not blocked then return '', 0 end
+  local value = pack(COUNTER, VERSION, v[GENERATION], at, used, carry, blocked and mark or q.window)
+  if v[SAME_TTL] and not blocked then return value, nil end
+  local idle = at + q.window
+  if q.algorithm <= SLIDING then
+    idle = q.finish or idle - at % q.window + (q.algorithm == SLIDING and q.window or 0)
+  elseif q.algorithm == LOG then
+    value = value .. v[ENTRIES]
   else
-    used, carry = minus(q, used, min(carry, q.window - 1), mulDiv(at - was, q.limit, q.window))
+    idle = at + timeToDrain(q, used, carry)
   end
-  return at, used, carry, entries
+  return value, max(idle, mark, at) - at + GRACE
 end
 
-local function advance(counter, q)
-  counter[AT], counter[USED], counter[CARRY], counter[ENTRIES] = advanced(counter, q)
-  counter[QUOTA] = q
-end
-
-local function fits(counter, q, need)
-  local at, load, part = advanced(counter, q)
-  if part > 0 and q.algorithm == SLIDING then
-    local whole
-    whole, part = mulDiv(part, q.window - at % q.window, q.window)
-    load = load + whole
+-- Makes a key's view anew: for another quota, or after a change that ROOM does not follow.
+local function review(key, q)
+  local old = views[key]
+  if old[CHANGED] then
+    old[SAME_TTL] = false
+    values[key], lifetimes[key] = stow(old)
   end
-  if part > 0 then load = load + 1 end
-  return load + need <= q.capacity
+  views[key] = view(key, q)
+  return views[key]
 end
 
-local function add(counter, q, amount)
-  local at, used, entries = counter[AT], counter[USED], counter[ENTRIES]
-  if used == 0 and counter[CARRY] == 0 then counter[GENERATION] = generation end
-  if used + amount >= CEILING then amount = CEILING - 1 - used end
-  counter[USED] = used + amount
-  if q.algorithm ~= LOG or amount == 0 then return end
+local function append(v, amount)
+  local at, entries = v[AT], v[ENTRIES]
   if #entries > 0 then
     local lastAt, lastAmount = read(ENTRY, entries, #entries - ENTRY_SIZE + 1)
-    local slice = math.ceil(q.window / EXACT_ENTRIES)
+    local slice = math.ceil(v[QUOTA].window / EXACT_ENTRIES)
     if lastAt == at or (#entries >= EXACT_ENTRIES * ENTRY_SIZE and floor(lastAt / slice) == floor(at / slice)) then
       entries, amount = entries:sub(1, -ENTRY_SIZE - 1), amount + lastAmount
     end
   end
-  counter[ENTRIES] = entries .. pack(ENTRY, at, amount)
+  v[ENTRIES] = entries .. pack(ENTRY, at, amount)
 end
 
-local function refundEntry(counter, chargedAt, amount)
-  local entries, found = counter[ENTRIES], nil
-  for i = #entries - ENTRY_SIZE + 1, 1, -ENTRY_SIZE do
-    if read(ENTRY, entries, i) < chargedAt then break end
-    found = i
-  end
-  if not found then return end
-  local at, held = read(ENTRY, entries, found)
-  local rest = held > amount and pack(ENTRY, at, held - amount) or ''
-  counter[USED] = counter[USED] - min(amount, held)
-  counter[ENTRIES] = entries:sub(1, found - 1) .. rest .. entries:sub(found + ENTRY_SIZE)
+local function add(v, amount)
+  local used = v[USED]
+  if used == 0 and v[CARRY] == 0 then v[GENERATION] = generation end
+  v[USED], v[ROOM], v[CHANGED] = used + amount, v[ROOM] - amount, true
+  if v[QUOTA].algorithm == LOG and amount > 0 then append(v, amount) end
 end
 
-local function refund(counter, q, charged, chargedAt, amount)
-  local at = counter[AT]
+local function refund(v, charged, chargedAt, amount)
+  local q, at, entries = v[QUOTA], v[AT], v[ENTRIES]
+  v[CHANGED] = true
   if q.algorithm <= SLIDING then
     local start = q.start or at - at % q.window
     if chargedAt >= start then
-      counter[USED] = max(0, counter[USED] - amount)
+      v[USED] = max(0, v[USED] - amount)
     elseif chargedAt >= start - q.window then
-      counter[CARRY] = max(0, counter[CARRY] - amount)
+      v[CARRY] = max(0, v[CARRY] - amount)
     end
-  elseif q.algorithm == LOG and chargedAt + q.window > at then
-    refundEntry(counter, chargedAt, amount)
   elseif q.algorithm == TOKEN then
     local whole, part = minus(q, charged, 0, mulDiv(max(0, at - chargedAt), q.limit, q.window))
     if whole >= amount then whole, part = amount, 0 end
-    counter[USED], counter[CARRY] = minus(q, counter[USED], counter[CARRY], whole, part)
+    v[USED], v[CARRY] = minus(q, v[USED], v[CARRY], whole, part)
+  elseif q.algorithm == LOG and chargedAt + q.window > at then
+    local first = #entries + 1
+    while first > 1 and read(ENTRY, entries, first - ENTRY_SIZE) >= chargedAt do first = first - ENTRY_SIZE end
+    if first > #entries then return end
+    local admitted, held = read(ENTRY, entries, first)
+    local rest = held > amount and pack(ENTRY, admitted, held - amount) or ''
+    v[USED], v[ENTRIES] = v[USED] - min(amount, held), entries:sub(1, first - 1) .. rest .. entries:sub(first + ENTRY_SIZE)
   end
 end
 
 -- Returns when a receipt expires, whether it is settled, and its charges; or nothing.
 local function receiptOf(key)
-  local value = receipts[key] or stored[key]
+  local value = values[key] or stored[key]
   if not value or #value < RECEIPT_SIZE or (#value - RECEIPT_SIZE) % CHARGE_SIZE ~= 0 then return nil end
   local version, expires, settled = read(RECEIPT, value)
   if version ~= VERSION or expires <= now then return nil end
   return expires, settled == 1, value:sub(RECEIPT_SIZE + 1)
 end
 
--- The gates of the operation at hand.
-local gateCount, gateCounter, gateQuota, gateAmount, gateTag, gateOpen = 0, {}, {}, {}, {}, {}
-
--- Judges the gates and starts blocks. Returns whether every enforced gate admits.
-local function judge()
-  local admitted = true
-  for i = 1, gateCount do
-    local counter, q, need = gateCounter[i], gateQuota[i], gateAmount[i]
-    if need == 0 then need = 1 end
-    local blocked = q.block > 0 and counter[BLOCKED_UNTIL] > now
-    local open = not blocked and fits(counter, q, need)
-    gateOpen[i] = open
-    if not open then
-      admitted = admitted and q.shadow
-      if q.block > 0 and not blocked and need <= q.capacity then
-        advance(counter, q)
-        counter[BLOCKED_UNTIL] = now + q.block
-      end
-    end
-  end
-  return admitted
+local function keepReceipt(key, expires, settled, charges)
+  values[key], lifetimes[key] = pack(RECEIPT, VERSION, expires, settled) .. charges, expires - now
 end
 
--- Charges the open gates. Returns the charges, if they are wanted for a receipt.
-local function charge(wanted)
+-- The gates of the operation at hand. A gate is open if it has room for its amount, or for 1 if that is 0.
+local gateKey, gateAmount, gateTag, gateOpen = {}, {}, {}, {}
+
+local function startBlocks(gateCount)
+  for i = 1, gateCount do
+    local v = views[gateKey[i]]
+    local q = v[QUOTA]
+    if not gateOpen[i] and q.block > 0 and v[MARK] <= now and max(gateAmount[i], 1) <= q.capacity then
+      v[MARK], v[ROOM], v[CHANGED] = now + q.block, -1, true
+    end
+  end
+end
+
+local function chargeWithReceipt(gateCount)
   local charges = ''
   for i = 1, gateCount do
-    if gateOpen[i] then
-      local counter, q, amount, at, born = gateCounter[i], gateQuota[i], gateAmount[i], 0, 0
-      if amount > 0 then
-        advance(counter, q)
-        at = counter[AT]
-        if wanted and q.algorithm == LEAKY then at = at + timeToDrain(q, counter[USED], counter[CARRY]) end
-        add(counter, q, amount)
-        born = counter[GENERATION]
-      end
-      if wanted then charges = charges .. pack(CHARGE, gateTag[i], amount, at, born) end
+    local v, amount, at, born = views[gateKey[i]], gateAmount[i], 0, 0
+    if gateOpen[i] and amount > 0 then
+      at = v[AT] + (v[QUOTA].algorithm == LEAKY and timeToDrain(v[QUOTA], v[USED], v[CARRY]) or 0)
+      add(v, amount)
+      born = v[GENERATION]
     end
+    if gateOpen[i] then charges = charges .. pack(CHARGE, gateTag[i], amount, at, born) end
   end
   return charges
 end
 
-local function adjust(charges)
+local function adjust(gateCount, charges)
   local gateOfTag = {}
   for i = 1, gateCount do gateOfTag[gateTag[i]] = i end
   for first = 1, #charges, CHARGE_SIZE do
     local tag, charged, chargedAt, born = read(CHARGE, charges, first)
-    local i = gateOfTag[tag]
-    local counter, q, amount = gateCounter[i], gateQuota[i], gateAmount[i]
-    if i and amount > charged then
-      advance(counter, q)
-      add(counter, q, amount - charged)
-    elseif i and amount < charged and counter[GENERATION] == born and counter[USED] + counter[CARRY] > 0 then
-      advance(counter, q)
-      refund(counter, q, charged, chargedAt, charged - amount)
+    local key, amount = gateKey[gateOfTag[tag]], gateAmount[gateOfTag[tag]]
+    local v = views[key]
+    if v and amount > charged then
+      add(v, min(amount - charged, CEILING - 1 - v[USED]))
+    elseif v and amount < charged and v[GENERATION] == born and v[USED] + v[CARRY] > 0 then
+      refund(v, charged, chargedAt, charged - amount)
+      review(key, v[QUOTA])
     end
   end
 end
 
-local verdicts = {}
+local refusals = {}
 for op = 1, opCount do
-  local kind, id, keep, given
+  local kind, id, keep, gateCount, given
   kind, id, keep, gateCount, given, position = read('<BI3I6I2I3c0', batch, position)
+  local admitted, allOpen = true, true
   for i = 1, gateCount do
-    local key, quota
-    key, quota, gateAmount[i], gateTag[i], position = read('<I3I3I6I6', batch, position)
-    gateCounter[i], gateQuota[i] = counters[key] or loadCounter(key), quotas[quota]
+    local key, quota, amount
+    key, quota, amount, gateTag[i], position = read('<I3I3I6I6', batch, position)
+    local v, q = views[key], quotas[quota]
+    if not v then
+      v = view(key, q)
+      views[key] = v
+    elseif v[QUOTA] ~= q then
+      v = review(key, q)
+    end
+    local open = v[ROOM] >= amount and v[ROOM] > 0
+    if not open then admitted, allOpen = admitted and q.shadow, false end
+    gateKey[i], gateAmount[i], gateOpen[i] = key, amount, open
   end
-  generation = (generation + 1) % 2 ^ 24
+  generation = generation == 2 ^ 24 - 1 and 0 or generation + 1
   local expires, settled, charges
   if id > 0 then expires, settled, charges = receiptOf(id) end
 
-  verdicts[op] = '1'
   if kind == CHECK and not expires then
-    if judge() then
-      charges = charge(id > 0)
-      if id > 0 then receipts[id] = pack(RECEIPT, VERSION, now + keep, 0) .. charges end
+    if not allOpen then startBlocks(gateCount) end
+    if not admitted then
+      refusals[#refusals + 1] = pack('<I3', op)
+    elseif id > 0 then
+      keepReceipt(id, now + keep, 0, chargeWithReceipt(gateCount))
     else
-      verdicts[op] = '0'
+      for i = 1, gateCount do
+        if gateOpen[i] and gateAmount[i] > 0 then add(views[gateKey[i]], gateAmount[i]) end
+      end
     end
   elseif (kind == SETTLE or kind == VOID) and expires then
-    if not settled then adjust(charges) end
-    receipts[id] = pack(RECEIPT, VERSION, kind == VOID and 0 or expires, 1)
+    if not settled then adjust(gateCount, charges) end
+    keepReceipt(id, kind == VOID and now or expires, 1, '')
   elseif kind == STRIKE then
-    judge()
+    startBlocks(gateCount)
   elseif kind == ADJUST then
-    adjust(given)
+    adjust(gateCount, given)
   elseif kind == RECORD and not expires then
-    receipts[id] = pack(RECEIPT, VERSION, now + keep, 0) .. given
+    keepReceipt(id, now + keep, 0, given)
   elseif kind == RESET then
-    for i = 1, gateCount do
-      local counter = gateCounter[i]
-      for field = GENERATION, BLOCKED_UNTIL do counter[field] = 0 end
-      counter[ENTRIES], counter[QUOTA] = '', gateQuota[i]
-    end
+    for i = 1, gateCount do views[gateKey[i]], values[gateKey[i]], lifetimes[gateKey[i]] = nil, '', 0 end
   end
 end
+
+-- The reply is the sequence number, the time, the refused checks, and then what each key held. A plain
+-- counter stands for itself; anything else is a zero, its length and its bytes.
+stored[1] = pack('<I6I6I3', sequence, now, #refusals) .. table.concat(refusals)
+for key = 2, #keys do
+  local value = stored[key]
+  if not value then
+    stored[key] = '\0\0\0\0\0'
+  elseif #value ~= COUNTER_SIZE or byte(value) == 0 then
+    stored[key] = pack('<BI4', 0, #value) .. value
+  end
+end
+local reply = table.concat(stored)
 
 -- The lane is written first: a Redis that is read-only or out of memory refuses a script's first
 -- write and no later one, so the batch happens whole or not at all.
-stored[1] = pack('<I6', now) .. table.concat(verdicts)
-call('SET', KEYS[1], pack('<I6', sequence) .. cmsgpack.pack(stored), 'PX', LANE_TTL)
+call('SET', keys[1], reply, 'PX', '60000')
 
--- Counters under one quota share a lifetime, and turning a number into text is slow.
-local lifetimes = {}
-local function write(key, value, lifetime)
-  local text = lifetimes[lifetime]
-  if not text then
-    text = string.format('%d', lifetime)
-    lifetimes[lifetime] = text
-  end
-  call('SET', KEYS[key], value, 'PX', text)
-end
-
-for key = 2, #KEYS do
-  local counter = counters[key]
-  local q = counter and counter[QUOTA]
-  if q then
-    local at, used, carry, blockedUntil = counter[AT], counter[USED], counter[CARRY], counter[BLOCKED_UNTIL]
-    if used + carry == 0 and blockedUntil <= now then
-      call('DEL', KEYS[key])
-    else
-      local idle = at + q.window
-      if q.algorithm <= SLIDING then
-        idle = q.finish or at - at % q.window + q.window * (q.algorithm == SLIDING and 2 or 1)
-      elseif q.algorithm >= TOKEN then
-        idle = at + timeToDrain(q, used, carry)
-      end
-      if blockedUntil > idle then idle = blockedUntil end
-      local value = pack(COUNTER, VERSION, counter[GENERATION], at, used, carry, blockedUntil)
-      if q.algorithm == LOG then value = value .. counter[ENTRIES] end
-      write(key, value, (idle > at and idle - at or 0) + GRACE)
-    end
-  elseif receipts[key] then
-    local _, expires = read(RECEIPT, receipts[key])
-    if expires > now then write(key, receipts[key], expires - now) else call('DEL', KEYS[key]) end
+local inText = {} -- Counters under one quota share a lifetime, and turning a number into text is slow.
+for key = 2, #keys do
+  local v, value, lifetime = views[key], values[key], lifetimes[key]
+  if v and v[CHANGED] then value, lifetime = stow(v) end
+  if lifetime == 0 then
+    call('DEL', keys[key])
+  elseif lifetime then
+    inText[lifetime] = inText[lifetime] or string.format('%d', lifetime)
+    call('SET', keys[key], value, 'PX', inText[lifetime])
+  elseif value then
+    call('SETRANGE', keys[key], '0', value) -- In place, at half the cost of a SET.
   end
 end
-return stored
+return reply

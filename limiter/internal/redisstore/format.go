@@ -83,3 +83,36 @@ func readReceipt(value string) *store.Receipt {
 	}
 	return r
 }
+
+// reply is what counters.lua answers.
+type reply struct {
+	now int64
+	// refusals lists the numbers of the checks that were refused.
+	refusals unpacker
+	// held is what each key after the lane held before the batch.
+	held []string
+}
+
+func readReply(text string, held []string) (r reply, ok bool) {
+	const headSize, framingSize = 15, 5
+	u := unpacker(text)
+	if len(u) < headSize {
+		return r, false
+	}
+	u.number(6) // The sequence number is for the script.
+	r.now, r.held = u.number(6), held
+	size := 3 * int(u.number(3))
+	if size > len(u) {
+		return r, false
+	}
+	for r.refusals, u = u[:size], u[size:]; u != ""; u = u[size:] {
+		if size = counterSize; u[0] == 0 && len(u) >= framingSize {
+			size = int(u.number(framingSize) >> 8)
+		}
+		if size > len(u) {
+			return r, false
+		}
+		r.held = append(r.held, string(u[:size]))
+	}
+	return r, true
+}

@@ -93,6 +93,18 @@ func TestACounterExpiresTenSecondsAfterItsFixedWindow(t *testing.T) {
 	}
 }
 
+func TestALengthenedWindowLengthensTheTTL(t *testing.T) {
+	t.Parallel()
+	server, op := testenv.StartRedis(t), checkOp(5, "rule:a")
+	s := open(t, server.URL, Single, 1)
+	one(t, s, testenv.Epoch, op)
+	op.Gates[0].Window = time.Hour.Milliseconds()
+	one(t, s, testenv.Epoch, op)
+	if ttl := server.Client.PTTL(t.Context(), keyPrefix+"rule:a").Val(); ttl < time.Hour {
+		t.Errorf("the TTL is %v", ttl)
+	}
+}
+
 func TestALostReplyChargesOnce(t *testing.T) {
 	t.Parallel()
 	link := testenv.StartLink(t, testenv.StartRedis(t).Address)
@@ -161,6 +173,9 @@ func FuzzReadStoredValue(f *testing.F) {
 	f.Add("\x01" + strings.Repeat("\x07", counterSize+entrySize-1))
 	f.Add("\x01" + strings.Repeat("\xff", receiptSize+chargeSize-1))
 	f.Fuzz(func(t *testing.T, value string) {
+		if r, ok := readReply(value, nil); ok && len(strings.Join(r.held, ""))+len(r.refusals) > len(value) {
+			t.Errorf("read the reply %+v", r)
+		}
 		counter, receipt := readCounter(value), readReceipt(value)
 		if len(counter.Log)*entrySize > len(value) || len(receipt.Charges)*chargeSize > len(value) || counter.Used < 0 {
 			t.Errorf("read %+v and %+v", counter, receipt)

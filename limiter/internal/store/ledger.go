@@ -145,9 +145,11 @@ func (l *Ledger) adjust(gates []Gate, charges []Charge) {
 		case gate.Amount > charge.Amount:
 			*counter = counter.advanced(&gate.Quota, l.Now)
 			counter.add(&gate.Quota, gate.Amount-charge.Amount, l.Generation)
-		case gate.Amount < charge.Amount && counter.Generation == charge.Generation && !counter.Idle():
-			*counter = counter.advanced(&gate.Quota, l.Now)
-			counter.refund(&gate.Quota, charge, charge.Amount-gate.Amount)
+		case gate.Amount < charge.Amount && counter.Generation == charge.Generation:
+			if present := counter.advanced(&gate.Quota, l.Now); !present.Idle() {
+				present.refund(&gate.Quota, charge, charge.Amount-gate.Amount)
+				*counter = present
+			}
 		}
 	}
 }

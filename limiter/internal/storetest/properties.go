@@ -21,6 +21,7 @@ type scenario struct {
 	prefix string
 	gates  []store.Gate
 	now    time.Time
+	mixed  bool
 }
 
 func pick[T any](s *scenario, choices ...T) T { return choices[s.IntN(len(choices))] }
@@ -48,6 +49,11 @@ func (s *scenario) passTime() {
 func (s *scenario) someGates() (gates []store.Gate) {
 	for _, i := range s.Perm(len(s.gates))[:1+s.IntN(3)] {
 		g := s.gates[i]
+		if s.mixed && s.IntN(4) == 0 && g.Limit < 1000 { // Callers of two tiers share the counter.
+			if g.Capacity *= 5; g.Algorithm < store.TokenBucket { // A bucket's rate decides when it is forgotten.
+				g.Limit *= 5
+			}
+		}
 		g.Amount = pick(s, 1, 1, 1, 0, 2, s.Int64N(g.Limit+2), s.Int64N(g.Limit/3+1))
 		gates = append(gates, g)
 	}
@@ -78,7 +84,7 @@ func (s *scenario) anyOp() store.Op {
 func Agree(t *testing.T, reference, other store.Store, maxBatch int) {
 	for seed := range uint64(60) {
 		s := newScenario(seed)
-		s.gates[0].Shadow = seed%3 == 0
+		s.gates[0].Shadow, s.mixed = seed%3 == 0, seed%2 == 0
 		for step := range 60 {
 			s.passTime()
 			if g := &s.gates[s.IntN(len(s.gates))]; s.IntN(15) == 0 && g.Limit < 1000 {

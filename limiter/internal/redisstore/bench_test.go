@@ -1,0 +1,38 @@
+package redisstore
+
+import (
+	"fmt"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/limiter/internal/store"
+)
+
+// BenchmarkBatch reports the processor time that Redis spends on a check of three gates.
+func BenchmarkBatch(b *testing.B) {
+	server := testenv.StartRedis(b)
+	s, ops := open(b, server.URL, Single, 1), make([]store.Op, 10_240)
+	for i := range ops {
+		ops[i] = checkOp(1e9, fmt.Sprintf("ip:%016d", i), fmt.Sprintf("principal:%016d", i), fmt.Sprintf("tenant-total:%016d", i%100))
+	}
+	spent := func() (seconds float64) {
+		cpu := server.Client.InfoMap(b.Context(), "cpu").Val()["CPU"]
+		for _, part := range []string{"used_cpu_user", "used_cpu_sys"} {
+			value, _ := strconv.ParseFloat(cpu[part], 64)
+			seconds += value
+		}
+		return seconds
+	}
+	for _, size := range []int{1, 128} {
+		b.Run(fmt.Sprint("of ", size), func(b *testing.B) {
+			before, next := spent(), 0
+			for b.Loop() {
+				testenv.Must(b, s.Apply(b.Context(), time.Time{}, ops[next:next+size])[0].Err)
+				next = (next + size) % len(ops)
+			}
+			b.ReportMetric((spent()-before)*1e6/float64(b.N*size), "redis-µs/check")
+		})
+	}
+}
