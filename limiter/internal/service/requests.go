@@ -24,7 +24,8 @@ type job struct {
 	batch    bool
 	items    []item
 	// only backs items for a request that is no batch.
-	only [1]item
+	only  [1]item
+	reply []byte
 }
 
 // item is one check of a job. It has a task or an error.
@@ -154,26 +155,29 @@ func (s *service) submit(j *job) {
 			break
 		}
 	}
-	s.answer(j)
+	s.compose(j)
+	s.send(j)
 }
 
-func (s *service) answer(j *job) {
-	var reply []byte
-	if j.batch {
-		const typicalDecision = 160
-		reply = append(make([]byte, 0, typicalDecision*len(j.items)+2), '[')
-		for i := range j.items {
-			if i > 0 {
-				reply = append(reply, ',')
-			}
-			reply = append(reply, s.conclude(j, &j.items[i])...)
-		}
-		reply = append(reply, ']')
-	} else {
-		reply = s.conclude(j, &j.items[0])
+func (s *service) compose(j *job) {
+	if !j.batch {
+		j.reply = s.conclude(j, &j.items[0])
+		return
 	}
+	const typicalDecision = 160
+	j.reply = append(make([]byte, 0, typicalDecision*len(j.items)+2), '[')
+	for i := range j.items {
+		if i > 0 {
+			j.reply = append(j.reply, ',')
+		}
+		j.reply = append(j.reply, s.conclude(j, &j.items[i])...)
+	}
+	j.reply = append(j.reply, ']')
+}
+
+func (s *service) send(j *job) {
 	if j.msg.Reply != "" {
-		if err := s.NATS.Publish(j.msg.Reply, reply); err != nil {
+		if err := s.NATS.Publish(j.msg.Reply, j.reply); err != nil {
 			s.sampled.Warn("cannot reply", zap.Error(err))
 		}
 	}

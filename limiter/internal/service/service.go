@@ -127,7 +127,10 @@ func (s *service) work(ctx context.Context) {
 		stamp.answered = s.Engine.Now()
 		for _, j := range jobs {
 			s.refusals.learn(j, stamp)
-			s.answer(j)
+			s.compose(j)
+		}
+		for _, j := range jobs { // Sent back to back, the replies share a write.
+			s.send(j)
 		}
 		clear(jobs)
 		clear(tasks)
