@@ -4,6 +4,7 @@ import (
 	"context"
 	"os"
 	"os/signal"
+	"runtime"
 	"syscall"
 
 	"github.com/redis/go-redis/v9"
@@ -24,6 +25,11 @@ func (c *serveCommand) Run(ctx context.Context, term terminal) error {
 	reload := make(chan os.Signal, 1)
 	signal.Notify(reload, syscall.SIGHUP)
 	defer signal.Stop(reload)
+	// Weir's live heap is a few megabytes, so the collector would run dozens of times a second. This is
+	// never touched, so it takes no memory itself, and lets that much more garbage gather between runs.
+	headroom := make([]byte, 24<<20)
+	defer runtime.KeepAlive(headroom)
+
 	log := c.logger(term)
 	redis.SetLogger(redisLog{log.Named("redis").Sugar()})
 	return app.Run(ctx, c.Config, app.Host{Logger: log, Out: term.out, Reload: reload})

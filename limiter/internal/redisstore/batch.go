@@ -32,8 +32,11 @@ type lane struct {
 	// places holds, for each operation, the index in keys of its receipt and then of each gate.
 	places             []int
 	head, specs, steps packed
-	held               []string
-	counters           []store.Counter
+	totals             []total
+	// plain says that the batch holds only checks without ids, and puts each key under one quota.
+	plain    bool
+	held     []string
+	counters []store.Counter
 }
 
 func newLane(suffix string) *lane {
@@ -70,7 +73,7 @@ func (k *keyList) place(key string) int {
 func (l *lane) apply(ctx context.Context, client redis.Scripter, at time.Time, ops []store.Op) ([]store.Result, error) {
 	generation := random.Uint32() & store.GenerationMask
 	l.pack(at, generation, ops)
-	reply, err := send(ctx, client, countersScript, l.keys.names, l.head).Text()
+	reply, err := send(ctx, client, countersScript, l.keys.names, []byte(l.head), []byte(l.packTotals())).Text()
 	if err != nil {
 		return nil, err
 	}
@@ -83,14 +86,14 @@ func (l *lane) pack(at time.Time, generation uint32, ops []store.Op) {
 	l.keys.reset()
 	l.keys.place(l.key)
 	clear(l.quotas)
-	l.places, l.specs, l.steps = l.places[:0], l.specs[:0], l.steps[:0]
+	l.places, l.specs, l.steps, l.totals, l.plain = l.places[:0], l.specs[:0], l.steps[:0], l.totals[:0], true
 
 	for i := range ops {
 		op, receipt := &ops[i], 0
 		if op.ID != "" {
 			receipt = l.keys.place(receiptPrefix + op.ID)
 		}
-		l.places = append(l.places, receipt)
+		l.places, l.plain = append(l.places, receipt), l.plain && op.Kind == store.Check && op.ID == ""
 		l.steps = append(l.steps, byte(op.Kind)).number(3, int64(receipt)).number(6, op.Keep)
 		l.steps = l.steps.number(2, int64(len(op.Gates))).charges(op.Charges)
 		for j := range op.Gates {
@@ -98,14 +101,42 @@ func (l *lane) pack(at time.Time, generation uint32, ops []store.Op) {
 			if op.ID != "" || op.Kind == store.Adjust {
 				tag = gate.Tag()
 			}
-			place := l.keys.place(gate.Key)
+			place, quota := l.keys.place(gate.Key), l.quota(&gate.Quota, at)
 			l.places = append(l.places, place)
-			l.steps = l.steps.number(3, int64(place)).number(3, l.quota(&gate.Quota, at)).number(6, gate.Amount).number(6, tag)
+			l.addToTotal(place, quota, gate.Amount)
+			l.steps = l.steps.number(3, int64(place)).number(3, quota).number(6, gate.Amount).number(6, tag)
 		}
 	}
 	l.head = l.head[:0].number(6, l.sequence).number(6, millis(at)).number(3, int64(generation))
 	l.head = l.head.number(3, int64(len(l.quotas))).number(3, int64(len(ops)))
 	l.head = append(append(l.head, l.specs...), l.steps...)
+}
+
+// total is all that a batch asks of one key.
+type total struct{ quota, amount int64 }
+
+func (l *lane) addToTotal(place int, quota, amount int64) {
+	if !l.plain {
+		return
+	}
+	if place-firstPlace == len(l.totals) {
+		l.totals = append(l.totals, total{quota: quota})
+	}
+	sum := &l.totals[place-firstPlace]
+	sum.amount += amount
+	l.plain = sum.quota == quota && amount > 0 && sum.amount < 1<<48
+}
+
+// packTotals is empty unless the batch is plain.
+func (l *lane) packTotals() packed {
+	if !l.plain {
+		return nil
+	}
+	totals := make(packed, 0, 9*len(l.totals)+8)
+	for _, sum := range l.totals {
+		totals = totals.number(3, sum.quota).number(6, sum.amount)
+	}
+	return totals
 }
 
 // millis is 0 for the zero time, which tells a script to ask Redis.
@@ -143,13 +174,12 @@ func (l *lane) replay(text string, generation uint32, ops []store.Op) ([]store.R
 	if l.held = reply.held; !ok || len(reply.held) != len(l.keys.names)-1 {
 		return nil, errBadReply
 	}
-	const firstPlace = 2 // The lane is the first key.
 	l.counters = l.counters[:0]
 	for _, value := range reply.held {
 		l.counters = append(l.counters, readCounter(value))
 	}
 
-	ledger, receipts, places := store.Ledger{Now: reply.now}, map[int]*store.Receipt{}, l.places
+	ledger, receipts, places := store.Ledger{Now: reply.now, Generation: generation}, map[int]*store.Receipt{}, l.places
 	results := make([]store.Result, len(ops))
 	for i := range ops {
 		op := &ops[i]
@@ -161,7 +191,9 @@ func (l *lane) replay(text string, generation uint32, ops []store.Op) ([]store.R
 			ledger.Counters = append(ledger.Counters, &l.counters[place-firstPlace])
 		}
 		places = places[1+len(op.Gates):]
-		ledger.Generation = (generation + uint32(i) + 1) & store.GenerationMask
+		if op.Kind != store.Check {
+			ledger.Generation = (ledger.Generation + 1) & store.GenerationMask
+		}
 		results[i] = ledger.Apply(op)
 		if op.Kind == store.Check && !results[i].OK && (reply.refusals == "" || reply.refusals.number(3) != int64(i+1)) {
 			return nil, errBadReply

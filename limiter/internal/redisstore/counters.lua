@@ -1,9 +1,9 @@
 -- Applies one batch of operations to counters. It mirrors store.Ledger, but only as far as state
 -- changes: it returns what the keys held before, and Go replays the batch for the figures.
 --
--- KEYS[1] is the sender's lane, and the rest are counters and receipts. ARGV[1] is the batch, packed
--- as batch.go says. Times are in milliseconds. Redis has one thread for every replica, so the way of
--- an admitted check is kept free of calls and allocations.
+-- KEYS[1] is the sender's lane, and the rest are counters and receipts. ARGV holds the batch and its
+-- totals, packed as batch.go says. Times are in milliseconds. Redis has one thread for all replicas, so
+-- the way of an admitted check is kept short.
 
 local CHECK, SETTLE, VOID, RESET, STRIKE, RECORD, ADJUST = 1, 3, 4, 5, 6, 7, 8
 local SLIDING, LOG, TOKEN, LEAKY = 2, 3, 4, 5 -- 1 is a fixed window
@@ -12,13 +12,14 @@ local VERSION, GRACE, CEILING, EXACT_ENTRIES = 1, 10000, 2 ^ 47, 1024
 -- A counter is its version, generation, at, used, carry and mark; a log's entries follow. The mark is
 -- when a block ends or, with no block, the length of the window that the key's TTL was set for.
 local COUNTER, COUNTER_SIZE, ENTRY, ENTRY_SIZE = '<BI3I6I6I6I6', 28, '<I6I6', 12
+local COUNTER_HEAD, ABSENT = '<BI3I6I6', string.rep('\0', COUNTER_SIZE)
 -- A receipt is its version, expiry and whether it is settled; tag, amount, at and generation follow
 -- for each charge.
 local RECEIPT, RECEIPT_SIZE, CHARGE, CHARGE_SIZE = '<BI6B', 8, '<I6I6I6I3', 21
 
-local call, pack, read, byte = redis.call, struct.pack, struct.unpack, string.byte
+local call, pack, read, concat = redis.call, struct.pack, struct.unpack, table.concat
 local floor, min, max = math.floor, math.min, math.max
-local keys, batch = KEYS, ARGV[1]
+local keys, batch, totals = KEYS, ARGV[1], ARGV[2]
 local sequence, now, generation, quotaCount, opCount, position = read('<I6I6I3I3I3', batch)
 
 local stored = call('MGET', unpack(keys, 1, min(#keys, 4000)))
@@ -92,7 +93,7 @@ end
 -- SAME_TTL says that the key exists and already expires when it should.
 local QUOTA, ROOM, USED, CHANGED, GENERATION, AT, CARRY, MARK, ENTRIES, SAME_TTL = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
 local views = {}
--- What is to be written, where it is not in a view: receipts, and views that had to make way.
+-- What is to be written, and for how long, where it is not in a view.
 local values, lifetimes = {}, {}
 
 local function view(key, q)
@@ -148,17 +149,6 @@ local function stow(v)
   return value, max(idle, mark, at) - at + GRACE
 end
 
--- Makes a key's view anew: for another quota, or after a change that ROOM does not follow.
-local function review(key, q)
-  local old = views[key]
-  if old[CHANGED] then
-    old[SAME_TTL] = false
-    values[key], lifetimes[key] = stow(old)
-  end
-  views[key] = view(key, q)
-  return views[key]
-end
-
 local function append(v, amount)
   local at, entries = v[AT], v[ENTRIES]
   if #entries > 0 then
@@ -176,6 +166,82 @@ local function add(v, amount)
   if used == 0 and v[CARRY] == 0 then v[GENERATION] = generation end
   v[USED], v[ROOM], v[CHANGED] = used + amount, v[ROOM] - amount, true
   if v[QUOTA].algorithm == LOG and amount > 0 then append(v, amount) end
+end
+
+-- Writes what has changed, and returns the reply: the sequence number, the time, the refused checks,
+-- the keys whose values are not the size of a counter, and then what each key held.
+local function commit(refusals)
+  local odd = {}
+  for key = 2, #keys do
+    local value = stored[key]
+    if not value then
+      stored[key] = ABSENT
+    elseif #value ~= COUNTER_SIZE then
+      odd[#odd + 1] = pack('<I3I4', key, #value)
+    end
+  end
+  stored[1] = pack('<I6I6I3I3', sequence, now, #refusals, #odd) .. concat(refusals) .. concat(odd)
+  local reply = concat(stored)
+
+  -- The lane is written first: a Redis that is read-only or out of memory refuses a script's first
+  -- write and no later one, so the batch happens whole or not at all.
+  call('SET', keys[1], reply, 'PX', '60000')
+
+  for key, v in next, views do
+    if v[CHANGED] then values[key], lifetimes[key] = stow(v) end
+  end
+  local inText = {} -- Counters under one quota share a lifetime, and turning a number into text is slow.
+  for key, value in next, values do
+    local lifetime = lifetimes[key]
+    if not lifetime then
+      call('SETRANGE', keys[key], '0', value) -- In place, at half the cost of a SET.
+    elseif lifetime == 0 then
+      call('DEL', keys[key])
+    else
+      inText[lifetime] = inText[lifetime] or string.format('%d', lifetime)
+      call('SET', keys[key], value, 'PX', inText[lifetime])
+    end
+  end
+  return reply
+end
+
+-- A batch of nothing but checks without ids comes with the total that it asks of each key. If every key
+-- has room for its total, every check is admitted whatever the order, so none needs judging.
+local function admitAll()
+  local cursor = 1
+  for key = 2, #keys do
+    local value, quota, total = stored[key], nil, nil
+    quota, total, cursor = read('<I3I6', totals, cursor)
+    local q, version, born, was, used, carry, mark = quotas[quota], nil, nil, nil, nil, nil, nil
+    if value and #value == COUNTER_SIZE then version, born, was, used, carry, mark = read(COUNTER, value) end
+    -- A window that is in use, and has room even if the whole of the previous one counted, needs no view.
+    if version == VERSION and mark == q.window and q.algorithm <= SLIDING and used > 0 and was <= now
+      and was >= (q.start or now - now % mark) and used + carry + total <= q.capacity then
+      values[key] = pack(COUNTER_HEAD, VERSION, born, now, used + total)
+    else
+      local v = view(key, q)
+      if v[ROOM] < total then return false end
+      add(v, total)
+      views[key] = v
+    end
+  end
+  return true
+end
+
+if #totals > 0 then
+  if admitAll() then return commit({}) end
+  views, values = {}, {}
+end
+
+-- Makes a key's view anew: for another quota, or after a change that ROOM does not follow.
+local function review(key, q)
+  local old = views[key]
+  if old[CHANGED] then
+    old[SAME_TTL] = false
+    values[key], lifetimes[key] = stow(old)
+  end
+  views[key] = view(key, q)
+  return views[key]
 end
 
 local function refund(v, charged, chargedAt, amount)
@@ -277,7 +343,7 @@ for op = 1, opCount do
     if not open then admitted, allOpen = admitted and q.shadow, false end
     gateKey[i], gateAmount[i], gateOpen[i] = key, amount, open
   end
-  generation = generation == 2 ^ 24 - 1 and 0 or generation + 1
+  if kind ~= CHECK then generation = (generation + 1) % 2 ^ 24 end -- It may leave a counter idle.
   local expires, settled, charges
   if id > 0 then expires, settled, charges = receiptOf(id) end
 
@@ -305,35 +371,4 @@ for op = 1, opCount do
     for i = 1, gateCount do views[gateKey[i]], values[gateKey[i]], lifetimes[gateKey[i]] = nil, '', 0 end
   end
 end
-
--- The reply is the sequence number, the time, the refused checks, and then what each key held. A plain
--- counter stands for itself; anything else is a zero, its length and its bytes.
-stored[1] = pack('<I6I6I3', sequence, now, #refusals) .. table.concat(refusals)
-for key = 2, #keys do
-  local value = stored[key]
-  if not value then
-    stored[key] = '\0\0\0\0\0'
-  elseif #value ~= COUNTER_SIZE or byte(value) == 0 then
-    stored[key] = pack('<BI4', 0, #value) .. value
-  end
-end
-local reply = table.concat(stored)
-
--- The lane is written first: a Redis that is read-only or out of memory refuses a script's first
--- write and no later one, so the batch happens whole or not at all.
-call('SET', keys[1], reply, 'PX', '60000')
-
-local inText = {} -- Counters under one quota share a lifetime, and turning a number into text is slow.
-for key = 2, #keys do
-  local v, value, lifetime = views[key], values[key], lifetimes[key]
-  if v and v[CHANGED] then value, lifetime = stow(v) end
-  if lifetime == 0 then
-    call('DEL', keys[key])
-  elseif lifetime then
-    inText[lifetime] = inText[lifetime] or string.format('%d', lifetime)
-    call('SET', keys[key], value, 'PX', inText[lifetime])
-  elseif value then
-    call('SETRANGE', keys[key], '0', value) -- In place, at half the cost of a SET.
-  end
-end
-return reply
+return commit(refusals)

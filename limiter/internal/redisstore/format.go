@@ -93,26 +93,32 @@ type reply struct {
 	held []string
 }
 
+// firstPlace is that of the first key after the lane, as Lua counts.
+const firstPlace = 2
+
 func readReply(text string, held []string) (r reply, ok bool) {
-	const headSize, framingSize = 15, 5
+	const headSize, refusalSize, oddSize = 18, 3, 7
 	u := unpacker(text)
 	if len(u) < headSize {
 		return r, false
 	}
 	u.number(6) // The sequence number is for the script.
 	r.now, r.held = u.number(6), held
-	size := 3 * int(u.number(3))
-	if size > len(u) {
+	refusals, odd := refusalSize*int(u.number(3)), oddSize*int(u.number(3))
+	if refusals+odd > len(u) {
 		return r, false
 	}
-	for r.refusals, u = u[:size], u[size:]; u != ""; u = u[size:] {
-		if size = counterSize; u[0] == 0 && len(u) >= framingSize {
-			size = int(u.number(framingSize) >> 8)
+	r.refusals, u = u[:refusals], u[refusals:]
+	sizes, u := u[:odd], u[odd:]
+	for u != "" || sizes != "" {
+		size := counterSize
+		if next := sizes; next != "" && int(next.number(3)) == firstPlace+len(r.held) {
+			size, sizes = int(next.number(4)), sizes[oddSize:]
 		}
 		if size > len(u) {
 			return r, false
 		}
-		r.held = append(r.held, string(u[:size]))
+		r.held, u = append(r.held, string(u[:size])), u[size:]
 	}
 	return r, true
 }

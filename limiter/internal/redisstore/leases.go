@@ -29,7 +29,7 @@ func (l *lane) applyLeases(ctx context.Context, client redis.Scripter, at time.T
 			figures += figuresPerGate
 		}
 	}
-	reply, err := send(ctx, client, leasesScript, l.keys.names, batch).Int64Slice()
+	reply, err := send(ctx, client, leasesScript, l.keys.names, []byte(batch)).Int64Slice()
 	if err != nil {
 		return nil, err
 	}

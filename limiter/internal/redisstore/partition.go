@@ -96,10 +96,10 @@ var slotMoving = []string{"TRYAGAIN", "ASK", "MOVED"}
 
 // send runs a script, and sends it again after a broken connection or while its slot is moving.
 // Both scripts are safe to repeat.
-func send(ctx context.Context, client redis.Scripter, script *redis.Script, keys []string, batch packed) *redis.Cmd {
+func send(ctx context.Context, client redis.Scripter, script *redis.Script, keys []string, args ...any) *redis.Cmd {
 	const reconnects, migrationPause = 2, 5 * time.Millisecond
 	for broken := 0; ; {
-		cmd := script.Run(ctx, client, keys, []byte(batch))
+		cmd := script.Run(ctx, client, keys, args...)
 		_, answered := errors.AsType[redis.Error](cmd.Err())
 		switch {
 		case cmd.Err() == nil, ctx.Err() != nil:

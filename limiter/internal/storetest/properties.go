@@ -92,7 +92,9 @@ func Agree(t *testing.T, reference, other store.Store, maxBatch int) {
 			}
 			ops := make([]store.Op, 1+s.IntN(maxBatch))
 			for i := range ops {
-				ops[i] = s.anyOp()
+				if ops[i] = s.anyOp(); step%3 == 0 { // A store may treat a batch of plain checks apart.
+					ops[i] = store.Op{Kind: store.Check, Gates: s.someGates()}
+				}
 			}
 			want, got := reference.Apply(context.Background(), s.now, ops), other.Apply(context.Background(), s.now, ops)
 			for i := range ops {
