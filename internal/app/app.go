@@ -14,6 +14,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/broker"
@@ -110,6 +111,12 @@ func (s *service) start(ctx context.Context) (err error) {
 		}
 	}
 	s.web.answering.Store(true)
+	promauto.With(s.metrics).NewGaugeFunc(prometheus.GaugeOpts{Name: "weir_ready", Help: "1 while every role is connected to NATS."}, func() float64 {
+		if slices.ContainsFunc(s.web.links, func(nc *nats.Conn) bool { return !nc.IsConnected() }) {
+			return 0
+		}
+		return 1
+	})
 	s.stops = append(s.stops, func() { s.web.answering.Store(false) })
 	return nil
 }
