@@ -1,3 +1,171 @@
 package main
 
-type consumerCommands struct{}
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+
+	"github.com/weir/weir/internal/auditlog"
+	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/feed"
+	"github.com/weir/weir/internal/policy"
+)
+
+type consumerCommands struct {
+	Audit  auditCommand   `cmd:"" help:"Search or follow the audit log."`
+	Alerts alertsCommands `cmd:"" help:"List what is firing, silence an alert, or send a test page."`
+}
+
+type auditCommand struct {
+	remote `embed:""`
+
+	Tenant string `help:"Only this tenant."`
+	Person string `aliases:"user" help:"Only this user."`
+	Action string `help:"Only rate_limited, shadow_limited, blocked, bypassed, agent_call or admin."`
+	Since  string `placeholder:"TIME" help:"A time ago such as 2h, or a moment such as 2027-01-04 09:30 (UTC). The default is a day back, or a minute with --follow."`
+	Until  string `xor:"until" placeholder:"TIME" help:"The same. The default is now."`
+	Follow bool   `xor:"until,source" short:"f" help:"Keep printing records as they happen."`
+	Files  string `xor:"source" type:"existingdir" placeholder:"DIR" help:"Read this folder of audit files, with no service running."`
+}
+
+func (c *auditCommand) Run(ctx context.Context, term terminal) error {
+	query, err := c.query(time.Now())
+	if err != nil {
+		return err
+	}
+	if c.Files != "" {
+		return c.list(ctx, term, query, auditlog.Folder(c.Files).Search)
+	}
+	nc, err := c.connect()
+	if err != nil {
+		return err
+	}
+	defer nc.Close()
+	if !c.Follow {
+		return c.list(ctx, term, query, func(ctx context.Context, query auditlog.Query) (auditlog.Page, error) {
+			return call[auditlog.Page](ctx, nc, auditlog.SearchSubject, query)
+		})
+	}
+	js, err := jetstream.New(nc)
+	if err != nil {
+		return err
+	}
+	return c.follow(ctx, term, query, js)
+}
+
+func (c *auditCommand) query(now time.Time) (query auditlog.Query, err error) {
+	query = auditlog.Query{Tenant: c.Tenant, Person: c.Person, Action: c.Action}
+	if query.Until, err = parseMoment(c.Until, now); err != nil {
+		return query, fmt.Errorf("--until: %w", err)
+	}
+	if query.Since, err = parseMoment(c.Since, now); err != nil {
+		return query, fmt.Errorf("--since: %w", err)
+	}
+	back := auditlog.Day
+	if c.Follow {
+		back = time.Minute
+	}
+	query.Since = cmp.Or(query.Since, cmp.Or(query.Until, now).Add(-back))
+	err = query.Validate()
+	return query, err
+}
+
+// parseMoment reads a time ago, or a date that may have a time and a zone. No text is the zero time.
+func parseMoment(text string, now time.Time) (time.Time, error) {
+	text = strings.ToUpper(strings.TrimSpace(text))
+	if text == "" {
+		return time.Time{}, nil
+	}
+	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04Z07:00", "2006-01-02T15:04:05", "2006-01-02T15:04", time.DateOnly} {
+		if moment, err := time.Parse(layout, strings.Replace(text, " ", "T", 1)); err == nil {
+			return moment, nil
+		}
+	}
+	ago, err := policy.ParseDuration(strings.TrimSuffix(text, " AGO"))
+	if err != nil {
+		return now, errors.New("must be a time ago such as 2h, up to 366 days, or a moment such as 2027-01-04 09:30")
+	}
+	return now.Add(-ago), nil
+}
+
+// list prints each page as it comes, so a log of any length takes little memory.
+func (c *auditCommand) list(
+	ctx context.Context, term terminal, query auditlog.Query, search func(context.Context, auditlog.Query) (auditlog.Page, error),
+) error {
+	found := 0
+	for more := true; more; more = query.After != "" {
+		page, err := search(ctx, query)
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			return err
+		}
+		for i := range page.Records {
+			if err := c.show(term, &page.Records[i]); err != nil {
+				return err
+			}
+		}
+		found, query.After = found+len(page.Records), page.Next
+	}
+	if found == 0 && !c.JSON {
+		fmt.Fprintf(term.out, "No records since %s. --since looks further back.\n", query.Since.UTC().Format(time.RFC3339))
+	}
+	return nil
+}
+
+// follow reads the events that the records are made of, so it works alike with either sink.
+func (c *auditCommand) follow(ctx context.Context, term terminal, query auditlog.Query, js jetstream.JetStream) error {
+	if _, err := js.Stream(ctx, events.StreamName); err != nil {
+		return fmt.Errorf("%s cannot be read; is Weir running on this NATS? %w", events.StreamName, cmp.Or(js.Conn().LastError(), err))
+	}
+	warnings := zapcore.NewCore(zapcore.NewConsoleEncoder(zapcore.EncoderConfig{MessageKey: "message"}), zapcore.AddSync(term.err), zap.WarnLevel)
+	stream := feed.Feed{JS: js, Stream: events.Stream(1), Logger: zap.New(warnings), Progress: new(feed.Progress)}
+
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	var unwritten error
+	err := stream.Follow(ctx, feed.Position{Stored: query.Since.Add(-time.Nanosecond)}, func(_ context.Context, batch []feed.Message) error {
+		for _, msg := range batch {
+			if !auditlog.Audited(msg.Subject()) {
+				continue
+			}
+			if record, err := auditlog.Parse(msg.Subject(), msg.Data()); err == nil && query.Matches(&record) {
+				if unwritten = c.show(term, &record); unwritten != nil {
+					stop()
+					return unwritten
+				}
+			}
+		}
+		return nil
+	})
+	return cmp.Or(unwritten, err)
+}
+
+func (c *auditCommand) show(term terminal, r *auditlog.Record) error {
+	return c.print(term, r, func() {
+		line := fmt.Sprintf("%s  %-14s %5s  %s", r.Timestamp.UTC().Format(time.RFC3339), r.Action, fmt.Sprint("×", r.Count), word(r.Resource))
+		for _, field := range [][2]string{
+			{"person", r.PersonID}, {"tenant", r.TenantID}, {"rule", r.Rule},
+			{"intent", r.Intent}, {"status", r.Status}, {"detail", r.Detail}, {"by", r.By},
+		} {
+			if field[1] != "" {
+				line += " " + field[0] + "=" + word(field[1])
+			}
+		}
+		fmt.Fprintln(term.out, line)
+	})
+}
+
+// word quotes a caller's text if it could pass for another field.
+func word(text string) string {
+	if strings.ContainsAny(text, ` ="`) {
+		return strconv.Quote(text)
+	}
+	return harmless(text)
+}
