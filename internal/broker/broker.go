@@ -5,8 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
+	"path/filepath"
 	"time"
 
+	"github.com/gofrs/flock"
 	"github.com/nats-io/nats-server/v2/server"
 	"go.uber.org/zap"
 )
@@ -25,7 +28,10 @@ type Config struct {
 }
 
 // Broker is a running embedded server.
-type Broker struct{ server *server.Server }
+type Broker struct {
+	server *server.Server
+	folder *flock.Flock
+}
 
 // Start runs NATS with JetStream and returns once it accepts connections.
 func Start(cfg Config) (*Broker, error) {
@@ -51,20 +57,39 @@ func Start(cfg Config) (*Broker, error) {
 	if address.Port == 0 {
 		options.Port = server.RANDOM_PORT
 	}
+	folder, err := claim(cfg.Dir)
+	if err != nil {
+		return nil, fmt.Errorf("--data %s: %w", cfg.Dir, err)
+	}
 	srv, err := server.NewServer(options)
 	if err != nil {
+		folder.Close()
 		return nil, fmt.Errorf("embedded NATS: %w", err)
 	}
 	log := serverLog{cfg.Logger.Named("nats").Sugar(), make(chan error, 1)}
 	srv.SetLoggerV2(log, false, false, false)
 	srv.Start()
 
-	broker := &Broker{srv}
+	broker := &Broker{srv, folder}
 	if err := broker.awaitReady(log.fatal); err != nil {
 		broker.Stop()
 		return nil, fmt.Errorf("embedded NATS on %s: %w", cfg.Listen, err)
 	}
 	return broker, nil
+}
+
+// claim locks a folder. JetStream does not, and it opens its files before it finds its port taken, so
+// a second server would write over the first one's streams.
+func claim(dir string) (*flock.Flock, error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	lock := flock.New(filepath.Join(dir, "lock"))
+	locked, err := lock.TryLock()
+	if err == nil && !locked {
+		err = errors.New("another Weir is using it; stop that one, or give this one another folder")
+	}
+	return lock, err
 }
 
 func (b *Broker) awaitReady(fatal <-chan error) error {
@@ -94,6 +119,7 @@ func (b *Broker) URL() string {
 func (b *Broker) Stop() {
 	b.server.Shutdown()
 	b.server.WaitForShutdown()
+	b.folder.Close()
 }
 
 // serverLog passes the server's warnings to zap, and turns what would end the process into an error.

@@ -1,6 +1,7 @@
 package broker
 
 import (
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -34,6 +35,20 @@ func TestTheEmbeddedServerChecksCredentialsAndReportsABusyPort(t *testing.T) {
 	_, err = Start(Config{Listen: strings.TrimPrefix(b.URL(), "nats://"), Dir: t.TempDir(), Logger: zap.NewNop()})
 	if err == nil || !strings.Contains(err.Error(), "address already in use") {
 		t.Errorf("a second server got %v", err)
+	}
+}
+
+func TestTwoServersNeverShareAFolder(t *testing.T) {
+	cfg := Config{Listen: "127.0.0.1:0", Dir: filepath.Join(t.TempDir(), "new"), Logger: zap.NewNop()}
+	for range 2 { // The folder is free again once its server has stopped.
+		b, err := Start(cfg)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if _, err := Start(cfg); err == nil || !strings.Contains(err.Error(), "another Weir is using it") {
+			t.Errorf("a second server got %v", err)
+		}
+		b.Stop()
 	}
 }
 
