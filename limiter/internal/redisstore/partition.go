@@ -39,11 +39,14 @@ type Outage struct {
 	Since time.Time
 }
 
-// Apply implements [store.Store].
+// Apply implements [store.Store]. Its time-out starts here, so time spent waiting for a turn, or for
+// another partition, is never taken for a failure of this one.
 func (p *partition) Apply(ctx context.Context, at time.Time, ops []store.Op) []store.Result {
 	if outage := p.outage.Load(); outage != nil {
 		return store.Failed(ops, outage.Err)
 	}
+	ctx, cancel := context.WithTimeout(ctx, p.timeout)
+	defer cancel()
 	results, err := p.run(ctx, at, ops)
 	if err != nil {
 		p.trip(err)

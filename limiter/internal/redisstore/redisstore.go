@@ -36,7 +36,7 @@ type Config struct {
 	Partitions int
 	// TLS replaces the default settings of a rediss:// URL.
 	TLS *tls.Config
-	// Timeout bounds one call of Apply.
+	// Timeout bounds one round trip to a partition.
 	Timeout time.Duration
 	Logger  *zap.Logger
 }
@@ -44,7 +44,6 @@ type Config struct {
 // Store is a [store.Store] in Redis.
 type Store struct {
 	client     redis.UniversalClient
-	timeout    time.Duration
 	partitions []*partition
 	stop       context.CancelFunc
 	probes     sync.WaitGroup
@@ -65,7 +64,7 @@ func Open(cfg Config) (*Store, error) {
 	}
 
 	ctx, stop := context.WithCancel(context.Background())
-	s := &Store{client: client, timeout: cfg.Timeout, stop: stop}
+	s := &Store{client: client, stop: stop}
 	var probed sync.WaitGroup
 	for i := range cfg.Partitions {
 		p := &partition{
@@ -138,11 +137,8 @@ func newClient(cfg Config) (redis.UniversalClient, error) {
 	return nil, fmt.Errorf("the mode %q is none of single, cluster and sentinel", cfg.Mode)
 }
 
-// Apply implements [store.Store]. Its time-out starts here, so time spent waiting for a turn is
-// never taken for a failure of Redis.
+// Apply implements [store.Store].
 func (s *Store) Apply(ctx context.Context, at time.Time, ops []store.Op) []store.Result {
-	ctx, cancel := context.WithTimeout(ctx, s.timeout)
-	defer cancel()
 	if len(s.partitions) == 1 {
 		return s.partitions[0].Apply(ctx, at, ops)
 	}

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -148,6 +149,33 @@ func TestOneMastersOutageLeavesOtherPartitionsExact(t *testing.T) {
 	}
 	if failed == 0 || failed == len(ops) || s.Outage() == nil {
 		t.Errorf("%d of %d failed", failed, len(ops))
+	}
+}
+
+func TestAHungMasterDoesNotUseUpTheOthersTime(t *testing.T) {
+	t.Parallel()
+	nodes := testenv.StartRedisCluster(t, func() []string { return []string{"--cluster-require-full-coverage", "no"} })
+	const partitions = 8
+	s, err := Open(Config{URL: nodes[0].URL, Mode: Cluster, Partitions: partitions, Timeout: 2 * time.Second, Logger: zap.NewNop()})
+	testenv.Must(t, err)
+	t.Cleanup(func() { s.Close() })
+	testenv.Eventually(t, "every partition to answer", func() bool { return s.Outage() == nil })
+	var spanning []store.Op
+	for i := range 100 {
+		if op := checkOp(1, fmt.Sprint("user:", i), fmt.Sprint("tenant:", i*i)); len(span{partitions: partitions}.split(op)) > 1 {
+			spanning = append(spanning, op)
+		}
+	}
+	nodes[2].Signal(syscall.SIGSTOP)
+	defer nodes[2].Signal(syscall.SIGCONT)
+	admitted := 0
+	for _, result := range s.Apply(t.Context(), testenv.Epoch, spanning) {
+		if result.Err == nil && result.OK {
+			admitted++
+		}
+	}
+	if admitted == 0 || admitted == len(spanning) {
+		t.Errorf("%d of %d were admitted", admitted, len(spanning))
 	}
 }
 
