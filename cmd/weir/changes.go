@@ -178,7 +178,7 @@ type blockCommands struct {
 }
 
 type blockTarget struct {
-	Who         string `arg:"" optional:"" help:"An address or CIDR, or a principal as alerts show it: user:ID, token:FINGERPRINT."`
+	Who         string `arg:"" optional:"" help:"An address or CIDR, tenant:ID, or a principal as alerts show it: user:ID, token:FINGERPRINT."`
 	IP          string `name:"ip" help:"An address or a CIDR."`
 	User        string `help:"User's id."`
 	Tenant      string `help:"Tenant's id."`
@@ -191,7 +191,9 @@ func (b blockTarget) request() (overrides.Request, error) {
 	if b.Who != "" && b.IP+b.User+b.Tenant+b.Token+b.Fingerprint != "" {
 		return overrides.Request{}, errors.New("name whom to block once: as an argument or with a flag")
 	}
-	switch kind, id, _ := strings.Cut(b.Who, ":"); kind {
+	switch kind, id, _ := strings.Cut(b.Who, ":"); check.Name(kind) {
+	case "tenant":
+		b.Tenant = id
 	case check.User:
 		b.User = id
 	case check.Token, check.APIKey:

@@ -59,7 +59,7 @@ func TestOperatorCommands(t *testing.T) {
 
 	for block, caller := range map[string]string{
 		"192.0.2.0/24": "--ip 192.0.2.7", "2001:db8::1": "--ip 2001:db8::2", "user:ada": "--user ada", "--tenant t": "--tenant t",
-		"--token abc": "--token abc", "token:ba7816bf8f01cfea": "--token abc",
+		"--token abc": "--token abc", "token:ba7816bf8f01cfea": "--token abc", "Tenant:T": "--tenant T",
 	} {
 		do("block "+block).expect(t, 0, "is blocked")
 		do("block list").expect(t, 0, "is blocked")
@@ -79,6 +79,7 @@ func TestPolicyCommands(t *testing.T) {
 	doubtful := policyFile(t, "extends: simple\nrules:\n  - {name: a, per: user, limit: 1/hour}\n")
 	weir(t, "policy", "check", doubtful).expect(t, 0, "policy.yaml:3: warning:", "is valid (rules: 2)")
 	weir(t, "policy", "show", doubtful).expect(t, 0, "name: per-minute", "limit: 1/hour")
+	weir(t, "policy", "show", doubtful, "--live").expect(t, exitError, "do not go together")
 	weir(t, "policy", "show").expect(t, 0, `# Preset "platform"`)
 	weir(t, "policy", "show", "--preset", "Simple", "--json").expect(t, 0, `"limit":"60/minute"`)
 	weir(t, "policy", "explain", "auth.login", "--ip", "::1").expect(t, 0,

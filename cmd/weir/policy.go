@@ -95,6 +95,9 @@ type policyShowCommand struct {
 }
 
 func (c *policyShowCommand) Run(ctx context.Context, term terminal) error {
+	if c.File != "" && c.Live {
+		return errors.New("a file and --live do not go together")
+	}
 	c.Policy = cmp.Or(c.File, c.Policy)
 	var document policy.Document
 	var text []byte

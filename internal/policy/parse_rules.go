@@ -238,8 +238,11 @@ func (r *reading) checkValues(c *condition, line int) {
 		if c.field.Name == tierField && c.exact[value] {
 			r.later(line, func() error { return r.policy.CheckTier(value) })
 		}
+		const oneValue = "%q is one value; write several as a list, such as [%[1]s]"
 		if c.field.folded && strings.Contains(value, ",") {
-			r.faultAt(line, "%q is one value; write several as a list, such as [%s]", value, value)
+			r.faultAt(line, oneValue, value)
+		} else if strings.Contains(value, ", ") { // An id may hold a comma.
+			r.warnAt(line, oneValue, value)
 		}
 	}
 }

@@ -176,6 +176,8 @@ func TestWarnings(t *testing.T) {
 	for rules, want := range map[string]string{
 		"{name: a, per: user, limit: 1/hour}":                                                            "can mean a wait of 2h",
 		"{name: a, per: user, limit: 1/hour, algorithm: sliding_log}":                                    "",
+		"{name: a, require: {scopes: 'read, write'}}":                                                    `"read, write" is one value`,
+		"{name: a, require: {scopes: [read, write], user: ['cn=ada,o=club']}}":                           "",
 		"{name: a, limit: 100/hour}":                                                                     "all callers share one counter",
 		"{name: a, " + paced + "}, {name: b, " + paced + "}":                                             `together with the leaky bucket "a"`,
 		"{name: a, match: {resource: x}, " + paced + "}, {name: b, match: {resource: y}, " + paced + "}": "",
