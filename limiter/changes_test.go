@@ -81,11 +81,27 @@ func TestWrongChangesNameTheCause(t *testing.T) {
 		{"block.set", `{"user":"a","tenant":"t"}`, "exactly one of"},
 		{"block.set", `{"ip":"everyone"}`, "neither an IP address nor a CIDR"},
 		{"block.set", `{"fingerprint":"abc"}`, "16 hex digits"},
+		{"tier.set", `{"tenant":4.2,"tier":"premium"}`, "tenant: must be a string or an integer"},
+		{"explain", `{}`, "check: is required"},
+		{"reset", `{"check":{"usr":"ada"}}`, "check.usr: unknown field"},
 		{"reset", `{"check":{}}`, "no counter is kept"},
 		{"reset", `{"rule":"login-failures","check":{"ip":"::1"}}`, "no counter is kept"},
 	} {
 		d.expect("admin."+c[0], c[1], `"code":"bad_request"`, c[2])
 	}
+}
+
+func TestAdminRequestsTakeIntegerIDsAsChecksDo(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "")
+	const export = `{"resource":"data-export","user":7}`
+	d.admit(1, export)
+	d.expect("admin.reset", `{"check":{"user":7}}`, "export-user")
+	d.admit(1, export)
+	d.expect("admin.tier.set", `{"tenant":12345678901234567890,"tier":"premium"}`, `"tenant":"12345678901234567890"`)
+	d.expect("check", `{"resource":"r","tenant":12345678901234567890}`, `"limit":50000`)
+	d.expect("admin.block.set", `{"user":7}`, `"user":"7"`)
+	d.expect("check", export, `"reason":"blocked"`)
 }
 
 func TestAResetReachesEveryReplicasMemory(t *testing.T) {

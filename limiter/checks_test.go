@@ -286,3 +286,33 @@ func TestKnownRefusalsComeFromMemoryButNeverOutstayTheirCause(t *testing.T) {
 	d.at(time.Minute)
 	d.admit(1, ada)
 }
+
+func TestARefusalAfterAnAdmissionIsNotRemembered(t *testing.T) {
+	t.Parallel()
+	server := testenv.StartRedis(t)
+	d := deploy(t, "rules: [{name: a, per: user, limit: 1/minute, algorithm: fixed_window}]", onRedis(server.URL))
+	for range 3 {
+		d.admit(1, ada)
+		d.expect("check", ada, refused)
+		testenv.Must(t, server.Client.FlushAll(t.Context()).Err()) // As a refund on another replica would.
+	}
+}
+
+func TestARuleAsksForItsActionWhateverItRefusesFor(t *testing.T) {
+	t.Parallel()
+	server := testenv.StartRedis(t)
+	server.Kill()
+	d := deploy(t, `
+rules:
+  - {name: scoped, match: {resource: export}, require: {scopes: export}}
+  - {name: captcha, match: {resource: [signup, export]}, require: {attrs.captcha: passed}, action: challenge}
+  - {name: trial, match: {resource: trial}, require: {attrs.captcha: passed}, action: challenge, shadow: true}
+  - {name: first, match: {resource: login}, per: user, limit: 50/minute, on_store_failure: closed}
+  - {name: second, match: {resource: login}, per: user, limit: 50/minute, on_store_failure: closed, action: challenge}`,
+		onRedis(server.URL))
+	const challenge = `"action":"challenge"`
+	d.expect("check", by("ada", "signup"), `"reason":"forbidden","rule":"captcha"`, challenge)
+	d.expect("check", by("ada", "export"), `"reason":"forbidden","rule":"scoped"`, challenge)
+	d.expect("check", by("ada", "login"), `"reason":"store_unavailable","rule":"first"`, challenge)
+	d.expect("check", by("ada", "trial"), allowed+`,"resource":"trial","shadow":["trial"]}`)
+}

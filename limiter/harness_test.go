@@ -92,6 +92,25 @@ func (d *deployment) send(subject, request string) string {
 	return string(reply.Data)
 }
 
+// publish sends requests without waiting, and returns where their replies arrive.
+func (d *deployment) publish(subject string, count int, request func(i int) string) *nats.Subscription {
+	d.t.Helper()
+	inbox, err := d.nc.SubscribeSync(d.nc.NewInbox())
+	testenv.Must(d.t, err)
+	for i := range count {
+		testenv.Must(d.t, d.nc.PublishRequest(subject, inbox.Subject, []byte(request(i))))
+	}
+	testenv.Must(d.t, d.nc.Flush())
+	return inbox
+}
+
+func (d *deployment) next(inbox *nats.Subscription) string {
+	d.t.Helper()
+	reply, err := inbox.NextMsg(testenv.Patience)
+	testenv.Must(d.t, err)
+	return string(reply.Data)
+}
+
 // expect fails unless the reply holds every piece.
 func (d *deployment) expect(subject, request string, pieces ...string) {
 	d.t.Helper()

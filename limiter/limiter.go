@@ -92,8 +92,13 @@ func Run(ctx context.Context, cfg Config) error {
 		decider.Store, storeStatus = shared, func() limiteradmin.StoreStatus { return statusOf(shared) }
 	}
 
-	live, err := overrides.Follow(ctx, overrides.Config{NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Now: cfg.Now})
-	if err != nil {
+	// Once loaded, the live changes are followed past the end of ctx, since a change that has been
+	// accepted is answered only when it is seen.
+	following, stopFollowing := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopFollowing()
+	detach := context.AfterFunc(ctx, stopFollowing)
+	live, err := overrides.Follow(following, overrides.Config{NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Now: cfg.Now})
+	if detach(); err != nil {
 		return err
 	}
 	decider.Overrides = live

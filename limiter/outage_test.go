@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -109,6 +110,20 @@ func TestTheBreakerSparesLaterChecksTheWait(t *testing.T) {
 	}
 }
 
+func TestChecksThatWaitedBehindAHungRedisAreDegradedNotOverloaded(t *testing.T) {
+	t.Parallel()
+	link := testenv.StartLink(t, testenv.StartRedis(t).Address)
+	d := deploy(t, failurePolicy, onRedis("redis://"+link.Address), impatient)
+	link.Stall()
+	const batches, size = 3, 600 // Two keep the workers for the whole time-out, and the third waits.
+	inbox := d.publish(subjects.BatchSubject, batches, func(int) string { return batchOf(size, ada) })
+	for range batches {
+		if reply := d.next(inbox); strings.Count(reply, allowed) != size || strings.Count(reply, degraded) != size {
+			t.Errorf("got %.200s", reply)
+		}
+	}
+}
+
 func TestStartsWhileRedisIsDownAndSettlesEveryReplicasLocalCounters(t *testing.T) {
 	t.Parallel()
 	server := testenv.StartRedis(t)
@@ -157,6 +172,37 @@ func TestAFloodIsShedAndNeverLetThrough(t *testing.T) {
 	}
 }
 
+func TestAFloodFasterThanItCanBeReadIsShedButForBypasses(t *testing.T) {
+	t.Parallel()
+	var slow atomic.Bool
+	d := deploy(t, "", func(d *deployment) {
+		d.config.Now = func() time.Time {
+			if slow.Load() { // Each check asks the time, so the flood would take 20 s to read.
+				time.Sleep(4 * time.Millisecond)
+			}
+			return d.clock.Now()
+		}
+	})
+	slow.Store(true)
+	const sent = 5000
+	padding := strings.Repeat("x", 500)
+	inbox := d.publish(subjects.CheckSubject, sent, func(i int) string { return by(padding, []string{"r", "health"}[i%2]) })
+	shed, bypassed := 0, 0
+	for range sent {
+		switch reply := d.next(inbox); {
+		case strings.Contains(reply, `"reason":"overloaded"`):
+			slow.Store(false)
+			shed++
+		case strings.Contains(reply, `"bypass":"health"`):
+			bypassed++
+		}
+	}
+	if shed == 0 || bypassed != sent/2 {
+		t.Errorf("%d were shed and %d bypassed", shed, bypassed)
+	}
+	d.admit(1, ada)
+}
+
 func TestAMemoryFullOfRefusalsAnswersOverloaded(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "rules: [{name: a, per: user, limit: 1/minute}]", func(d *deployment) { d.config.MemoryCounters = 2 })
@@ -171,13 +217,8 @@ func TestStoppingAnswersWhatWasAccepted(t *testing.T) {
 	link := testenv.StartLink(t, testenv.StartRedis(t).Address)
 	d := deploy(t, "rules: [{name: a, per: [], limit: 1000/minute}]", onRedis("redis://"+link.Address))
 	link.Stall()
-	inbox, err := d.nc.SubscribeSync(d.nc.NewInbox())
-	testenv.Must(t, err)
 	const sent = 200
-	for range sent {
-		testenv.Must(t, d.nc.PublishRequest(subjects.CheckSubject, inbox.Subject, []byte(ada)))
-	}
-	testenv.Must(t, d.nc.Flush())
+	inbox := d.publish(subjects.CheckSubject, sent, func(int) string { return ada })
 	go d.stop()
 	testenv.Eventually(t, "the replica to stop listening", func() bool {
 		_, err := d.nc.Request(subjects.CheckSubject, nil, testenv.Patience)
@@ -185,8 +226,20 @@ func TestStoppingAnswersWhatWasAccepted(t *testing.T) {
 	})
 	link.Resume()
 	for range sent {
-		_, err := inbox.NextMsg(testenv.Patience)
-		testenv.Must(t, err)
+		d.next(inbox)
+	}
+}
+
+func TestStoppingFinishesTheChangesThatWereAccepted(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "")
+	const sent = 50
+	inbox := d.publish(subjects.AdminPrefix+"tier.set", sent, func(i int) string { return fmt.Sprintf(`{"tenant":"t%d","tier":"premium"}`, i) })
+	d.stop()
+	for range sent {
+		if reply := d.next(inbox); !strings.Contains(reply, `"kind":"tier"`) {
+			t.Fatalf("got %s", reply)
+		}
 	}
 }
 

@@ -25,6 +25,8 @@ type Resolution struct {
 	Gates []Gate
 	// Skipped holds the rules that match, but count by a field that the check lacks.
 	Skipped []Skip
+
+	tenantTier string
 }
 
 // Gate is a rule as it applies to one check.
@@ -44,9 +46,8 @@ type Skip struct {
 	Lacking string
 }
 
-// Resolve finds the gates of a check, or of a lease: each meets only its own kind of rule.
-// An unknown tier is a bad_request.
-func (p *Policy) Resolve(request *check.Request, lease bool, settings TenantSettings, now time.Time) (Resolution, error) {
+// Screen resolves a check only as far as its tier and its bypass. An unknown tier is a bad_request.
+func (p *Policy) Screen(request *check.Request, settings TenantSettings, now time.Time) (Resolution, error) {
 	tenantTier, usual := "", DefaultTier
 	if request.Tenant != "" {
 		tenantTier = settings.Tier(p, request.Tenant, now)
@@ -55,17 +56,26 @@ func (p *Policy) Resolve(request *check.Request, lease bool, settings TenantSett
 		usual = AnonymousTier
 	}
 	call := Call{request, cmp.Or(request.Tier, tenantTier, usual)}
-	r := Resolution{Call: call}
+	r := Resolution{Call: call, tenantTier: tenantTier}
 	if err := p.CheckTier(call.AppliedTier); err != nil {
 		return r, &subjects.Error{Code: subjects.BadRequest, Message: fmt.Sprintf("tier: %v", err)}
 	}
 	for i := range p.Bypass {
 		if p.Bypass[i].Match.Fits(call) {
 			r.Bypass = &p.Bypass[i]
-			return r, nil
+			break
 		}
 	}
+	return r, nil
+}
 
+// Resolve screens a check, or a lease, and finds its gates: each meets only its own kind of rule.
+func (p *Policy) Resolve(request *check.Request, lease bool, settings TenantSettings, now time.Time) (Resolution, error) {
+	r, err := p.Screen(request, settings, now)
+	if err != nil || r.Bypass != nil {
+		return r, err
+	}
+	call := r.Call
 	var scratch [32]*Rule
 	matching := p.matching(scratch[:0], call)
 	r.Gates = make([]Gate, 0, len(matching))
@@ -87,7 +97,7 @@ func (p *Policy) Resolve(request *check.Request, lease bool, settings TenantSett
 			continue
 		}
 		gate := Gate{Rule: rule, Counter: counter, Amount: amount}
-		gate.Limit, gate.Capacity = p.limitOf(rule, call, tenantTier, settings, now)
+		gate.Limit, gate.Capacity = p.limitOf(rule, call, r.tenantTier, settings, now)
 		r.Gates = append(r.Gates, gate)
 	}
 	return r, nil

@@ -7,9 +7,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 	"time"
 
 	strict "github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/subjects"
@@ -47,12 +50,12 @@ func EncodeError(err error) []byte {
 
 // Decode reads a request strictly: an unknown or repeated field is a bad_request. An empty
 // message is an empty object.
-func Decode[T any](data []byte) (T, error) {
+func Decode[T any](data []byte, options ...strict.Options) (T, error) {
 	var request T
 	if len(bytes.TrimSpace(data)) == 0 {
 		return request, nil
 	}
-	err := strict.Unmarshal(data, &request, strict.RejectUnknownMembers(true))
+	err := strict.Unmarshal(data, &request, strict.RejectUnknownMembers(true), strict.JoinOptions(options...))
 	if err == nil {
 		return request, nil
 	}
@@ -63,13 +66,30 @@ func Decode[T any](data []byte) (T, error) {
 	case semantic.JSONPointer == "":
 		return request, Errorf(subjects.BadRequest, "the request must be a JSON object")
 	case errors.Is(err, strict.ErrUnknownName):
-		return request, Errorf(subjects.BadRequest, "%.80s: unknown field", semantic.JSONPointer[1:])
+		return request, Errorf(subjects.BadRequest, "%.80s: unknown field", fieldAt(semantic.JSONPointer))
 	case semantic.Err != nil:
-		return request, Errorf(subjects.BadRequest, "%.80s: %.200v", semantic.JSONPointer[1:], semantic.Err)
+		return request, Errorf(subjects.BadRequest, "%.80s: %.200v", fieldAt(semantic.JSONPointer), semantic.Err)
 	default:
-		return request, Errorf(subjects.BadRequest, "%.80s: has the wrong type", semantic.JSONPointer[1:])
+		return request, Errorf(subjects.BadRequest, "%.80s: has the wrong type", fieldAt(semantic.JSONPointer))
 	}
 }
+
+// fieldAt names a field as the other messages do, such as check.user.
+func fieldAt(pointer jsontext.Pointer) string {
+	return strings.Join(slices.Collect(pointer.Tokens()), ".")
+}
+
+// integersAsText lets an id be written as an integer, as it can in a check.
+var integersAsText = strict.WithUnmarshalers(strict.UnmarshalFromFunc(func(decoder *jsontext.Decoder, text *string) error {
+	if decoder.PeekKind() != '0' {
+		return errors.ErrUnsupported // It is decoded as usual.
+	}
+	number, err := decoder.ReadValue()
+	if *text = string(number); err == nil && strings.ContainsAny(*text, ".eE") {
+		err = errors.New("must be a string or an integer")
+	}
+	return err
+}))
 
 // Reply answers msg with the value, or with err if there is one.
 func Reply(msg *nats.Msg, value any, err error) {
@@ -90,7 +110,7 @@ func Reply(msg *nats.Msg, value any, err error) {
 // Handle answers requests on a subject, one at a time. It suits admin requests, not hot paths.
 func Handle[In, Out any](nc *nats.Conn, subject string, handle func(context.Context, In) (Out, error)) (*nats.Subscription, error) {
 	return nc.QueueSubscribe(subject, QueueGroup, func(msg *nats.Msg) {
-		request, err := Decode[In](msg.Data)
+		request, err := Decode[In](msg.Data, integersAsText)
 		if err != nil {
 			Reply(msg, nil, err)
 			return

@@ -26,7 +26,7 @@ func (t *Task) Decision(age time.Duration) subjects.Decision {
 	request, now := t.Call.Request, t.result.Now+age.Milliseconds()
 	d := subjects.Decision{
 		Allowed: t.refusal == "" && t.result.OK, Reason: t.refusal, Resource: request.Resource,
-		Duplicate: t.result.Duplicate, Degraded: t.Degraded,
+		Duplicate: t.result.Duplicate, Degraded: t.Degraded, Action: t.action,
 	}
 	var window time.Duration
 	switch lead := t.Lead(); {

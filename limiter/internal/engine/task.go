@@ -26,6 +26,8 @@ type Task struct {
 	refusal      subjects.Reason
 	refusedBy    *policy.Rule
 	blockedUntil time.Time
+	// action is what the rules behind that refusal ask for.
+	action string
 
 	// op has a gate for each of the resolution's.
 	op     store.Op
@@ -57,6 +59,11 @@ func (e *Engine) Plan(kind store.Kind, request *check.Request) (*Task, error) {
 		t.refusal, t.blockedUntil = subjects.Blocked, until
 	} else if at := slices.IndexFunc(t.Unmet, enforced); at >= 0 {
 		t.refusal, t.refusedBy = subjects.Forbidden, t.Unmet[at]
+		for _, rule := range t.Unmet {
+			if enforced(rule) {
+				t.action = cmp.Or(t.action, rule.Action)
+			}
+		}
 	}
 	switch {
 	case t.refusal != "" && kind == store.Renew:
@@ -66,6 +73,17 @@ func (e *Engine) Plan(kind store.Kind, request *check.Request) (*Task, error) {
 	case kind == store.Check && slices.ContainsFunc(t.op.Gates, hopeless):
 		t.op.Kind = store.Peek // What can never fit starts no block.
 	}
+	return t, nil
+}
+
+// PlanShed refuses a check as overloaded, at a fraction of the cost of planning it. A bypass still holds.
+func (e *Engine) PlanShed(request *check.Request) (*Task, error) {
+	t := &Task{Kind: store.Check, Policy: e.Policy(), planned: e.Now()}
+	var err error
+	if t.Resolution, err = t.Policy.Screen(request, e.Overrides, t.planned); err != nil || t.Bypass != nil {
+		return e.Plan(store.Check, request)
+	}
+	t.Shed()
 	return t, nil
 }
 
@@ -146,11 +164,15 @@ func (t *Task) settles() bool { return t.Kind == store.Settle || t.Kind == store
 func (t *Task) keepLocalGates() {
 	if t.op.Kind == store.Check || t.op.Kind == store.Peek || t.op.Kind == store.Acquire {
 		for i, gate := range t.Gates {
-			if gate.Rule.OnStoreFailure == policy.FailClosed && enforced(gate.Rule) && t.refusal == "" {
+			switch closed := gate.Rule.OnStoreFailure == policy.FailClosed && enforced(gate.Rule); {
+			case closed && t.refusal == "":
 				t.refusal, t.refusedBy = subjects.StoreUnavailable, gate.Rule
-			} else if hopeless(t.op.Gates[i]) {
+			case hopeless(t.op.Gates[i]):
 				t.refusal, t.refusedBy = subjects.OverCapacity, gate.Rule
+			case !closed:
+				continue
 			}
+			t.action = cmp.Or(t.action, gate.Rule.Action)
 		}
 	}
 	kept := 0

@@ -138,6 +138,9 @@ func (s *service) resetCounters(ctx context.Context, r limiteradmin.Reset, local
 }
 
 func (s *service) explain(ctx context.Context, r limiteradmin.Explain) (explained limiteradmin.Explained, err error) {
+	if len(r.Check) == 0 {
+		return explained, rpc.Errorf(subjects.BadRequest, "check: is required")
+	}
 	request, err := check.Parse(r.Check)
 	if err != nil {
 		return explained, err

@@ -63,6 +63,9 @@ func (r *refusals) learn(j *job, at stamp) {
 		}
 		stands := it.task.StandsFor()
 		if stands == 0 {
+			if it.refusedBefore {
+				r.forget(it.text)
+			}
 			continue
 		}
 		learnt := &refusal{version: it.version, stamp: at, until: at.asked.Add(min(stands, maxRefusalAge))}
@@ -78,29 +81,40 @@ func (r *refusals) learn(j *job, at stamp) {
 	}
 }
 
-// recall returns the task that refused this check and how long ago, if that refusal still stands.
-func (r *refusals) recall(text []byte, e *engine.Engine, version uint64) (*engine.Task, time.Duration) {
+func (r *refusals) forget(text []byte) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.known, string(text))
+	r.size.Store(int64(len(r.known)))
+}
+
+// find returns the check's last refusal, or nil.
+func (r *refusals) find(text []byte) *refusal {
 	if r.size.Load() == 0 {
-		return nil, 0
+		return nil
 	}
 	r.mu.RLock()
-	known := r.known[string(text)]
-	r.mu.RUnlock()
+	defer r.mu.RUnlock()
+	return r.known[string(text)]
+}
+
+// stands says whether a refusal can be given again, and how old it is.
+func (r *refusals) stands(known *refusal, e *engine.Engine, version uint64) (time.Duration, bool) {
 	if known == nil || known.task == nil || known.version != version || known.task.Policy != e.Policy() {
-		return nil, 0
+		return 0, false
 	}
 	now := e.Now()
 	if !now.Before(known.until) || now.Before(known.answered) {
-		return nil, 0
+		return 0, false
 	}
 	if r.refunds.Load() != known.refunds {
 		for _, gate := range known.task.Gates {
 			if r.groupOf(gate.Counter).Load() > known.refunds {
-				return nil, 0
+				return 0, false
 			}
 		}
 	}
-	return known.task, now.Sub(known.answered)
+	return now.Sub(known.answered), true
 }
 
 func (r *refusals) groupOf(counter string) *atomic.Uint64 {

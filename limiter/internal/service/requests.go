@@ -38,6 +38,8 @@ type item struct {
 	// recalled marks a known refusal, whose task ran age ago and is shared with other items.
 	recalled bool
 	age      time.Duration
+	// refusedBefore says that the store refused this very check a moment ago.
+	refusedBefore bool
 }
 
 func (i *item) waiting() bool { return i.err == nil && !i.recalled && i.task.NeedsStore() }
@@ -62,7 +64,7 @@ func (s *service) requestHandlers() map[string]nats.MsgHandler {
 		return s.single(func(text []byte) item { return s.plan(kind, text) })
 	}
 	return map[string]nats.MsgHandler{
-		subjects.CheckSubject:        s.single(s.planCheck),
+		subjects.CheckSubject:        s.single(func(text []byte) item { return s.planCheck(text, s.unreadChecks.next()) }),
 		subjects.BatchSubject:        s.batch,
 		subjects.SettleSubject:       s.single(s.planSettle),
 		subjects.PeekSubject:         planned(store.Peek),
@@ -85,11 +87,12 @@ func (s *service) single(plan func([]byte) item) nats.MsgHandler {
 
 func (s *service) batch(msg *nats.Msg) {
 	j := &job{msg: msg, received: time.Now(), batch: true}
+	overdue := s.unreadBatches.next()
 	checks, err := check.SplitBatch(msg.Data)
 	j.items = make([]item, len(checks))
 	replyBytes := len("[]")
 	for i := 0; err == nil && i < len(checks); i++ {
-		if j.items[i] = s.planCheck(checks[i]); j.items[i].err != nil {
+		if j.items[i] = s.planCheck(checks[i], overdue); j.items[i].err != nil {
 			replyBytes += len(rpc.EncodeError(j.items[i].err)) + len(",")
 		} else {
 			replyBytes += j.items[i].task.MaxReplyBytes()
@@ -113,11 +116,25 @@ func (s *service) plan(kind store.Kind, text []byte) item {
 	return it
 }
 
-func (s *service) planCheck(text []byte) item {
-	if task, age := s.refusals.recall(text, s.Engine, s.Overrides.Version()); task != nil {
-		return item{task: task, recalled: true, age: age}
+func (s *service) planCheck(text []byte, overdue bool) item {
+	known := s.refusals.find(text)
+	if age, stands := s.refusals.stands(known, s.Engine, s.Overrides.Version()); stands {
+		return item{task: known.task, recalled: true, age: age}
 	}
-	return s.plan(store.Check, text)
+	if overdue {
+		return s.planShed(text)
+	}
+	it := s.plan(store.Check, text)
+	it.refusedBefore = known != nil
+	return it
+}
+
+func (s *service) planShed(text []byte) (it item) {
+	request, err := check.Parse(text)
+	if it.err = err; err == nil {
+		it.task, it.err = s.Engine.PlanShed(request)
+	}
+	return it
 }
 
 func (s *service) planCharge(text []byte) item {

@@ -20,6 +20,7 @@ import (
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/rpc"
 	"github.com/weir/weir/limiter/internal/engine"
+	"github.com/weir/weir/subjects"
 )
 
 const (
@@ -51,6 +52,8 @@ type service struct {
 	refusals *refusals
 	metrics  *metrics
 	budgets  budgets
+
+	unreadChecks, unreadBatches backlog
 	// sampled is the log for what a flood repeats.
 	sampled *zap.Logger
 }
@@ -71,6 +74,12 @@ func Run(ctx context.Context, cfg Config) error {
 	}
 	subs, err := s.subscribe()
 	if err == nil {
+		backlogs := map[string]*backlog{subjects.CheckSubject: &s.unreadChecks, subjects.BatchSubject: &s.unreadBatches}
+		for _, sub := range subs {
+			if unread := backlogs[sub.Subject]; unread != nil {
+				running.Go(func() { unread.watch(ctx, sub) })
+			}
+		}
 		cfg.Ready()
 		s.keepHouse(ctx)
 	}
@@ -81,6 +90,9 @@ func Run(ctx context.Context, cfg Config) error {
 	s.queue.close()
 	running.Wait()
 	s.budgets.flush()
+	if s.NATS.IsConnected() {
+		_ = s.NATS.FlushWithContext(draining) // An embedded NATS stops next, and has to have read the last replies.
+	}
 	return err
 }
 
@@ -116,7 +128,8 @@ func (s *service) work(ctx context.Context) {
 		}
 		asked := time.Now()
 		for _, j := range jobs {
-			if asked.Sub(j.received) > maxQueueWait {
+			// A wait behind a hung store is no overload, and the breaker now answers at once.
+			if asked.Sub(j.received) > maxQueueWait && s.StoreStatus().Up {
 				j.shed()
 			}
 			tasks = j.appendWaiting(tasks)
