@@ -24,6 +24,8 @@ const (
 	lockFile      = "writer.lock"
 	// maxOpenDays is how many days' recent ids are held. Only around midnight is it more than one.
 	maxOpenDays = 2
+	// finishTime is how long a clean stop goes on writing the events that are waiting.
+	finishTime = 2 * time.Second
 )
 
 // Files is the sink that writes one file a day. It acknowledges events by storing its position in
@@ -34,7 +36,8 @@ type Files struct {
 	KeepDays int
 	Now      func() time.Time
 
-	days map[time.Time]*dayFile
+	days         map[time.Time]*dayFile
+	acknowledged feed.Position
 }
 
 type storedPosition struct {
@@ -45,8 +48,7 @@ type storedPosition struct {
 // Consume implements [Sink]. If another process is writing to the folder, it waits its turn.
 func (f *Files) Consume(ctx context.Context, in *Intake) error {
 	var held *os.File
-	var after feed.Position
-	if in.insist(ctx, func() (err error) { held, after, err = f.open(); return err }) != nil {
+	if in.insist(ctx, func() (err error) { held, f.acknowledged, err = f.open(); return err }) != nil {
 		return nil //nolint:nilerr // Only being stopped ends the wait.
 	}
 	defer held.Close()
@@ -62,18 +64,28 @@ func (f *Files) Consume(ctx context.Context, in *Intake) error {
 			}
 		}
 	})
-	return in.events.Follow(ctx, after, func(ctx context.Context, batch []feed.Message) error {
-		records, err := in.records(ctx, batch)
-		if err != nil {
+	write := func(ctx context.Context, batch []feed.Message) error { return f.write(ctx, in, batch) }
+	if err := in.events.Follow(ctx, f.acknowledged, write); err != nil || !in.events.JS.Conn().IsConnected() {
+		return err
+	}
+	// A limiter in this process has just published its last events.
+	finishing, stop := context.WithTimeout(context.WithoutCancel(ctx), finishTime)
+	defer stop()
+	_, _ = in.events.CatchUp(finishing, new(f.acknowledged), write) // What is left is written after the next start.
+	return nil
+}
+
+func (f *Files) write(ctx context.Context, in *Intake, batch []feed.Message) error {
+	records, err := in.records(ctx, batch)
+	if err != nil {
+		return err
+	}
+	return in.insist(ctx, func() error {
+		written, err := f.append(records)
+		if in.written.Add(float64(written)); err != nil {
 			return err
 		}
-		return in.insist(ctx, func() error {
-			written, err := f.append(records)
-			if in.written.Add(float64(written)); err != nil {
-				return err
-			}
-			return f.acknowledge(batch[len(batch)-1].Position)
-		})
+		return f.acknowledge(batch[len(batch)-1].Position)
 	})
 }
 
@@ -151,6 +163,7 @@ func (f *Files) acknowledge(position feed.Position) error {
 	if err := os.Rename(draft.Name(), f.path(positionFile)); err != nil {
 		return err
 	}
+	f.acknowledged = position
 	return syncFolder(string(f.Folder))
 }
 
