@@ -74,7 +74,7 @@ type Alert struct {
 // Bounds of a [Status].
 const (
 	MaxListed     = 200
-	MaxSilences   = 100
+	MaxSilences   = 100 // and one more for each whole alert
 	MaxPrincipals = 20
 	MaxBudgets    = 100
 )

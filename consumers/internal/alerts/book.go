@@ -77,6 +77,9 @@ func (b *book) record(alert alertadmin.Alert, now time.Time) {
 
 // changes lists what should be published now.
 func (b *book) changes(r round) []alertadmin.Alert {
+	if r.steady < 0 && r.byLatest() {
+		return nil // A replayed "down" may be followed by its "up", whereas a replayed count only grows.
+	}
 	changes := b.groupChange(r)
 	var over []string
 	if r.detector != nil {

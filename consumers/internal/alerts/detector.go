@@ -32,6 +32,12 @@ type alarm struct {
 	source   source
 }
 
+// byLatest says that the alarm goes by the latest report, and not by a sum.
+func (a alarm) byLatest() bool {
+	budgets, ok := a.detector.(*budgets)
+	return a.source == reports || (ok && budgets.byLevel)
+}
+
 // source is one of the two readers of the event stream. Reports have their own so that store_down
 // never waits behind a flood of hits.
 type source int

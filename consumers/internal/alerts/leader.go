@@ -161,11 +161,7 @@ func (l *leader) judge(ctx context.Context, alarms []alarm, steadySince [2]time.
 		if since := steadySince[a.source]; !since.IsZero() {
 			r.steady = r.now.Sub(since)
 		}
-		var changes []alertadmin.Alert
-		// A replayed "down" may be followed by its "up", whereas a replayed count only grows.
-		if a.source == counts || r.steady >= 0 {
-			changes = l.books[a.name].changes(r)
-		}
+		changes := l.books[a.name].changes(r)
 		l.mu.Unlock()
 		if a.name == alertadmin.SubnetSurge {
 			l.blockSubnets(ctx, changes)

@@ -133,7 +133,7 @@ func (l *leader) silence(ctx context.Context, request alertadmin.SilenceRequest)
 		if at := all.find(silence); at >= 0 {
 			all = slices.Delete(all, at, at+1)
 		}
-		if len(all) >= alertadmin.MaxSilences {
+		if silence.Subject != "" && len(all) >= alertadmin.MaxSilences {
 			return nil, rpc.Errorf(subjects.TooLarge, "there are %d silences already; silence a whole alert instead", len(all))
 		}
 		return append(all, silence), nil

@@ -78,7 +78,7 @@ func deadLetterSummary(a *alertadmin.Alert, within time.Duration) string {
 }
 
 func groupSummary(a *alertadmin.Alert) string {
-	return fmt.Sprintf("A storm of %s: %d more are firing than were paged one by one, such as %s. Next: weir alerts",
+	return fmt.Sprintf("A storm of %s: at least %d more are firing than were paged one by one, such as %s. Next: weir alerts",
 		a.Name, a.Count, strings.Join(a.Group[:min(len(a.Group), 3)], ", "))
 }
 
