@@ -1,0 +1,107 @@
+package consumers_test
+
+import (
+	"context"
+	"encoding/json"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/internal/alertadmin"
+	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/testenv"
+)
+
+func (d *deployment) startAlerts(cfg consumers.AlertsConfig) *role {
+	d.t.Helper()
+	r := newRole(d.t)
+	if cfg.NATS == nil {
+		cfg.NATS = d.connect()
+	}
+	cfg.Policy, cfg.Replicas, cfg.Now, cfg.Logger, cfg.Metrics = d.policy, d.replicas, d.now, r.logger, r.metrics
+	r.stop = testenv.Run(d.t, func(ctx context.Context, ready func()) error {
+		cfg.Ready = ready
+		return consumers.RunAlerts(ctx, cfg)
+	})
+	return r
+}
+
+// watched starts a limiter, and the alerts role with no targets.
+func (d *deployment) watched() *role {
+	d.t.Helper()
+	d.startLimiter(inMemory)
+	return d.startAlerts(consumers.AlertsConfig{})
+}
+
+// awaitStatus outlasts a change of leader.
+func (d *deployment) awaitStatus(what string, holds func(alertadmin.Status) bool) (status alertadmin.Status) {
+	d.t.Helper()
+	testenv.Eventually(d.t, what, func() bool {
+		ctx, cancel := context.WithTimeout(d.t.Context(), time.Second)
+		defer cancel()
+		var err error
+		status, err = rpc.Call[alertadmin.Status](ctx, d.nc, alertadmin.StatusSubject, struct{}{})
+		return err == nil && !status.CatchingUp && holds(status)
+	})
+	return status
+}
+
+func (d *deployment) awaitHits(user string, hits int64) {
+	d.t.Helper()
+	d.awaitStatus("the hits of "+user, func(status alertadmin.Status) bool {
+		return slices.ContainsFunc(status.Principals, func(p alertadmin.Principal) bool { return p.Principal == "user:"+user && p.Hits == hits })
+	})
+}
+
+// catchUp waits until every hit so far has been counted, by sending one more after them.
+func (d *deployment) catchUp() {
+	d.t.Helper()
+	d.markers++
+	d.hit(1, numbered("marker", d.markers))
+	d.awaitHits(numbered("marker", d.markers), 1)
+}
+
+// published is every alert on the stream.
+func (d *deployment) published() (alerts []alertadmin.Alert) {
+	d.t.Helper()
+	for _, msg := range d.stored("WEIR_ALERTS") {
+		var alert alertadmin.Alert
+		testenv.Must(d.t, json.Unmarshal(msg.Data, &alert))
+		alerts = append(alerts, alert)
+	}
+	return alerts
+}
+
+func headline(alert alertadmin.Alert) string {
+	return strings.TrimSpace(strings.Join([]string{alert.Status, alert.Name, alert.Subject, alert.Held}, " "))
+}
+
+func headlines(alerts []alertadmin.Alert) string {
+	lines := make([]string, len(alerts))
+	for i, alert := range alerts {
+		lines[i] = headline(alert)
+	}
+	return strings.Join(lines, "\n")
+}
+
+// await returns the latest alert with a headline such as "firing token_hits user:ada".
+func (d *deployment) await(wanted string) (found alertadmin.Alert) {
+	d.t.Helper()
+	testenv.Eventually(d.t, wanted, func() bool {
+		for _, alert := range d.published() {
+			if headline(alert) == wanted {
+				found = alert
+			}
+		}
+		return found.Name != ""
+	})
+	return found
+}
+
+// expectOnly leaves a few rounds for a wrong alert to appear, and then compares all that were published.
+func (d *deployment) expectOnly(wanted ...string) {
+	d.t.Helper()
+	time.Sleep(750 * time.Millisecond)
+	expectEqual(d.t, headlines(d.published()), strings.Join(wanted, "\n"))
+}

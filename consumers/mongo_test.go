@@ -1,0 +1,69 @@
+package consumers_test
+
+import (
+	"context"
+	"testing"
+
+	"go.mongodb.org/mongo-driver/v2/bson"
+	"go.mongodb.org/mongo-driver/v2/mongo"
+	"go.mongodb.org/mongo-driver/v2/mongo/options"
+
+	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/internal/testenv"
+)
+
+// mongod is a real server. It keeps its address and its data when it is restarted.
+type mongod struct {
+	*testenv.Process
+	t                 *testing.T
+	uri, port, folder string
+}
+
+func startMongo(t *testing.T) *mongod {
+	t.Helper()
+	m := &mongod{t: t, port: testenv.FreePort(t), folder: t.TempDir()}
+	m.uri = "mongodb://127.0.0.1:" + m.port + "/platform"
+	m.start()
+	return m
+}
+
+func (m *mongod) start() {
+	m.t.Helper()
+	m.Process = testenv.Start(m.t, testenv.Program(m.t, "mongod"),
+		"--bind_ip=127.0.0.1", "--port", m.port, "--dbpath", m.folder, "--nounixsocket", "--wiredTigerCacheSizeGB=0.25", "--quiet")
+	m.AwaitListening(m.t, "127.0.0.1:"+m.port)
+}
+
+func TestMongoIsWaitedForAndSharedWithThePlatform(t *testing.T) {
+	t.Parallel()
+	server, d := startMongo(t), deploy(t, "")
+	client, err := mongo.Connect(options.Client().ApplyURI(server.uri))
+	testenv.Must(t, err)
+	defer client.Disconnect(context.Background()) //nolint:errcheck // The test is over.
+	collection := client.Database("platform").Collection("auditLog")
+	_, err = collection.InsertOne(t.Context(), bson.M{"action": "admin", "timestamp": testenv.Epoch, "note": "the platform's own"})
+	testenv.Must(t, err)
+
+	audit := d.startAudit(consumers.AuditConfig{MongoURI: server.uri})
+	d.publishHits("a")
+	d.expectIDs("a")
+	document, err := collection.FindOne(t.Context(), bson.M{"id": "a"}).Raw()
+	testenv.Must(t, err)
+	expectGolden(t, "mongo-version1.json", document.String()+"\n")
+	audit.awaitMetric("weir_audit_records_total 1")
+
+	server.Kill()
+	d.publishHits("b", "a", "c")
+	audit.awaitMetric("weir_audit_sink_up 0")
+	audit.stop()
+	server.start()
+	for range 2 {
+		d.startAudit(consumers.AuditConfig{MongoURI: server.uri})
+	}
+	d.publishHits("d")
+	testenv.Eventually(t, "four records, beside the platform's", func() bool {
+		count, _ := collection.CountDocuments(t.Context(), bson.M{})
+		return count == 5
+	})
+	d.expectIDs("a b c d")
+}

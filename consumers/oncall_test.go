@@ -1,0 +1,163 @@
+package consumers_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/internal/alertadmin"
+	"github.com/weir/weir/internal/testenv"
+)
+
+func TestEveryTargetGetsWhatItAsksForWithinItsLimits(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "alerts: {token_hits: {severity: high}, anonymous_ip_hits: {above: 1, severity: medium}}")
+	d.startLimiter(inMemory)
+	pagerDuty, slack, hook := startReceiver(t, pagerDutyLimits), startReceiver(t, slackLimits), startReceiver(t, acceptAny)
+	for range 2 { // The pace holds over both processes.
+		d.startAlerts(consumers.AlertsConfig{
+			PagerDutyKey: routingKey + "\n", PagerDuty: pagerDuty.target(), Slack: slack.target(),
+			Webhook: consumers.Target{URL: hook.url, MinSeverity: "High "},
+		})
+	}
+	d.send(32, browse("192.0.2.7"), 2)
+	d.await("firing anonymous_ip_hits 192.0.2.7")
+	d.hit(101, "<!channel> & "+strings.Repeat("é\n", 160))
+	pagerDuty.await(1)
+	d.clock.Advance(2 * time.Hour)
+
+	var trigger, resolve pagerDutyEvent
+	posts := pagerDuty.await(2)
+	testenv.Must(t, json.Unmarshal([]byte(posts[0]), &trigger))
+	testenv.Must(t, json.Unmarshal([]byte(posts[1]), &resolve))
+	expectEqual(t, trigger.Action+" "+trigger.Payload.Severity, "trigger error")
+	expectEqual(t, resolve.Action+" "+resolve.DedupKey, "resolve "+trigger.DedupKey)
+
+	expectIn(t, strings.Join(slack.await(4), "\n"),
+		"[FIRING] anonymous_ip_hits (medium)", "[FIRING] token_hits (high)", "[RESOLVED] token_hits", `lt;!channel`)
+
+	var fields map[string]json.RawMessage
+	testenv.Must(t, json.Unmarshal([]byte(hook.await(2)[0]), &fields))
+	for _, field := range []string{"alert", "status", "severity", "subject", "summary", "since"} {
+		if fields[field] == nil {
+			t.Errorf("the webhook got no %s", field)
+		}
+	}
+	expectEqual(t, len(pagerDuty.bodies())+len(hook.bodies()), 4)
+}
+
+func TestAFailingTargetDelaysNoOtherAndLosesNothingInARestart(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "alerts: {token_hits: {severity: critical}}")
+	d.startLimiter(inMemory)
+	pagerDuty, slack, hook := startReceiver(t, pagerDutyLimits), startReceiver(t, slackLimits), startReceiver(t, acceptAny)
+	pagerDuty.fail(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() })
+	hook.fail(answer(http.StatusServiceUnavailable))
+	cfg := consumers.AlertsConfig{PagerDutyKey: routingKey, PagerDuty: pagerDuty.target(), Slack: slack.target(), Webhook: hook.target()}
+	alerts := d.startAlerts(cfg)
+	d.hit(101, "ada")
+	pagerDuty.awaitAttempts(1)
+	d.hit(101, "bob")
+	slack.await(2)
+	hook.awaitAttempts(2)
+	expectIn(t, alerts.scrape(), `weir_alert_deliveries_total{outcome="delivered",target="webhook"} 0`)
+	if strings.Contains(alerts.scrape(), `weir_consumer_lag_seconds{consumer="webhook"} 0`+"\n") {
+		t.Error("the failing target shows no lag")
+	}
+
+	alerts.stop()
+	pagerDuty.fail(nil)
+	hook.fail(nil)
+	alerts = d.startAlerts(cfg)
+	pagerDuty.await(2)
+	hook.await(2)
+	alerts.awaitMetric(`weir_consumer_lag_seconds{consumer="webhook"} 0`)
+	expectEqual(t, headlines(hook.alerts()), adaFiring+"\n"+bobFiring)
+	expectEqual(t, len(slack.bodies()), 2)
+}
+
+func TestATestPageReportsEachTargetAndShowsNoSecret(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "")
+	pagerDuty, slack, hook := startReceiver(t, pagerDutyLimits), startReceiver(t, slackLimits), startReceiver(t, acceptAny)
+	slack.fail(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Retry-After", "3")
+		w.WriteHeader(http.StatusTooManyRequests)
+	})
+	hook.fail(answer(http.StatusBadRequest))
+	cutOff := httpServer(t, func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) })
+	redirecting := httpServer(t, func(w http.ResponseWriter, r *http.Request) { http.Redirect(w, r, hook.url, http.StatusFound) })
+	alerts := d.startAlerts(consumers.AlertsConfig{
+		PagerDutyKey: routingKey, PagerDuty: pagerDuty.target(), Slack: slack.target(), Webhook: hook.target(),
+		Alertmanagers: []consumers.Target{{URL: "http://weir:s3cr3t@" + cutOff + "?key=s3cr3t"}, {URL: "http://" + redirecting}},
+	})
+
+	result := ask[alertadmin.TestResult](d, alertadmin.TestSubject, alertadmin.TestRequest{Severity: "medium"})
+	expectIn(t, fmt.Sprint(result.Targets), "{pagerduty skipped }", "{slack retrying HTTP 429", "{webhook rejected HTTP 400",
+		"{alertmanager "+cutOff+" retrying ", "{alertmanager "+redirecting+" retrying HTTP 302")
+	slack.fail(nil)
+	hook.fail(nil)
+	if times := slack.awaitAttempts(2); times[1].Sub(times[0]) < 3*time.Second {
+		t.Errorf("Retry-After was cut to %v", times[1].Sub(times[0]))
+	}
+
+	d.clock.Advance(time.Minute)
+	hook.await(1) // The page that was rejected does not hold up the next.
+	expectEqual(t, headlines(hook.alerts()), "resolved test "+result.Alert.Subject)
+	shown := fmt.Sprint(result, alerts.scrape())
+	for _, line := range alerts.logs.All() {
+		shown += fmt.Sprintln(line.Message, line.ContextMap())
+	}
+	if strings.Contains(shown, "s3cr3t") || strings.Contains(shown, routingKey) {
+		t.Errorf("a secret shows in:\n%s", shown)
+	}
+}
+
+func TestARealAlertmanager(t *testing.T) {
+	t.Parallel()
+	program, address, folder := testenv.Program(t, "prometheus-alertmanager"), testenv.FreeAddress(t), t.TempDir()
+	onCall := startReceiver(t, acceptAny)
+	config := filepath.Join(folder, "alertmanager.yml")
+	testenv.Must(t, os.WriteFile(config, fmt.Appendf(nil, `
+route: {receiver: on-call, group_by: ["..."], group_wait: 10ms, group_interval: 200ms}
+receivers: [{name: on-call, webhook_configs: [{url: %q, send_resolved: true}]}]`, onCall.url), 0o600))
+	testenv.Start(t, program, "--config.file", config, "--storage.path", folder, "--web.listen-address", address, "--cluster.listen-address=").
+		AwaitListening(t, address)
+
+	d := deploy(t, "")
+	d.useRealTime()
+	d.startLimiter(inMemory)
+	d.startAlerts(consumers.AlertsConfig{Alertmanagers: []consumers.Target{{URL: "http://" + address + "/"}}})
+	d.hit(101, "ada")
+	expectIn(t, onCall.await(1)[0], `"status":"firing"`, "had 101 hits in 1h",
+		`"labels":{"alertname":"token_hits","severity":"medium","source":"weir","subject":"user:ada"}`)
+	d.clock.Advance(2 * time.Hour)
+	expectIn(t, onCall.await(2)[1], `"status":"resolved"`, `"subject":"user:ada"`)
+}
+
+func TestWrongSettings(t *testing.T) {
+	t.Parallel()
+	nc, url := testenv.StartNATS(t).Connect(), startReceiver(t, acceptAny).url
+	alerts := func(cfg consumers.AlertsConfig) error { cfg.NATS = nc; return consumers.RunAlerts(t.Context(), cfg) }
+	audit := func(cfg consumers.AuditConfig) error { cfg.NATS = nc; return consumers.RunAudit(t.Context(), cfg) }
+	for want, err := range map[string]error{
+		"NATS: is required":              consumers.RunAudit(t.Context(), consumers.AuditConfig{}),
+		"replicas: must be":              alerts(consumers.AlertsConfig{Replicas: 6}),
+		"policy: ":                       alerts(consumers.AlertsConfig{Policy: []byte("alerts: {token_hit: {}}")}),
+		"has a URL but no key":           alerts(consumers.AlertsConfig{PagerDuty: consumers.Target{URL: url}}),
+		"Slack webhook URL: must be":     alerts(consumers.AlertsConfig{Slack: consumers.Target{URL: strings.TrimPrefix(url, "http://")}}),
+		"alert webhook minimum severity": alerts(consumers.AlertsConfig{Webhook: consumers.Target{URL: url, MinSeverity: "urgent"}}),
+		"retention: must be":             audit(consumers.AuditConfig{RetentionDays: -1}),
+		"MongoDB URI: ":                  audit(consumers.AuditConfig{MongoURI: "mongo://weir:s3cr3t@" + testenv.FreeAddress(t)}),
+	} {
+		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "s3cr3t") {
+			t.Errorf("got %v, want %s", err, want)
+		}
+	}
+}

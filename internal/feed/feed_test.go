@@ -1,0 +1,102 @@
+package feed
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/weir/weir/internal/streams"
+	"github.com/weir/weir/internal/testenv"
+)
+
+// letters is a stream of one-letter messages, and a reader of it behind a link that can break.
+type letters struct {
+	Feed
+	t      *testing.T
+	link   *testenv.Link
+	direct jetstream.JetStream
+	logs   *observer.ObservedLogs
+
+	mu   sync.Mutex
+	read string
+}
+
+func startLetters(t *testing.T, keep int64) *letters {
+	server := testenv.StartNATS(t)
+	core, logs := observer.New(zap.ErrorLevel)
+	l := &letters{t: t, link: testenv.StartLink(t, server.Address), logs: logs}
+	l.Stream, l.Logger, l.Progress = jetstream.StreamConfig{Name: "letters", MaxMsgs: keep}, zap.New(core), new(Progress)
+	l.JS, _ = jetstream.New(testenv.Connect(t, l.link.Address))
+	l.direct, _ = jetstream.New(server.Connect())
+	_, err := streams.Ensure(t.Context(), l.direct, l.Stream)
+	testenv.Must(t, err)
+	return l
+}
+
+func (l *letters) publish(text string) {
+	for letter := range strings.SplitSeq(text, "") {
+		_, err := l.direct.Publish(l.t.Context(), "letters", []byte(letter))
+		testenv.Must(l.t, err)
+	}
+}
+
+func (l *letters) take(_ context.Context, batch []Message) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, msg := range batch {
+		l.read += string(msg.Data())
+	}
+	return nil
+}
+
+func (l *letters) await(want string) {
+	l.t.Helper()
+	testenv.Eventually(l.t, want, func() bool {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		return l.read == want && l.Progress.Steady()
+	})
+}
+
+func TestFollowMissesNothingWhenAHandlerFailsOrAMessageIsLostOnItsWay(t *testing.T) {
+	t.Parallel()
+	l, failed := startLetters(t, 100), false
+	l.publish("ab")
+	testenv.Run(t, func(ctx context.Context, ready func()) error {
+		ready()
+		return l.Follow(ctx, Position{}, func(ctx context.Context, batch []Message) error {
+			if !failed {
+				failed = true
+				return errors.New("not yet")
+			}
+			return l.take(ctx, batch)
+		})
+	})
+	l.await("ab")
+	l.link.LoseNextReply()
+	l.publish("cde")
+	l.await("abcde")
+	if !l.link.ReplyWasLost() || l.logs.Len() > 0 {
+		t.Errorf("lost: %v; errors: %v", l.link.ReplyWasLost(), l.logs.All())
+	}
+}
+
+func TestMessagesThatLeftTheStreamUnreadAreReported(t *testing.T) {
+	t.Parallel()
+	l := startLetters(t, 2)
+	var position Position
+	for _, text := range []string{"ab", "cdefg"} {
+		l.publish(text)
+		_, err := l.CatchUp(t.Context(), &position, l.take)
+		testenv.Must(t, err)
+	}
+	if l.read != "abfg" || l.logs.Len() != 1 || l.logs.FilterField(zap.Uint64("messages", 3)).Len() != 1 {
+		t.Errorf("read %s, and logged %v", l.read, l.logs.All())
+	}
+}
