@@ -3,6 +3,7 @@ package outbound_test
 import (
 	"fmt"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -104,4 +105,22 @@ func TestRunRefusesABadConfig(t *testing.T) {
 			t.Errorf("got %v, want an error with %q", err, want)
 		}
 	}
+}
+
+// A purge makes a shared bucket read its webhooks again, among them those whose attempts are just ending.
+func TestPurgingOneTenantSendsNoneOfAnothersTwice(t *testing.T) {
+	const count = 400
+	s, rec := newSite(t), newReceiver(t, nil)
+	s.startWorker("queues: {payments: {rate: 2000/second, per: []}}")
+	var sending sync.WaitGroup
+	defer sending.Wait()
+	sending.Go(func() {
+		s.flood(count, func(int) subjects.Webhook { return subjects.Webhook{Tenant: "a", URL: rec.URL, Queue: "payments"} })
+	})
+	for deadline := time.Now().Add(5 * time.Second); rec.count() < count && time.Now().Before(deadline); {
+		must[webhookadmin.Purged](s, webhookadmin.PurgeSubject, webhookadmin.PurgeRequest{Filter: webhookadmin.Filter{Tenant: "b"}, Backlog: true})
+	}
+	sending.Wait()
+	s.awaitCounts(webhookadmin.Counts{})
+	expectEqual(t, "requests", rec.count(), count)
 }

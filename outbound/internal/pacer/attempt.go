@@ -19,7 +19,7 @@ import (
 func (w *Worker) launch(b *bucket, t turn, attempt deliver.Attempt) {
 	m, starting := attempt.Message, make(chan struct{})
 	attempt.Now, attempt.Starting = w.Now, func() { close(starting) }
-	w.flights.start(flight{m.Queue, t.retry, m.Seq}, b.tenure.Shard, len(m.Body), func() {
+	w.flights.start(flight{m.Queue, t.retry, m.Seq}, b.shard.tenure.Shard, len(m.Body), func() {
 		began := time.Now()
 		result := w.sender.Send(w.sending, attempt)
 		if w.sending.Err() != nil {

@@ -8,7 +8,6 @@ import (
 
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/outbound/internal/deliver"
-	"github.com/weir/weir/outbound/internal/lease"
 	"github.com/weir/weir/outbound/internal/queue"
 	"github.com/weir/weir/outbound/internal/store"
 )
@@ -25,13 +24,15 @@ const (
 // bucket is one leaky bucket: a goroutine that reads a key's webhooks and starts them at its pace.
 type bucket struct {
 	worker *Worker
-	tenure *lease.Tenure
+	shard  *shard
 	key    queue.Key
 	inbox  inbox
 	// oldest and parked are what the bucket last knew, for reports.
 	oldest, parked atomic.Int64
 
 	reader
+	// newest is the last pending webhook that was read, by this reader or by one before it.
+	newest uint64
 	// last is when the latest start counted as made. It is zero until this bucket has made one.
 	last time.Time
 	// inherited is the latest start that a slow bucket found stamped, once it has looked.
@@ -84,7 +85,7 @@ func (b *bucket) idle(p *policy.Policy) bool {
 
 // step does one round of work, and says how long there is then nothing to do.
 func (b *bucket) step(ctx context.Context, p *policy.Policy) (time.Duration, error) {
-	if !b.tenure.Valid() {
+	if !b.shard.tenure.Valid() {
 		return failurePause, nil
 	}
 	if err := b.read(ctx); err != nil {
@@ -140,7 +141,7 @@ func (b *bucket) serve(ctx context.Context, p *policy.Policy, next turn, pace pa
 	if !b.worker.flights.hasRoom(b.flying) {
 		return failurePause, nil
 	}
-	if err := b.stamp(ctx, pace); err != nil || !b.tenure.Valid() {
+	if err := b.stamp(ctx, pace); err != nil || !b.shard.tenure.Valid() {
 		return failurePause, err
 	}
 	b.line.spend(next)
@@ -153,7 +154,7 @@ func (b *bucket) serve(ctx context.Context, p *policy.Policy, next turn, pace pa
 
 // underWay says whether an attempt that this bucket did not start may still be running.
 func (b *bucket) underWay(e entry) bool {
-	return b.tenure.Unfinished(e.seq) || b.worker.flights.has(flight{b.key.Queue, e.retry, e.seq})
+	return b.shard.tenure.Unfinished(e.seq) || b.worker.flights.has(flight{b.key.Queue, e.retry, e.seq})
 }
 
 // buryOverdue makes one overdue webhook a dead letter, which takes no slot.

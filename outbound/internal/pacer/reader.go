@@ -90,11 +90,21 @@ func (b *bucket) advance(ctx context.Context, lane queue.Lane, c *cursor) error 
 	}
 	if e.retry {
 		e.due = instantOf(m.Due) + 1 // Rounded up, so that no retry is early.
-	} else if !b.underWay(e) {
+	} else if b.firstSight(e) {
 		b.held, b.heldAt = m, time.Now()
 	}
 	b.line.add(e, b.worker.now())
 	return nil
+}
+
+// firstSight says whether no attempt can have begun on a pending webhook that was just read. If one
+// may have, it may also have ended during the read, so the webhook is read again before it is sent.
+func (b *bucket) firstSight(e entry) bool {
+	if e.seq <= b.newest {
+		return false
+	}
+	b.newest = e.seq
+	return !b.shard.leftovers[e.seq] && !b.underWay(e)
 }
 
 // load returns an entry's webhook, or [store.ErrNotFound] if it has been deleted.

@@ -50,7 +50,7 @@ func (b *bucket) lastStart(ctx context.Context, pace pace) (time.Time, error) {
 	case !b.last.IsZero():
 		return b.last, nil
 	case !pace.slow():
-		return b.tenure.QuietSince, nil
+		return b.shard.tenure.QuietSince, nil
 	case b.inherited != nil:
 		return *b.inherited, nil
 	}
@@ -63,8 +63,8 @@ func (b *bucket) lastStart(ctx context.Context, pace pace) (time.Time, error) {
 		return time.Time{}, err
 	}
 	last := earlier(stamped.At, time.Now())
-	if last.Before(b.tenure.QuietSince) { // An earlier owner's start came up to one call after its stamp.
-		last = earlier(last.Add(store.CallTimeout), b.tenure.QuietSince)
+	if last.Before(b.shard.tenure.QuietSince) { // An earlier owner's start came up to one call after its stamp.
+		last = earlier(last.Add(store.CallTimeout), b.shard.tenure.QuietSince)
 	}
 	b.inherited = &last
 	return last, nil

@@ -89,6 +89,8 @@ type shard struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	running sync.WaitGroup
+	// leftovers were in flight from this worker's last tenure when this one began.
+	leftovers map[uint64]bool
 }
 
 // Open creates the worker's own streams if they are missing.
@@ -134,7 +136,10 @@ func (w *Worker) Start() (stop func(), err error) {
 
 // Take implements [lease.Owner].
 func (w *Worker) Take(tenure *lease.Tenure) {
-	s := &shard{tenure: tenure}
+	s := &shard{tenure: tenure, leftovers: map[uint64]bool{}}
+	for _, seq := range w.flights.inShard(tenure.Shard) {
+		s.leftovers[seq] = true
+	}
 	s.ctx, s.cancel = context.WithCancel(w.sending)
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -187,7 +192,7 @@ func (w *Worker) post(key queue.Key, add func(*news)) {
 		if s == nil || len(w.buckets) >= maxBuckets {
 			return
 		}
-		b = &bucket{worker: w, tenure: s.tenure, key: key, inbox: inbox{signal: make(chan struct{}, 1)}, reader: newReader()}
+		b = &bucket{worker: w, shard: s, key: key, inbox: inbox{signal: make(chan struct{}, 1)}, reader: newReader()}
 		b.oldest.Store(int64(never))
 		w.buckets[key] = b
 		s.running.Go(func() {
