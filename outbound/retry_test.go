@@ -131,6 +131,31 @@ func TestFailingURLIsParkedAndResumesInOrder(t *testing.T) {
 	s.awaitCounts(webhookadmin.Counts{Retrying: int64(tried)})
 }
 
+func TestOneTenantsBadWebhooksDoNotShutASharedURL(t *testing.T) {
+	// The clock passes the first rest only for a status that may be the URL's fault.
+	for status, rest := range map[int]time.Duration{409: 0, 413: 0, 422: 0, 500: 10 * time.Second} {
+		t.Run(fmt.Sprint(status), func(t *testing.T) {
+			s, clock := newSite(t), new(testenv.Clock)
+			rec := newReceiver(t, func(w http.ResponseWriter, r *http.Request, _ int) {
+				if strings.HasPrefix(r.Header.Get("Webhook-Id"), "bad") {
+					w.WriteHeader(status)
+				}
+			})
+			w := s.run(outbound.Run, outbound.Config{Policy: policyWith("retry: [5s, 1h]"), Now: clock.Now})
+			s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL, Queue: "payments"}, "bad", 5)
+			testenv.Eventually(t, "the attempts to end", func() bool {
+				return w.metric("weir_webhook_results_total", "retrying") == 5 && w.metric("weir_webhook_in_flight") == 0
+			})
+			good := s.sendMany(subjects.Webhook{Tenant: "b", URL: rec.URL, Queue: "payments"}, "good", 10)
+			if rest > 0 {
+				testenv.Eventually(t, "the others to be parked", func() bool { return w.metric("weir_webhook_parked") == 10 })
+				clock.Advance(rest)
+			}
+			rec.awaitEach(good)
+		})
+	}
+}
+
 func TestWebhookThatOutlivesItsTTLIsDeadWithoutASlot(t *testing.T) {
 	s, rec, clock := newSite(t), newReceiver(t, answering(500)), new(testenv.Clock)
 	s.run(outbound.Run, outbound.Config{Policy: policyWith("retry: [1h]", "queues: {webhooks: {rate: 1/hour}}"), Now: clock.Now})

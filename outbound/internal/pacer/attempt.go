@@ -27,12 +27,12 @@ func (w *Worker) launch(b *bucket, t turn, attempt deliver.Attempt) {
 		}
 		w.metrics.attempted(m.Queue, result, time.Since(began))
 		reason := w.settle(m, result)
-		h := health{url: t.url, probe: t.probe(), failed: result.Error != "" && reason != deliver.FinalStatus && reason != deliver.Forbidden}
+		h := health{url: t.url, probe: t.probe(), failed: result.Error != "" && faultsURL(result.Status, reason)}
 		if result.Status == http.StatusTooManyRequests || result.Status == http.StatusServiceUnavailable {
 			h.hold = result.RetryAfter
 		}
 		b.inbox.post(func(n *news) {
-			n.finished, n.retries = append(n.finished, h), n.retries || h.failed
+			n.finished, n.retries = append(n.finished, h), n.retries || result.Error != ""
 		})
 	})
 	<-starting

@@ -97,6 +97,18 @@ func TestFailingURLIsProbedLessAndLessOftenAndResumesInOrder(t *testing.T) {
 	l.expect("f7 f8 f10")
 }
 
+func TestUntriedWebhooksAreTheProbesUntilManyHaveFailed(t *testing.T) {
+	for failed, want := range map[int]string{parkAfter: "p1", maxProbed - 1: "p1", maxProbed: "p2"} {
+		l := newTimeline(t)
+		l.accept(broken, 1)
+		l.retryIn(broken, make([]time.Duration, failed)...)
+		l.fail(broken, parkAfter)
+		l.expect("")
+		l.pass(schedule[0])
+		l.expect(want)
+	}
+}
+
 func TestASuccessResetsTheCountOfFailures(t *testing.T) {
 	l := newTimeline(t)
 	l.fail(broken, parkAfter-1)

@@ -3,7 +3,10 @@ package pacer
 import (
 	"container/heap"
 	"maps"
+	"net/http"
 	"time"
+
+	"github.com/weir/weir/outbound/internal/deliver"
 )
 
 const (
@@ -12,6 +15,8 @@ const (
 	// maxFailing URLs are followed in one bucket. Further ones are retried, but not parked.
 	maxFailing = 1024
 	maxRest    = time.Minute
+	// maxProbed retries parked for one URL, its probes make no more out of first attempts.
+	maxProbed = 100
 	// maxHold is how long one Retry-After can hold back a URL's other webhooks.
 	maxHold = time.Hour
 )
@@ -29,12 +34,13 @@ type endpoint struct {
 	first, retries []entry
 }
 
-// waiting is the list that the next probe comes from.
+// waiting is the list that the next probe comes from. An untried webhook is the better probe: the fault
+// may lie in those that failed, and trying them again would keep a healthy URL shut.
 func (e *endpoint) waiting() *[]entry {
-	if len(e.retries) > 0 {
-		return &e.retries
+	if len(e.first) > 0 && len(e.retries) < maxProbed {
+		return &e.first
 	}
-	return &e.first
+	return &e.retries
 }
 
 // health is what an attempt showed about its URL.
@@ -44,6 +50,16 @@ type health struct {
 	failed bool
 	// hold is how long the receiver asked to be left alone.
 	hold time.Duration
+}
+
+// faultsURL says whether a failed attempt counts against its URL, and not only against its webhook.
+func faultsURL(status int, reason string) bool {
+	switch status {
+	case http.StatusConflict, http.StatusRequestEntityTooLarge, http.StatusUnprocessableEntity:
+		return false
+	default:
+		return reason != deliver.FinalStatus && reason != deliver.Forbidden
+	}
 }
 
 // learn parks or releases a URL's webhooks. The rest between probes starts at the schedule's first
