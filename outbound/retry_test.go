@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
+
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/internal/webhookadmin"
@@ -154,6 +156,21 @@ func TestOneTenantsBadWebhooksDoNotShutASharedURL(t *testing.T) {
 			rec.awaitEach(good)
 		})
 	}
+}
+
+func TestOneTenantCannotFillTheStreamOfRetries(t *testing.T) {
+	s, rec := newSite(t), newReceiver(t, answering(http.StatusUnprocessableEntity))
+	w := s.startWorker(fast, "retry: [1h]")
+	s.reconfigure("WEIR_WEBHOOK_RETRIES", func(c *jetstream.StreamConfig) { c.MaxBytes = 200 << 10 })
+	greedy := subjects.Webhook{Tenant: "greedy", URL: rec.URL, Body: strings.Repeat("x", 1000)}
+	s.sendMany(greedy, "early", 125)
+	testenv.Eventually(t, "a survey", func() bool { return w.metric("weir_webhook_backlog", "retrying") == 125 })
+	s.sendMany(greedy, "late", 50)
+	s.sendMany(subjects.Webhook{Tenant: "modest", URL: rec.URL}, "m", 20)
+	s.awaitCounts(webhookadmin.Counts{Pending: 50, Retrying: 145})
+
+	s.reconfigure("WEIR_WEBHOOK_RETRIES", func(c *jetstream.StreamConfig) { c.MaxBytes = 1 << 20 })
+	s.awaitCounts(webhookadmin.Counts{Retrying: 195})
 }
 
 func TestWebhookThatOutlivesItsTTLIsDeadWithoutASlot(t *testing.T) {

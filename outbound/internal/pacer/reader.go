@@ -15,6 +15,8 @@ import (
 const (
 	// maxRetries waiting in one bucket, it makes no first attempts until there are fewer.
 	maxRetries = 100_000
+	// crowdedRetries takes its place while the stream of retries, which all buckets share, is crowded.
+	crowdedRetries = 100
 	// heldLife is how long a webhook that was read ahead is trusted not to have been purged.
 	heldLife = 2 * time.Second
 )
@@ -46,8 +48,12 @@ func newReader() reader {
 
 func (r *reader) caughtUp() bool { return !r.pending.unread && !r.retries.unread }
 
-func (r *reader) wantsFirst() bool {
-	return r.pending.unread && r.line.first.Len() == 0 && r.line.later.Len() < maxRetries
+func (b *bucket) wantsFirst() bool {
+	if !b.pending.unread || b.line.first.Len() > 0 {
+		return false
+	}
+	retries := b.line.later.Len()
+	return retries < crowdedRetries || (retries < maxRetries && !b.worker.Queues.RetriesCrowded())
 }
 
 func (r *reader) dropStale() {

@@ -14,8 +14,7 @@ import (
 
 const (
 	unlimited = -1
-	// crowdedPending is a tenant's cap once its queue's stream is three quarters full, which keeps the
-	// last quarter for the tenants that did not fill it.
+	// crowdedPending is a tenant's cap once its queue's stream is crowded.
 	crowdedPending = 100
 )
 
@@ -75,7 +74,7 @@ func (q *Queues) begin(ctx context.Context, queue policy.Queue, m *Message, id s
 	limit, enforced := queue.MaxPending, known.Config.MaxMsgs
 	if queue.PerTenant {
 		bucket, enforced = m.Key, known.Config.MaxMsgsPerSubject
-		if room := known.Config.MaxBytes; room > 0 && int64(known.State.Bytes) > room/4*3 {
+		if crowded(known) {
 			limit = min(limit, crowdedPending)
 		}
 	}
@@ -90,6 +89,13 @@ func (q *Queues) begin(ctx context.Context, queue policy.Queue, m *Message, id s
 		return finished(stream.Refuse(ctx, Pending.subject(m.Key), id)), limit
 	}
 	return finished(stream.Publish(ctx, Pending.subject(m.Key), m.encode(), options...)), limit
+}
+
+// crowded says whether a stream is three quarters full. The last quarter is kept for the tenants that
+// did not fill it.
+func crowded(stream *jetstream.StreamInfo) bool {
+	room := stream.Config.MaxBytes
+	return room > 0 && int64(stream.State.Bytes) > room/4*3
 }
 
 func finished(ack *jetstream.PubAck, err error) store.Write {

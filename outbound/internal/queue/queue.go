@@ -129,6 +129,9 @@ func (q *Queues) stream(lane Lane, queue string) *store.Stream {
 // Has says whether the queue is, or once was, in the policy.
 func (q *Queues) Has(queue string) bool { return q.stream(Pending, queue) != nil }
 
+// RetriesCrowded says whether the stream of retries was nearly full at the last census.
+func (q *Queues) RetriesCrowded() bool { return crowded(q.retries.Known()) }
+
 // streams lists where a lane keeps the webhooks of a key.
 func (q *Queues) streams(lane Lane, key Key) []*store.Stream {
 	if lane != Pending {
