@@ -38,6 +38,9 @@ func TestBodyArrivesByteForByteAndSigned(t *testing.T) {
 		contentType string
 	}{
 		{subjects.Webhook{Payload: []byte(payload)}, "application/json"},
+		{subjects.Webhook{Payload: []byte(" {}\n")}, "application/json"},
+		{subjects.Webhook{Payload: []byte(`{"cut": "\ud83d", "cut": 2}`)}, "application/json"},
+		{subjects.Webhook{Payload: []byte("null")}, "application/json"},
 		{subjects.Webhook{Body: " a=1\r\n\x00ž\n", ID: "číslo 1\r\nHost: x"}, "text/plain; charset=utf-8"},
 		{subjects.Webhook{Body: strings.Repeat("x", 256<<10), Headers: map[string]string{"content-type": "text/csv"}}, "text/csv"},
 	} {

@@ -2,6 +2,7 @@
 package webhook
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -11,6 +12,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/cenkalti/backoff/v4"
+	"github.com/go-json-experiment/json/jsontext"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nuid"
 
@@ -67,6 +69,8 @@ func encode(hook subjects.Webhook) ([]byte, error) {
 		return nil, &subjects.Error{Code: subjects.BadRequest, Message: "body: must be UTF-8, since it travels in JSON"}
 	case len(payload) > 0 && !json.Valid(payload):
 		return nil, &subjects.Error{Code: subjects.BadRequest, Message: "payload: is not valid JSON"}
+	case hook.Body == "" && utf8.Valid(payload) && !embeddable(payload):
+		hook.Body, payload = string(payload), nil
 	}
 	hook.Payload = nil
 	data, err := json.Marshal(hook)
@@ -74,6 +78,12 @@ func encode(hook subjects.Webhook) ([]byte, error) {
 		return data, err
 	}
 	return field.WithPayload(data, payload), nil
+}
+
+// embeddable says whether JSON is read back unchanged as a member of a request. The line end that an
+// encoder adds is not, and Weir refuses a null, a repeated name and half a surrogate pair.
+func embeddable(payload []byte) bool {
+	return len(bytes.TrimSpace(payload)) == len(payload) && !field.Absent(payload) && jsontext.Value(payload).IsValid()
 }
 
 func (p Publisher) request(ctx context.Context, data []byte, queued *subjects.Queued) error {
