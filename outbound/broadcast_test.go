@@ -248,7 +248,8 @@ func TestBroadcastOfUnknownOutcomeKeepsItsCharge(t *testing.T) {
 			}
 			expectEqual(t, "remaining", s.remaining(coach), 59)
 			s.reconfigure("WEIR_BROADCASTS", func(c *jetstream.StreamConfig) { c.NoAck, c.Subjects = false, []string{jobs} })
-			expectEqual(t, "allowed", s.broadcast(toFans("b1", 50)).Allowed, true)
+			resent := s.broadcast(toFans("b1", 50))
+			expectEqual(t, "allowed, duplicate", []bool{resent.Allowed, resent.Duplicate}, []bool{true, name == "stored"})
 			s.expectNotifications(50)
 			expectEqual(t, "remaining", s.remaining(coach), 59)
 		})

@@ -51,7 +51,8 @@ func (s *Service) accept(ctx context.Context, data []byte) (decision subjects.De
 	if err != nil || !decision.Allowed {
 		return decision, err
 	}
-	decision.Recipients = len(o.Recipients)
+	// The limiter's duplicate means only that an earlier sending was charged, not that it was stored.
+	decision.Recipients, decision.Duplicate = len(o.Recipients), false
 	o.admission = admission{s.Now().UTC(), decision}
 
 	// The id settles a race between two sendings that both found nothing.
