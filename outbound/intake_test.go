@@ -109,14 +109,20 @@ func TestLoweringMaxPendingDeletesNothing(t *testing.T) {
 	expectEqual(t, "room under the raised cap", taken+s.fill(hook), 3)
 }
 
+// shrink gives a stream 200 KiB, and waits until the worker knows: until it has counted one more webhook.
+func (s *site) shrink(w *worker, stream, url, state string, stored float64) {
+	s.t.Helper()
+	s.reconfigure(stream, func(c *jetstream.StreamConfig) { c.MaxBytes = 200 << 10 })
+	s.send(subjects.Webhook{Tenant: "marker", URL: url})
+	testenv.Eventually(s.t, "a survey", func() bool { return w.metric("weir_webhook_backlog", state) == stored+1 })
+}
+
 func TestOneTenantCannotFillTheStream(t *testing.T) {
 	s, rec := newSite(t), newReceiver(t, nil)
 	w := s.startWorker(fmt.Sprintf(paused, 100_000))
-	s.reconfigure("WEIR_WEBHOOKS_webhooks", func(c *jetstream.StreamConfig) { c.MaxBytes = 200 << 10 })
-
 	greedy := subjects.Webhook{Tenant: "greedy", URL: rec.URL, Body: strings.Repeat("x", 1000)}
 	s.sendMany(greedy, "m", 130)
-	testenv.Eventually(t, "a survey", func() bool { return w.metric("weir_webhook_backlog", "pending") == 130 })
+	s.shrink(w, "WEIR_WEBHOOKS_webhooks", rec.URL, "pending", 130)
 	expectEqual(t, "the large backlog's room", s.fill(greedy), 0)
 	s.sendMany(subjects.Webhook{Tenant: "modest", URL: rec.URL}, "m", 20)
 }

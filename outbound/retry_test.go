@@ -161,16 +161,16 @@ func TestOneTenantsBadWebhooksDoNotShutASharedURL(t *testing.T) {
 func TestOneTenantCannotFillTheStreamOfRetries(t *testing.T) {
 	s, rec := newSite(t), newReceiver(t, answering(http.StatusUnprocessableEntity))
 	w := s.startWorker(fast, "retry: [1h]")
-	s.reconfigure("WEIR_WEBHOOK_RETRIES", func(c *jetstream.StreamConfig) { c.MaxBytes = 200 << 10 })
 	greedy := subjects.Webhook{Tenant: "greedy", URL: rec.URL, Body: strings.Repeat("x", 1000)}
 	s.sendMany(greedy, "early", 125)
-	testenv.Eventually(t, "a survey", func() bool { return w.metric("weir_webhook_backlog", "retrying") == 125 })
+	s.awaitCounts(webhookadmin.Counts{Retrying: 125})
+	s.shrink(w, "WEIR_WEBHOOK_RETRIES", rec.URL, "retrying", 125)
 	s.sendMany(greedy, "late", 50)
 	s.sendMany(subjects.Webhook{Tenant: "modest", URL: rec.URL}, "m", 20)
-	s.awaitCounts(webhookadmin.Counts{Pending: 50, Retrying: 145})
+	s.awaitCounts(webhookadmin.Counts{Pending: 50, Retrying: 146})
 
 	s.reconfigure("WEIR_WEBHOOK_RETRIES", func(c *jetstream.StreamConfig) { c.MaxBytes = 1 << 20 })
-	s.awaitCounts(webhookadmin.Counts{Retrying: 195})
+	s.awaitCounts(webhookadmin.Counts{Retrying: 196})
 }
 
 func TestWebhookThatOutlivesItsTTLIsDeadWithoutASlot(t *testing.T) {
