@@ -113,25 +113,43 @@ func expectWithin(b *testing.B, unit string, figure, least, most float64) {
 	}
 }
 
-// perWindow is the fewest and the most arrivals in any half-open window between the first and the last.
-// The most are in one that begins at an arrival, and the fewest in one that begins just after.
-func perWindow(b *testing.B, arrivals []arrival, window time.Duration) (fewest, most float64) {
+// perWindow is the fewest and the most arrivals in any half-open window between two moments, so a stall
+// at either end shows too. The most are in one that begins at an arrival, and the fewest in the first or
+// in one that begins just after an arrival.
+func perWindow(arrivals []arrival, window time.Duration, from, until time.Time) (fewest, most float64) {
 	slices.SortFunc(arrivals, func(x, y arrival) int { return x.at.Compare(y.at) })
 	before := func(end time.Time) int {
 		i, _ := slices.BinarySearchFunc(arrivals, end, func(a arrival, end time.Time) int { return a.at.Compare(end) })
 		return i
 	}
-	var lows, highs []int
-	for i, a := range arrivals {
-		highs = append(highs, before(a.at.Add(window))-i)
-		if end := before(a.at.Add(window + 1)); end < len(arrivals) {
-			lows = append(lows, end-i-1)
+	count := func(start time.Time) float64 { return float64(before(start.Add(window)) - before(start)) }
+	fewest = count(from)
+	for _, a := range arrivals[before(from):] {
+		if most = max(most, count(a.at)); a.at.Add(window).Before(until) {
+			fewest = min(fewest, count(a.at.Add(1)))
 		}
 	}
-	if len(lows) == 0 {
-		b.Fatalf("%d arrivals span no full %v", len(arrivals), window)
+	return fewest, most
+}
+
+func TestPerWindowSeesBurstsAndStalls(t *testing.T) {
+	for _, c := range []struct {
+		seconds      []time.Duration
+		fewest, most float64
+	}{
+		{[]time.Duration{0, 2, 4, 6, 8, 10}, 2, 2},
+		{[]time.Duration{0, 2, 3, 4, 6, 8, 10}, 2, 3},
+		{[]time.Duration{0, 2, 6, 8, 10}, 1, 2},
+		{[]time.Duration{4, 6, 8, 10}, 0, 2},
+		{[]time.Duration{0, 2, 4}, 0, 2},
+	} {
+		var arrivals []arrival
+		for _, second := range c.seconds {
+			arrivals = append(arrivals, arrival{at: testenv.Epoch.Add(second * time.Second)})
+		}
+		fewest, most := perWindow(arrivals, 4*time.Second, testenv.Epoch, testenv.Epoch.Add(10*time.Second))
+		expectEqual(t, fmt.Sprintf("fewest and most of %d", c.seconds), []float64{fewest, most}, []float64{c.fewest, c.most})
 	}
-	return float64(slices.Min(lows)), float64(slices.Max(highs))
 }
 
 // saturatedTenant has three workers, and a receiver that takes 2 s.
@@ -141,7 +159,8 @@ func saturatedTenant(b *testing.B, d *deployment) {
 	rec := newReceiver(b, func(http.ResponseWriter, *http.Request, int) { time.Sleep(2 * time.Second) })
 	d.flood(1000, func(int) subjects.Webhook { return subjects.Webhook{Tenant: "a", URL: rec.URL} })
 	time.Sleep(90 * time.Second)
-	fewest, most := perWindow(b, rec.all(), time.Minute)
+	until, arrivals := time.Now(), rec.await(1)
+	fewest, most := perWindow(arrivals, time.Minute, arrivals[0].at, until)
 	expectWithin(b, "fewest/min", fewest, 98, 100)
 	expectWithin(b, "most/min", most, 98, 100)
 }
@@ -151,7 +170,8 @@ func payments(b *testing.B, d *deployment) {
 	d.flood(500, func(i int) subjects.Webhook {
 		return subjects.Webhook{Tenant: fmt.Sprint(i % 10), URL: rec.URL, Queue: "payments"}
 	})
-	fewest, most := perWindow(b, rec.await(500), time.Second)
+	arrivals := rec.await(500)
+	fewest, most := perWindow(arrivals, time.Second, arrivals[0].at, arrivals[499].at)
 	expectWithin(b, "fewest/s", fewest, 72, 80)
 	expectWithin(b, "most/s", most, 72, 80)
 }
@@ -168,7 +188,7 @@ func thousandTenants(b *testing.B, d *deployment) {
 	})
 	testenv.Must(b, os.WriteFile(d.policy, policyWith(), 0o600))
 	rec.await(rec.count() + tenants)
-	earlier, second := rec.count(), time.NewTicker(time.Second)
+	from, second := time.Now(), time.NewTicker(time.Second)
 	defer second.Stop()
 	var longest time.Duration
 	for i := range newcomers {
@@ -177,13 +197,13 @@ func thousandTenants(b *testing.B, d *deployment) {
 		longest = max(longest, fresh.await(i + 1)[i].at.Sub(sent))
 		<-second.C
 	}
-	byTenant := map[string][]arrival{}
-	for _, a := range rec.all()[earlier:] {
+	until, byTenant := time.Now(), map[string][]arrival{}
+	for _, a := range rec.all() {
 		byTenant[a.path] = append(byTenant[a.path], a)
 	}
 	fewest, most := 100.0, 0.0
 	for _, arrivals := range byTenant {
-		low, high := perWindow(b, arrivals, time.Minute)
+		low, high := perWindow(arrivals, time.Minute, from, until)
 		fewest, most = min(fewest, low), max(most, high)
 	}
 	expectWithin(b, "tenants", float64(len(byTenant)), tenants, tenants)
