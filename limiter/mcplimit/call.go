@@ -53,7 +53,8 @@ func Report(ctx context.Context, unit string, amount int64) error {
 
 // Broadcast sends a payload to the recipients, as the caller of the running tool, and returns how many
 // distinct ones there are. The tool's [Tool] must have Broadcasts set. Return the error from the tool:
-// for a refusal, its caller gets the usual result.
+// for a refusal, its caller gets the usual result. One that wraps [client.ErrUnreachable] leaves it
+// unknown whether the broadcast went out.
 func Broadcast(ctx context.Context, recipients []string, payload json.RawMessage) (int, error) {
 	c, ok := ctx.Value(callKey{}).(*call)
 	if !ok || !c.broadcasts {
@@ -62,13 +63,25 @@ func Broadcast(ctx context.Context, recipients []string, payload json.RawMessage
 	check := c.check
 	check.Resource = "broadcast.send"
 	decision, err := c.weir.Broadcast(ctx, subjects.Broadcast{Check: check, Recipients: recipients, Payload: payload})
-	if err != nil {
+	if coded, ok := errors.AsType[*subjects.Error](err); ok && coded.Code != subjects.Unavailable {
 		return 0, err
+	} else if err != nil {
+		return 0, c.unconfirmed(ctx, check.Resource, err)
 	}
 	if c.record(decision); !decision.Allowed {
 		return 0, errors.New(c.explain(&decision))
 	}
 	return decision.Recipients, nil
+}
+
+// unconfirmed keeps a broadcast that may have been charged from being charged again as a call. Weir's own
+// message is not passed on: it invites a resend, but each tool call has a new id.
+func (c *call) unconfirmed(ctx context.Context, resource string, cause error) error {
+	if c.decided() == nil {
+		c.record(subjects.Decision{Allowed: true, Resource: resource, Degraded: true})
+	}
+	c.log.WarnContext(ctx, "a broadcast was not confirmed", "resource", c.check.Resource, "error", cause)
+	return fmt.Errorf("%w, so the broadcast may or may not have gone out; sending it again could notify twice", client.ErrUnreachable)
 }
 
 func (c *call) serve(ctx context.Context, tool func(context.Context) (mcp.Result, error)) (mcp.Result, error) {

@@ -37,7 +37,8 @@ type Config struct {
 	// Identify says who makes a call. The default is [FromToken] for a call with a verified token,
 	// and the user "local" for one that did not come over streamable HTTP.
 	Identify func(context.Context, *mcp.CallToolRequest) subjects.Check
-	// Logger is told of malformed checks and lost settlements. The default is [slog.Default].
+	// Logger is told of malformed checks, lost settlements and unconfirmed broadcasts. The default
+	// is [slog.Default].
 	Logger *slog.Logger
 }
 

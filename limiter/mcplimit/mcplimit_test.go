@@ -12,6 +12,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/modelcontextprotocol/go-sdk/auth"
 	"github.com/modelcontextprotocol/go-sdk/mcp"
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter/limitertest"
@@ -223,6 +224,23 @@ func TestAToolThatBroadcastsIsChargedOnceWhateverItDoes(t *testing.T) {
 		t.Errorf("got %+v", d)
 	}
 	expectLeft(t, weir, tenant, 10000-60)
+}
+
+func TestABroadcastOfUnknownOutcomeIsNotChargedAgain(t *testing.T) {
+	t.Parallel()
+	weir := limitertest.Start(t, "")
+	js, err := jetstream.New(weir.NATS)
+	testenv.Must(t, err)
+	jobs, err := js.Stream(t.Context(), "WEIR_BROADCASTS")
+	testenv.Must(t, err)
+	silent := jobs.CachedInfo().Config
+	silent.NoAck = true
+	_, err = js.UpdateStream(t.Context(), silent)
+	testenv.Must(t, err)
+
+	ada := connect(t, newServer(weir, &subjects.Check{User: "ada", Tenant: "slovan"}))
+	ada.expect("announce", orders{To: []string{"bo"}}, "could notify twice")
+	expectLeft(t, weir, subjects.Check{Tenant: "slovan"}, 10000-1)
 }
 
 func TestFromToken(t *testing.T) {

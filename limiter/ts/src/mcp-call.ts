@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Reservation, Weir } from "./client.js";
 import type { Check, Decision, Id } from "./messages.js";
-import { WeirError } from "./wire.js";
+import { hasCode, WeirError } from "./wire.js";
 
 interface Result {
   isError?: boolean;
@@ -59,12 +59,25 @@ export class ToolCall {
       throw new Error("broadcast: set broadcasts for this tool in limitTools, or it would be charged twice");
     }
     const check = { ...this.check, resource: "broadcast.send" };
-    const decision = await this.weir.broadcast({ check, recipients, payload });
+    const decision = await this.weir.broadcast({ check, recipients, payload }).catch((error: unknown) => {
+      throw hasCode(error, "unavailable") ? this.#unconfirmed(check.resource, error) : error;
+    });
     this.#broadcast = decision;
     if (!decision.allowed) {
       throw new Error(explain(decision, check));
     }
     return decision.recipients ?? 0;
+  }
+
+  /**
+   * Keeps a broadcast that may have been charged from being charged again as a call. Weir's own message is not
+   * passed on: it invites a resend, but each tool call has a new id.
+   */
+  #unconfirmed(resource: string, cause: WeirError): WeirError {
+    this.#broadcast ??= { allowed: true, resource, degraded: true };
+    console.warn(`a broadcast of ${this.check.resource} was not confirmed: ${cause.message}`);
+    const unknown = "so the broadcast may or may not have gone out; sending it again could notify twice";
+    return new WeirError("unavailable", `cannot reach Weir, ${unknown}`, { cause });
   }
 
   /** Only a check with units is reserved, since Weir has to remember each reservation. */

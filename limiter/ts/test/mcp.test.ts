@@ -11,7 +11,7 @@ import { NodeStreamableHTTPServerTransport } from "@modelcontextprotocol/node";
 import { McpServer as McpServer1 } from "@modelcontextprotocol/sdk/server/mcp.js";
 import { StreamableHTTPServerTransport } from "@modelcontextprotocol/sdk/server/streamableHttp.js";
 import { McpServer } from "@modelcontextprotocol/server";
-import type { Decision } from "weir-client";
+import { type Connection, type Decision, Weir } from "weir-client";
 import { broadcast, type LimitOptions, limitTools, report, withAddress } from "weir-client/mcp";
 import { z } from "zod";
 import { eventually, serve } from "./serve.js";
@@ -181,4 +181,20 @@ test("version 1's older way to register is limited too, and a server cannot be l
   const handler = server.tool("ping", () => text("pong")).handler as (context: object) => Promise<{ _meta: object }>;
   assert.ok("weir/decision" in (await handler({ signal: new AbortController().signal }))._meta);
   assert.throws(() => limitTools(server, weir), /twice/);
+});
+
+test("a broadcast whose reply is lost is not charged again", async (t) => {
+  t.mock.method(console, "warn", () => {});
+  const lossy: Connection = {
+    request: async (subject, payload, { timeout }) => {
+      const reply = await nc.request(subject, payload, { timeout });
+      return subject.endsWith(".broadcast") ? Promise.reject(new Error("timeout")) : reply;
+    },
+  };
+  const identify = () => ({ user: "lossy", tenant: "lossy" });
+  const server = limitTools(new McpServer1({ name: "lossy", version: "1" }), new Weir(lossy), { ...options, identify });
+  const tool = server.tool("announce", async (context) => text(`told ${await broadcast(context, ["bo"], {})}`));
+  const handler = tool.handler as (context: object) => Promise<unknown>;
+  await assert.rejects(handler({ signal: new AbortController().signal }), /could notify twice/);
+  assert.equal((await weir.peek({ resource: "r", tenant: "lossy" })).remaining, 9999);
 });
