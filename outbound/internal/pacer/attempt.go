@@ -26,8 +26,9 @@ func (w *Worker) launch(b *bucket, t turn, attempt deliver.Attempt) {
 			return // The worker is stopping. The webhook stays stored, and the attempt does not count.
 		}
 		w.metrics.attempted(m.Queue, result, time.Since(began))
+		ended := w.now()
 		reason := w.settle(m, result)
-		h := health{url: t.url, probe: t.probe(), failed: result.Error != "" && faultsURL(result.Status, reason)}
+		h := health{url: t.url, probe: t.probe(), ended: ended, failed: result.Error != "" && faultsURL(result.Status, reason)}
 		if result.Status == http.StatusTooManyRequests || result.Status == http.StatusServiceUnavailable {
 			h.hold = result.RetryAfter
 		}

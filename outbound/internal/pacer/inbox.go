@@ -52,7 +52,7 @@ func (b *bucket) absorb(p *policy.Policy) {
 	for _, h := range n.finished {
 		b.flying--
 		b.doubted = false
-		b.line.learn(h, p.Outbound.Retry, b.worker.now())
+		b.line.learn(h, p.Outbound.Retry, h.ended)
 	}
 	// More is stored than the bucket knows of. Once, a notice was lost. Twice running, a cursor has
 	// passed something, perhaps on the word of a deposed leader.

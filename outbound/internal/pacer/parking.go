@@ -49,7 +49,8 @@ type health struct {
 	probe  bool
 	failed bool
 	// hold is how long the receiver asked to be left alone.
-	hold time.Duration
+	hold  time.Duration
+	ended instant
 }
 
 // faultsURL says whether a failed attempt counts against its URL, and not only against its webhook.
