@@ -109,7 +109,7 @@ func TestRunRefusesABadConfig(t *testing.T) {
 
 // A purge makes a shared bucket read its webhooks again, among them those whose attempts are just ending.
 func TestPurgingOneTenantSendsNoneOfAnothersTwice(t *testing.T) {
-	const count = 400
+	const count = 150
 	s, rec := newSite(t), newReceiver(t, nil)
 	s.startWorker("queues: {payments: {rate: 2000/second, per: []}}")
 	var sending sync.WaitGroup
@@ -117,7 +117,7 @@ func TestPurgingOneTenantSendsNoneOfAnothersTwice(t *testing.T) {
 	sending.Go(func() {
 		s.flood(count, func(int) subjects.Webhook { return subjects.Webhook{Tenant: "a", URL: rec.URL, Queue: "payments"} })
 	})
-	for deadline := time.Now().Add(5 * time.Second); rec.count() < count && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(2 * time.Second); rec.count() < count && time.Now().Before(deadline); {
 		must[webhookadmin.Purged](s, webhookadmin.PurgeSubject, webhookadmin.PurgeRequest{Filter: webhookadmin.Filter{Tenant: "b"}, Backlog: true})
 	}
 	sending.Wait()

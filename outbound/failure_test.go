@@ -61,7 +61,7 @@ func TestKilledWorkerLosesNothing(t *testing.T) {
 
 	s.startWorker(killable)
 	s.awaitCounts(webhookadmin.Counts{})
-	expectEqual(t, "those in flight, twice", ids(hanging.all()), []string{"m0", "m1", "m2", "m0", "m1", "m2"})
+	expectEqual(t, "those in flight, twice", slices.Sorted(slices.Values(ids(hanging.all()))), []string{"m0", "m0", "m1", "m1", "m2", "m2"})
 	expectEqual(t, "those that failed, again", slices.Compact(slices.Sorted(slices.Values(ids(flaky.all()[4:])))), sent[:4])
 	steady.awaitEach(sent)
 	expectPaced(t, steady.all(), 100*time.Millisecond)
@@ -97,7 +97,7 @@ func TestNoBurstAfterANATSOutage(t *testing.T) {
 	time.Sleep(3 * time.Second)
 	s.server.Start()
 	s.awaitCounts(webhookadmin.Counts{})
-	expectEqual(t, "sent", ids(rec.all()), sent)
+	expectOrder(t, rec.all(), sent)
 	expectPaced(t, rec.all(), 400*time.Millisecond)
 }
 

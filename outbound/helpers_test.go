@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"slices"
+	"strconv"
 	"sync"
 	"testing"
 	"time"
@@ -238,8 +239,9 @@ func (s *site) events(kind events.Type, count int) []events.Event {
 
 // arrival is a request that a receiver got.
 type arrival struct {
-	at       time.Time
-	id, path string
+	// signed is the webhook-timestamp, in whole seconds.
+	at, signed time.Time
+	id, path   string
 	// request and body are kept only in tests, since a benchmark has too many.
 	request *http.Request
 	body    []byte
@@ -260,7 +262,11 @@ func newReceiver(t testing.TB, respond func(w http.ResponseWriter, r *http.Reque
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		at := time.Now()
 		body, _ := io.ReadAll(r.Body)
-		a := arrival{at: at, id: r.Header.Get("Webhook-Id"), path: r.URL.Path}
+		seconds, err := strconv.ParseInt(r.Header.Get("Webhook-Timestamp"), 10, 64)
+		if err != nil {
+			t.Error(err)
+		}
+		a := arrival{at: at, signed: time.Unix(seconds, 0), id: r.Header.Get("Webhook-Id"), path: r.URL.Path}
 		if _, isTest := t.(*testing.T); isTest {
 			a.request, a.body = r, body
 		}
@@ -326,19 +332,32 @@ func ids(arrivals []arrival) (all []string) {
 	return all
 }
 
-// lateness is how late a receiver on a loaded machine may see a request, and so the next one as early.
-const lateness = 250 * time.Millisecond
-
-// expectPaced fails if any run of arrivals came quicker than the gap allows.
+// expectPaced fails if any run of requests was quicker than the gap allows. Each one started between its
+// signature and its arrival, so however late a loaded machine makes arrivals, none makes this fail.
 func expectPaced(t testing.TB, arrivals []arrival, gap time.Duration) {
 	t.Helper()
-	for i, first := range arrivals {
-		for gaps, last := range arrivals[i:] {
-			if took := last.at.Sub(first.at); took < time.Duration(gaps)*gap-lateness {
-				t.Fatalf("requests %d to %d took %v, but should be %v apart", i, i+gaps, took, gap)
+	const catchUp = 5 * time.Millisecond
+	arrivals = slices.SortedFunc(slices.Values(arrivals), func(a, b arrival) int { return a.at.Compare(b.at) })
+	for _, first := range arrivals {
+		since := slices.DeleteFunc(slices.Clone(arrivals), func(a arrival) bool { return a.signed.Before(first.signed) })
+		for gaps, last := range since {
+			if took := last.at.Sub(first.signed); took < time.Duration(gaps)*gap-catchUp {
+				t.Fatalf("%d requests up to %s took at most %v, but should be %v apart", gaps+1, last.id, took, gap)
 			}
 		}
 	}
+}
+
+// expectOrder demands exactly these requests, signed in this order. One may overtake another on the way.
+func expectOrder(t testing.TB, arrivals []arrival, want []string) {
+	t.Helper()
+	arrivals = slices.SortedFunc(slices.Values(arrivals), func(a, b arrival) int {
+		if a.signed.Equal(b.signed) {
+			return slices.Index(want, a.id) - slices.Index(want, b.id)
+		}
+		return a.signed.Compare(b.signed)
+	})
+	expectEqual(t, "requests in order", ids(arrivals), want)
 }
 
 func expectEqual[T any](t testing.TB, what string, got, want T) {

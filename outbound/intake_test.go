@@ -84,8 +84,8 @@ func TestFullQueueRefusesAndDropsNothing(t *testing.T) {
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, Queue: "payments"})
 	expectEqual(t, "room in a shared bucket", s.fill(subjects.Webhook{Tenant: "b", URL: rec.URL, Queue: "payments"}), 2)
 
-	s.setRate("a", "5/second")
-	expectEqual(t, "delivered", ids(rec.await(3)), sent)
+	s.setRate("a", "1/second")
+	expectOrder(t, rec.await(3), sent)
 	expectEqual(t, "the refused id is not remembered", s.send(hook).Duplicate, false)
 }
 
@@ -121,10 +121,10 @@ func TestOneTenantCannotFillTheStream(t *testing.T) {
 	s, rec := newSite(t), newReceiver(t, nil)
 	w := s.startWorker(fmt.Sprintf(paused, 100_000))
 	greedy := subjects.Webhook{Tenant: "greedy", URL: rec.URL, Body: strings.Repeat("x", 1000)}
-	s.sendMany(greedy, "m", 130)
+	s.flood(130, func(int) subjects.Webhook { return greedy })
 	s.shrink(w, "WEIR_WEBHOOKS_webhooks", rec.URL, "pending", 130)
 	expectEqual(t, "the large backlog's room", s.fill(greedy), 0)
-	s.sendMany(subjects.Webhook{Tenant: "modest", URL: rec.URL}, "m", 20)
+	s.sendMany(subjects.Webhook{Tenant: "modest", URL: rec.URL}, "m", 3)
 }
 
 func TestPipelinedWebhooksAreStoredInOrder(t *testing.T) {

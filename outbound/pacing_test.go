@@ -19,7 +19,7 @@ func TestThreeWorkersSend600msApart(t *testing.T) {
 	workers := []*worker{s.startWorker(), s.startWorker(), s.startWorker()}
 	sent := s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 20)
 	arrivals := rec.await(20)
-	expectEqual(t, "order", ids(arrivals), sent)
+	expectOrder(t, arrivals, sent)
 	expectPaced(t, arrivals, 600*time.Millisecond)
 	testenv.Eventually(t, "every worker to hold a share, and all of them every shard", func() bool {
 		var shares []float64
@@ -51,7 +51,7 @@ func TestWorkersComingAndGoingKeepThePaceAndSendNothingTwice(t *testing.T) {
 	}
 	s.awaitCounts(webhookadmin.Counts{})
 	for _, rec := range receivers {
-		expectEqual(t, "order", ids(rec.all()), sent)
+		expectOrder(t, rec.all(), sent)
 		expectPaced(t, rec.all(), 400*time.Millisecond)
 	}
 }

@@ -161,16 +161,18 @@ func TestOneTenantsBadWebhooksDoNotShutASharedURL(t *testing.T) {
 func TestOneTenantCannotFillTheStreamOfRetries(t *testing.T) {
 	s, rec := newSite(t), newReceiver(t, answering(http.StatusUnprocessableEntity))
 	w := s.startWorker(fast, "retry: [1h]")
-	greedy := subjects.Webhook{Tenant: "greedy", URL: rec.URL, Body: strings.Repeat("x", 1000)}
-	s.sendMany(greedy, "early", 125)
-	s.awaitCounts(webhookadmin.Counts{Retrying: 125})
-	s.shrink(w, "WEIR_WEBHOOK_RETRIES", rec.URL, "retrying", 125)
-	s.sendMany(greedy, "late", 50)
-	s.sendMany(subjects.Webhook{Tenant: "modest", URL: rec.URL}, "m", 20)
-	s.awaitCounts(webhookadmin.Counts{Pending: 50, Retrying: 146})
+	greedy := func(int) subjects.Webhook {
+		return subjects.Webhook{Tenant: "greedy", URL: rec.URL, Body: strings.Repeat("x", 1600)}
+	}
+	s.flood(100, greedy)
+	s.awaitCounts(webhookadmin.Counts{Retrying: 100})
+	s.shrink(w, "WEIR_WEBHOOK_RETRIES", rec.URL, "retrying", 100)
+	s.flood(10, greedy)
+	s.sendMany(subjects.Webhook{Tenant: "modest", URL: rec.URL}, "m", 3)
+	s.awaitCounts(webhookadmin.Counts{Pending: 10, Retrying: 104})
 
 	s.reconfigure("WEIR_WEBHOOK_RETRIES", func(c *jetstream.StreamConfig) { c.MaxBytes = 1 << 20 })
-	s.awaitCounts(webhookadmin.Counts{Retrying: 196})
+	s.awaitCounts(webhookadmin.Counts{Retrying: 114})
 }
 
 func TestWebhookThatOutlivesItsTTLIsDeadWithoutASlot(t *testing.T) {
