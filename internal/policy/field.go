@@ -33,6 +33,7 @@ const (
 	tenantField    = "tenant"
 	tierField      = "tier"
 	nodeField      = "node"
+	costField      = "cost"
 	signedInField  = "authenticated"
 )
 
@@ -51,7 +52,7 @@ var fields = []Field{
 	{tierField, func(c Call) string { return c.AppliedTier }, true},
 	{"operation", func(c Call) string { return check.Name(c.Operation) }, true},
 	{signedInField, func(c Call) string { return strconv.FormatBool(!c.Anonymous()) }, true},
-	{"cost", func(c Call) string { return strconv.FormatInt(c.Cost, 10) }, false},
+	{costField, func(c Call) string { return strconv.FormatInt(c.Cost, 10) }, false},
 	{"id", func(c Call) string { return c.ID }, false},
 	{ipField, func(c Call) string { return c.IP }, false},
 	{subnetField, subnetOf, false},
@@ -64,8 +65,16 @@ func subnetOf(c Call) string {
 	return check.Subnet(c.Addr).String()
 }
 
+// fieldName is the one spelling of a field. The NAME of attrs.NAME keeps its hyphens.
+func fieldName(written string) string {
+	if strings.Contains(written, ".") {
+		return check.Name(written)
+	}
+	return keyword(written)
+}
+
 func fieldNamed(written string) (Field, error) {
-	name := check.Name(written)
+	name := fieldName(written)
 	switch family, key, _ := strings.Cut(name, "."); {
 	case family == "attrs" && key != "":
 		return Field{Name: name, value: func(c Call) string { return c.Attrs[key] }}, nil
@@ -79,7 +88,7 @@ func fieldNamed(written string) (Field, error) {
 	}
 	known := []string{"attrs.NAME", "units.NAME"}
 	for _, field := range fields {
-		if field.Name == keyword(name) {
+		if field.Name == name {
 			return field, nil
 		}
 		known = append(known, field.Name)

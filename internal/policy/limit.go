@@ -73,6 +73,7 @@ func (l Limit) String() string {
 
 var (
 	limitSeparator = regexp.MustCompile(`/|per\b|\b(?:an?|every)\b`)
+	requestsWord   = regexp.MustCompile(`(?:r|reqs?|requests?|calls?) ?$`)
 	groupedDigits  = regexp.MustCompile(`^[1-9]\d{0,2}(?:[ ,_'’]\d{3})+$`)
 	scaledDigits   = regexp.MustCompile(`^(\d{1,20}(?:\.\d{1,6})?) ?([km]?)$`)
 	pointAsGroup   = regexp.MustCompile(`^[1-9]\d{0,2}(?:\.\d{3})+$`)
@@ -85,10 +86,10 @@ func tidy(text string) string {
 }
 
 // ParseLimit reads a limit as people type it: "100/min", "100 per Minute", "10k/h", "1 000/minute",
-// "5/15m", or a bare number.
+// "5/15m", "10 requests a second", or a bare number.
 func ParseLimit(text string) (Limit, error) {
 	parts := limitSeparator.Split(tidy(text), 2)
-	count, err := parseCount(parts[0])
+	count, err := parseCount(requestsWord.ReplaceAllString(parts[0], ""))
 	if err != nil || len(parts) == 1 {
 		return Limit{Count: count}, err
 	}

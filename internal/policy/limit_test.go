@@ -6,7 +6,7 @@ import (
 )
 
 var limitSpellings = map[string][]string{
-	"100/minute":  {"100/minute", "100/min", "100/m", "100 per Minute", " 100 / MIN ", "100 a minute", "100/60s", "100/1m", "100per minute"},
+	"100/minute":  {"100/minute", "100/min", "100/m", "100 per Minute", " 100 / MIN ", "100 a minute", "100/60s", "100/1m", "100per minute", "100 requests a minute", "100r/m"},
 	"1000/minute": {"1 000/minute", "1,000/min", "1_000/min", "1\u202f000/min", "1k/min", "1 K per minute"},
 	"10000/hour":  {"10k/h", "10K an hour", "10000/hr"},
 	"1500000/day": {"1.5M/day", "1,500,000 per day"},

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/suggest"
 )
 
 const (
@@ -52,6 +53,10 @@ func (r *reading) readBypass(n *node) {
 		if !disabled && len(bypass.Match) == 0 && len(r.faults) == before {
 			r.faultAt(item.line, "needs a match, or every check would skip every rule")
 		}
+		known := mapped(r.policy.Bypass, func(b Bypass) string { return b.Name })
+		if disabled && len(item.entries) == 2 && !slices.Contains(known, name) {
+			r.faultAt(item.line, "cannot be disabled: no bypass is named %q%s", name, suggest.Hint(name, known))
+		}
 		r.policy.Bypass = slices.DeleteFunc(r.policy.Bypass, func(b Bypass) bool { return b.Name == name })
 		if !disabled {
 			r.policy.Bypass = append(r.policy.Bypass, bypass)
@@ -79,8 +84,10 @@ func (r *reading) readRules(n *node) {
 			delete(p.byName, name)
 			return
 		}
-		if p.byName[name] == nil {
+		if replaced := p.byName[name]; replaced == nil {
 			p.Rules = append(slices.DeleteFunc(p.Rules, func(old *Rule) bool { return r.dropped[name] && old.Name == name }), rule)
+		} else if len(replaced.Match) > 0 && len(rule.Match) == 0 {
+			r.warnAt(item.line, "replaces the whole of the preset's rule, so it now matches every check, not only %s", replaced.Match)
 		}
 		p.byName[name] = rule
 		r.later(item.line, func() error {
@@ -152,7 +159,7 @@ func (r *reading) checkRule(rule *Rule, line int, lines map[string]int, faults F
 		return slices.ContainsFunc(faults, func(f Fault) bool { return strings.HasPrefix(f.Message, r.path+cause) })
 	}
 	if !rule.Limited {
-		if lines["require"] == 0 && !failed("unknown key") {
+		if len(rule.Require) == 0 && !failed("require") && !failed("unknown key") {
 			r.faultAt(line, "needs a limit, such as 100/minute")
 		}
 		return
@@ -213,7 +220,7 @@ func parsePerField(text string) (Field, error) {
 
 func (r *reading) matcher(destination *Matcher) func(*node) {
 	return func(n *node) {
-		r.named(n, check.Name, func(_ string, e entry) {
+		r.named(n, fieldName, func(_ string, e entry) {
 			field, err := fieldNamed(e.key)
 			if err != nil {
 				r.faultAt(e.line, "%v", err)
@@ -260,6 +267,14 @@ func (c *condition) add(value string) (string, error) {
 		network, err := check.ParseNetwork(value)
 		c.networks = append(c.networks, network)
 		return network.String(), err
+	case name == costField, strings.HasPrefix(name, "units."):
+		if !strings.Contains(value, "*") {
+			amount, err := parseCount(value)
+			if err != nil {
+				return "", err
+			}
+			value = strconv.FormatInt(amount, 10)
+		}
 	case name == signedInField:
 		signedIn, err := parseBool(value)
 		if err != nil {

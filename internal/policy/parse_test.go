@@ -161,9 +161,13 @@ func TestWrongFiles(t *testing.T) {
 		rule("block: 30"):                       "not a length of time",
 		"rules: [{name: 'a:b', limit: 1/s}]":    "is not a name",
 		"rules: [{name: webhooks, limit: 1/s}]": "a queue has this name too",
-		"extends: platform\nrules: [{name: logn, disabled: true}]":   `did you mean "login"?`,
-		"extends: platform\ntenants: {t: {limits: {payments: 1/s}}}": "one bucket for all",
-		"outbound: {queues: {mail: {per: []}}}":                      "needs a rate",
+		"extends: platform\nrules: [{name: logn, disabled: true}]":       `did you mean "login"?`,
+		"extends: platform\ntenants: {t: {limits: {payments: 1/s}}}":     "one bucket for all",
+		"extends: platform\nbypass: [{name: emergancy, disabled: true}]": `did you mean "emergency"?`,
+		"rules: [{name: a, require: {}}]":                                "needs a limit",
+		rule("match: {cost: '>5'}"):                                      "not a whole number",
+		rule("match: {api_key: a, api-key: b}"):                          "given twice",
+		"outbound: {queues: {mail: {per: []}}}":                          "needs a rate",
 	} {
 		if _, err := Parse([]byte(text)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want %s", text, err, want)
@@ -186,6 +190,23 @@ func TestWarnings(t *testing.T) {
 		if !strings.Contains(got, want) || (want == "") != (got == "") {
 			t.Errorf("%s: got %q, want %q", rules, got, want)
 		}
+	}
+}
+
+func TestAReplacementThatLosesItsMatchIsWarnedOf(t *testing.T) {
+	got := Faults(parse(t, "extends: platform\nrules: [{name: search, per: user, limit: 99/minute}]").Warnings).Error()
+	if !strings.Contains(got, "now matches every check, not only operation search") {
+		t.Errorf("got %q", got)
+	}
+	if warnings := parse(t, "extends: simple\nrules: [{name: per-minute, per: user, limit: 99/minute}]").Warnings; len(warnings) > 0 {
+		t.Errorf("got %v", warnings)
+	}
+}
+
+func TestAmountsInConditionsAreNumbers(t *testing.T) {
+	got := parse(t, `rules: [{name: a, per: [], limit: 99/s, match: {units.records: [1k, "*"], cost: 2.0}}]`).Rule("a").Match.String()
+	if want := "units.records 1000 or * and cost 2"; got != want {
+		t.Errorf("got %q, want %q", got, want)
 	}
 }
 
