@@ -63,8 +63,8 @@ func (b *bucket) lastStart(ctx context.Context, pace pace) (time.Time, error) {
 		return time.Time{}, err
 	}
 	last := earlier(stamped.At, time.Now())
-	if last.Before(b.shard.tenure.QuietSince) { // An earlier owner's start came up to one call after its stamp.
-		last = earlier(last.Add(store.CallTimeout), b.shard.tenure.QuietSince)
+	if last.Before(b.shard.tenure.QuietSince) { // An earlier owner's start came up to a wait and a call after its stamp.
+		last = earlier(last.Add(2*store.CallTimeout), b.shard.tenure.QuietSince)
 	}
 	b.inherited = &last
 	return last, nil

@@ -16,16 +16,19 @@ import (
 )
 
 const (
-	// CallTimeout bounds one call. During an election a call gets no answer at all.
+	// CallTimeout bounds one call, and before it the wait for a turn. During an election a call gets no answer at all.
 	CallTimeout = 2 * time.Second
 	// ackTimeout bounds the wait for a pipelined write, which may stand behind many others.
 	ackTimeout = 5 * time.Second
-	// maxCalls run at once on one stream. The server drops its whole API queue at 10,000.
+	// maxCalls reads run at once on one stream, and as many other calls. The server drops its whole API
+	// queue at 10,000.
 	maxCalls = 64
 )
 
 // ErrNotFound means that the stream has no such message.
 var ErrNotFound = jetstream.ErrMsgNotFound
+
+var errBusy = errors.New("too many calls are waiting for it")
 
 // Client opens streams.
 type Client struct {
@@ -48,14 +51,19 @@ type Stream struct {
 	client  *Client
 	config  jetstream.StreamConfig
 	handle  jetstream.Stream
-	calls   chan struct{}
 	healing sync.Mutex
+	// Thousands of buckets can want to read at once. Finishing an attempt, counting and purging do not
+	// wait behind them.
+	reads, others turns
 }
+
+// turns bounds the calls that run at once.
+type turns chan struct{}
 
 // Open returns the stream, creating it if it is missing.
 func (c *Client) Open(ctx context.Context, config jetstream.StreamConfig) (*Stream, error) {
 	config.Replicas = c.replicas
-	s := &Stream{client: c, config: config, calls: make(chan struct{}, maxCalls)}
+	s := &Stream{client: c, config: config, reads: make(turns, maxCalls), others: make(turns, maxCalls)}
 	var err error
 	if s.handle, err = s.ensure(ctx); err != nil {
 		return nil, err
@@ -76,11 +84,15 @@ func (s *Stream) ensure(ctx context.Context) (jetstream.Stream, error) {
 	return handle, err
 }
 
-// call runs one request. If it finds the stream missing, it makes the stream and runs once more.
 func (s *Stream) call(ctx context.Context, request func(context.Context) error) error {
-	err := s.callOnce(ctx, request)
+	return s.callIn(ctx, s.others, request)
+}
+
+// callIn runs one request. If it finds the stream missing, it makes the stream and runs once more.
+func (s *Stream) callIn(ctx context.Context, line turns, request func(context.Context) error) error {
+	err := s.callOnce(ctx, line, request)
 	if missing(err) && s.heal(ctx) == nil {
-		err = s.callOnce(ctx, request)
+		err = s.callOnce(ctx, line, request)
 	}
 	if err != nil {
 		return fmt.Errorf("stream %s: %w", s.config.Name, err)
@@ -88,19 +100,22 @@ func (s *Stream) call(ctx context.Context, request func(context.Context) error) 
 	return nil
 }
 
-func (s *Stream) callOnce(ctx context.Context, request func(context.Context) error) error {
+func (s *Stream) callOnce(ctx context.Context, line turns, request func(context.Context) error) error {
 	if !s.client.NATS.IsConnected() {
 		return nats.ErrDisconnected // The request would wait in the reconnect buffer, and act late.
 	}
-	ctx, cancel := context.WithTimeout(ctx, CallTimeout)
-	defer cancel()
 	select {
-	case s.calls <- struct{}{}:
-		defer func() { <-s.calls }()
-		return request(ctx)
+	case line <- struct{}{}:
+		defer func() { <-line }()
+	case <-time.After(CallTimeout):
+		return errBusy
 	case <-ctx.Done():
 		return ctx.Err()
 	}
+	// The time starts only now. Otherwise, in a long line, every call would get its turn too late to finish.
+	ctx, cancel := context.WithTimeout(ctx, CallTimeout)
+	defer cancel()
+	return request(ctx)
 }
 
 func missing(err error) bool {
@@ -118,7 +133,7 @@ func (s *Stream) heal(ctx context.Context) error {
 	if _, err := s.ensure(ctx); err != nil {
 		return err
 	}
-	return s.callOnce(ctx, func(ctx context.Context) error {
+	return s.callOnce(ctx, s.others, func(ctx context.Context) error {
 		_, err := s.handle.Info(ctx) // Known must describe the new stream.
 		return err
 	})
@@ -126,7 +141,7 @@ func (s *Stream) heal(ctx context.Context) error {
 
 // Get reads one message.
 func (s *Stream) Get(ctx context.Context, seq uint64, options ...jetstream.GetMsgOpt) (msg *jetstream.RawStreamMsg, err error) {
-	err = s.call(ctx, func(ctx context.Context) (err error) {
+	err = s.callIn(ctx, s.reads, func(ctx context.Context) (err error) {
 		msg, err = s.handle.GetMsg(ctx, seq, options...)
 		return err
 	})

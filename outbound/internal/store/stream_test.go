@@ -1,0 +1,47 @@
+package store
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/weir/weir/internal/testenv"
+)
+
+func streamWithNoTurnToRead(t *testing.T) *Stream {
+	client, err := NewClient(testenv.StartNATS(t).Connect(), 1)
+	testenv.Must(t, err)
+	s, err := client.Open(t.Context(), jetstream.StreamConfig{Name: "S", Subjects: []string{"s"}})
+	testenv.Must(t, err)
+	for range maxCalls {
+		s.reads <- struct{}{}
+	}
+	return s
+}
+
+func TestOtherCallsDoNotWaitBehindReads(t *testing.T) {
+	s := streamWithNoTurnToRead(t)
+	_, err := s.Publish(t.Context(), "s", nil)
+	testenv.Must(t, err)
+	if purged, err := s.Purge(t.Context(), "s"); err != nil || purged != 1 {
+		t.Errorf("purged %d, %v", purged, err)
+	}
+}
+
+func TestWaitingForATurnTakesNoneOfACallsTime(t *testing.T) {
+	s := streamWithNoTurnToRead(t)
+	freed := make(chan time.Time, 1)
+	time.AfterFunc(50*time.Millisecond, func() {
+		freed <- time.Now()
+		<-s.reads
+	})
+	testenv.Must(t, s.callOnce(t.Context(), s.reads, func(ctx context.Context) error {
+		deadline, _ := ctx.Deadline()
+		if left := deadline.Sub(<-freed); left < CallTimeout {
+			t.Errorf("the call has %v", left)
+		}
+		return nil
+	}))
+}
