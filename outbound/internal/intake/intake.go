@@ -29,7 +29,7 @@ type Config struct {
 	Now     func() time.Time
 }
 
-// Start begins to accept webhooks. Those of one connection are stored in the order they were sent,
+// Start begins to accept webhooks. They are stored in the order in which this worker receives them,
 // even if the sender does not wait for replies. Stop answers what has been received.
 func Start(cfg Config) (stop func(), err error) {
 	received := promauto.With(cfg.Metrics).NewCounterVec(prometheus.CounterOpts{
