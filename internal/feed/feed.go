@@ -17,8 +17,7 @@ const (
 	// maxBatch is the most messages handled at once.
 	maxBatch = 2048
 	// idleWait is how long a pull waits. A pull that NATS has lost goes unnoticed for as long.
-	idleWait = 3 * time.Second
-	// gatherTime lets a burst arrive, so that its messages share one write to disk.
+	idleWait    = 3 * time.Second
 	gatherTime  = 100 * time.Millisecond
 	callTimeout = 3 * time.Second
 	// failurePause is the least time between two attempts to read.
@@ -89,29 +88,34 @@ func Sleep(ctx context.Context, length time.Duration) bool {
 	}
 }
 
-// pull waits for one message, and takes with it those that follow closely.
+// pull waits for one message, and takes with it those that are already there. It asks for those by
+// number, since FetchNoWait drops whatever has not arrived within a second.
 func pull(ctx context.Context, consumer jetstream.Consumer, most int) ([]Message, error) {
-	waiting, cancel := context.WithTimeout(ctx, idleWait)
-	defer cancel()
-	batch, err := collect(consumer.Fetch(1, jetstream.FetchContext(waiting)))
-	if len(batch) == 0 || most == 1 {
-		return batch, err
-	}
-	if batch[0].pending < uint64(most) {
-		Sleep(ctx, gatherTime)
-	}
-	more, err := collect(consumer.FetchNoWait(most - 1))
-	if err != nil {
+	batch, err := fetch(ctx, consumer, 1, nil)
+	if err != nil || len(batch) == 0 {
 		return nil, err
 	}
-	return append(batch, more...), nil
+	if more := min(batch[0].pending, uint64(most-1)); more > 0 {
+		return fetch(ctx, consumer, int(more), batch)
+	}
+	return batch, nil
 }
 
-func collect(fetched jetstream.MessageBatch, err error) ([]Message, error) {
+// gather follows a batch that had room for more. It lets the rest of a burst arrive, so that its
+// messages share one pull and one write to disk.
+func gather(ctx context.Context, batch []Message, most int) {
+	if len(batch) > 0 && len(batch) < most {
+		Sleep(ctx, gatherTime)
+	}
+}
+
+func fetch(ctx context.Context, consumer jetstream.Consumer, count int, batch []Message) ([]Message, error) {
+	ctx, cancel := context.WithTimeout(ctx, idleWait)
+	defer cancel()
+	fetched, err := consumer.Fetch(count, jetstream.FetchContext(ctx))
 	if err != nil {
 		return nil, err
 	}
-	var batch []Message
 	for msg := range fetched.Messages() {
 		meta, err := msg.Metadata()
 		if err != nil {

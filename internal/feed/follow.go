@@ -43,12 +43,13 @@ func (f *Feed) read(ctx context.Context, stream jetstream.Stream, after *Positio
 	defer f.discard(ctx, stream, consumer.CachedInfo().Name)
 
 	var received uint64
+	var batch []Message
 	for pending := consumer.CachedInfo().NumPending; ; {
 		if f.Progress.reached(pending); pending == 0 && stopAtEnd {
 			return nil
 		}
-		batch, err := pull(ctx, consumer, maxBatch)
-		if err != nil {
+		gather(ctx, batch, maxBatch)
+		if batch, err = pull(ctx, consumer, maxBatch); err != nil {
 			return err
 		}
 		if len(batch) == 0 {

@@ -33,6 +33,7 @@ func (f *Feed) Share(ctx context.Context, durable Durable, handle Handler) error
 			var batch []Message
 			if batch, err = pull(ctx, consumer, most); len(batch) > 0 {
 				err = f.work(ctx, batch, handle)
+				gather(ctx, batch, most)
 			} else if err == nil {
 				err = f.rest(ctx, consumer)
 			}

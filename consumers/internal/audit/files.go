@@ -49,7 +49,7 @@ type storedPosition struct {
 func (f *Files) Consume(ctx context.Context, in *Intake) error {
 	var held *os.File
 	if in.insist(ctx, func() (err error) { held, f.acknowledged, err = f.open(); return err }) != nil {
-		return nil //nolint:nilerr // Only being stopped ends the wait.
+		return nil // Only being stopped ends the wait.
 	}
 	defer held.Close()
 
