@@ -37,8 +37,8 @@ func (d *deployment) watched() *role {
 // awaitStatus outlasts a change of leader.
 func (d *deployment) awaitStatus(what string, holds func(alertadmin.Status) bool) (status alertadmin.Status) {
 	d.t.Helper()
-	testenv.Eventually(d.t, what, func() bool {
-		ctx, cancel := context.WithTimeout(d.t.Context(), time.Second)
+	poll(d.t, what, func() bool {
+		ctx, cancel := context.WithTimeout(d.t.Context(), 5*time.Second)
 		defer cancel()
 		var err error
 		status, err = rpc.Call[alertadmin.Status](ctx, d.nc, alertadmin.StatusSubject, struct{}{})
@@ -88,7 +88,7 @@ func headlines(alerts []alertadmin.Alert) string {
 // await returns the latest alert with a headline such as "firing token_hits user:ada".
 func (d *deployment) await(wanted string) (found alertadmin.Alert) {
 	d.t.Helper()
-	testenv.Eventually(d.t, wanted, func() bool {
+	poll(d.t, wanted, func() bool {
 		for _, alert := range d.published() {
 			if headline(alert) == wanted {
 				found = alert

@@ -93,7 +93,7 @@ func TestAlertsGoOnWhenNATSComesBackEmpty(t *testing.T) {
 
 func TestAStormIsGrouped(t *testing.T) {
 	t.Parallel()
-	const users = 1000
+	const users = 300 // More than one round publishes, and than a status lists.
 	d := deploy(t, "alerts: {token_hits: {above: 0}}")
 	d.startLimiter(inMemory)
 	hook := startReceiver(t, acceptAny)
@@ -112,7 +112,7 @@ func TestAStormIsGrouped(t *testing.T) {
 	expectIn(t, hook.alerts()[10].Summary, "A storm of token_hits", "weir alerts")
 
 	d.clock.Advance(65 * time.Minute)
-	testenv.Eventually(t, "the storm's end", func() bool { return strings.HasSuffix(headlines(hook.alerts()), "resolved token_hits many") })
+	poll(t, "the storm's end", func() bool { return strings.HasSuffix(headlines(hook.alerts()), "resolved token_hits many") })
 	if pages := len(hook.alerts()); pages > 23 { // 11 fire and resolve, and the group may be repeated for its later members.
 		t.Errorf("%d pages", pages)
 	}

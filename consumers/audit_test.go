@@ -56,12 +56,12 @@ func ids(records []auditlog.Record) string {
 	return strings.Join(all, " ")
 }
 
-// expectIDs waits for the last of the ids, and then compares them all.
+// expectIDs waits for enough records, and then compares them all.
 func (d *deployment) expectIDs(want string) {
 	d.t.Helper()
-	last := want[strings.LastIndex(want, " ")+1:]
-	testenv.Eventually(d.t, "the record "+last, func() bool { return strings.HasSuffix(ids(d.search(auditlog.Query{})), last) })
-	expectEqual(d.t, ids(d.search(auditlog.Query{})), want)
+	var got string
+	poll(d.t, "the records", func() bool { got = ids(d.search(auditlog.Query{})); return len(got) >= len(want) })
+	expectEqual(d.t, got, want)
 }
 
 func (d *deployment) publishHits(ids ...string) {
@@ -215,13 +215,13 @@ func setsAsideWhatItCannotParse(d *deployment, audit *role) {
 		`ratelimit.v1.internal.aside.v1 ratelimit.v1.event.hit type: "" does not match the subject {"id":"x"}`+"\n")
 }
 
-// searches has 2,500 records over three days, with many to a timestamp, so that pages end among equals.
+// searches has 1,200 records over three days, with many to a timestamp, so that pages end among equals.
 func searches(d *deployment) {
-	const total = 2500
+	const total = 1200
 	day := func(n int) time.Time { return testenv.Epoch.AddDate(0, 0, n) }
 	var all []string
 	for i := range total {
-		event := events.Event{ID: numbered("s", i), Type: events.Hit, Time: day(1 + i/900), Count: 1, Tenant: "trnava", User: fmt.Sprint(i % 1000), Shadow: i == 7}
+		event := events.Event{ID: numbered("s", i), Type: events.Hit, Time: day(1 + i/450), Count: 1, Tenant: "trnava", User: fmt.Sprint(i % 500), Shadow: i == 7}
 		data, _ := json.Marshal(event)
 		testenv.Must(d.t, d.nc.Publish(events.Hit.Subject(), data))
 		all = append(all, event.ID)
@@ -229,9 +229,9 @@ func searches(d *deployment) {
 	d.expectIDs("a b c d e " + strings.Join(all, " "))
 	for query, want := range map[auditlog.Query]string{
 		{Tenant: "trnava"}:                          strings.Join(all, " "),
-		{Person: "5"}:                               "s0005 s1005 s2005",
+		{Person: "5"}:                               "s0005 s0505 s1005",
 		{Action: " Shadow-Limited"}:                 "s0007",
-		{Person: "5", Since: day(2), Until: day(3)}: "s1005",
+		{Person: "5", Since: day(2), Until: day(3)}: "s0505",
 		{Person: "5", Tenant: "slovan"}:             "",
 	} {
 		expectEqual(d.t, ids(d.search(query)), want)

@@ -23,7 +23,7 @@ func TestBothRolesOutliveTheNodeThatLeadsTheEventStream(t *testing.T) {
 	d.awaitHits("ada", 100)
 
 	leader := -1
-	testenv.Eventually(t, "a leader", func() bool {
+	poll(t, "a leader", func() bool {
 		leader = slices.IndexFunc(nodes, func(node *testenv.NATS) bool { return node.Leads(events.StreamName) })
 		return leader >= 0
 	})
@@ -34,7 +34,7 @@ func TestBothRolesOutliveTheNodeThatLeadsTheEventStream(t *testing.T) {
 	expectEqual(t, hook.alerts()[0].Count, 101)
 
 	var hits int64
-	testenv.Eventually(t, "every record", func() bool {
+	poll(t, "every record", func() bool {
 		hits = 0
 		for _, record := range d.search(auditlog.Query{}) {
 			hits += record.Count

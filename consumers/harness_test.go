@@ -103,7 +103,7 @@ func (r *role) scrape() string {
 
 func (r *role) awaitMetric(line string) {
 	r.t.Helper()
-	testenv.Eventually(r.t, line, func() bool { return strings.Contains(r.scrape(), "\n"+line+"\n") })
+	poll(r.t, line, func() bool { return strings.Contains(r.scrape(), "\n"+line+"\n") })
 }
 
 func (d *deployment) startLimiter(redis limiter.Redis) (stop func()) {
@@ -202,6 +202,18 @@ func (d *deployment) stored(name string) (all []*jetstream.RawStreamMsg) {
 		all = append(all, msg)
 	}
 	return all
+}
+
+// poll is testenv.Eventually for a condition that is costly to test.
+func poll(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	testenv.Eventually(t, what, func() bool {
+		held := holds()
+		if !held {
+			time.Sleep(150 * time.Millisecond)
+		}
+		return held
+	})
 }
 
 func expectEqual[T comparable](t *testing.T, got, want T) {

@@ -61,7 +61,7 @@ func TestMongoIsWaitedForAndSharedWithThePlatform(t *testing.T) {
 		d.startAudit(consumers.AuditConfig{MongoURI: server.uri})
 	}
 	d.publishHits("d")
-	testenv.Eventually(t, "four records, beside the platform's", func() bool {
+	poll(t, "four records, beside the platform's", func() bool {
 		count, _ := collection.CountDocuments(t.Context(), bson.M{})
 		return count == 5
 	})
