@@ -40,6 +40,7 @@ type source[T any] struct {
 
 	mu      sync.Mutex
 	latest  reading[T]
+	missed  bool // the last question went unanswered
 	asked   time.Time
 	pending chan struct{} // closed once the question under way has ended; nil without one
 }
@@ -87,9 +88,11 @@ func (s *source[T]) refresh() {
 	defer s.mu.Unlock()
 	if err == nil {
 		s.latest = reading[T]{Data: &answer, At: time.Now()}
-	} else {
+	} else if s.missed || s.latest.Data == nil || errors.Is(err, errNoNATS) {
+		// One miss is not yet trouble: a role misses a question when it changes its leader.
 		s.latest.Trouble, s.latest.Error = troubleOf(err), err.Error()
 	}
+	s.missed = err != nil
 	close(s.pending)
 	s.pending = nil
 }

@@ -50,10 +50,16 @@ func run(ctx context.Context, f flags, out io.Writer) error {
 
 	all, ctx := errgroup.WithContext(ctx)
 	all.Go(func() error {
-		return app.Run(ctx, cfg, app.Host{Logger: log, Out: io.Discard, Ready: func(weir app.Addresses) {
+		started := false
+		err := app.Run(ctx, cfg, app.Host{Logger: log, Out: io.Discard, Ready: func(weir app.Addresses) {
+			started = true
 			welcome(out, weir)
 			all.Go(func() error { return play(ctx, weir.NATS) })
 		}})
+		if err != nil && !started {
+			return fmt.Errorf("%w\nTo use free ports: go run ./internal/demo --http 127.0.0.1:0 --listen 127.0.0.1:0", err)
+		}
+		return err
 	})
 	return all.Wait()
 }

@@ -7,6 +7,7 @@ tenants:
   dukla: {limits: {tenant-total: 1500/minute}}
 outbound:
   allow_networks: [127.0.0.1] # the demo's own receiver
-  retry: [5s, 15s]
+  retry: [5s, 15s, 30s, 1m]
 alerts:
+  token_hits: {above: 150, severity: high}
   tenant_budget: {for: 1m}

@@ -16,11 +16,11 @@ export const principals = ({ alerts, now }) =>
     }
     return [
       table("principals", principals, [
-        { title: "Principal", cell: (p) => stacked(p.principal, dotted(p.tenant, `rule ${p.rule}`)) },
-        { title: "Against the most", kind: "graphic", cell: (p) => meter(p.hits / worst.hits, "bad") },
+        { title: "Principal", cell: (p) => stacked(p.principal, dotted(p.tenant, p.rule)) },
+        { title: "Relative", kind: "graphic", cell: (p) => meter(p.hits / worst.hits, "bad") },
         { title: "Hits", kind: "number", cell: (p) => count(p.hits) },
       ]),
-      note(`Refusals by a limit in the last ${window}, with the rule of the latest.`),
+      note(`Refusals by a limit in the last ${window}, with the tenant and rule of the latest.`),
     ];
   });
 
@@ -30,19 +30,30 @@ export const budgets = ({ alerts, now }, policy) =>
     const alert = policy?.alerts.tenant_budget;
     const [fullest] = budgets;
     if (alert?.disabled) {
-      return empty("No budget is watched", "Name a rule that counts per tenant under alerts.tenant_budget in the policy.");
+      return empty(
+        "No budget is watched",
+        "Name a rule that counts per tenant under alerts.tenant_budget in the policy.",
+      );
     }
     if (!fullest) {
-      return empty("No tenant has used its budget", "A tenant appears about 10 s after a check that names it: ", command("weir check demo --tenant slovan"));
+      return empty(
+        "No tenant has used its budget",
+        "A tenant appears about 10 s after a check that names it: ",
+        command("weir check demo --tenant slovan"),
+      );
     }
     const threshold = alert?.above ? Number.parseFloat(alert.above) / 100 : undefined;
-    const toneOf = (/** @type {Budget} */ { share }) => (share >= 0.99 ? "bad" : share > (threshold ?? 1) ? "warn" : "plain");
+    const toneOf = (/** @type {Budget} */ { share }) =>
+      share >= 0.99 ? "bad" : share > (threshold ?? 1) ? "warn" : "plain";
     return [
       table("budgets", budgets, [
         { title: "Tenant", cell: (b) => stacked(b.tenant, `${count(b.used)} of ${count(b.limit)}`) },
         { title: "Budget", kind: "graphic", cell: (b) => meter(b.share, toneOf(b), threshold) },
         { title: "Used", kind: "number", cell: (b) => stacked(percent(b.share), `average ${percent(b.average)}`) },
       ]),
-      note(`Use of rule ${fullest.rule}.`, alert && ` The alert fires on an average above ${alert.above} over ${alert.for}.`),
+      note(
+        `Use of rule ${fullest.rule}.`,
+        alert && ` The alert fires on an average above ${alert.above} over ${alert.for}.`,
+      ),
     ];
   });

@@ -22,7 +22,10 @@ export const changes = ({ changes, now }) =>
     }
     return [
       table("changes", changes, [
-        { title: "Change", cell: (c) => stacked(describe(c), dotted(`${between(c.since, now)} ago`, c.by && `by ${c.by}`)) },
+        {
+          title: "Change",
+          cell: (c) => stacked(describe(c), dotted(`${between(c.since, now)} ago`, c.by && `by ${c.by}`)),
+        },
         { title: "Ends", kind: "number", cell: (c) => (c.until ? `in ${between(now, c.until)}` : "when unset") },
       ]),
       cut.map((kind) => note(`There are more ${kind}s than are listed. For all: `, command(`weir ${kind} list`))),

@@ -27,10 +27,20 @@ export function plot(lines, ...over) {
     const points = lines[kind].map((rate, i) => `${left + i},${(HEIGHT * (1 - rate / ceiling)).toFixed(1)}`).join(" ");
     return (
       lines[kind].some((rate) => rate > 0) &&
-      svg(`g.${kind}`, {}, svg("polygon", { points: `${left},${HEIGHT} ${points} ${width},${HEIGHT}` }), svg("polyline", { points }))
+      svg(
+        `g.${kind}`,
+        {},
+        svg("polygon", { points: `${left},${HEIGHT} ${points} ${width},${HEIGHT}` }),
+        svg("polyline", { points }),
+      )
     );
   });
-  return svg("svg.plot", { viewBox: `0 0 ${width} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": true }, shapes, over);
+  return svg(
+    "svg.plot",
+    { viewBox: `0 0 ${width} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": true },
+    shapes,
+    over,
+  );
 }
 
 /**
@@ -48,9 +58,27 @@ export function chart(lines, title, { until, step }, pointer) {
   const peak = (/** @type {keyof Lines} */ kind) => `${brief(Math.max(...lines[kind]))} ${kind}`;
   return tag(
     "figure.chart",
-    tag("figcaption", tag("strong", title), key("allowed"), key("refused"), tag("span.details", clock(until - back * step))),
-    html("div.scale", { "aria-hidden": true }, [ceiling, ceiling / 2, 0].map((rate) => tag("span", brief(rate)))),
-    html("div.canvas", { role: "img", "aria-label": `At most ${peak("allowed")} and ${peak("refused")} a second` }, plot(lines, cursor)),
-    html("div.times", { "aria-hidden": true }, [1, 0.5, 0].map((share) => tag("span", clock(until - share * width * step)))),
+    tag(
+      "figcaption",
+      tag("strong", title),
+      key("allowed"),
+      key("refused"),
+      tag("span.details", clock(until - back * step)),
+    ),
+    html(
+      "div.scale",
+      { "aria-hidden": true },
+      [ceiling, ceiling / 2, 0].map((rate) => tag("span", brief(rate))),
+    ),
+    html(
+      "div.canvas",
+      { role: "img", "aria-label": `At most ${peak("allowed")} and ${peak("refused")} a second` },
+      plot(lines, cursor),
+    ),
+    html(
+      "div.times",
+      { "aria-hidden": true },
+      [1, 0.5, 0].map((share) => tag("span", clock(until - share * width * step))),
+    ),
   );
 }

@@ -25,7 +25,8 @@ const READERS = {
   scopes: list,
   cost: (text) => amount("cost", text),
   attrs: (text) => Object.fromEntries(pairs("attrs", text)),
-  units: (text) => Object.fromEntries(pairs("units", text).map(([name, value]) => [name, amount(`units.${name}`, value)])),
+  units: (text) =>
+    Object.fromEntries(pairs("units", text).map(([name, value]) => [name, amount(`units.${name}`, value)])),
 };
 
 /** @type {(form: HTMLFormElement) => {check: object, lease: boolean}} */

@@ -56,6 +56,9 @@ export function update(parent, content) {
   reconcile(parent, nodes(content));
 }
 
+/** A node is replaced, not changed, when this differs. @type {(node: Node) => string} */
+const identity = (node) => `${node.nodeName} ${node instanceof HTMLElement ? node.dataset.key : ""}`;
+
 /** @type {(parent: Element, wanted: Node[]) => void} */
 function reconcile(parent, wanted) {
   const present = [...parent.childNodes];
@@ -64,7 +67,7 @@ function reconcile(parent, wanted) {
     const old = present[i];
     if (!old) {
       parent.append(node);
-    } else if (old.nodeName !== node.nodeName) {
+    } else if (identity(old) !== identity(node)) {
       old.replaceWith(node);
     } else if (old instanceof Element && node instanceof Element) {
       for (const name of new Set([...old.getAttributeNames(), ...node.getAttributeNames()])) {

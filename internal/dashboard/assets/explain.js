@@ -31,7 +31,9 @@ function outcome({ decision, tier, bypass }, applying) {
     decision?.action && `action: ${decision.action}`,
     decision?.degraded && "decided without Redis",
   );
-  const rules = bypass ? `Bypassed by ${bypass}` : `${counted(applying, "rule")} ${applying === 1 ? "applies" : "apply"}`;
+  const rules = bypass
+    ? `Bypassed by ${bypass}`
+    : `${counted(applying, "rule")} ${applying === 1 ? "applies" : "apply"}`;
   if (!decision) return [badge("plain", "Lease"), stacked(rules, details)];
   if (decision.allowed) return [badge("good", "Allowed"), stacked(rules, details)];
   const why = REASONS[decision.reason ?? ""] ?? decision.reason;
@@ -51,19 +53,28 @@ function standing(part, decision) {
 function draw(explained) {
   const applying = explained.rules.filter((part) => part.applies);
   const others = explained.rules.filter((part) => !part.applies);
-  const limitOf = (/** @type {RulePart} */ part) => part.why ?? dotted(`${part.limit} ${countedBy(part)}`, part.shadow && "shadow");
+  const limitOf = (/** @type {RulePart} */ part) =>
+    part.why ?? dotted(`${part.limit} ${countedBy(part)}`, part.shadow && "shadow");
   return [
     tag("div.outcome", outcome(explained, applying.length)),
     applying.length > 0 &&
-      table("applying", applying, [
-        { title: "Rule", cell: (part) => stacked(part.rule, limitOf(part)) },
-        { title: "Left now", kind: "number", cell: (part) => standing(part, explained.decision) },
-      ], Infinity),
+      table(
+        "applying",
+        applying,
+        [
+          { title: "Rule", cell: (part) => stacked(part.rule, limitOf(part)) },
+          { title: "Left now", kind: "number", cell: (part) => standing(part, explained.decision) },
+        ],
+        Infinity,
+      ),
     others.length > 0 &&
       tag(
         "details",
         tag("summary", `Why ${counted(others.length, "rule")} ${others.length === 1 ? "does" : "do"} not apply`),
-        tag("dl.reasons", others.map((part) => [tag("dt", part.rule), tag("dd", part.why)])),
+        tag(
+          "dl.reasons",
+          others.map((part) => [tag("dt", part.rule), tag("dd", part.why)]),
+        ),
       ),
     note("Nothing was charged."),
   ];

@@ -1,6 +1,9 @@
-// Keeps asking while the page is visible, and knows how old the last answer is.
+// Keeps asking, and knows how old the last answer is.
 
 import { causeOf } from "./api.js";
+
+/** A hidden tab asks only to keep its title true. */
+const HIDDEN_EVERY_MS = 30_000;
 
 /** @template T */
 export class Feed {
@@ -35,7 +38,6 @@ export class Feed {
   async refresh() {
     clearTimeout(this.#timer);
     const round = ++this.#round;
-    if (document.hidden) return;
     const started = performance.now();
     const [result] = await Promise.allSettled([this.#ask()]);
     if (round !== this.#round) return;
@@ -46,7 +48,8 @@ export class Feed {
     } else {
       this.failure = causeOf(result.reason);
     }
-    this.#timer = setTimeout(() => this.refresh(), this.#every - (performance.now() - started));
+    const every = document.hidden ? HIDDEN_EVERY_MS : this.#every;
+    this.#timer = setTimeout(() => this.refresh(), every - (performance.now() - started));
     this.#changed();
   }
 }

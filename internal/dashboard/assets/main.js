@@ -33,7 +33,7 @@ function draw() {
   if (!state) return;
   const problems = problemsOf(state);
   const { tone, text } = verdict(problems);
-  document.title = problems.length > 0 ? `(${problems.length}) Weir` : "Weir";
+  document.title = stateFeed.failure ? "(stale) Weir" : problems.length > 0 ? `(${problems.length}) Weir` : "Weir";
   find("#attention", HTMLElement).dataset.tone = tone;
   update(find("#verdict", HTMLElement), text);
   update(panel("attention"), attention(state, problems));
@@ -48,28 +48,25 @@ function draw() {
   update(panel("policy"), policy(policyFeed.value ?? {}, state.now, filter.value));
 }
 
-/** @returns {string} Why the page is not live, or "" if it is. */
-function staleness() {
-  const { value, failure, received } = stateFeed;
-  if (!failure && Date.now() - received < STALE_MS) {
-    return value?.replicas.trouble === "no_nats" ? "Not live: Weir cannot reach NATS. Trying again." : "";
-  }
-  return `Not live: ${failure || "waiting for Weir"}. ${value ? `This is how things stood at ${clock(received)}. ` : ""}Trying again.`;
-}
-
 function drawFreshness() {
-  const why = staleness();
-  const word = why ? "Stale" : stateFeed.value ? "Live" : "Connecting";
-  const banner = find("#stale", HTMLElement);
+  const { value, failure, received } = stateFeed;
+  const frozen = failure !== "" || Date.now() - received > STALE_MS;
+  const since = value ? ` This is how things stood at ${clock(received)}.` : "";
+  const why = frozen
+    ? `${failure || "waiting for Weir"}.${since}`
+    : value?.replicas.trouble === "no_nats" && "Weir cannot reach NATS.";
+  const [banner, pulse] = [find("#stale", HTMLElement), find("#pulse", HTMLElement)];
   banner.hidden = !why;
-  update(banner, why);
-  update(find("#pulse", HTMLElement), word);
-  document.body.dataset.feed = word.toLowerCase();
+  update(banner, why && `Not live: ${why} Trying again.`);
+  update(pulse, why ? "Stale" : value ? "Live" : "Connecting");
+  pulse.dataset.tone = why ? "bad" : value ? "good" : "plain";
+  document.body.classList.toggle("frozen", frozen);
 }
 
 /** @param {PointerEvent} event */
 function pointAtChart({ type, target, clientX }) {
-  const box = type !== "pointerleave" && target instanceof Element && target.closest(".canvas")?.getBoundingClientRect();
+  const box =
+    type !== "pointerleave" && target instanceof Element && target.closest(".canvas")?.getBoundingClientRect();
   const pointer = box ? (clientX - box.left) / box.width : undefined;
   if (pointer === focus.pointer || !stateFeed.value) return;
   focus.pointer = pointer;

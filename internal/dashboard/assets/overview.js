@@ -61,33 +61,50 @@ function tile(title, target, { value, unit, details, tone = "plain" } = UNKNOWN)
 
 /** @type {(state: State) => Content} */
 export function figures({ traffic, replicas, webhooks, now }) {
-  const rate = (/** @type {"allowed" | "refused" | "degraded"} */ kind) => sum(traffic.services.map((s) => s.rate[kind]));
+  const rate = (/** @type {"allowed" | "refused" | "degraded"} */ kind) =>
+    sum(traffic.services.map((s) => s.rate[kind]));
   const [allowed, refused, degraded] = [rate("allowed"), rate("refused"), rate("degraded")];
   const live = current(replicas, now)?.filter((replica) => !replica.silent);
   const failing = live?.filter((replica) => !replica.store.up).length;
   const held = current(webhooks, now);
   const drain = Math.max(0, ...(held?.buckets.map((bucket) => bucket.drain_ms) ?? []));
   return [
-    tile("Allowed", "#traffic", live && {
-      value: brief(allowed),
-      unit: "/s",
-      details: degraded > 0 ? `${brief(degraded)}/s decided without Redis` : "over the last 10 s",
-    }),
-    tile("Refused", "#traffic", live && {
-      value: brief(refused),
-      unit: "/s",
-      details: `${percent(refused / (allowed + refused) || 0)} of checks`,
-    }),
-    tile("Webhooks waiting", "#backlogs", held && {
-      value: count(held.total.pending + held.total.retrying),
-      details: `${drain > 0 ? `${duration(drain)} to drain, ` : ""}${count(held.total.dead)} dead`,
-    }),
-    tile("Store", "#replicas", live && {
-      value: failing ? "Failing" : "Healthy",
-      tone: failing ? "bad" : "good",
-      details: failing
-        ? `on ${failing} of ${counted(live.length, "replica")}`
-        : `${live.every((r) => r.store.kind === "redis") ? "Redis" : "in memory"}, ${counted(live.length, "replica")}`,
-    }),
+    tile(
+      "Allowed",
+      "#traffic",
+      live && {
+        value: brief(allowed),
+        unit: "/s",
+        details: degraded > 0 ? `${brief(degraded)}/s decided without Redis` : "over the last 10 s",
+      },
+    ),
+    tile(
+      "Refused",
+      "#traffic",
+      live && {
+        value: brief(refused),
+        unit: "/s",
+        details: `${percent(refused / (allowed + refused) || 0)} of checks`,
+      },
+    ),
+    tile(
+      "Webhooks waiting",
+      "#backlogs",
+      held && {
+        value: count(held.total.pending + held.total.retrying),
+        details: `${drain > 0 ? `${duration(drain)} to drain, ` : ""}${count(held.total.dead)} dead`,
+      },
+    ),
+    tile(
+      "Store",
+      "#replicas",
+      live && {
+        value: failing ? "Failing" : "Healthy",
+        tone: failing ? "bad" : "good",
+        details: failing
+          ? `on ${failing} of ${counted(live.length, "replica")}`
+          : `${live.every((r) => r.store.kind === "redis") ? "Redis" : "in memory"}, ${counted(live.length, "replica")}`,
+      },
+    ),
   ];
 }

@@ -8,7 +8,7 @@ import { between, count } from "./format.js";
 /** @typedef {"good" | "warn" | "bad" | "plain"} Tone */
 
 /** How many rows a list has until it is unfolded. */
-const FOLDED_ROWS = 6;
+const FOLDED_ROWS = 5;
 /** An answer older than this is marked, even if nothing has failed yet. */
 const OLD_MS = 15_000;
 
@@ -18,8 +18,15 @@ export const unfolded = new Set();
 /** @type {(tone: Tone, text: string) => Element} */
 export const badge = (tone, text) => tag(`span.badge.${tone}`, text);
 
-/** A command, which one click selects. @type {(text: string) => Element} */
-export const command = (text) => tag("code.command", text);
+/**
+ * A command, which one click selects. It wraps between words, not inside a flag. Its key keeps a refresh
+ * from putting another command under the selection.
+ * @param {string} text
+ */
+export function command(text) {
+  const words = text.split(/( )/).map((word) => (word.trim() ? tag("span", word) : word));
+  return html("code.command", { "data-key": text }, words);
+}
 
 /** @type {(...content: Content[]) => Element} */
 export const note = (...content) => tag("p.note", content);
@@ -53,7 +60,10 @@ export function fold(name, items, most = FOLDED_ROWS) {
   if (items.length <= most) return [items, false];
   const open = unfolded.has(name);
   const label = open ? "Show fewer" : `Show all ${count(items.length)}`;
-  return [open ? items : items.slice(0, most), html("button.more", { "data-fold": name, "aria-expanded": open }, label)];
+  return [
+    open ? items : items.slice(0, most),
+    html("button.more", { "data-fold": name, "aria-expanded": open }, label),
+  ];
 }
 
 /**
@@ -87,11 +97,14 @@ export const current = (reading, now) => (isOld(reading, now) ? undefined : read
 function troubleWith(reading, role) {
   switch (reading.trouble) {
     case "no_nats":
-      return ["NATS does not answer", "This panel fills again when the connection is back."];
+      return ["NATS does not answer", "It catches up when the connection is back."];
     case "no_role":
       return [`The ${role} role is not running`, ["Start it on this NATS: ", command(`weir serve --roles ${role}`)]];
     case "failed":
-      return [`The ${role} role did not answer`, `See its log. The error was: ${reading.error}`];
+      return [
+        `The ${role} role did not answer`,
+        `See its log, and whether NATS lets this process ask it. The error was: ${reading.error}`,
+      ];
     default:
       return [`Waiting for the ${role} role`, "It has been asked, and has not answered yet."];
   }
@@ -110,6 +123,6 @@ export function answered(reading, role, now, draw) {
   const [title, advice] = troubleWith(reading, role);
   if (!reading.data || !reading.at) return empty(title, advice);
   if (!isOld(reading, now)) return draw(reading.data);
-  const age = ` Below is its answer of ${between(reading.at, now)} ago. `;
+  const age = ` What follows is ${between(reading.at, now)} old. `;
   return [tag("p.notice", tag("strong", `${title}.`), age, advice), tag("div.old", draw(reading.data))];
 }

@@ -16,14 +16,18 @@ const conditions = (conditions = {}) =>
     .join(", ");
 
 /** @type {(rule: {per: string[], unit?: string}) => string} */
-export const countedBy = ({ per, unit }) => `${unit ? `${unit} ` : ""}${per.length > 0 ? `per ${per.join(" + ")}` : "for all together"}`;
+export const countedBy = ({ per, unit }) =>
+  `${unit ? `${unit} ` : ""}${per.length > 0 ? `per ${per.join(" + ")}` : "for all together"}`;
 
 /** A rule in words, which are also what the filter searches. @param {Rule} rule */
 const describe = (rule) => ({
   name: rule.name,
   mode: rule.shadow ? "shadow" : "",
   match: conditions(rule.match) || "everything",
-  further: dotted(rule.unless && `unless ${conditions(rule.unless)}`, rule.require && `requires ${conditions(rule.require)}`),
+  further: dotted(
+    rule.unless && `unless ${conditions(rule.unless)}`,
+    rule.require && `requires ${conditions(rule.require)}`,
+  ),
   limit: rule.limit ? `${rule.limit} ${countedBy(rule)}` : "no limit",
   manner: dotted(
     rule.algorithm,
@@ -43,16 +47,28 @@ function settings({ tiers, tenants = {}, bypass = [], outbound, timezone }) {
     const own = [tier ?? [], Object.entries(limits).map(([rule, limit]) => `${rule} ${limit}`)].flat();
     return `${name}: ${own.join(", ")}`;
   });
-  if (ofTenants.length > TENANTS_NAMED) ofTenants.splice(TENANTS_NAMED, Infinity, `and ${ofTenants.length - TENANTS_NAMED} more`);
+  if (ofTenants.length > TENANTS_NAMED)
+    ofTenants.splice(TENANTS_NAMED, Infinity, `and ${ofTenants.length - TENANTS_NAMED} more`);
   const facts = {
-    Tiers: Object.entries(tiers).map(([name, t]) => (t.only ? `${name}: only ${t.only.join(", ") || "bypasses"}` : `${name} ×${t.multiplier}`)),
+    Tiers: Object.entries(tiers).map(([name, t]) =>
+      t.only ? `${name}: only ${t.only.join(", ") || "bypasses"}` : `${name} ×${t.multiplier}`,
+    ),
     Tenants: ofTenants,
     Bypass: bypass.map(({ name, match }) => `${name} (${conditions(match)})`),
     Queues: Object.entries(outbound.queues).map(([name, queue]) => `${name}: ${queue.rate} ${countedBy(queue)}`),
     "Time zone": [timezone],
   };
   const filled = Object.entries(facts).filter(([, items]) => items.length > 0);
-  return tag("dl.facts", filled.map(([title, items]) => [tag("dt", title), tag("dd", items.map((item) => tag("span", item)))]));
+  return tag(
+    "dl.facts",
+    filled.map(([title, items]) => [
+      tag("dt", title),
+      tag(
+        "dd",
+        items.map((item) => tag("span", item)),
+      ),
+    ]),
+  );
 }
 
 /** @type {(reading: Reading<Policy>, now: string, filter: string) => Content} */
@@ -63,9 +79,10 @@ export const policy = (reading, now, filter) =>
       const text = Object.values(rule).join(" ").toLowerCase();
       return words.every((word) => text.includes(word));
     });
-    const none = words.length > 0
-      ? empty("No rule fits the filter", "It searches names, conditions, limits and algorithms.")
-      : empty("The policy has no rules", "Every check is allowed. Add rules to the file given by --policy.");
+    const none =
+      words.length > 0
+        ? empty("No rule fits the filter", "It searches names, conditions, limits and algorithms.")
+        : empty("The policy has no rules", "Every check is allowed. Add rules to the file given by --policy.");
     return [
       rules.length === 0
         ? none

@@ -50,9 +50,14 @@ function fromAlert(alert, now) {
 /** @type {(state: State, firing: Alert[]) => Generator<Problem>} */
 function* ofLimiters({ replicas, now }, firing) {
   if (replicas.trouble) {
-    const text = "Checks get no decision, so callers fail open or closed as they are set to.";
-    const next = replicas.trouble === "no_role" ? "weir serve --roles limiter" : "weir status";
-    yield { severity: "critical", title: "No limiter answers", text: `${text} Next:`, command: next };
+    const [text, command] =
+      replicas.trouble === "no_role"
+        ? [
+            "None is running, so callers fail open or closed as they are set to. Start one on this NATS:",
+            "weir serve --roles limiter",
+          ]
+        : ["They are stuck or overloaded, or NATS does not let this process ask them. Next:", "weir status"];
+    yield { severity: "critical", title: "No limiter answers", text, command };
     return;
   }
   const live = current(replicas, now)?.filter((replica) => !replica.silent) ?? [];
@@ -66,7 +71,8 @@ function* ofLimiters({ replicas, now }, firing) {
     yield { severity: "medium", title: "Replicas have different policies", text };
   }
   if (live.length > 1 && live.some((replica) => replica.store.kind === "memory")) {
-    const text = "A replica with counters in memory counts alone, so callers get more than their limit. Give each the same --redis.";
+    const text =
+      "A replica with counters in memory counts alone, so callers get more than their limit. Give each the same --redis.";
     yield { severity: "medium", title: "Replicas do not share their counters", text };
   }
 }
@@ -74,7 +80,12 @@ function* ofLimiters({ replicas, now }, firing) {
 /** @type {(state: State, firing: Alert[]) => Generator<Problem>} */
 function* ofWebhooks({ webhooks, now }, firing) {
   if (webhooks.trouble === "failed" || (webhooks.trouble === "no_role" && webhooks.data)) {
-    yield { severity: "high", title: "The outbound role does not answer", text: "Webhooks may not be leaving. Next:", command: "weir webhook queues" };
+    yield {
+      severity: "high",
+      title: "The outbound role does not answer",
+      text: "Webhooks may not be leaving. Next:",
+      command: "weir webhook queues",
+    };
   }
   const answer = current(webhooks, now);
   const paused = answer?.buckets.filter((bucket) => bucket.paused && bucket.pending + bucket.retrying > 0) ?? [];
@@ -102,7 +113,8 @@ function* ofAlerting({ alerts, now }) {
 /** The worst comes first, and what is silenced last. @type {(state: State) => Problem[]} */
 export function problemsOf(state) {
   if (state.replicas.trouble === "no_nats") {
-    const text = "This process cannot reach it, so the panels show what was last known. Check the NATS servers and the way to them.";
+    const text =
+      "This process cannot reach it, so the panels show what was last known. Check the NATS servers and the way to them.";
     return [{ severity: "critical", title: "NATS does not answer", text }];
   }
   const firing = current(state.alerts, state.now)?.firing ?? [];

@@ -18,13 +18,25 @@ const together = (services, kind) => services[0]?.[kind].map((_, i) => sum(servi
 /** @type {(traffic: Traffic, focus: Focus) => Content} */
 function draw({ services, until, step_ms }, focus) {
   if (services.length === 0 || !until) {
-    return empty("No checks in this time", "Send a few, and they appear here: ", command("weir check mcp.tool.send_message --user ada -n 61"));
+    return empty(
+      "No checks in this time",
+      "Send a few, and they appear here: ",
+      command("weir check mcp.tool.send_message --user ada -n 61"),
+    );
   }
   const picked = services.find((service) => service.name === focus.service);
   const lines = picked ?? { allowed: together(services, "allowed"), refused: together(services, "refused") };
-  const mostRefused = services.toSorted((a, b) => b.total.refused - a.total.refused || b.total.allowed - a.total.allowed);
+  const mostRefused = services.toSorted(
+    (a, b) => b.total.refused - a.total.refused || b.total.allowed - a.total.allowed,
+  );
   const rows = table("services", mostRefused, [
-    { title: "Service", cell: (s) => html("button.pick", { "data-service": s.name, "aria-pressed": s === picked }, nameOf(s)) },
+    {
+      title: "Service",
+      cell: (s) => [
+        html("button.pick", { "data-service": s.name, "aria-pressed": s === picked }, nameOf(s)),
+        s.total.degraded > 0 && tag("div.details", `${count(s.total.degraded)} without Redis`),
+      ],
+    },
     { title: "Trend", kind: "graphic", cell: (s) => plot(s) },
     { title: "Allowed", kind: "number", cell: (s) => count(s.total.allowed) },
     {
@@ -34,8 +46,13 @@ function draw({ services, until, step_ms }, focus) {
     },
   ]);
   const time = { until: Date.parse(until), step: step_ms };
-  return tag("div.split", chart(lines, picked ? nameOf(picked) : "All services", time, focus.pointer), tag("div", rows));
+  return tag(
+    "div.split",
+    chart(lines, picked ? nameOf(picked) : "All services", time, focus.pointer),
+    tag("div", rows),
+  );
 }
 
 /** @type {(state: State, focus: Focus) => Content} */
-export const traffic = (state, focus) => answered(state.replicas, "limiter", state.now, () => draw(state.traffic, focus));
+export const traffic = (state, focus) =>
+  answered(state.replicas, "limiter", state.now, () => draw(state.traffic, focus));

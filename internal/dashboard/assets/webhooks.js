@@ -1,7 +1,8 @@
 // Webhooks that are waiting, and those that were given up.
 
 /** @import { Content } from "./dom.js" */
-/** @import { State } from "./messages.js" */
+/** @import { Letter, State } from "./messages.js" */
+import { tag } from "./dom.js";
 import { between, count, counted, dotted, duration } from "./format.js";
 import { answered, badge, command, empty, note, stacked, table } from "./parts.js";
 
@@ -15,24 +16,44 @@ const REASONS = {
   no_room: "No room to retry",
 };
 
+/** @type {(letter: Letter) => string} */
+const why = ({ reason, error }) => `${REASONS[reason] ?? reason}${error ? `: ${error}` : ""}`;
+
 /** @type {(state: State) => Content} */
 export const backlogs = ({ webhooks, now }) =>
   answered(webhooks, "outbound", now, ({ buckets, omitted }) => {
     const waiting = buckets.filter((bucket) => bucket.pending + bucket.retrying > 0);
     if (waiting.length === 0) {
-      return empty("No webhook is waiting", "Those that arrive faster than their queue’s rate wait here. To send one: ", command("weir webhook send --help"));
+      return empty(
+        "No webhook is waiting",
+        "Those that arrive faster than their queue’s rate wait here. To send one: ",
+        command("weir webhook send --help"),
+      );
     }
     return [
       table("backlogs", waiting, [
-        { title: "Tenant", cell: (b) => stacked(b.tenant ?? "(all tenants)", dotted(b.queue, b.rate || "not in the policy")) },
-        { title: "Waiting", kind: "number", cell: (b) => stacked(count(b.pending + b.retrying), b.retrying > 0 && `${count(b.retrying)} to retry`) },
+        {
+          title: "Tenant",
+          cell: (b) => stacked(b.tenant ?? "(all tenants)", dotted(b.queue, b.rate || "not in the policy")),
+        },
+        {
+          title: "Waiting",
+          kind: "number",
+          cell: (b) => stacked(count(b.pending + b.retrying), b.retrying > 0 && `${count(b.retrying)} to retry`),
+        },
         {
           title: "Drains in",
           kind: "number",
-          cell: (b) => stacked(b.paused ? badge("warn", "paused") : duration(b.drain_ms), b.oldest && `oldest ${between(b.oldest, now)}`),
+          cell: (b) =>
+            stacked(
+              b.paused ? badge("warn", "paused") : duration(b.drain_ms),
+              b.oldest && `oldest ${between(b.oldest, now)}`,
+            ),
         },
       ]),
-      omitted > 0 && waiting.length === buckets.length && note("These are the largest. For the rest: ", command("weir webhook queues")),
+      omitted > 0 &&
+        waiting.length === buckets.length &&
+        note("These are the largest. For the rest: ", command("weir webhook queues")),
     ];
   });
 
@@ -40,13 +61,23 @@ export const backlogs = ({ webhooks, now }) =>
 export const deadLetters = ({ webhooks, now }) =>
   answered(webhooks, "outbound", now, ({ letters, total }) => {
     if (total.dead === 0) {
-      return empty("No dead letters", "A webhook that is given up is kept here, and can be sent again with ", command("weir webhook replay"));
+      return empty(
+        "No dead letters",
+        "A webhook that is given up is kept here, and can be sent again with ",
+        command("weir webhook replay"),
+      );
     }
     return [
       table("dead", letters, [
-        { title: "Webhook", cell: (l) => stacked(l.tenant, dotted(l.id, l.host)) },
-        { title: "Why", cell: (l) => stacked(REASONS[l.reason] ?? l.reason, dotted(l.error, counted(l.attempts, "attempt"))) },
-        { title: "Given up", kind: "number", cell: (l) => `${between(l.died, now)} ago` },
+        {
+          title: "Webhook",
+          cell: (l) => stacked(dotted(l.tenant, l.id), [tag("div", why(l)), `${l.queue} to ${l.host}`]),
+        },
+        {
+          title: "Given up",
+          kind: "number",
+          cell: (l) => stacked(`${between(l.died, now)} ago`, counted(l.attempts, "attempt")),
+        },
       ]),
       note(
         total.dead > letters.length && `These are the oldest of ${count(total.dead)}. `,
