@@ -22,6 +22,7 @@ type Access struct {
 	CA       string `name:"nats-ca" placeholder:"FILE" help:"Certificate authority that signed the NATS server's certificate."`
 	Cert     string `name:"nats-cert" placeholder:"FILE" help:"Client certificate for NATS."`
 	Key      string `name:"nats-key" placeholder:"FILE" help:"Key of the client certificate."`
+	Inbox    string `name:"nats-inbox" placeholder:"PREFIX" help:"Receive replies under this prefix instead of _INBOX, where other NATS users may be able to read them."`
 }
 
 func (a Access) options() []nats.Option {
@@ -34,6 +35,9 @@ func (a Access) options() []nats.Option {
 	}
 	if a.Cert != "" || a.Key != "" {
 		options = append(options, nats.ClientCert(a.Cert, a.Key))
+	}
+	if a.Inbox != "" {
+		options = append(options, nats.CustomInboxPrefix(a.Inbox))
 	}
 	return options
 }

@@ -1,0 +1,257 @@
+package docker_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats-server/v2/server"
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/internal/webhookadmin"
+	"github.com/weir/weir/limiter/client"
+	"github.com/weir/weir/outbound/webhook"
+	"github.com/weir/weir/subjects"
+)
+
+// stack is compose.yaml's NATS, Redis and Weirs as processes, with only their addresses and folders changed.
+type stack struct {
+	t        *testing.T
+	services map[string]container
+	program  string
+	nats     *testenv.NATS
+	places   *strings.Replacer
+	weirs    map[string]*testenv.Process
+	http     map[string]string
+}
+
+func startStack(t *testing.T) *stack {
+	s := &stack{t: t, services: compose(t), program: testenv.BuildWeir(t), weirs: map[string]*testenv.Process{}, http: map[string]string{}}
+	for name, value := range s.services["nats"].Environment {
+		t.Setenv(name, *value)
+	}
+	s.nats = testenv.StartNATS(t, func(o *server.Options) {
+		o.StoreDir = ""
+		testenv.Must(t, o.ProcessConfigFile("nats.conf"))
+		o.Port, o.StoreDir = server.RANDOM_PORT, t.TempDir()
+	})
+	redis := testenv.StartRedis(t, s.services["redis"].Command...)
+	policy := filepath.Join(t.TempDir(), "policy.yaml")
+	const more = "outbound: {allow_networks: [127.0.0.1/32]}\nalerts: {subnet_surge: {above: 1, addresses: 1, block: 1h}}\n"
+	testenv.Must(t, os.WriteFile(policy, append(read(t, "policy/policy.yaml"), more...), 0o600))
+	s.places = strings.NewReplacer("nats:4222", s.nats.Address, "redis:6379", redis.Address, "/policy/policy.yaml", policy)
+
+	for name, service := range s.services {
+		if service.Environment["WEIR_ROLES"] != nil {
+			s.http[name] = testenv.FreeAddress(t)
+			s.weirs[name] = testenv.Start(t, "env", s.command(name, "serve", "--http", s.http[name])...)
+		}
+	}
+	for name, weir := range s.weirs {
+		testenv.Eventually(t, name, func() bool { return strings.Contains(weir.Output(), "Weir is running") })
+	}
+	return s
+}
+
+// command is the arguments of env that run Weir as a service of compose.yaml would.
+func (s *stack) command(service string, args ...string) []string {
+	var settings []string
+	for name, value := range s.services[service].Environment {
+		if value != nil {
+			settings = append(settings, name+"="+s.places.Replace(*value))
+		}
+	}
+	return slices.Concat([]string{"-i"}, settings, []string{s.program}, args)
+}
+
+// operate runs an operator's command until it succeeds and prints what is wanted.
+func (s *stack) operate(want, command string) {
+	s.t.Helper()
+	var output []byte
+	defer func() {
+		if s.t.Failed() {
+			s.t.Logf("weir %s printed:\n%s", command, output)
+		}
+	}()
+	testenv.Eventually(s.t, "weir "+command, func() bool {
+		var err error
+		output, err = exec.Command("env", s.command("weir", strings.Fields(command)...)...).CombinedOutput()
+		return err == nil && strings.Contains(string(output), want)
+	})
+}
+
+func (s *stack) connect(user string) *nats.Conn {
+	password := *s.services["nats"].Environment["NATS_"+strings.ToUpper(user)+"_PASSWORD"]
+	nc, err := nats.Connect(s.nats.URL, nats.UserInfo(user, password), nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}))
+	testenv.Must(s.t, err)
+	s.t.Cleanup(nc.Close)
+	return nc
+}
+
+func (s *stack) get(service, path string) string {
+	request, err := http.NewRequest(http.MethodGet, "http://"+s.http[service]+path, nil)
+	testenv.Must(s.t, err)
+	if token := s.services[service].Environment["WEIR_DASHBOARD_TOKEN"]; token != nil {
+		request.Header.Set("Authorization", "Bearer "+*token)
+	}
+	response, err := http.DefaultClient.Do(request)
+	testenv.Must(s.t, err)
+	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
+	testenv.Must(s.t, err)
+	return string(body)
+}
+
+func TestTheStackWorksWithinItsPermissions(t *testing.T) {
+	s := startStack(t)
+	ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
+	defer cancel()
+	s.call(ctx)
+	s.dispatch(ctx)
+	s.administer()
+	s.follow()
+	s.expectMetrics()
+	testenv.Eventually(t, "the alert on the dashboard", func() bool { return strings.Contains(s.get("limiter-1", "/api/state"), "subnet_surge") })
+	s.expectRefusals()
+	for name, weir := range s.weirs {
+		weir.Signal(syscall.SIGTERM)
+		if code := weir.Wait(); code != 0 {
+			t.Errorf("%s ended with %d", name, code)
+		}
+		// In the image, a dashboard with no token is off. Here it is on loopback, and so it asks.
+		off := s.services[name].Environment["WEIR_DASHBOARD_TOKEN"] == nil
+		for line := range strings.Lines(weir.Output()) {
+			if strings.Contains(line, "permissions violation") && (!off || !strings.Contains(line, `"logger":"dashboard"`)) {
+				t.Errorf("%s: %s", name, line)
+			}
+		}
+	}
+}
+
+func (s *stack) call(ctx context.Context) {
+	t, nc := s.t, s.connect("caller")
+	weir, err := client.New(nc, client.Config{Timeout: testenv.Patience})
+	testenv.Must(t, err)
+	for _, check := range []subjects.Check{{Resource: "data-export", User: "ada", Tenant: "slovan"}, {Resource: "auth.register", IP: "192.0.2.7"}} {
+		for i := range 6 {
+			decision, err := weir.Check(ctx, check)
+			if err != nil || decision.Degraded || (i == 0 && !decision.Allowed) || (i == 5 && decision.Allowed) {
+				t.Fatalf("check %d of %s: %+v, %v", i, check.Resource, decision, err)
+			}
+		}
+	}
+	lease, err := weir.Acquire(ctx, subjects.Check{Resource: "sse", User: "ada"})
+	testenv.Must(t, err)
+	lease.Release()
+	decision, err := rpc.Call[subjects.Decision](ctx, nc, subjects.BroadcastSubject, json.RawMessage(
+		`{"check": {"resource": "broadcast.send", "user": "ada", "tenant": "slovan", "id": "b1"}, "recipients": ["bob"], "payload": 1}`))
+	if err != nil || decision.Recipients != 1 || nc.LastError() != nil {
+		t.Fatalf("broadcast: %+v, %v, %v", decision, err, nc.LastError())
+	}
+}
+
+// dispatch turns the broadcast's notification into a webhook that ends as a dead letter.
+func (s *stack) dispatch(ctx context.Context) {
+	t, nc := s.t, s.connect("dispatcher")
+	receiver := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusGone) }))
+	t.Cleanup(receiver.Close)
+	outcomes, err := nc.SubscribeSync(subjects.EventPrefix + "webhook")
+	testenv.Must(t, err)
+	js, err := jetstream.New(nc)
+	testenv.Must(t, err)
+	consumer, err := js.CreateOrUpdateConsumer(ctx, "WEIR_NOTIFICATIONS", jetstream.ConsumerConfig{Durable: "dispatcher"})
+	testenv.Must(t, err)
+	notification, err := consumer.Next(jetstream.FetchContext(ctx))
+	testenv.Must(t, err)
+	_, err = webhook.Publisher{NATS: nc}.Send(ctx, subjects.Webhook{Tenant: "slovan", URL: receiver.URL, Payload: notification.Data()})
+	testenv.Must(t, errors.Join(err, notification.DoubleAck(ctx)))
+	_, err = outcomes.NextMsgWithContext(ctx)
+	testenv.Must(t, err)
+}
+
+func (s *stack) administer() {
+	for _, step := range [][2]string{
+		{"redis", "status"},
+		{"premium", "tier set slovan premium"},
+		{"premium", "tier unset slovan"},
+		{"192.0.2.0/24", "block list"}, // The alerts role has shut the subnet out.
+		{"export-user", "reset --user ada"},
+		{"slovan", "webhook dead"},
+		{"", "webhook replay --tenant slovan"},
+		{"whsec_", "webhook secret slovan --rotate"},
+		{"", "webhook purge --tenant slovan --backlog --dead"},
+		{"rate_limited", "audit --tenant slovan"},
+		{"subnet_surge", "alerts"},
+		{"subnet_surge", "alerts silence subnet_surge --for 1h"},
+		{"", "alerts test"},
+	} {
+		s.operate(step[0], step[1])
+	}
+}
+
+func (s *stack) follow() {
+	following := testenv.Start(s.t, "env", s.command("weir", "audit", "--follow")...)
+	testenv.Eventually(s.t, "a followed record", func() bool { return strings.Contains(following.Output(), "alerts.test") })
+}
+
+// expectMetrics wants every metric that Grafana's queries and Prometheus's rules name.
+func (s *stack) expectMetrics() {
+	queries := strings.Join(grafanaQueries(s.t), "\n") + string(read(s.t, "prometheus/rules.yml"))
+	missing := regexp.MustCompile(`weir_\w+`).FindAllString(queries, -1)
+	defer func() {
+		if len(missing) > 0 {
+			s.t.Log("missing:", missing)
+		}
+	}()
+	testenv.Eventually(s.t, "every metric", func() bool {
+		time.Sleep(100 * time.Millisecond)
+		for name := range s.weirs {
+			page := s.get(name, "/metrics")
+			missing = slices.DeleteFunc(missing, func(metric string) bool {
+				return strings.Contains(page, "\n"+metric+" ") || strings.Contains(page, "\n"+metric+"{")
+			})
+		}
+		return len(missing) == 0
+	})
+}
+
+func (s *stack) expectRefusals() {
+	refused := func(user, what string, try func(*nats.Conn) error) {
+		nc := s.connect(user)
+		testenv.Must(s.t, errors.Join(try(nc), nc.Flush()))
+		if !errors.Is(nc.LastError(), nats.ErrPermissionViolation) {
+			s.t.Errorf("%s may %s", user, what)
+		}
+	}
+	for _, user := range []string{"caller", "dispatcher"} {
+		for _, subject := range []string{
+			overrides.Tier.SetSubject(), webhookadmin.SecretSubject, rpc.VoidSubject, subjects.EventPrefix + "hit",
+			"$KV." + overrides.BucketName + ".key", "$JS.API.STREAM.INFO.WEIR_WEBHOOK_SECRETS",
+		} {
+			refused(user, "publish on "+subject, func(nc *nats.Conn) error { return nc.Publish(subject, nil) })
+		}
+		for _, subject := range []string{subjects.CheckSubject, "_WEIR.operator.>", "_WEIR.outbound.>"} {
+			refused(user, fmt.Sprint("listen to ", subject), func(nc *nats.Conn) error {
+				_, err := nc.SubscribeSync(subject)
+				return err
+			})
+		}
+	}
+}
