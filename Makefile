@@ -15,7 +15,7 @@ run: build ## Start Weir; add flags with ARGS="--redis redis://127.0.0.1"
 	exec bin/weir serve $(ARGS)
 
 demo: ## Start Weir with sample traffic, to be watched on its dashboard
-	go run ./internal/demo
+	go run ./internal/demo $(ARGS)
 
 test: redis ## Run the Go tests; add flags with TESTFLAGS=-race
 	WEIR_TEST_REQUIRE="redis-server $$WEIR_TEST_REQUIRE" go test $(TESTFLAGS) ./...

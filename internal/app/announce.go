@@ -38,7 +38,11 @@ func (s *service) announce() {
 		source = "preset " + s.policy.parsed.Preset
 	}
 	line("Policy", "%s (rules: %d)", source, len(s.policy.parsed.Rules))
-	line("HTTP", "%s (dashboard, /health, /ready, /metrics)", s.addresses.HTTP)
+	routes := "/health, /ready, /metrics"
+	if !s.web.dashboardOff {
+		routes = "dashboard, " + routes
+	}
+	line("HTTP", "%s (%s)", s.addresses.HTTP, routes)
 	if !limiting {
 		return
 	}

@@ -13,7 +13,7 @@ type DashboardConfig struct {
 
 func (w *web) runDashboard(ctx context.Context, env roleEnv) error {
 	d := dashboard.New(ctx, dashboard.Config{NATS: env.NATS, Token: env.Config.Dashboard.Token, Loopback: w.loopback})
-	if d.Off() {
+	if w.dashboardOff = d.Off(); w.dashboardOff {
 		env.Logger.Warn("the dashboard is off: --http is not a loopback address, so it needs --dashboard-token")
 	}
 	d.Mount(w.mux)

@@ -25,6 +25,8 @@ type web struct {
 	mux      *http.ServeMux
 	server   *http.Server
 
+	dashboardOff bool
+
 	// answering is set after the last call to watch, and so guards links.
 	answering atomic.Bool
 	links     []*nats.Conn
