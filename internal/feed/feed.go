@@ -47,7 +47,8 @@ type Message struct {
 	Position Position
 
 	delivery uint64 // counts the consumer's deliveries
-	pending  uint64 // messages after this one
+	pending  uint64 // messages after this one, apart from those to be delivered again
+	repeated bool
 }
 
 // Handler deals with a batch. If it fails, it is given those messages again.
@@ -89,11 +90,19 @@ func Sleep(ctx context.Context, length time.Duration) bool {
 }
 
 // pull waits for one message, and takes with it those that are already there. It asks for those by
-// number, since FetchNoWait drops whatever has not arrived within a second.
+// number where it can, since FetchNoWait drops whatever has not arrived within a second.
 func pull(ctx context.Context, consumer jetstream.Consumer, most int) ([]Message, error) {
 	batch, err := fetch(ctx, consumer, 1, nil)
 	if err != nil || len(batch) == 0 {
 		return nil, err
+	}
+	if batch[0].repeated && most > 1 {
+		// Others may be due again too, and NATS does not count those. Any that are dropped come back.
+		fetched, err := consumer.FetchNoWait(most - 1)
+		if err != nil {
+			return nil, err
+		}
+		return collect(fetched, batch)
 	}
 	if more := min(batch[0].pending, uint64(most-1)); more > 0 {
 		return fetch(ctx, consumer, int(more), batch)
@@ -116,12 +125,19 @@ func fetch(ctx context.Context, consumer jetstream.Consumer, count int, batch []
 	if err != nil {
 		return nil, err
 	}
+	return collect(fetched, batch)
+}
+
+func collect(fetched jetstream.MessageBatch, batch []Message) ([]Message, error) {
 	for msg := range fetched.Messages() {
 		meta, err := msg.Metadata()
 		if err != nil {
 			return nil, err
 		}
-		batch = append(batch, Message{msg, Position{meta.Sequence.Stream, meta.Timestamp.UTC()}, meta.Sequence.Consumer, meta.NumPending})
+		batch = append(batch, Message{
+			Msg: msg, Position: Position{meta.Sequence.Stream, meta.Timestamp.UTC()},
+			delivery: meta.Sequence.Consumer, pending: meta.NumPending, repeated: meta.NumDelivered > 1,
+		})
 	}
 	if err := fetched.Error(); err != nil && !errors.Is(err, context.DeadlineExceeded) {
 		return nil, err

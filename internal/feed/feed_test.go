@@ -5,7 +5,9 @@ import (
 	"errors"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
@@ -98,5 +100,30 @@ func TestMessagesThatLeftTheStreamUnreadAreReported(t *testing.T) {
 	}
 	if l.read != "abfg" || l.logs.Len() != 1 || l.logs.FilterField(zap.Uint64("messages", 3)).Len() != 1 {
 		t.Errorf("read %s, and logged %v", l.read, l.logs.All())
+	}
+}
+
+func TestWhatADeadProcessHeldComesBackInBatches(t *testing.T) {
+	t.Parallel()
+	const held = 100
+	l, batches := startLetters(t, held), atomic.Int64{}
+	l.publish(strings.Repeat("a", held))
+	consumer, err := l.direct.CreateConsumer(t.Context(), "letters", jetstream.ConsumerConfig{Durable: "shared", AckWait: time.Hour})
+	testenv.Must(t, err)
+	taken, err := pull(t.Context(), consumer, held)
+	testenv.Must(t, err)
+	tell(taken[1:], Message.Nak) // As the end of its ack wait would.
+	testenv.Must(t, taken[0].DoubleAck(t.Context()))
+
+	testenv.Run(t, func(ctx context.Context, ready func()) error {
+		ready()
+		return l.Share(ctx, Durable{Name: "shared"}, func(ctx context.Context, batch []Message) error {
+			batches.Add(1)
+			return l.take(ctx, batch)
+		})
+	})
+	l.await(strings.Repeat("a", held-1))
+	if batches.Load() > 5 {
+		t.Errorf("they came in %d batches, each followed by a pause", batches.Load())
 	}
 }
