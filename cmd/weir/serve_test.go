@@ -103,7 +103,7 @@ func TestWrongSettingsDoNotStartTheService(t *testing.T) {
 		"do not go together":      {"--preset=simple", "--policy=x"},
 		"needs a NATS cluster":    {"--replicas=3"},
 		"not a loopback address":  {"--listen=:0"},
-		"none of single, cluster": {"--redis=127.0.0.1:1", "--redis-mode=ring", "--roles=limiter"},
+		"none of single, cluster": {"--redis", testenv.FreeAddress(t), "--redis-mode=ring", "--roles=limiter"},
 		"non-clustered":           {"--nats", testenv.StartNATS(t).URL, "--replicas=3", "--roles=limiter"},
 	} {
 		weir(t, append([]string{"serve", "--listen=127.0.0.1:0", "--http=127.0.0.1:0", "--data", t.TempDir()}, flags...)...).expect(t, exitError, want)

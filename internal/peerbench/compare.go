@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"strconv"
@@ -157,8 +158,10 @@ func (s stack) fill(ctx context.Context, workload loadgen.Workload) (f footprint
 		return f, err
 	}
 	f.grown = (used() - before) / float64(f.counters)
-	keys := s.redis.Scan(ctx, 0, "counter:rate_limit:tenant-total:*", 10_000).Iterator()
-	keys.Next(ctx)
-	f.reported, err = s.redis.MemoryUsage(ctx, keys.Val()).Result()
+	keys, err := s.redis.Keys(ctx, "counter:rate_limit:tenant-total:*").Result()
+	if len(keys) == 0 {
+		return f, errors.Join(errors.New("no tenant has a counter"), err)
+	}
+	f.reported, err = s.redis.MemoryUsage(ctx, keys[0]).Result()
 	return f, err
 }

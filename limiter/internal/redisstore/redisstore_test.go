@@ -184,10 +184,11 @@ func FuzzReadStoredValue(f *testing.F) {
 }
 
 func TestWrongSettingsAreNamedWithoutThePassword(t *testing.T) {
+	url := "redis://" + testenv.FreeAddress(t)
 	for want, cfg := range map[string]Config{
-		"none of single":  {URL: "redis://127.0.0.1:1", Mode: "clustr", Partitions: 1},
-		"in cluster mode": {URL: "redis://127.0.0.1:1", Mode: Single, Partitions: 2},
-		"master_name":     {URL: "redis://127.0.0.1:1", Mode: Sentinel, Partitions: 1},
+		"none of single":  {URL: url, Mode: "clustr", Partitions: 1},
+		"in cluster mode": {URL: url, Mode: Single, Partitions: 2},
+		"master_name":     {URL: url, Mode: Sentinel, Partitions: 1},
 		"invalid port":    {URL: "redis://:hunter2@127.0.0.1:x", Mode: Single, Partitions: 1},
 	} {
 		if _, err := Open(cfg); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
