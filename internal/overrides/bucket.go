@@ -121,8 +121,7 @@ func (l *Live) load(ctx context.Context) error {
 
 func (w *watch) stop() {
 	go func() {
-		// The library blocks on a full channel, and closes it when the watch has ended.
-		for range w.watcher.Updates() {
+		for range w.watcher.Updates() { //nolint:revive // The library blocks on a full channel, and closes it at the end.
 		}
 	}()
 	_ = w.watcher.Stop() // It fails only if the watch has ended already.
