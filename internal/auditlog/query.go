@@ -2,7 +2,6 @@ package auditlog
 
 import (
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/weir/weir/internal/check"
@@ -31,7 +30,7 @@ var ErrBadCursor = rpc.Errorf(subjects.BadRequest, `after: must be the "next" of
 
 // Validate also puts the action in the form in which it is stored.
 func (q *Query) Validate() error {
-	q.Action = strings.NewReplacer("-", "_", " ", "_").Replace(check.Name(q.Action))
+	q.Action = check.Keyword(q.Action)
 	switch {
 	case q.Action != "" && !slices.Contains(Actions, q.Action):
 		return rpc.Errorf(subjects.BadRequest, "action: none is named %.64q%s", q.Action, suggest.Hint(q.Action, Actions))

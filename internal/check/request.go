@@ -99,3 +99,8 @@ func AppendFramed(to []byte, value string) []byte {
 
 // Name is the form in which names that a policy defines are compared: without case or outer spaces.
 func Name(text string) string { return strings.ToLower(strings.TrimSpace(text)) }
+
+// Keyword is the form in which fixed choices are compared: "Token Hits" and "token-hits" are token_hits.
+func Keyword(text string) string { return keywordJoiners.Replace(Name(text)) }
+
+var keywordJoiners = strings.NewReplacer(" ", "_", "-", "_")

@@ -5,7 +5,6 @@ import (
 	"maps"
 	"regexp"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/weir/weir/internal/check"
@@ -13,9 +12,7 @@ import (
 )
 
 // keyword is the form in which keys and fixed choices are compared: "Sliding Log" is sliding_log.
-func keyword(text string) string { return keywordJoiners.Replace(tidy(text)) }
-
-var keywordJoiners = strings.NewReplacer(" ", "_", "-", "_")
+func keyword(text string) string { return check.Keyword(tidy(text)) }
 
 // keys maps each key of a section to what reads its value.
 type keys map[string]func(*node)

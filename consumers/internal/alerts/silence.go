@@ -60,9 +60,7 @@ func badRequest(format string, args ...any) error {
 
 // aim reads what a request is about, and writes its subject the way that the alert does.
 func aim(request alertadmin.SilenceRequest) (alertadmin.Silence, error) {
-	silence := alertadmin.Silence{
-		Alert: strings.NewReplacer("-", "_", " ", "_").Replace(check.Name(request.Alert)), Subject: request.Subject, By: request.By,
-	}
+	silence := alertadmin.Silence{Alert: check.Keyword(request.Alert), Subject: request.Subject, By: request.By}
 	switch {
 	case !slices.Contains(silenceable, silence.Alert):
 		return silence, badRequest("alert: none is named %.64q%s", request.Alert, suggest.Hint(silence.Alert, silenceable))
