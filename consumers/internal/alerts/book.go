@@ -134,7 +134,7 @@ func (b *book) resolutions(r round, over []string) (resolved []alertadmin.Alert)
 		if _, still := slices.BinarySearch(over, subject); still || len(resolved) == maxChanges {
 			continue
 		}
-		if r.detector == nil || (r.steady >= 0 && r.detector.cleared(subject, r.now.Sub(e.lastOver), r.steady)) {
+		if r.detector == nil || (r.steady >= 0 && r.detector.cleared(r.now.Sub(e.lastOver), r.steady)) {
 			resolved = append(resolved, resolve(e.Alert, r.now))
 		}
 	}

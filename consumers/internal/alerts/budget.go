@@ -103,8 +103,6 @@ func (b *budgets) describe(alert *alertadmin.Alert, now time.Time) {
 	}
 }
 
-func (b *budgets) cleared(_ string, calm, _ time.Duration) bool { return calm >= b.window/calmPart }
-
 func (b *budgets) top(now time.Time) []alertadmin.Budget {
 	best := []alertadmin.Budget{}
 	for tenant, r := range b.rows {

@@ -39,8 +39,6 @@ func (c *counter) describe(alert *alertadmin.Alert, now time.Time) {
 	}
 }
 
-func (c *counter) cleared(_ string, calm, _ time.Duration) bool { return calm >= c.window/calmPart }
-
 func (c *counter) top(now time.Time) []alertadmin.Principal {
 	best := []alertadmin.Principal{}
 	for subject, r := range c.rows {

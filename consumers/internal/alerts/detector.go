@@ -17,12 +17,8 @@ type detector interface {
 	describe(alert *alertadmin.Alert, now time.Time)
 	// cleared says whether a firing subject that is no longer over may resolve. It has not been
 	// over for calm, and events have been read without a break for steady.
-	cleared(subject string, calm, steady time.Duration) bool
+	cleared(calm, steady time.Duration) bool
 }
-
-// A count must stay down for this part of its window, 5 minutes of an hour, before its alert
-// resolves. Otherwise one that hovers at the threshold would page again and again.
-const calmPart = 12
 
 // alarm is a detector as the policy sets it. Its detector is nil if the alert is off.
 type alarm struct {

@@ -84,7 +84,7 @@ func (s *storeHealth) describe(alert *alertadmin.Alert, now time.Time) {
 	}
 }
 
-func (s *storeHealth) cleared(_ string, _, steady time.Duration) bool {
+func (s *storeHealth) cleared(_, steady time.Duration) bool {
 	return len(s.down) == 0 && (s.lastWasUp || steady >= storeQuiet)
 }
 
@@ -113,4 +113,4 @@ func (b *backlogs) describe(alert *alertadmin.Alert, now time.Time) {
 	}
 }
 
-func (b *backlogs) cleared(_ string, _, steady time.Duration) bool { return steady >= backlogQuiet }
+func (b *backlogs) cleared(_, steady time.Duration) bool { return steady >= backlogQuiet }

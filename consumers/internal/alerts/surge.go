@@ -81,8 +81,6 @@ func (s *surge) describe(alert *alertadmin.Alert, now time.Time) {
 	}
 }
 
-func (s *surge) cleared(_ string, calm, _ time.Duration) bool { return calm >= s.window/calmPart }
-
 // needsBlock says that the policy blocks, and that the subnet has had hits since its last block ended.
 func (s *surge) needsBlock(alert *alertadmin.Alert) bool {
 	r := s.rows[alert.Subject]

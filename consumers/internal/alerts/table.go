@@ -84,6 +84,12 @@ func (t *table[D]) over(now time.Time) map[string]*row[D] {
 	return t.hot
 }
 
+// A count must stay down for this part of its window, 5 minutes of an hour, before its alert
+// resolves. Otherwise one that hovers at the threshold would page again and again.
+const calmPart = 12
+
+func (t *table[D]) cleared(calm, _ time.Duration) bool { return calm >= t.window/calmPart }
+
 func (t *table[D]) sweep(now time.Time) {
 	for subject, r := range t.rows {
 		if now.Sub(r.latest) > t.keep {

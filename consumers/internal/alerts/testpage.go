@@ -41,7 +41,7 @@ func (t testPages) describe(alert *alertadmin.Alert, _ time.Time) {
 	}
 }
 
-func (testPages) cleared(string, time.Duration, time.Duration) bool { return true }
+func (testPages) cleared(_, _ time.Duration) bool { return true }
 
 func (l *leader) test(ctx context.Context, request alertadmin.TestRequest) (result alertadmin.TestResult, err error) {
 	severity, err := policy.ParseSeverity(cmp.Or(request.Severity, string(policy.Critical)))
