@@ -2,10 +2,5 @@
 
 package audit
 
-import "os"
-
-// Only Unix has these two, so elsewhere a folder must be given to one process at a time.
-
-func lock(*os.File) error { return nil }
-
+// syncFolder does nothing, since only Unix can sync a folder.
 func syncFolder(string) error { return nil }

@@ -5,11 +5,7 @@ package audit
 import (
 	"errors"
 	"os"
-	"syscall"
 )
-
-// lock fails if another process holds the file. A process that dies lets go.
-func lock(file *os.File) error { return syscall.Flock(int(file.Fd()), syscall.LOCK_EX|syscall.LOCK_NB) }
 
 // syncFolder makes the names of a folder's files last through a power cut.
 func syncFolder(path string) error {

@@ -1,6 +1,7 @@
 package audit
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -11,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gofrs/flock"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/auditlog"
@@ -47,7 +49,7 @@ type storedPosition struct {
 
 // Consume implements [Sink]. If another process is writing to the folder, it waits its turn.
 func (f *Files) Consume(ctx context.Context, in *Intake) error {
-	var held *os.File
+	var held *flock.Flock
 	if in.insist(ctx, func() (err error) { held, f.acknowledged, err = f.open(); return err }) != nil {
 		return nil // Only being stopped ends the wait.
 	}
@@ -91,21 +93,16 @@ func (f *Files) write(ctx context.Context, in *Intake, batch []feed.Message) err
 
 func (f *Files) path(name string) string { return filepath.Join(string(f.Folder), name) }
 
-// open takes the folder's lock, which lasts until the returned file is closed.
-func (f *Files) open() (*os.File, feed.Position, error) {
+// open takes the folder's lock, which lasts until it is closed.
+func (f *Files) open() (*flock.Flock, feed.Position, error) {
 	if err := os.MkdirAll(string(f.Folder), 0o750); err != nil {
 		return nil, feed.Position{}, err
 	}
-	held, err := os.OpenFile(f.path(lockFile), os.O_CREATE|os.O_RDWR, 0o640)
-	if err != nil {
-		return nil, feed.Position{}, err
+	held := flock.New(f.path(lockFile), flock.SetFlag(os.O_CREATE|os.O_RDWR), flock.SetPermissions(0o640))
+	if locked, err := held.TryLock(); !locked {
+		return nil, feed.Position{}, cmp.Or(err, fmt.Errorf("another audit process is writing to %s", f.Folder))
 	}
-	var after feed.Position
-	if err = lock(held); err != nil {
-		err = fmt.Errorf("another audit process is writing to %s: %w", f.Folder, err)
-	} else {
-		after, err = f.position()
-	}
+	after, err := f.position()
 	if err != nil {
 		held.Close()
 	}
