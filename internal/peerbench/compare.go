@@ -158,10 +158,10 @@ func (s stack) fill(ctx context.Context, workload loadgen.Workload) (f footprint
 		return f, err
 	}
 	f.grown = (used() - before) / float64(f.counters)
-	keys, err := s.redis.Keys(ctx, "counter:rate_limit:tenant-total:*").Result()
-	if len(keys) == 0 {
-		return f, errors.Join(errors.New("no tenant has a counter"), err)
+	keys := s.redis.Scan(ctx, 0, "counter:rate_limit:tenant-total:*", 10_000).Iterator()
+	for key := range keys.Vals(ctx) {
+		f.reported, err = s.redis.MemoryUsage(ctx, key).Result()
+		return f, err
 	}
-	f.reported, err = s.redis.MemoryUsage(ctx, keys[0]).Result()
-	return f, err
+	return f, errors.Join(errors.New("no tenant has a counter"), keys.Err())
 }
