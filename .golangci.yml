@@ -3,6 +3,7 @@ run:
   allow-parallel-runners: true
 linters:
   default: standard
+  disable: [govet] # `make lint` runs go vet itself.
   enable:
     - bodyclose
     - copyloopvar
@@ -28,6 +29,13 @@ linters:
         subjects:
           files: ["**/subjects/*.go"]
           allow: [$gostd, github.com/weir/weir/subjects]
+        foundations:
+          files: ["${base-path}/internal/**", "!$test"]
+          deny:
+            - {pkg: github.com/weir/weir/limiter, desc: the roles stand on these packages}
+            - {pkg: github.com/weir/weir/outbound, desc: the roles stand on these packages}
+            - {pkg: github.com/weir/weir/consumers, desc: the roles stand on these packages}
+            - {pkg: github.com/weir/weir/cmd, desc: the commands stand on everything else}
         limiter:
           files: ["**/limiter/**", "!$test"]
           deny:
@@ -46,10 +54,10 @@ linters:
             - {pkg: github.com/weir/weir/outbound, desc: roles meet through NATS}
             - {pkg: github.com/redis, desc: nothing on the way to on-call may need Redis}
         engine:
-          files: ["**/limiter/internal/engine/*.go", "!$test"]
+          files: ["**/limiter/internal/engine/*.go", "**/limiter/internal/pipeline/*.go", "!$test"]
           deny:
-            - {pkg: github.com/nats-io, desc: the engine knows neither NATS nor Redis}
-            - {pkg: github.com/redis, desc: the engine knows neither NATS nor Redis}
+            - {pkg: github.com/nats-io, desc: the engine and the pipeline know neither NATS nor Redis}
+            - {pkg: github.com/redis, desc: the engine and the pipeline know neither NATS nor Redis}
   exclusions:
     presets: [std-error-handling]
 formatters:

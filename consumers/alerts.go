@@ -5,17 +5,20 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/url"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/consumers/internal/alerts"
 	"github.com/weir/weir/consumers/internal/oncall"
 	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/role"
 )
 
 // AlertsConfig is the settings of [RunAlerts]. Only NATS is required. Alerts always go to the log
@@ -30,10 +33,13 @@ type AlertsConfig struct {
 	Replicas int
 	Logger   *zap.Logger
 	Metrics  prometheus.Registerer
-	// Now is the clock by which events grow old. It must agree with the limiter's.
+	// Now is for tests. It is the clock by which events grow old, so it must agree with the limiter's.
 	Now func() time.Time
-	// Ready is called once this process either leads or stands by.
+	// Ready is called once, when this process has started, whether or not it is the leader.
 	Ready func()
+	// Health is called with the cause when this process cannot lead, store alerts, or read events or
+	// pages, and with nil when it can again. A failing on-call target fires target_failing instead.
+	Health func(problem error)
 
 	// PagerDutyKey is an Events API v2 integration key. With it, PagerDuty.URL defaults to PagerDuty's own.
 	PagerDutyKey string
@@ -42,6 +48,8 @@ type AlertsConfig struct {
 	Alertmanagers []Target
 	Slack         Target
 	Webhook       Target
+	// DashboardURL is where on-call reaches the dashboard. With it, each alert links to its subject's page.
+	DashboardURL string
 }
 
 // Target is a place that pages go to. Without a URL it is off.
@@ -54,8 +62,13 @@ type Target struct {
 // RunAlerts fires and resolves alerts, and delivers them, until ctx ends. Any number of processes
 // may run it, and on-call is paged once. It returns nil after a clean stop.
 func RunAlerts(ctx context.Context, cfg AlertsConfig) error {
-	c := common{cfg.NATS, cfg.Replicas, cfg.Logger, cfg.Metrics, cfg.Now, cfg.Ready}
-	js, err := c.open()
+	settings, err := role.Settings{
+		NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now, Ready: cfg.Ready, Health: cfg.Health,
+	}.WithDefaults()
+	if err != nil {
+		return err
+	}
+	js, err := jetstream.New(cfg.NATS)
 	if err != nil {
 		return err
 	}
@@ -63,17 +76,35 @@ func RunAlerts(ctx context.Context, cfg AlertsConfig) error {
 	if err != nil {
 		return err
 	}
-	running, cancel := context.WithCancel(ctx)
-	defer cancel()
-	source, err := policy.Follow(running, cfg.Policy, cfg.PolicyUpdates, c.logger)
+	dashboardURL, err := parseDashboardURL(cfg.DashboardURL)
 	if err != nil {
 		return err
 	}
-	return unlessStopped(ctx, alerts.Run(running, alerts.Config{
-		JS: js, Policy: source, Replicas: c.replicas, Targets: targets, Logger: c.logger, Metrics: c.metrics, Now: c.now, Ready: c.ready,
+	running, cancel := context.WithCancel(ctx)
+	defer cancel()
+	source, err := policy.Follow(running, cfg.Policy, cfg.PolicyUpdates, settings.Logger)
+	if err != nil {
+		return err
+	}
+	return role.UnlessStopped(ctx, alerts.Run(running, alerts.Config{
+		Settings: settings, JS: js, Policy: source, Targets: targets, DashboardURL: dashboardURL,
 	}))
 }
 
+// parseDashboardURL returns the URL without a last slash. It goes into every page, so it may hold no credentials.
+func parseDashboardURL(text string) (string, error) {
+	text = strings.TrimSpace(text)
+	if text == "" {
+		return "", nil
+	}
+	parsed, err := url.Parse(text)
+	if err != nil || (parsed.Scheme != "http" && parsed.Scheme != "https") || parsed.Host == "" || strings.ContainsAny(text, "@?#") {
+		return "", errors.New("dashboard URL: must be such as https://weir.example.com, with no password, ? or #")
+	}
+	return strings.TrimRight(parsed.String(), "/"), nil
+}
+
+// targets builds the on-call targets that are set. Its error names every setting that is wrong.
 func (cfg *AlertsConfig) targets() (targets []*oncall.Target, err error) {
 	add := func(label string, setting Target, build func(url string) (*oncall.Target, error)) {
 		if setting.URL == "" {
@@ -84,16 +115,18 @@ func (cfg *AlertsConfig) targets() (targets []*oncall.Target, err error) {
 			err = errors.Join(err, fmt.Errorf("%s URL: %w", label, wrong))
 			return
 		}
-		if target.MinSeverity, wrong = policy.ParseSeverity(cmp.Or(setting.MinSeverity, string(target.MinSeverity))); wrong != nil {
+		target.MinSeverity, wrong = policy.ParseSeverity(cmp.Or(setting.MinSeverity, string(target.MinSeverity)))
+		if wrong != nil {
 			err = errors.Join(err, fmt.Errorf("%s minimum severity: %w", label, wrong))
 		}
+		// An Alertmanager that is listed twice is one target.
 		if !slices.ContainsFunc(targets, func(other *oncall.Target) bool { return other.Name == target.Name }) {
 			targets = append(targets, target)
 		}
 	}
 	if strings.TrimSpace(cfg.PagerDutyKey) != "" {
 		setting := Target{cmp.Or(cfg.PagerDuty.URL, oncall.PagerDutyURL), cfg.PagerDuty.MinSeverity}
-		add("PagerDuty", setting, func(url string) (*oncall.Target, error) { return oncall.PagerDuty(url, cfg.PagerDutyKey) })
+		add("PagerDuty", setting, func(address string) (*oncall.Target, error) { return oncall.PagerDuty(address, cfg.PagerDutyKey) })
 	} else if cfg.PagerDuty.URL != "" {
 		err = errors.New("PagerDuty: has a URL but no key, so nobody would be paged")
 	}

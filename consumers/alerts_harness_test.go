@@ -8,14 +8,15 @@ import (
 	"time"
 
 	"github.com/weir/weir/consumers"
-	"github.com/weir/weir/internal/alertadmin"
-	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/testenv"
 )
 
 func (d *deployment) startAlerts(cfg consumers.AlertsConfig) *role {
 	d.t.Helper()
 	r := newRole(d.t)
+	d.alertsRoles = append(d.alertsRoles, r)
 	if cfg.NATS == nil {
 		cfg.NATS = d.connect()
 	}
@@ -27,14 +28,14 @@ func (d *deployment) startAlerts(cfg consumers.AlertsConfig) *role {
 	return r
 }
 
-// watched starts a limiter, and the alerts role with no targets.
-func (d *deployment) watched() *role {
+// startLimiterAndAlerts starts a limiter, and the alerts role with no targets.
+func (d *deployment) startLimiterAndAlerts() *role {
 	d.t.Helper()
 	d.startLimiter(inMemory)
 	return d.startAlerts(consumers.AlertsConfig{})
 }
 
-// awaitStatus outlasts a change of leader.
+// awaitStatus asks for the status until it holds. It keeps asking while there is no leader to answer.
 func (d *deployment) awaitStatus(what string, holds func(alertadmin.Status) bool) (status alertadmin.Status) {
 	d.t.Helper()
 	poll(d.t, what, func() bool {
@@ -54,15 +55,15 @@ func (d *deployment) awaitHits(user string, hits int64) {
 	})
 }
 
-// catchUp waits until every hit so far has been counted, by sending one more after them.
-func (d *deployment) catchUp() {
+// awaitAllHitsCounted waits until every hit so far has been counted, by sending one more after them.
+func (d *deployment) awaitAllHitsCounted() {
 	d.t.Helper()
 	d.markers++
 	d.hit(1, numbered("marker", d.markers))
 	d.awaitHits(numbered("marker", d.markers), 1)
 }
 
-// published is every alert on the stream.
+// published returns every message of the alert stream.
 func (d *deployment) published() (alerts []alertadmin.Alert) {
 	d.t.Helper()
 	for _, msg := range d.stored("WEIR_ALERTS") {
@@ -99,9 +100,24 @@ func (d *deployment) await(wanted string) (found alertadmin.Alert) {
 	return found
 }
 
-// expectOnly leaves a few rounds for a wrong alert to appear, and then compares all that were published.
+// rounds is how many rounds all the alerts processes have finished.
+func (d *deployment) rounds() (total float64) {
+	for _, r := range d.alertsRoles {
+		families, err := r.metrics.Gather()
+		testenv.Must(d.t, err)
+		for _, family := range families {
+			if family.GetName() == "weir_alerts_rounds_total" {
+				total += family.GetMetric()[0].GetCounter().GetValue()
+			}
+		}
+	}
+	return total
+}
+
+// expectOnly waits for a whole round, in which a wrong alert would appear, and then compares all that were published.
 func (d *deployment) expectOnly(wanted ...string) {
 	d.t.Helper()
-	time.Sleep(750 * time.Millisecond)
+	before := d.rounds()
+	poll(d.t, "a whole round", func() bool { return d.rounds() >= before+2 })
 	expectEqual(d.t, headlines(d.published()), strings.Join(wanted, "\n"))
 }

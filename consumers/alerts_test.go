@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/weir/weir/consumers"
-	"github.com/weir/weir/internal/alertadmin"
+	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/rpc"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
 )
@@ -25,10 +25,10 @@ const (
 func TestCountsAndAlertsSurviveARestart(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "")
-	alerts := d.watched()
+	alerts := d.startLimiterAndAlerts()
 	d.hit(60, "ada")
 	d.publish(events.Hit, "not an event")
-	d.catchUp()
+	d.awaitAllHitsCounted()
 	alerts.stop()
 
 	d.hit(41, "ada")
@@ -193,7 +193,7 @@ func TestANewThresholdAppliesToPastHits(t *testing.T) {
 func TestWhatTheAlertsRoleStores(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "")
-	d.watched()
+	d.startLimiterAndAlerts()
 	ask[alertadmin.Silence](d, alertadmin.SilenceSubject, alertadmin.SilenceRequest{Alert: "token_hits", Subject: "user:bob", For: "1d", By: "eva"})
 	d.hit(101, "ada")
 	d.await(adaFiring)

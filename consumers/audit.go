@@ -8,14 +8,17 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/consumers/internal/audit"
 	"github.com/weir/weir/internal/auditlog"
+	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/rpc"
-	"github.com/weir/weir/internal/streams"
+	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/role"
 )
 
 // AuditConfig is the settings of [RunAudit]. Only NATS is required.
@@ -29,6 +32,8 @@ type AuditConfig struct {
 	Now func() time.Time
 	// Ready is called once searches are answered. It does not wait for the sink.
 	Ready func()
+	// Health is called with the cause while records cannot be written, and with nil once they can.
+	Health func(problem error)
 
 	// Dir is the folder of the JSON Lines files. The default is weir-data/audit.
 	Dir string
@@ -42,29 +47,33 @@ type AuditConfig struct {
 // RunAudit writes each audited event once, and answers searches, until ctx ends. While its sink is
 // down, events wait in NATS. It returns nil after a clean stop.
 func RunAudit(ctx context.Context, cfg AuditConfig) error {
-	c := common{cfg.NATS, cfg.Replicas, cfg.Logger, cfg.Metrics, cfg.Now, cfg.Ready}
-	js, err := c.open()
+	settings, err := role.Settings{
+		NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now, Ready: cfg.Ready, Health: cfg.Health,
+	}.WithDefaults()
 	if err != nil {
 		return err
 	}
-	if cfg.RetentionDays < 0 || cfg.RetentionDays > 36_500 {
-		return errors.New("retention: must be from 1 to 36500 days, or 0 to keep files for ever")
+	sink, err := newAuditSink(&cfg, settings.Now)
+	if err != nil {
+		return err
 	}
-	var sink audit.Sink = &audit.Files{Folder: cmp.Or(auditlog.Folder(cfg.Dir), auditlog.In("weir-data")), KeepDays: cfg.RetentionDays, Now: c.now}
-	if cfg.MongoURI != "" {
-		mongo, err := audit.OpenMongo(cfg.MongoURI)
-		if err != nil {
-			return fmt.Errorf("MongoDB URI: %w", err)
-		}
-		defer mongo.Close()
-		sink = mongo
+	js, err := jetstream.New(cfg.NATS)
+	if err != nil {
+		return err
 	}
-	err = streams.Retry(ctx, c.logger, func() error {
-		_, err := streams.Ensure(ctx, js, events.Stream(c.replicas))
+	beats := heartbeat.Start(cfg.NATS, "audit", "")
+	defer beats.Stop()
+	problems := role.NewProblems(func(problem error) {
+		settings.Health(problem)
+		beats.SetProblem(problem)
+	})
+	err = streams.Retry(ctx, settings.Logger, func() error {
+		_, err := streams.Ensure(ctx, js, events.Stream(settings.Replicas))
+		beats.SetProblem(err)
 		return err
 	})
 	if err != nil {
-		return unlessStopped(ctx, err)
+		return role.UnlessStopped(ctx, err)
 	}
 
 	searches, err := rpc.Handle(cfg.NATS, auditlog.SearchSubject, func(ctx context.Context, query auditlog.Query) (auditlog.Page, error) {
@@ -82,7 +91,22 @@ func RunAudit(ctx context.Context, cfg AuditConfig) error {
 		rpc.Drain(draining, searches)
 	}()
 	_ = cfg.NATS.FlushTimeout(3 * time.Second) // If NATS is away, the subscription is sent on reconnecting.
-	intake := audit.NewIntake(js, c.replicas, c.logger, c.metrics)
-	c.ready()
+	intake := audit.NewIntake(js, settings, problems)
+	settings.Ready()
 	return sink.Consume(ctx, intake)
+}
+
+func newAuditSink(cfg *AuditConfig, now func() time.Time) (audit.Sink, error) {
+	if cfg.RetentionDays < 0 || cfg.RetentionDays > 36_500 {
+		return nil, errors.New("retention: must be from 1 to 36500 days, or 0 to keep files for ever")
+	}
+	if cfg.MongoURI == "" {
+		folder := cmp.Or(auditlog.Folder(cfg.Dir), auditlog.In("weir-data"))
+		return &audit.Files{Folder: folder, KeepDays: cfg.RetentionDays, Now: now}, nil
+	}
+	mongo, err := audit.NewMongo(cfg.MongoURI)
+	if err != nil {
+		return nil, fmt.Errorf("MongoDB URI: %w", err)
+	}
+	return mongo, nil
 }

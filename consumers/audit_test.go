@@ -13,9 +13,9 @@ import (
 
 	"github.com/weir/weir/consumers"
 	"github.com/weir/weir/internal/auditlog"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/overrides"
-	"github.com/weir/weir/internal/rpc"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
 )
@@ -31,7 +31,7 @@ func (d *deployment) startAudit(cfg consumers.AuditConfig) *role {
 	return r
 }
 
-// search reads every page.
+// search returns the records of every page.
 func (d *deployment) search(query auditlog.Query) (records []auditlog.Record) {
 	d.t.Helper()
 	for more := true; more; more = query.After != "" {
@@ -194,7 +194,7 @@ func TestEachSink(t *testing.T) {
 		d.server.RestartEmpty() // Sequences start again from 1.
 		d.publishHits("d", "c", "e")
 		d.expectIDs("a b c d e")
-		searches(d)
+		checkSearches(d)
 	})
 }
 
@@ -215,8 +215,8 @@ func setsAsideWhatItCannotParse(d *deployment, audit *role) {
 		`ratelimit.v1.internal.aside.v1 ratelimit.v1.event.hit type: "" does not match the subject {"id":"x"}`+"\n")
 }
 
-// searches has 1,200 records over three days, with many to a timestamp, so that pages end among equals.
-func searches(d *deployment) {
+// checkSearches stores 1,200 records over three days, with many to a timestamp, so that pages end among equals.
+func checkSearches(d *deployment) {
 	const total = 1200
 	day := func(n int) time.Time { return testenv.Epoch.AddDate(0, 0, n) }
 	var all []string

@@ -71,7 +71,8 @@ func (d *deployment) refuseMany(count int, tenant string) {
 		reply, err := d.nc.Request(subjects.BatchSubject, []byte("["+strings.Join(checks, ",")+"]"), testenv.Patience)
 		testenv.Must(d.t, err)
 		hits := bytes.Count(reply.Data, []byte(`"rule":"closed"`))
-		if refused += hits; hits+bytes.Count(reply.Data, []byte(subjects.Overloaded)) != len(checks) {
+		refused += hits
+		if hits+bytes.Count(reply.Data, []byte(subjects.Overloaded)) != len(checks) {
 			d.t.Fatalf("got %.300s", reply.Data)
 		}
 	}

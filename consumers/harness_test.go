@@ -21,20 +21,21 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/rpc"
 	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/internal/testenv/leaks"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/subjects"
 )
 
 func TestMain(m *testing.M) {
-	// These tests mostly wait, for events to fold and for targets' paces. A -parallel flag still wins.
+	// These tests mostly wait, for events to be published and pages to be sent. A -parallel flag overrides this.
 	if err := flag.Set("test.parallel", "8"); err != nil {
 		panic(err)
 	}
-	logging.Disable() // The Redis client's, which has a line for every failed dial.
-	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/redis/go-redis/v9/internal/pool.(*ConnPool).tryDial"))
+	logging.Disable() // The Redis client would log every failed dial.
+	leaks.RunAndFind(m, goleak.IgnoreAnyFunction("github.com/redis/go-redis/v9/internal/pool.(*ConnPool).tryDial"))
 }
 
 // deployment is a NATS server, and roles that share a policy and a clock.
@@ -49,7 +50,8 @@ type deployment struct {
 	clock    testenv.Clock
 	now      func() time.Time
 
-	markers int
+	markers     int
+	alertsRoles []*role
 }
 
 // deploy starts NATS alone. The policy is what it adds to the platform preset.
@@ -116,7 +118,7 @@ func (d *deployment) startLimiter(redis limiter.Redis) (stop func()) {
 
 var inMemory limiter.Redis
 
-// awaitLimiter waits until it and the test have reconnected.
+// awaitLimiter waits until both the limiter and the test have reconnected to NATS.
 func (d *deployment) awaitLimiter() {
 	d.t.Helper()
 	testenv.Eventually(d.t, "the limiter", func() bool {

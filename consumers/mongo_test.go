@@ -9,6 +9,8 @@ import (
 	"go.mongodb.org/mongo-driver/v2/mongo/options"
 
 	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/internal/auditlog"
+	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -66,4 +68,14 @@ func TestMongoIsWaitedForAndSharedWithThePlatform(t *testing.T) {
 		return count == 5
 	})
 	d.expectIDs("a b c d")
+
+	// The first of these is a record of the first release, which has no principal.
+	_, err = collection.InsertMany(t.Context(), []bson.M{
+		{"_id": "e", "id": "e", "action": "rate_limited", "timestamp": testenv.Epoch, "count": 1, "personId": "ada", "rule": "old"},
+		{"_id": "f", "id": "f", "action": "admin", "timestamp": testenv.Epoch, "count": 1, "addressFingerprint": events.AddressFingerprint("::1")},
+	})
+	testenv.Must(t, err)
+	expectEqual(t, ids(d.search(auditlog.Query{Principal: "user:ada"})), "a b c d e")
+	expectEqual(t, ids(d.search(auditlog.Query{Principal: "::1"})), "f")
+	expectEqual(t, ids(d.search(auditlog.Query{Rule: "old"})), "e")
 }

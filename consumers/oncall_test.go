@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/consumers"
-	"github.com/weir/weir/internal/alertadmin"
+	"github.com/weir/weir/internal/admin/alertadmin"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -84,7 +84,7 @@ func TestAFailingTargetDelaysNoOtherAndLosesNothingInARestart(t *testing.T) {
 
 func TestATestPageReportsEachTargetAndShowsNoSecret(t *testing.T) {
 	t.Parallel()
-	d := deploy(t, "")
+	d := deploy(t, "alerts: {target_failing: {disabled: true}}")
 	pagerDuty, slack, hook := startReceiver(t, pagerDutyLimits), startReceiver(t, slackLimits), startReceiver(t, acceptAny)
 	slack.fail(func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Retry-After", "3")
@@ -119,6 +119,33 @@ func TestATestPageReportsEachTargetAndShowsNoSecret(t *testing.T) {
 	}
 }
 
+func TestPagesWaitForTheRightPagerDutyKeyAndTheOtherTargetsAreTold(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "alerts: {token_hits: {severity: high}, target_failing: {for: 0s}}")
+	d.useRealTime()
+	d.startLimiter(inMemory)
+	pagerDuty, hook := startReceiver(t, acceptAny), startReceiver(t, acceptAny)
+	pagerDuty.fail(func(w http.ResponseWriter, _ *http.Request) {
+		http.Error(w, "Invalid routing key", http.StatusBadRequest)
+	})
+	cfg := consumers.AlertsConfig{PagerDutyKey: "s3cr3t", PagerDuty: pagerDuty.target(), Webhook: hook.target()}
+	alerts := d.startAlerts(cfg)
+	d.hit(101, "ada")
+	hook.await(2)
+	expectEqual(t, headlines(hook.alerts()), adaFiring+"\nfiring target_failing pagerduty")
+	expectIn(t, hook.alerts()[1].Summary, "HTTP 400", "weir alerts test")
+	alerts.awaitMetric(`weir_alert_target_failing{target="pagerduty"} 1`)
+	expectEqual(t, alerts.logs.FilterMessage("an on-call target's settings look wrong").Len(), 1)
+
+	alerts.stop()
+	pagerDuty.fail(nil)
+	cfg.PagerDutyKey = routingKey
+	d.startAlerts(cfg)
+	d.await("resolved target_failing pagerduty")
+	expectEqual(t, len(pagerDuty.await(1)), 1)
+	expectIn(t, pagerDuty.bodies()[0], routingKey, "user:ada")
+}
+
 func TestARealAlertmanager(t *testing.T) {
 	t.Parallel()
 	program, address, folder := testenv.Program(t, "prometheus-alertmanager"), testenv.FreeAddress(t), t.TempDir()
@@ -147,8 +174,8 @@ func TestWrongSettings(t *testing.T) {
 	alerts := func(cfg consumers.AlertsConfig) error { cfg.NATS = nc; return consumers.RunAlerts(t.Context(), cfg) }
 	audit := func(cfg consumers.AuditConfig) error { cfg.NATS = nc; return consumers.RunAudit(t.Context(), cfg) }
 	for want, err := range map[string]error{
-		"NATS: is required":              consumers.RunAudit(t.Context(), consumers.AuditConfig{}),
-		"replicas: must be":              alerts(consumers.AlertsConfig{Replicas: 6}),
+		"is required":                    consumers.RunAudit(t.Context(), consumers.AuditConfig{}),
+		"must be from 1 to 5":            alerts(consumers.AlertsConfig{Replicas: 6}),
 		"policy: ":                       alerts(consumers.AlertsConfig{Policy: []byte("alerts: {token_hit: {}}")}),
 		"has a URL but no key":           alerts(consumers.AlertsConfig{PagerDuty: consumers.Target{URL: url}}),
 		"Slack webhook URL: must be":     alerts(consumers.AlertsConfig{Slack: consumers.Target{URL: strings.TrimPrefix(url, "http://")}}),

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/consumers"
-	"github.com/weir/weir/internal/alertadmin"
+	"github.com/weir/weir/internal/admin/alertadmin"
 	"github.com/weir/weir/internal/testenv"
 )
 

@@ -10,11 +10,11 @@ import (
 	"time"
 
 	"github.com/weir/weir/consumers"
-	"github.com/weir/weir/internal/alertadmin"
+	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin/webhookadmin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/webhookadmin"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/subjects"
@@ -59,12 +59,12 @@ func browse(ip string) subjects.Check { return subjects.Check{Resource: "page", 
 func TestAnonymousIPHits(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "")
-	d.watched()
+	d.startLimiterAndAlerts()
 	d.send(1030, browse("2001:db8:0:7::1"), 1000)
 	signedIn := comment("ada")
 	signedIn.IP = "2001:db8:0:7::1"
 	d.send(11, signedIn, 1)
-	d.catchUp()
+	d.awaitAllHitsCounted()
 	d.expectOnly()
 
 	d.send(1, browse("2001:db8:0:7::2"), 1)
@@ -79,14 +79,14 @@ func TestAnonymousIPHits(t *testing.T) {
 func TestSubnetSurgeFiresAndBlocks(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "alerts: {subnet_surge: {block: 1h}, anonymous_ip_hits: {disabled: true}}")
-	d.watched()
+	d.startLimiterAndAlerts()
 	for host := range 5 {
 		d.send(1030, browse(fmt.Sprint("192.0.2.", host)), 1000)
 	}
 	for host := range 4 { // More hits, but from too few addresses.
 		d.send(1330, browse(fmt.Sprintf("2001:db8:1:%d::1", host)), 1300)
 	}
-	d.catchUp()
+	d.awaitAllHitsCounted()
 	d.expectOnly()
 
 	d.send(1, browse("192.0.2.0"), 1)
@@ -108,10 +108,29 @@ func TestSubnetSurgeFiresAndBlocks(t *testing.T) {
 	d.send(1, browse("192.0.2.200"), 0)
 }
 
+func TestASurgeLeavesAnOperatorsBlockAsItIs(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "alerts: {subnet_surge: {above: 0, addresses: 1, block: 1h}}")
+	d.startLimiter(inMemory)
+	d.send(31, browse("192.0.2.7"), 1)
+	ask[overrides.Change](d, overrides.Block.SetSubject(), overrides.Setting{IP: "192.0.2.0/24", Anonymous: true, By: "eva"})
+	requests, err := d.nc.SubscribeSync(overrides.Block.SetSubject())
+	testenv.Must(t, err)
+	testenv.Must(t, d.nc.Flush())
+
+	d.startAlerts(consumers.AlertsConfig{})
+	expectIn(t, d.await("firing subnet_surge 192.0.2.0/24").Summary, "An operator has blocked it already")
+	d.expectOnly("firing subnet_surge 192.0.2.0/24")
+	asked, _, _ := requests.Pending()
+	expectEqual(t, asked, 1)
+	d.clock.Advance(2 * time.Hour)
+	expectEqual(t, ask[subjects.Decision](d, subjects.CheckSubject, browse("192.0.2.200")).Reason, subjects.Blocked)
+}
+
 func TestTenantBudget(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "rules: [{name: tenant-total, per: [tenant], limit: 1000/10m, algorithm: fixed_window}]")
-	alerts := d.watched()
+	alerts := d.startLimiterAndAlerts()
 	spend := func(tenant string, cost int64, wantAverage float64) {
 		t.Helper()
 		d.send(1, subjects.Check{Resource: "r", Tenant: tenant, Cost: cost}, 0)
@@ -175,7 +194,7 @@ alerts: {dead_letters: {above: 2}, webhook_backlog: {for: 1s}}`)
 		}
 	}))
 	t.Cleanup(receiver.Close)
-	d.watched()
+	d.startLimiterAndAlerts()
 	nc := d.connect()
 	stopOutbound := testenv.Run(t, func(ctx context.Context, ready func()) error {
 		return outbound.Run(ctx, outbound.Config{NATS: nc, Policy: d.policy, Ready: ready})
@@ -197,7 +216,7 @@ alerts: {dead_letters: {above: 2}, webhook_backlog: {for: 1s}}`)
 
 	ask[webhookadmin.Purged](d, webhookadmin.PurgeSubject, webhookadmin.PurgeRequest{All: true, Backlog: true})
 	stopOutbound() // So that no report is still on its way when the clock jumps.
-	d.catchUp()
+	d.awaitAllHitsCounted()
 	d.clock.Advance(65 * time.Minute)
 	d.await("resolved webhook_backlog slow/slovan")
 	d.await("resolved dead_letters trnava")
@@ -206,10 +225,10 @@ alerts: {dead_letters: {above: 2}, webhook_backlog: {for: 1s}}`)
 func TestShadowHitsAndOperatorsBlocksFeedNoAlert(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "rules: [{name: trial, match: {resource: trial}, per: [user], limit: 1/hour, shadow: true}]")
-	d.watched()
+	d.startLimiterAndAlerts()
 	ask[overrides.Change](d, overrides.Block.SetSubject(), overrides.Setting{User: "bob"})
 	d.send(200, subjects.Check{Resource: "trial", User: "ada"}, 0)
 	d.send(200, comment("bob"), 200)
-	d.catchUp()
+	d.awaitAllHitsCounted()
 	d.expectOnly()
 }

@@ -32,9 +32,10 @@ func TestADecisionInFull(t *testing.T) {
 				"RateLimit-Policy": `"message-send";q=60;w=60`, "RateLimit": `"message-send";r=0;t=30`,
 			},
 			Gates: []subjects.Gate{
-				{Rule: "message-send", Limit: 60, Reset: epoch + 61},
-				{Rule: "tenant-total", Allowed: true, Limit: 10_000, Remaining: 9940, Reset: epoch + 60},
+				{Rule: "message-send", Limit: 60, Used: 60, Reset: epoch + 61},
+				{Rule: "tenant-total", Allowed: true, Limit: 10_000, Remaining: 9940, Used: 60, Reset: epoch + 60},
 			},
+			About: &subjects.RuleSummary{Period: "minute", Per: []string{"principal"}, Covers: "resource mcp.tool.send_message or broadcast.send"},
 		}
 		for _, subject := range []string{"peek", "check", "check", "check"} { // The last comes from memory.
 			if diff := cmp.Diff(want, d.decide(subject, check)); diff != "" {

@@ -14,17 +14,16 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/common/expfmt"
-	"go.uber.org/goleak"
 
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/internal/testenv/leaks"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/subjects"
 )
 
 func TestMain(m *testing.M) {
-	// The libraries leave timers and dials of their own behind for a moment; Weir must leave nothing.
-	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/redis/go-redis/v9/internal/pool.(*ConnPool).tryDial"))
+	leaks.RunAndFind(m)
 }
 
 // deployment is NATS, perhaps Redis, and replicas that share a clock.
@@ -169,7 +168,8 @@ func (d *deployment) race(count int, check func(i int) string) int {
 	return int(admitted.Load())
 }
 
-// eventually waits until so many replies running hold the piece, which makes every replica's likely.
+// eventually waits until 25 replies in a row for each replica hold the piece. NATS picks a replica at
+// random, so by then each of them has very likely given such a reply.
 func (d *deployment) eventually(subject, request, piece string) {
 	d.t.Helper()
 	running := 0
@@ -186,7 +186,17 @@ func (d *deployment) eventually(subject, request, piece string) {
 }
 
 // events reads what the stream holds of one type, without ids and times.
-func (d *deployment) events(kind events.Type) (all []events.Event) {
+func (d *deployment) events(kind events.Type) []events.Event {
+	d.t.Helper()
+	all := d.timedEvents(kind)
+	for i := range all {
+		all[i].ID, all[i].Time = "", time.Time{}
+	}
+	return all
+}
+
+// timedEvents reads what the stream holds of one type.
+func (d *deployment) timedEvents(kind events.Type) (all []events.Event) {
 	d.t.Helper()
 	js, _ := jetstream.New(d.nc)
 	stream, err := js.Stream(d.t.Context(), events.StreamName)
@@ -195,7 +205,6 @@ func (d *deployment) events(kind events.Type) (all []events.Event) {
 		if msg, err = stream.GetMsg(d.t.Context(), next, jetstream.WithGetMsgSubject(kind.Subject())); err == nil {
 			var event events.Event
 			testenv.Must(d.t, json.Unmarshal(msg.Data, &event))
-			event.ID, event.Time = "", time.Time{}
 			all, next = append(all, event), msg.Sequence+1
 		}
 	}

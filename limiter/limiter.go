@@ -7,21 +7,20 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/limiteradmin"
+	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/limiter/internal/engine"
-	"github.com/weir/weir/limiter/internal/memstore"
+	"github.com/weir/weir/internal/role"
+	"github.com/weir/weir/internal/roster"
 	"github.com/weir/weir/limiter/internal/redisstore"
-	"github.com/weir/weir/limiter/internal/service"
 )
 
 // Config configures [Run]. Only NATS is required.
@@ -55,21 +54,25 @@ type Redis struct {
 	// Partitions is how many slots of a cluster the counters spread over. Only 1, the default, is
 	// fully exact. Every replica must use the same number.
 	Partitions int
+	// Placement is "key" (the default) or "spread", which gives each master of a cluster an equal share of
+	// the partitions, and keeps a tenant's counters in one. Every replica must use the same.
+	Placement string
+	// Prefix begins every key, and so keeps deployments apart in one Redis. A colon is added if it does
+	// not end in one. The default is "counter:rate_limit:".
+	Prefix string
 	// TLS replaces the default settings of a rediss:// URL.
 	TLS *tls.Config
 	// Timeout is how long Redis may take before a check is decided without it. The default is 250 ms.
+	// A Redis that is busy but still answering is given three times as long.
 	Timeout time.Duration
 }
 
 // Run answers until ctx ends. It then answers what it has accepted, publishes its last events and
 // returns nil. It waits for JetStream before it starts, but not for Redis.
 func Run(ctx context.Context, cfg Config) error {
-	storeTime, budgetInterval := func() time.Time { return time.Time{} }, events.LevelInterval
-	if cfg.Now != nil {
-		storeTime, budgetInterval = cfg.Now, 100*time.Millisecond
-	}
-	if err := cfg.complete(); err != nil {
-		return err
+	testClock := cfg.Now
+	if err := cfg.applyDefaults(); err != nil {
+		return fmt.Errorf("limiter: %w", err)
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -78,78 +81,71 @@ func Run(ctx context.Context, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	memory := newMemory(&cfg)
-	decider := &engine.Engine{Policy: source.Current, Store: memory, Local: memory, Now: cfg.Now, StoreTime: storeTime}
-	storeStatus := func() limiteradmin.StoreStatus { return limiteradmin.StoreStatus{Kind: "memory", Up: true} }
-	if r := cfg.Redis; r.URL != "" {
-		shared, err := redisstore.Open(redisstore.Config{
-			URL: r.URL, Mode: r.Mode, Partitions: r.Partitions, TLS: r.TLS, Timeout: r.Timeout, Logger: cfg.Logger,
-		})
-		if err != nil {
-			return err
-		}
-		defer shared.Close()
-		decider.Store, storeStatus = shared, func() limiteradmin.StoreStatus { return statusOf(shared) }
-	}
-
-	// Once loaded, the live changes are followed past the end of ctx, since a change that has been
-	// accepted is answered only when it is seen.
-	following, stopFollowing := context.WithCancel(context.WithoutCancel(ctx))
-	defer stopFollowing()
-	detach := context.AfterFunc(ctx, stopFollowing)
-	live, err := overrides.Follow(following, overrides.Config{NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Now: cfg.Now})
-	if detach(); err != nil {
-		return err
-	}
-	decider.Overrides = live
-	publisher, err := events.Start(ctx, events.Config{
-		NATS: cfg.NATS, Replicas: cfg.Replicas, Role: "limiter", Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now,
-	})
+	name := heartbeat.NewReplicaName()
+	// A limiter keeps a roster too, so that a dead role is noticed even where no alerts role runs.
+	keeper, err := roster.Listen(roster.Config{NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Now: cfg.Now})
 	if err != nil {
 		return err
 	}
-	defer publisher.Close()
+	defer keeper.Close()
+	beats := heartbeat.Start(cfg.NATS, "limiter", name)
+	defer beats.Stop()
+	counters, err := openStores(&cfg, beats)
+	if err != nil {
+		return err
+	}
+	defer counters.close()
 
-	return service.Run(ctx, service.Config{
-		NATS: cfg.NATS, Engine: decider, Overrides: live, Events: publisher, Logger: cfg.Logger, Metrics: cfg.Metrics,
-		StoreStatus: storeStatus, BudgetInterval: budgetInterval, Ready: cfg.Ready,
+	live, stopFollowing, err := followOverrides(ctx, &cfg, source)
+	if err != nil {
+		return role.UnlessStopped(ctx, err)
+	}
+	defer stopFollowing()
+	publisher, err := events.Start(ctx, events.Config{
+		NATS: cfg.NATS, Replicas: cfg.Replicas, Role: "limiter", Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now, Heartbeat: beats,
 	})
+	if err != nil {
+		return role.UnlessStopped(ctx, err)
+	}
+	defer publisher.Close()
+	keeper.Serve(publisher)
+	auditReloads(source, publisher, name)
+
+	r := replica{cfg: &cfg, name: name, policy: source, counters: counters, live: live, events: publisher, beats: beats}
+	return r.serve(ctx, testClock)
 }
 
-// complete fills in the defaults, and then validates.
-func (c *Config) complete() error {
-	c.MemoryCounters, c.Replicas = cmp.Or(c.MemoryCounters, 250_000), cmp.Or(c.Replicas, 1)
-	c.Redis.Mode, c.Redis.Partitions = cmp.Or(c.Redis.Mode, redisstore.Single), cmp.Or(c.Redis.Partitions, 1)
-	c.Redis.Timeout, c.Logger = cmp.Or(c.Redis.Timeout, 250*time.Millisecond), cmp.Or(c.Logger, zap.NewNop())
-	if c.Now == nil {
-		c.Now = time.Now
+// followOverrides loads the live changes, and keeps the policy's cycle days among them.
+//
+// Once they are loaded, the changes are followed past the end of ctx, until stop is called. An operator's
+// change is answered only when the replica has seen it, and a stopping replica still answers those it accepted.
+func followOverrides(ctx context.Context, cfg *Config, source *policy.Source) (live *overrides.Live, stop func(), err error) {
+	following, stop := context.WithCancel(context.WithoutCancel(ctx))
+	detach := context.AfterFunc(ctx, stop)
+	live, err = overrides.Follow(following, overrides.Config{NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Now: cfg.Now})
+	detach()
+	if err != nil {
+		stop()
+		return nil, nil, err
 	}
-	if c.Ready == nil {
-		c.Ready = func() {}
-	}
-	switch {
-	case c.NATS == nil:
-		return errors.New("limiter: Config.NATS is required")
-	case c.MemoryCounters < 0, c.Replicas < 0, c.Redis.Timeout < 0:
-		return errors.New("limiter: MemoryCounters, Replicas and Redis.Timeout must not be negative")
-	}
-	return nil
+	source.Prepare(func(p *policy.Policy) {
+		if err := live.NoteCycleDays(ctx, p); err != nil && ctx.Err() == nil {
+			cfg.Logger.Warn("the policy's new cycle days will apply once NATS has stored them", zap.Error(err))
+		}
+	})
+	return live, stop, nil
 }
 
-func newMemory(cfg *Config) *memstore.Store {
-	memory := memstore.New(cfg.MemoryCounters)
-	promauto.With(cfg.Metrics).NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "weir_memory_counters", Help: "Counters held in this replica's memory.",
-	}, func() float64 { size, _ := memory.Stats(); return float64(size) })
-	promauto.With(cfg.Metrics).NewCounterFunc(prometheus.CounterOpts{
-		Name: "weir_memory_evictions_total", Help: "Counters forgotten early to make room.",
-	}, func() float64 { _, evictions := memory.Stats(); return float64(evictions) })
-	return memory
-}
-
-func statusOf(shared *redisstore.Store) limiteradmin.StoreStatus {
-	if outage := shared.Outage(); outage != nil {
-		return limiteradmin.StoreStatus{Kind: "redis", Since: outage.Since, Error: outage.Err.Error()}
+// applyDefaults fills in every optional field, or says which is wrong.
+func (c *Config) applyDefaults() error {
+	if c.MemoryCounters < 0 || c.Redis.Timeout < 0 {
+		return errors.New("Config.MemoryCounters and Config.Redis.Timeout must not be negative")
 	}
-	return limiteradmin.StoreStatus{Kind: "redis", Up: true}
+	c.MemoryCounters = cmp.Or(c.MemoryCounters, 250_000)
+	c.Redis.Mode = cmp.Or(c.Redis.Mode, redisstore.Single)
+	c.Redis.Partitions = cmp.Or(c.Redis.Partitions, 1)
+	c.Redis.Timeout = cmp.Or(c.Redis.Timeout, 250*time.Millisecond)
+	s, err := role.Settings{NATS: c.NATS, Replicas: c.Replicas, Logger: c.Logger, Metrics: c.Metrics, Now: c.Now, Ready: c.Ready}.WithDefaults()
+	c.Replicas, c.Logger, c.Metrics, c.Now, c.Ready = s.Replicas, s.Logger, s.Metrics, s.Now, s.Ready
+	return err
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
 )
@@ -96,7 +97,7 @@ func TestFlushedScriptsAndDroppedConnectionsDegradeNothing(t *testing.T) {
 	}
 }
 
-func TestTheBreakerSparesLaterChecksTheWait(t *testing.T) {
+func TestAfterOneTimeOutLaterChecksDoNotWaitForRedis(t *testing.T) {
 	t.Parallel()
 	link := testenv.StartLink(t, testenv.StartRedis(t).Address)
 	d := deploy(t, failurePolicy, onRedis("redis://"+link.Address), impatient)
@@ -105,7 +106,7 @@ func TestTheBreakerSparesLaterChecksTheWait(t *testing.T) {
 	for range 200 {
 		d.expect("check", ada, degraded)
 	}
-	if tried := link.Requests() - before; tried == 0 || tried > 50 { // Probes go on, about one a second.
+	if tried := link.Requests() - before; tried == 0 || tried > 50 { // The probes go on trying.
 		t.Errorf("Redis was tried %d times for 200 checks", tried)
 	}
 }
@@ -210,6 +211,20 @@ func TestAMemoryFullOfRefusalsAnswersOverloaded(t *testing.T) {
 	d.admit(1, by("b", "r"))
 	d.expect("check", by("c", "r"), `"reason":"overloaded"`)
 	d.expect("check", by("a", "r"), `"reason":"limited"`)
+}
+
+func TestOnCallIsToldWhoFillsTheLimiter(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "rules: [{name: a, per: user, limit: 2/minute}]", func(d *deployment) { d.config.MemoryCounters = 1 })
+	beats, err := d.nc.SubscribeSync(heartbeat.Subject)
+	testenv.Must(t, err)
+	d.admit(1, `{"resource":"r","user":"bob","tenant":"t"}`)
+	d.admit(2, ada)
+	d.expect("check", `{"resource":"r","user":"eve","tenant":"t"}`, `"reason":"overloaded"`)
+	testenv.Eventually(t, "a heartbeat that says what is full", func() bool {
+		beat := d.next(beats)
+		return strings.Contains(beat, `"what":"checks","holder":"tenant t"`) && strings.Contains(beat, `"what":"memory-counters","holder":"tenant t"`)
+	})
 }
 
 func TestStoppingAnswersWhatWasAccepted(t *testing.T) {

@@ -66,6 +66,8 @@ var platformRules = []ruleCase{
 	{"sse-principal", `"resource":"sse","token":"@"`, 10, 50, time.Minute},
 	{"sse-ip", `"resource":"sse","ip":"@"`, 100, 100, time.Minute},
 	{"sse-node", `"resource":"sse","node":"@"`, 5000, 5000, time.Minute},
+	{"gateway.unverified", `"ip":"@","api_key":"@","attrs":{"credential":"api_key"}`, 600, 600, 60_100 * time.Millisecond},
+	{"gateway.preflight", `"resource":"preflight","ip":"@","attrs":{"credential":"none"}`, 600, 600, 60_100 * time.Millisecond},
 }
 
 func TestEveryRuleOfThePlatformPreset(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	"go.uber.org/zap"
@@ -56,6 +57,37 @@ rules:
 	if admitted != 6 || level != 6 {
 		t.Errorf("the budget events add up to %d and end at %d", admitted, level)
 	}
+}
+
+func TestABudgetShowsWhatWasSettled(t *testing.T) {
+	const policy = `
+rules: [{name: tokens, per: tenant, unit: tokens, limit: 1200/day}]
+alerts: {tenant_budget: {rule: tokens}}`
+	onBothStores(t, policy, func(t *testing.T, d *deployment) {
+		if d.config.Redis.URL != "" {
+			d.addReplica() // A settlement may then reach another replica than its check did.
+		}
+		for tenant, amounts := range map[string][2]int{"more": {10, 1190}, "less": {1000, 10}} {
+			reservation := fmt.Sprintf(`{"resource":"r","id":"1","tenant":%q,"units":{"tokens":%d}}`, tenant, amounts[0])
+			d.clock.Advance(time.Second)
+			d.admit(1, reservation)
+			d.clock.Advance(time.Second)
+			for range 2 { // The repeat must change nothing.
+				d.expect("settle", settle(reservation, fmt.Sprintf(`"units":{"tokens":%d}`, amounts[1])), `"settled":true`)
+			}
+		}
+		d.stop()
+		net, latest := map[string]int64{}, map[string]events.Event{}
+		for _, event := range d.timedEvents(events.Budget) {
+			net[event.Tenant] += event.Count - event.Refunded
+			if event.Time.After(latest[event.Tenant].Time) {
+				latest[event.Tenant] = event
+			}
+		}
+		if net["more"] != 1190 || net["less"] != 10 || latest["more"].Used != 1190 || latest["less"].Used != 10 {
+			t.Errorf("the events add up to %v, and end with %+v", net, latest)
+		}
+	})
 }
 
 func TestAFloodIsCountedInFullButLoggedInPart(t *testing.T) {

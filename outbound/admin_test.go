@@ -7,28 +7,30 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weir/weir/internal/admin/webhookadmin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/webhookadmin"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/subjects"
 )
 
 func TestQueuesListsTheLargestBacklogsAndOldOnesAreReported(t *testing.T) {
-	s, rec, clock := newSite(t), newReceiver(t, nil), new(testenv.Clock)
-	w := s.run(outbound.Run, outbound.Config{Policy: policyWith(fmt.Sprintf(paused, 10)), Now: clock.Now})
+	s, rec, clock := newTestbed(t), newReceiver(t, nil), new(testenv.Clock)
+	w := s.run(outbound.Run, outbound.Config{Policy: policyWith(fmt.Sprintf(pausedQueues, 10)), Now: clock.Now})
 	s.sendMany(subjects.Webhook{Tenant: "ŠK Slovan.*", URL: rec.URL}, "m", 3)
 	clock.Advance(2 * time.Minute)
 	s.sendMany(subjects.Webhook{Tenant: "small", URL: rec.URL}, "m", 1)
 	for _, tenant := range []string{"a", "b"} {
 		s.sendMany(subjects.Webhook{Tenant: tenant, URL: rec.URL, Queue: "payments"}, "m", 2)
 	}
-	expectEqual(t, "queues", must[webhookadmin.Queues](s, webhookadmin.QueuesSubject, webhookadmin.QueuesRequest{Limit: 2}), webhookadmin.Queues{
+	listed := must[webhookadmin.Queues](s, webhookadmin.QueuesSubject, webhookadmin.QueuesRequest{Limit: 2})
+	expectEqual(t, "paused buckets", listed.Problems.Paused.Count, 3)
+	expectEqual(t, "queues", listed, webhookadmin.Queues{
 		Buckets: []webhookadmin.Bucket{
 			{Queue: "payments", Counts: webhookadmin.Counts{Pending: 4}, Rate: "0/second", Paused: true, Oldest: clock.Now()},
 			{Queue: "webhooks", Tenant: "ŠK Slovan.*", Counts: webhookadmin.Counts{Pending: 3}, Rate: "0/minute", Paused: true, Oldest: testenv.Epoch},
 		},
-		Total: webhookadmin.Counts{Pending: 8}, Omitted: 1,
+		Total: webhookadmin.Counts{Pending: 8}, Omitted: 1, Problems: listed.Problems,
 	})
 
 	clock.Advance(29 * time.Minute)
@@ -42,8 +44,8 @@ func TestQueuesListsTheLargestBacklogsAndOldOnesAreReported(t *testing.T) {
 }
 
 func TestPurgedBacklogIsNeverSent(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
-	s.startWorker(fmt.Sprintf(paused, 10))
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker(fmt.Sprintf(pausedQueues, 10))
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "purged", 3)
 	s.sendMany(subjects.Webhook{Tenant: "b", URL: rec.URL}, "kept", 2)
 	purged := must[webhookadmin.Purged](s, webhookadmin.PurgeSubject, webhookadmin.PurgeRequest{Filter: webhookadmin.Filter{Tenant: "a"}, Backlog: true})
@@ -55,8 +57,8 @@ func TestPurgedBacklogIsNeverSent(t *testing.T) {
 }
 
 func TestReplayIntoAFullQueueLosesNothing(t *testing.T) {
-	s, rec, clock := newSite(t), newReceiver(t, nil), new(testenv.Clock)
-	s.run(outbound.Run, outbound.Config{Policy: policyWith(fmt.Sprintf(paused, 3)), Now: clock.Now})
+	s, rec, clock := newTestbed(t), newReceiver(t, nil), new(testenv.Clock)
+	s.run(outbound.Run, outbound.Config{Policy: policyWith(fmt.Sprintf(pausedQueues, 3)), Now: clock.Now})
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL, TTLMS: 1000}, "old", 3)
 	clock.Advance(time.Second)
 	s.awaitDead(3)
@@ -67,7 +69,7 @@ func TestReplayIntoAFullQueueLosesNothing(t *testing.T) {
 }
 
 func TestBadAdminRequestsNameTheirField(t *testing.T) {
-	s := newSite(t)
+	s := newTestbed(t)
 	s.startWorker()
 	type request = map[string]any
 	for _, c := range []struct {
@@ -94,7 +96,7 @@ func TestBadAdminRequestsNameTheirField(t *testing.T) {
 }
 
 func TestRunRefusesABadConfig(t *testing.T) {
-	s := newSite(t)
+	s := newTestbed(t)
 	for want, cfg := range map[string]outbound.Config{
 		"Config.NATS":     {},
 		"Config.Replicas": {NATS: s.nc, Replicas: 6},
@@ -110,12 +112,12 @@ func TestRunRefusesABadConfig(t *testing.T) {
 // A purge makes a shared bucket read its webhooks again, among them those whose attempts are just ending.
 func TestPurgingOneTenantSendsNoneOfAnothersTwice(t *testing.T) {
 	const count = 150
-	s, rec := newSite(t), newReceiver(t, nil)
+	s, rec := newTestbed(t), newReceiver(t, nil)
 	s.startWorker("queues: {payments: {rate: 2000/second, per: []}}")
 	var sending sync.WaitGroup
 	defer sending.Wait()
 	sending.Go(func() {
-		s.flood(count, func(int) subjects.Webhook { return subjects.Webhook{Tenant: "a", URL: rec.URL, Queue: "payments"} })
+		s.sendConcurrently(count, func(int) subjects.Webhook { return subjects.Webhook{Tenant: "a", URL: rec.URL, Queue: "payments"} })
 	})
 	for deadline := time.Now().Add(2 * time.Second); rec.count() < count && time.Now().Before(deadline); {
 		must[webhookadmin.Purged](s, webhookadmin.PurgeSubject, webhookadmin.PurgeRequest{Filter: webhookadmin.Filter{Tenant: "b"}, Backlog: true})

@@ -29,6 +29,8 @@ func BenchmarkTargets(b *testing.B) {
 		{"SaturatedTenant", saturatedTenant},
 		{"Payments", payments},
 		{"ThousandTenants", thousandTenants},
+		{"TenThousandTenants", tenThousandTenants},
+		{"StatusLookup", statusLookup},
 		{"BacklogMemory", backlogMemory},
 		{"HugeResponses", hugeResponses},
 		{"Broadcast", largeBroadcast},
@@ -42,7 +44,7 @@ func BenchmarkTargets(b *testing.B) {
 
 // deployment is three processes: NATS with the limiter and broadcasts, a worker, and the benchmark.
 type deployment struct {
-	*site
+	*testbed
 	program, policy string
 	// metrics is the URL of the first worker's.
 	metrics string
@@ -53,7 +55,7 @@ func deploy(b *testing.B, program string) *deployment {
 	testenv.Must(b, os.WriteFile(d.policy, policyWith(), 0o600))
 	address := testenv.FreeAddress(b)
 	d.serve(b, "--roles=limiter,broadcast", "--listen", address)
-	d.site = siteAt(b, "nats://"+address)
+	d.testbed = testbedAt(b, "nats://"+address)
 	d.metrics = d.addWorker(b) + "/metrics"
 	return d
 }
@@ -157,7 +159,7 @@ func saturatedTenant(b *testing.B, d *deployment) {
 	d.addWorker(b)
 	d.addWorker(b)
 	rec := newReceiver(b, func(http.ResponseWriter, *http.Request, int) { time.Sleep(2 * time.Second) })
-	d.flood(1000, func(int) subjects.Webhook { return subjects.Webhook{Tenant: "a", URL: rec.URL} })
+	d.sendConcurrently(1000, func(int) subjects.Webhook { return subjects.Webhook{Tenant: "a", URL: rec.URL} })
 	time.Sleep(90 * time.Second)
 	until, arrivals := time.Now(), rec.await(1)
 	fewest, most := perWindow(arrivals, time.Minute, arrivals[0].at, until)
@@ -167,7 +169,7 @@ func saturatedTenant(b *testing.B, d *deployment) {
 
 func payments(b *testing.B, d *deployment) {
 	rec := newReceiver(b, nil)
-	d.flood(500, func(i int) subjects.Webhook {
+	d.sendConcurrently(500, func(i int) subjects.Webhook {
 		return subjects.Webhook{Tenant: fmt.Sprint(i % 10), URL: rec.URL, Queue: "payments"}
 	})
 	arrivals := rec.await(500)
@@ -183,7 +185,7 @@ func thousandTenants(b *testing.B, d *deployment) {
 	rec, fresh := newReceiver(b, nil), newReceiver(b, nil)
 	testenv.Must(b, os.WriteFile(d.policy, policyWith("queues: {webhooks: {rate: 0/minute}}"), 0o600))
 	time.Sleep(2 * time.Second)
-	d.flood(tenants*each, func(i int) subjects.Webhook {
+	d.sendConcurrently(tenants*each, func(i int) subjects.Webhook {
 		return subjects.Webhook{Tenant: fmt.Sprint(i % tenants), URL: fmt.Sprint(rec.URL, "/", i%tenants)}
 	})
 	testenv.Must(b, os.WriteFile(d.policy, policyWith(), 0o600))
@@ -219,7 +221,7 @@ func backlogMemory(b *testing.B, d *deployment) {
 	body := strings.Repeat("x", 1000)
 	added := d.addedMB(b, func() {
 		began := time.Now()
-		d.flood(backlog-1, func(int) subjects.Webhook { return subjects.Webhook{Tenant: "a", URL: failing.URL, Body: body} })
+		d.sendConcurrently(backlog-1, func(int) subjects.Webhook { return subjects.Webhook{Tenant: "a", URL: failing.URL, Body: body} })
 		b.ReportMetric(backlog/time.Since(began).Seconds(), "accepted/s")
 		d.send(subjects.Webhook{Tenant: "a", URL: healthy.URL})
 		healthy.await(1)

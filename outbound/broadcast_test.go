@@ -13,7 +13,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/outbound"
@@ -26,14 +26,15 @@ var coach = subjects.Check{Resource: "broadcast.send", User: "coach", Tenant: "s
 
 func toFans(id string, fans int) subjects.Broadcast {
 	b := subjects.Broadcast{Check: coach, Payload: []byte(`{"text":"goal"}`)}
-	for b.Check.ID = id; len(b.Recipients) < fans; {
+	b.Check.ID = id
+	for len(b.Recipients) < fans {
 		b.Recipients = append(b.Recipients, fmt.Sprint("fan", len(b.Recipients)))
 	}
 	return b
 }
 
-// startLimiter stops its clock, so that no window moves.
-func (s *site) startLimiter(cfg limiter.Config) (stop func()) {
+// startLimiter starts a limiter whose clock stands still, so that no window moves.
+func (s *testbed) startLimiter(cfg limiter.Config) (stop func()) {
 	cfg.NATS, cfg.Now = testenv.Connect(s.t, s.url), new(testenv.Clock).Now
 	return testenv.Run(s.t, func(ctx context.Context, ready func()) error {
 		cfg.Ready = ready
@@ -41,31 +42,47 @@ func (s *site) startLimiter(cfg limiter.Config) (stop func()) {
 	})
 }
 
-func newBroadcastSite(t *testing.T) *site {
-	s := newSite(t)
+func newBroadcastTestbed(t *testing.T) *testbed {
+	s := newTestbed(t)
 	s.startLimiter(limiter.Config{})
 	s.run(outbound.RunBroadcast, outbound.Config{})
 	return s
 }
 
-func (s *site) broadcast(request any) subjects.Decision {
+// decide sends a request until the limiter has looked at it. It refuses as overloaded whatever a slow machine
+// has kept waiting for half a second.
+func (s *testbed) decide(subject string, request any) (decision subjects.Decision) {
 	s.t.Helper()
-	return must[subjects.Decision](s, subjects.BroadcastSubject, request)
+	testenv.Eventually(s.t, "a limiter that is not overloaded", func() bool {
+		decision = must[subjects.Decision](s, subject, request)
+		return decision.Reason != subjects.Overloaded
+	})
+	return decision
+}
+
+func (s *testbed) broadcast(request any) subjects.Decision {
+	s.t.Helper()
+	return s.decide(subjects.BroadcastSubject, request)
 }
 
 // broadcastOnce does not send again after "unavailable".
-func (s *site) broadcastOnce(request any) (subjects.Decision, error) {
+func (s *testbed) broadcastOnce(request any) (subjects.Decision, error) {
 	ctx, cancel := context.WithTimeout(s.t.Context(), testenv.Patience)
 	defer cancel()
-	return rpc.Call[subjects.Decision](ctx, s.nc, subjects.BroadcastSubject, request)
+	for {
+		decision, err := rpc.Call[subjects.Decision](ctx, s.nc, subjects.BroadcastSubject, request)
+		if decision.Reason != subjects.Overloaded {
+			return decision, err
+		}
+	}
 }
 
-func (s *site) remaining(check subjects.Check) int64 {
+func (s *testbed) remaining(check subjects.Check) int64 {
 	s.t.Helper()
-	return must[subjects.Decision](s, subjects.PeekSubject, check).Remaining
+	return s.decide(subjects.PeekSubject, check).Remaining
 }
 
-func (s *site) stored(name string) (count int) {
+func (s *testbed) stored(name string) (count int) {
 	s.t.Helper()
 	testenv.Eventually(s.t, "the stream "+name, func() bool {
 		stream, err := s.js.Stream(s.t.Context(), name)
@@ -78,13 +95,13 @@ func (s *site) stored(name string) (count int) {
 }
 
 // expectNotifications counts them once no fan-out is left.
-func (s *site) expectNotifications(want int) {
+func (s *testbed) expectNotifications(want int) {
 	s.t.Helper()
 	testenv.Eventually(s.t, "the fan-outs to end", func() bool { return s.stored("WEIR_BROADCASTS") == 0 })
 	expectEqual(s.t, "notifications", s.stored(notifications), want)
 }
 
-func (s *site) reconfigure(name string, change func(*jetstream.StreamConfig)) {
+func (s *testbed) reconfigure(name string, change func(*jetstream.StreamConfig)) {
 	s.t.Helper()
 	stream, err := s.js.Stream(s.t.Context(), name)
 	testenv.Must(s.t, err)
@@ -95,7 +112,7 @@ func (s *site) reconfigure(name string, change func(*jetstream.StreamConfig)) {
 }
 
 func TestBroadcastTo500IsChargedOnce(t *testing.T) {
-	s := newBroadcastSite(t)
+	s := newBroadcastTestbed(t)
 	b := toFans("b1", 500)
 	b.Recipients = append(b.Recipients, "fan7", "fan7")
 	before := s.remaining(coach)
@@ -118,15 +135,15 @@ func TestBroadcastTo500IsChargedOnce(t *testing.T) {
 }
 
 func TestBroadcastKeepsIDsAndPayloadAsWritten(t *testing.T) {
-	s := newBroadcastSite(t)
+	s := newBroadcastTestbed(t)
 	const payload = `{ "b": "<é>", "a": 1.50 }`
-	msg, err := s.nc.Request(subjects.BroadcastSubject, []byte(
-		`{"check": {"resource": "broadcast.send", "user": "coach", "tenant": 7, "id": 1, "cost": 0},
-		  "recipients": [12, "12", "a.> *"], "payload": `+payload+`}`), testenv.Patience)
-	testenv.Must(t, err)
-	if !strings.Contains(string(msg.Data), `"recipients":2`) {
-		t.Fatalf("%s", msg.Data)
-	}
+	testenv.Eventually(t, "a broadcast to two recipients", func() bool {
+		msg, err := s.nc.Request(subjects.BroadcastSubject, []byte(
+			`{"check": {"resource": "broadcast.send", "user": "coach", "tenant": 7, "id": 1, "cost": 0},
+			  "recipients": [12, "12", "a.> *"], "payload": `+payload+`}`), testenv.Patience)
+		testenv.Must(t, err)
+		return strings.Contains(string(msg.Data), `"recipients":2`)
+	})
 	s.expectNotifications(2)
 	expectEqual(t, "notification", string(s.read(notifications, "ratelimit.v1.notify.7.a=2E=3E=20=2A", 1)[0].Data()),
 		`{"broadcast":"1","tenant":"7","recipient":"a.\u003e *","payload":`+payload+`}`)
@@ -134,10 +151,10 @@ func TestBroadcastKeepsIDsAndPayloadAsWritten(t *testing.T) {
 }
 
 func TestRefusedBroadcastSendsNothingAndIsNotRemembered(t *testing.T) {
-	s := newBroadcastSite(t)
+	s := newBroadcastTestbed(t)
 	spend := coach
 	spend.Cost, spend.ID = 60, "all"
-	must[subjects.Decision](s, subjects.CheckSubject, spend)
+	s.decide(subjects.CheckSubject, spend)
 	if d := s.broadcast(toFans("b1", 3)); d.Allowed || d.Reason != subjects.Limited || d.RetryAfterMS == 0 || d.Recipients != 0 {
 		t.Fatalf("%+v", d)
 	}
@@ -148,7 +165,7 @@ func TestRefusedBroadcastSendsNothingAndIsNotRemembered(t *testing.T) {
 }
 
 func TestSameBroadcastIsNeitherChargedNorDeliveredTwice(t *testing.T) {
-	s := newBroadcastSite(t)
+	s := newBroadcastTestbed(t)
 	s.run(outbound.RunBroadcast, outbound.Config{})
 	b := toFans("b1", 3)
 	b.Payload = []byte(`{"a":1,"b":2}`)
@@ -179,7 +196,7 @@ func TestSameBroadcastIsNeitherChargedNorDeliveredTwice(t *testing.T) {
 }
 
 func TestBroadcastThatTheLimiterForgotIsNotDeliveredTwice(t *testing.T) {
-	s := newSite(t)
+	s := newTestbed(t)
 	stop := s.startLimiter(limiter.Config{})
 	s.run(outbound.RunBroadcast, outbound.Config{})
 	bypassed, counted := toFans("b1", 3), toFans("b2", 3)
@@ -200,10 +217,10 @@ func TestBroadcastThatTheLimiterForgotIsNotDeliveredTwice(t *testing.T) {
 }
 
 func TestFanOutCutShortIsResumed(t *testing.T) {
-	s := newSite(t)
+	s := newTestbed(t)
 	s.startLimiter(limiter.Config{})
 	w := s.run(outbound.RunBroadcast, outbound.Config{})
-	// The stream takes no more in the middle of a step, and there the worker dies.
+	// The stream takes no more in the middle of a batch, and there the worker dies.
 	s.reconfigure(notifications, func(c *jetstream.StreamConfig) { c.MaxMsgs, c.Discard = 1234, jetstream.DiscardNew })
 	s.broadcast(toFans("b1", 3000))
 	testenv.Eventually(t, "part of the fan-out", func() bool { return s.stored(notifications) == 1234 })
@@ -219,7 +236,7 @@ func TestFanOutCutShortIsResumed(t *testing.T) {
 }
 
 func TestRejectedBroadcastIsRefunded(t *testing.T) {
-	s := newBroadcastSite(t)
+	s := newBroadcastTestbed(t)
 	s.reconfigure("WEIR_BROADCASTS", func(c *jetstream.StreamConfig) { c.MaxBytes = 100 })
 	if _, err := s.broadcastOnce(toFans("b1", 50)); code(err) != subjects.Unavailable || !strings.Contains(err.Error(), "given back") {
 		t.Fatal(err)
@@ -238,7 +255,7 @@ func TestBroadcastOfUnknownOutcomeKeepsItsCharge(t *testing.T) {
 		"not stored": func(c *jetstream.StreamConfig) { c.Subjects = []string{"elsewhere"} },
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newBroadcastSite(t)
+			s := newBroadcastTestbed(t)
 			const jobs = "ratelimit.v1.internal.broadcast.job.*"
 			_, err := s.nc.Subscribe(jobs, func(*nats.Msg) {}) // With a listener, silence is no "no responders".
 			testenv.Must(t, err)
@@ -257,7 +274,7 @@ func TestBroadcastOfUnknownOutcomeKeepsItsCharge(t *testing.T) {
 }
 
 func TestBroadcastWaitsOutALeakyBucketsDelay(t *testing.T) {
-	s := newSite(t)
+	s := newTestbed(t)
 	s.startLimiter(limiter.Config{Policy: []byte("rules: [{name: spaced, per: [tenant], limit: 30/minute, algorithm: leaky_bucket, queue: 5}]")})
 	s.run(outbound.RunBroadcast, outbound.Config{})
 	s.broadcast(toFans("b1", 1))
@@ -270,16 +287,17 @@ func TestBroadcastWaitsOutALeakyBucketsDelay(t *testing.T) {
 }
 
 func TestBroadcastsWorkAfterNATSComesBackEmpty(t *testing.T) {
-	s := newBroadcastSite(t)
+	s := newBroadcastTestbed(t)
 	s.broadcast(toFans("b1", 5))
 	s.expectNotifications(5)
 	s.server.RestartEmpty()
-	s.broadcast(toFans("b2", 700))
+	s.expectNotifications(0) // Readers get their stream back without a broadcast.
+	expectEqual(t, "allowed", s.broadcast(toFans("b2", 700)).Allowed, true)
 	s.expectNotifications(700)
 }
 
 func TestBadBroadcastIsNotCharged(t *testing.T) {
-	s := newBroadcastSite(t)
+	s := newBroadcastTestbed(t)
 	for want, spoil := range map[string]func(*subjects.Broadcast){
 		"bad_request: check.id":               func(b *subjects.Broadcast) { b.Check.ID = "" },
 		"bad_request: check.tenant":           func(b *subjects.Broadcast) { b.Check.Tenant = "" },

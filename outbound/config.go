@@ -1,62 +1,93 @@
 // Package outbound runs the two roles that send things on: [Run] delivers webhooks at each tenant's
-// pace, and [RunBroadcast] fans broadcasts out. Both keep their state in JetStream, and need no Redis.
+// pace, and [RunBroadcast] turns each broadcast into a notification for every recipient. Both keep
+// their state in JetStream, and need no Redis.
 package outbound
 
 import (
-	"cmp"
 	"context"
-	"errors"
+	"fmt"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
+	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/outbound/internal/store"
 )
 
+// healthInterval is how often a role looks at whether its writes are failing.
+const healthInterval = 500 * time.Millisecond
+
 // Config configures either role. Only NATS is required.
 type Config struct {
-	// NATS should reconnect for ever. The role leaves it open.
+	// NATS should be set to reconnect without limit. The role does not close it.
 	NATS *nats.Conn
-	// Policy is the YAML of a policy file; nil is the platform preset. Each text on PolicyUpdates
-	// replaces it, unless it is wrong. Broadcasts are judged by the limiter's policy, not this one.
+	// Policy is the YAML of a policy file, and nil means the platform preset. Each valid text that is
+	// sent on PolicyUpdates replaces it. RunBroadcast uses neither: the limiter's policy decides on broadcasts.
 	Policy        []byte
 	PolicyUpdates <-chan []byte
 	// Replicas is the number of copies of each stream, from 1 (the default) to 5.
 	Replicas int
-	Logger   *zap.Logger
-	Metrics  prometheus.Registerer
+	// SecretsKeys encrypt the tenants' signing secrets in JetStream. The first encrypts, and any of them
+	// decrypts. Each is a random text of at least 16 characters. RunBroadcast does not use them.
+	SecretsKeys []string
+	Logger      *zap.Logger
+	Metrics     prometheus.Registerer
 	// Now is the clock for due times, times to live, signatures and events. The gaps between sends
 	// are always measured in real time.
 	Now func() time.Time
-	// Ready is called once the role answers.
+	// Ready is called once, when the role has begun to answer requests.
 	Ready func()
+	// Health is called with the cause when the role cannot work, such as when JetStream stores
+	// nothing, and with nil when it works again. The role recovers by itself.
+	Health func(problem error)
 }
 
-// complete fills in the defaults, and returns the client that the role stores with.
-func (c *Config) complete() (*store.Client, error) {
-	c.Replicas, c.Logger = cmp.Or(c.Replicas, 1), cmp.Or(c.Logger, zap.NewNop())
-	if c.Metrics == nil {
-		c.Metrics = prometheus.NewRegistry()
-	}
-	if c.Now == nil {
-		c.Now = time.Now
-	}
-	switch {
-	case c.NATS == nil:
-		return nil, errors.New("outbound: Config.NATS is required")
-	case c.Replicas < 1 || c.Replicas > 5:
-		return nil, errors.New("outbound: Config.Replicas must be from 1 to 5")
-	}
-	return store.NewClient(c.NATS, c.Replicas)
+// runningRole is what both roles have from their start to their end.
+type runningRole struct {
+	role.Settings
+	store    *store.Client
+	problems *role.Problems
 }
 
-// part starts something, and returns how to stop it.
-type part func() (stop func(), err error)
+// runRole sets up what both roles need, calls run, and cleans up after it.
+func runRole(ctx context.Context, name string, cfg Config, run func(runningRole) error) error {
+	settings, err := role.Settings{
+		NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now, Ready: cfg.Ready, Health: cfg.Health,
+	}.WithDefaults()
+	if err != nil {
+		return fmt.Errorf("outbound: %w", err)
+	}
+	client, err := store.NewClient(settings.NATS, settings.Replicas)
+	if err != nil {
+		return err
+	}
+	defer client.JetStream.CleanupPublisher()
+	client.Heartbeat = heartbeat.Start(settings.NATS, name, "")
+	defer client.Heartbeat.Stop()
+	problems := role.NewProblems(func(problem error) {
+		settings.Health(problem)
+		client.Heartbeat.SetProblem(problem)
+	})
 
-// serve starts the parts in order, waits until ctx ends, and stops them in reverse.
-func (c *Config) serve(ctx context.Context, parts ...part) error {
+	var watching sync.WaitGroup
+	defer watching.Wait()
+	watchCtx, stopWatching := context.WithCancel(ctx)
+	defer stopWatching()
+	watching.Go(func() {
+		for retry.Sleep(watchCtx, healthInterval) == nil {
+			problems.Set("writing to JetStream", client.WriteProblem())
+		}
+	})
+	return role.UnlessStopped(ctx, run(runningRole{settings, client, problems}))
+}
+
+// serve starts the parts of a role in order, waits until ctx ends, and stops them in reverse order.
+func (r runningRole) serve(ctx context.Context, parts ...func() (stop func(), err error)) error {
 	for _, start := range parts {
 		stop, err := start()
 		if err != nil {
@@ -64,19 +95,9 @@ func (c *Config) serve(ctx context.Context, parts ...part) error {
 		}
 		defer stop() // Each part runs until serve returns.
 	}
-	// Once the server has the subscriptions, requests are answered. If NATS is away they go with the reconnection.
-	_ = c.NATS.FlushTimeout(store.CallTimeout)
-	if c.Ready != nil {
-		c.Ready()
-	}
+	// Requests are answered once the server has the subscriptions. If NATS is away, it gets them on reconnection.
+	_ = r.NATS.FlushTimeout(store.CallTimeout)
+	r.Ready()
 	<-ctx.Done()
 	return nil
-}
-
-// unlessStopped hides the error of a start that was cut short by a request to stop.
-func unlessStopped(ctx context.Context, err error) error {
-	if ctx.Err() != nil {
-		return nil //nolint:nilerr // Being asked to stop is no failure.
-	}
-	return err
 }

@@ -7,35 +7,42 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
-	"go.uber.org/goleak"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/broker"
+	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/bus/broker"
+	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/webhookadmin"
+	"github.com/weir/weir/internal/testenv/leaks"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/outbound/internal/store"
+	"github.com/weir/weir/outbound/webhook"
 	"github.com/weir/weir/subjects"
 )
 
 var workerOf = flag.String("worker-of", "", "run as a worker on this NATS, so that a test can kill it")
 
-const killable = "queues: {webhooks: {rate: 10/second}}"
+const killedWorkersQueue = "queues: {webhooks: {rate: 10/second}}"
 
 func TestMain(m *testing.M) {
 	_ = flag.Set("test.parallel", "12") // These tests mostly wait. The command line can still overrule it.
-	if flag.Parse(); *workerOf == "" {
-		goleak.VerifyTestMain(m)
+	flag.Parse()
+	if *workerOf == "" {
+		leaks.RunAndFind(m)
 	}
 	nc, err := broker.Connect(*workerOf, broker.Access{}, zap.NewNop())
 	if err == nil {
 		ctx, cancel := context.WithTimeout(context.Background(), 2*testenv.Patience)
-		err = outbound.Run(ctx, outbound.Config{NATS: nc, Policy: policyWith(killable, "retry: [1s]"), Ready: func() { fmt.Println("ready") }})
+		// On a slow machine, one webhook may meet all four of the receiver's failures.
+		policy := policyWith(killedWorkersQueue, "retry: [1s, 1s, 1s, 1s]", "timeout: 1h")
+		err = outbound.Run(ctx, outbound.Config{NATS: nc, Policy: policy, Ready: func() { fmt.Println("ready") }})
 		cancel()
 	}
 	fmt.Println(err)
@@ -43,14 +50,14 @@ func TestMain(m *testing.M) {
 }
 
 func TestKilledWorkerLosesNothing(t *testing.T) {
-	s, release := newSite(t), make(chan struct{})
+	s, release := newTestbed(t), make(chan struct{})
 	program, err := os.Executable()
 	testenv.Must(t, err)
 	victim := testenv.Start(t, program, "-worker-of", s.url)
 	testenv.Eventually(t, "the worker", func() bool { return strings.Contains(victim.Output(), "ready") })
 
 	// It dies with webhooks in flight, waiting for a retry, and not yet tried.
-	hanging, flaky, steady := newReceiver(t, holding(t, release)), newReceiver(t, failingFirst(4, 500, "")), newReceiver(t, nil)
+	hanging, flaky, steady := newReceiver(t, answeringAfter(t, release)), newReceiver(t, failingFirst(4, 500, "")), newReceiver(t, nil)
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: hanging.URL}, "m", 3)
 	s.sendMany(subjects.Webhook{Tenant: "b", URL: flaky.URL}, "m", 4)
 	sent := s.sendMany(subjects.Webhook{Tenant: "c", URL: steady.URL}, "m", 40)
@@ -59,7 +66,7 @@ func TestKilledWorkerLosesNothing(t *testing.T) {
 	victim.Kill()
 	close(release)
 
-	s.startWorker(killable)
+	s.startWorker(killedWorkersQueue)
 	s.awaitCounts(webhookadmin.Counts{})
 	expectEqual(t, "those in flight, twice", slices.Sorted(slices.Values(ids(hanging.all()))), []string{"m0", "m0", "m1", "m1", "m2", "m2"})
 	expectEqual(t, "those that failed, again", slices.Compact(slices.Sorted(slices.Values(ids(flaky.all()[4:])))), sent[:4])
@@ -68,7 +75,7 @@ func TestKilledWorkerLosesNothing(t *testing.T) {
 }
 
 func TestStalledWorkerStopsAndAnotherTakesOver(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
+	s, rec := newTestbed(t), newReceiver(t, nil)
 	link := testenv.StartLink(t, s.server.Address)
 	const rate = "queues: {webhooks: {rate: 150/minute}}"
 	stalled := s.run(outbound.Run, outbound.Config{NATS: testenv.Connect(t, "nats://"+link.Address), Policy: policyWith(rate)})
@@ -77,7 +84,7 @@ func TestStalledWorkerStopsAndAnotherTakesOver(t *testing.T) {
 	link.Stall()
 	other := s.startWorker(rate)
 	testenv.Eventually(t, "the leases to lapse", func() bool { return other.metric("weir_webhook_shards") == 32 })
-	rec.await(rec.count() + 2)
+	rec.await(min(rec.count()+2, len(sent)))
 	link.Resume()
 
 	rec.awaitEach(sent)
@@ -89,12 +96,12 @@ func TestStalledWorkerStopsAndAnotherTakesOver(t *testing.T) {
 }
 
 func TestNoBurstAfterANATSOutage(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
+	s, rec := newTestbed(t), newReceiver(t, nil)
 	s.startWorker("queues: {webhooks: {rate: 150/minute}}")
 	sent := s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 10)
 	rec.await(2)
 	s.server.Stop()
-	time.Sleep(3 * time.Second)
+	time.Sleep(3 * time.Second) // The outage lasts for several gaps, which must not be made up afterwards.
 	s.server.Start()
 	s.awaitCounts(webhookadmin.Counts{})
 	expectOrder(t, rec.all(), sent)
@@ -102,7 +109,7 @@ func TestNoBurstAfterANATSOutage(t *testing.T) {
 }
 
 func TestBothRolesWorkWhileRedisHangs(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
+	s, rec := newTestbed(t), newReceiver(t, nil)
 	link := testenv.StartLink(t, testenv.StartRedis(t).Address)
 	link.Stall()
 	s.startLimiter(limiter.Config{Redis: limiter.Redis{URL: "redis://" + link.Address}})
@@ -119,8 +126,8 @@ func TestBothRolesWorkWhileRedisHangs(t *testing.T) {
 }
 
 func TestWebhookWhoseNoticeWasLostIsFound(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
-	s.startWorker(fast)
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker(fastQueue)
 	stored := fmt.Sprintf(`1 {"id":"m","url":%q,"accepted":"2027-01-04T00:00:00Z"}`+"\nbody", rec.URL)
 	_, err := s.js.Publish(t.Context(), "ratelimit.v1.internal.webhook.pending.webhooks.a", []byte(stored))
 	testenv.Must(t, err)
@@ -128,21 +135,19 @@ func TestWebhookWhoseNoticeWasLostIsFound(t *testing.T) {
 }
 
 func TestWebhooksWorkAfterNATSComesBackEmpty(t *testing.T) {
-	s, release := newSite(t), make(chan struct{})
-	s.startWorker(fast, "retry: [1ms]", "timeout: 1h")
-	slow, rec := newReceiver(t, holding(t, release)), newReceiver(t, failingFirst(2, 500, ""))
+	s, release := newTestbed(t), make(chan struct{})
+	s.startWorker("queues: {webhooks: {rate: 200/second}, paused: {rate: 0/second}}", "retry: [1ms]", "timeout: 1h")
+	slow, rec := newReceiver(t, answeringAfter(t, release)), newReceiver(t, failingFirst(2, 500, ""))
 	s.send(subjects.Webhook{Tenant: "a", URL: slow.URL})
 	slow.await(1)
 	s.server.RestartEmpty()
 
 	// The attempt from before now ends, and must not delete a new webhook in place of its own.
-	s.setRate("b", "0/second")
-	time.Sleep(3 * time.Second)
-	s.send(subjects.Webhook{Tenant: "b", URL: rec.URL, ID: "kept"})
+	s.send(subjects.Webhook{Tenant: "b", URL: rec.URL, ID: "kept", Queue: "paused"})
 	close(release)
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "fails"})
 	s.awaitCounts(webhookadmin.Counts{Pending: 1, Dead: 1})
-	s.setRate("b", "1/second")
+	s.change(overrides.Limit, overrides.Setting{Tenant: "b", Rule: "paused", Limit: "1/second"})
 	got := rec.await(3)
 	expectEqual(t, "sent", ids(got), []string{"fails", "fails", "kept"})
 	testenv.Must(t, s.secret(webhookadmin.SecretRequest{Tenant: "a"}).Verify(got[0].body, got[0].request.Header))
@@ -151,7 +156,7 @@ func TestWebhooksWorkAfterNATSComesBackEmpty(t *testing.T) {
 func TestBothRolesOutliveANodeOfACluster(t *testing.T) {
 	t.Parallel()
 	nodes, rec := testenv.StartNATSCluster(t), newReceiver(t, nil)
-	s := siteAt(t, testenv.URLs(nodes))
+	s := testbedAt(t, testenv.URLs(nodes))
 	s.startLimiter(limiter.Config{Replicas: 3})
 	for range 2 {
 		s.run(outbound.Run, outbound.Config{Policy: policyWith("queues: {webhooks: {rate: 5/second}}"), Replicas: 3})
@@ -176,7 +181,7 @@ func TestBothRolesOutliveANodeOfACluster(t *testing.T) {
 	s.awaitCounts(webhookadmin.Counts{})
 	s.expectNotifications(200)
 
-	// A cap below the stream's own is enforced another way, which a cluster must answer alike.
+	// When Weir itself refuses a webhook, it asks JetStream about the id. A cluster must answer as one server does.
 	client, err := store.NewClient(s.nc, 3)
 	testenv.Must(t, err)
 	var stream *store.Stream
@@ -185,10 +190,47 @@ func TestBothRolesOutliveANodeOfACluster(t *testing.T) {
 		return err == nil
 	})
 	const subject = "ratelimit.v1.internal.webhook.pending.webhooks.a"
-	if ack, err := stream.Refuse(t.Context(), subject, "a.after0"); err != nil || !ack.Duplicate {
-		t.Errorf("a known id got %+v, %v", ack, err)
+	for id, want := range map[string]bool{"a.after0": true, "a.new": false} {
+		if got, err := stream.HasID(t.Context(), subject, id); got != want || err != nil {
+			t.Errorf("the stream has the id %s: %v, %v", id, got, err)
+		}
 	}
-	if _, err := stream.Refuse(t.Context(), subject, "a.new"); !store.Full(err) {
-		t.Errorf("a new id got %v", err)
+}
+
+// Older clusters keep the id of a message that they refused, and answer its resend in these two ways.
+func TestWebhookThatNATSDidNotStoreIsNoDuplicate(t *testing.T) {
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker(fastQueue)
+	s.reconfigure("WEIR_WEBHOOKS_webhooks", func(c *jetstream.StreamConfig) { c.Subjects = []string{"elsewhere"} })
+	for tenant, answer := range map[string]string{
+		"a": `{"stream":"WEIR_WEBHOOKS_webhooks","seq":0,"duplicate":true}`,
+		"b": `{"error":{"code":409,"err_code":10158,"description":"duplicate message id is in process"},"stream":"WEIR_WEBHOOKS_webhooks","seq":0}`,
+	} {
+		_, err := s.nc.Subscribe("ratelimit.v1.internal.webhook.pending.webhooks."+tenant, func(msg *nats.Msg) { _ = msg.Respond([]byte(answer)) })
+		testenv.Must(t, err)
+		queued, err := webhook.Publisher{NATS: s.nc, Patience: -1}.Send(t.Context(), subjects.Webhook{Tenant: tenant, ID: "m", URL: rec.URL, Body: "x"})
+		if code(err) != subjects.Unavailable || !strings.Contains(err.Error(), "2.12.15") {
+			t.Errorf("after %s: %+v, %v", answer, queued, err)
+		}
+	}
+}
+
+func TestRoleThatCannotStoreSaysSoAndRecovers(t *testing.T) {
+	for stream, role := range map[string]func(context.Context, outbound.Config) error{
+		"WEIR_WEBHOOK_LEASES": outbound.Run, "WEIR_BROADCAST_RECEIPTS": outbound.RunBroadcast,
+	} {
+		t.Run(stream, func(t *testing.T) {
+			s := newTestbed(t)
+			var problem atomic.Value
+			awaitProblem := func(want string) {
+				testenv.Eventually(t, "the problem "+want, func() bool { return strings.Contains(fmt.Sprint(problem.Load()), want) })
+			}
+			s.run(role, outbound.Config{Health: func(err error) { problem.Store(fmt.Sprint("is ", err)) }})
+			var original []string
+			s.reconfigure(stream, func(c *jetstream.StreamConfig) { original, c.Subjects = c.Subjects, []string{"elsewhere"} })
+			awaitProblem("writing to JetStream: stream " + stream)
+			s.reconfigure(stream, func(c *jetstream.StreamConfig) { c.Subjects = original })
+			awaitProblem("is <nil>")
+		})
 	}
 }

@@ -20,11 +20,11 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
+	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/overrides"
-	"github.com/weir/weir/internal/rpc"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/webhookadmin"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/outbound/webhook"
 	"github.com/weir/weir/subjects"
@@ -39,11 +39,11 @@ func policyWith(lines ...string) []byte {
 	return []byte(text)
 }
 
-// fast is a default queue that tests need not wait for.
-const fast = "queues: {webhooks: {rate: 200/second}}"
+// fastQueue is a default queue that tests need not wait for.
+const fastQueue = "queues: {webhooks: {rate: 200/second}}"
 
-// site is a NATS server, and a client of whatever runs on it.
-type site struct {
+// testbed is a NATS server on which a test starts roles, and a client that talks to them.
+type testbed struct {
 	t      testing.TB
 	server *testenv.NATS
 	url    string
@@ -51,20 +51,20 @@ type site struct {
 	js     jetstream.JetStream
 }
 
-// newSite runs the test beside the others, since these mostly wait.
-func newSite(t *testing.T) *site {
+// newTestbed starts a server. It also makes the test parallel, since these tests mostly wait.
+func newTestbed(t *testing.T) *testbed {
 	t.Parallel()
 	server := testenv.StartNATS(t)
-	s := siteAt(t, server.URL)
+	s := testbedAt(t, server.URL)
 	s.server = server
 	return s
 }
 
-func siteAt(t testing.TB, url string) *site {
+func testbedAt(t testing.TB, url string) *testbed {
 	nc := testenv.Connect(t, url)
 	js, err := jetstream.New(nc)
 	testenv.Must(t, err)
-	return &site{t: t, url: url, nc: nc, js: js}
+	return &testbed{t: t, url: url, nc: nc, js: js}
 }
 
 // worker is a running role.
@@ -74,7 +74,7 @@ type worker struct {
 	stop    func()
 }
 
-func (s *site) run(role func(context.Context, outbound.Config) error, cfg outbound.Config) *worker {
+func (s *testbed) run(role func(context.Context, outbound.Config) error, cfg outbound.Config) *worker {
 	s.t.Helper()
 	if cfg.NATS == nil {
 		cfg.NATS = testenv.Connect(s.t, s.url)
@@ -87,7 +87,7 @@ func (s *site) run(role func(context.Context, outbound.Config) error, cfg outbou
 	return w
 }
 
-func (s *site) startWorker(lines ...string) *worker {
+func (s *testbed) startWorker(lines ...string) *worker {
 	s.t.Helper()
 	return s.run(outbound.Run, outbound.Config{Policy: policyWith(lines...)})
 }
@@ -111,14 +111,14 @@ func (w *worker) metric(name string, values ...string) (sum float64) {
 	return sum
 }
 
-func (s *site) try(hook subjects.Webhook) (subjects.Queued, error) {
+func (s *testbed) try(hook subjects.Webhook) (subjects.Queued, error) {
 	if hook.Payload == nil && hook.Body == "" {
 		hook.Payload = []byte(`{}`)
 	}
 	return webhook.Publisher{NATS: s.nc, Patience: testenv.Patience}.Send(s.t.Context(), hook)
 }
 
-func (s *site) send(hook subjects.Webhook) subjects.Queued {
+func (s *testbed) send(hook subjects.Webhook) subjects.Queued {
 	s.t.Helper()
 	queued, err := s.try(hook)
 	testenv.Must(s.t, err)
@@ -126,7 +126,7 @@ func (s *site) send(hook subjects.Webhook) subjects.Queued {
 }
 
 // sendMany queues copies with the ids prefix0, prefix1… in order, and returns those.
-func (s *site) sendMany(hook subjects.Webhook, prefix string, count int) (ids []string) {
+func (s *testbed) sendMany(hook subjects.Webhook, prefix string, count int) (ids []string) {
 	s.t.Helper()
 	for i := range count {
 		hook.ID = fmt.Sprint(prefix, i)
@@ -135,8 +135,8 @@ func (s *site) sendMany(hook subjects.Webhook, prefix string, count int) (ids []
 	return ids
 }
 
-// flood queues webhooks as fast as Weir takes them.
-func (s *site) flood(count int, hook func(i int) subjects.Webhook) {
+// sendConcurrently queues webhooks as fast as Weir takes them.
+func (s *testbed) sendConcurrently(count int, hook func(i int) subjects.Webhook) {
 	const senders = 64
 	var all sync.WaitGroup
 	for sender := range senders {
@@ -153,7 +153,7 @@ func (s *site) flood(count int, hook func(i int) subjects.Webhook) {
 }
 
 // ask sends a request until Weir is available.
-func ask[Reply any](s *site, subject string, request any) (reply Reply, err error) {
+func ask[Reply any](s *testbed, subject string, request any) (reply Reply, err error) {
 	s.t.Helper()
 	testenv.Eventually(s.t, "an answer on "+subject, func() bool {
 		ctx, cancel := context.WithTimeout(s.t.Context(), 12*time.Second)
@@ -164,7 +164,7 @@ func ask[Reply any](s *site, subject string, request any) (reply Reply, err erro
 	return reply, err
 }
 
-func must[Reply any](s *site, subject string, request any) Reply {
+func must[Reply any](s *testbed, subject string, request any) Reply {
 	s.t.Helper()
 	reply, err := ask[Reply](s, subject, request)
 	testenv.Must(s.t, err)
@@ -178,12 +178,12 @@ func code(err error) subjects.Code {
 	return ""
 }
 
-func (s *site) queues() webhookadmin.Queues {
+func (s *testbed) queues() webhookadmin.Queues {
 	s.t.Helper()
 	return must[webhookadmin.Queues](s, webhookadmin.QueuesSubject, webhookadmin.QueuesRequest{})
 }
 
-func (s *site) awaitCounts(want webhookadmin.Counts) {
+func (s *testbed) awaitCounts(want webhookadmin.Counts) {
 	s.t.Helper()
 	testenv.Eventually(s.t, want.String(), func() bool {
 		time.Sleep(40 * time.Millisecond)
@@ -191,14 +191,28 @@ func (s *site) awaitCounts(want webhookadmin.Counts) {
 	})
 }
 
-func (s *site) awaitDead(count int64) []webhookadmin.DeadLetter {
+func (s *testbed) awaitDead(count int64) []webhookadmin.DeadLetter {
 	s.t.Helper()
 	s.awaitCounts(webhookadmin.Counts{Dead: count})
-	return must[webhookadmin.DeadLetters](s, webhookadmin.DeadSubject, webhookadmin.DeadRequest{}).Letters
+	return s.deadLetters("")
+}
+
+// deadLetters lists a tenant's, or everyone's. It follows the cursor, since a slow machine ends a page early.
+func (s *testbed) deadLetters(tenant string) (all []webhookadmin.DeadLetter) {
+	s.t.Helper()
+	var request webhookadmin.DeadRequest
+	request.Tenant = tenant
+	for {
+		page := must[webhookadmin.DeadLetters](s, webhookadmin.DeadSubject, request)
+		all, request.After = append(all, page.Letters...), page.Next
+		if page.Next == "" {
+			return all
+		}
+	}
 }
 
 // change stores a live change, as the limiter does for an operator.
-func (s *site) change(kind overrides.Kind, setting overrides.Setting) {
+func (s *testbed) change(kind overrides.Kind, setting overrides.Setting) {
 	s.t.Helper()
 	ctx, cancel := context.WithCancel(s.t.Context())
 	defer cancel()
@@ -207,13 +221,13 @@ func (s *site) change(kind overrides.Kind, setting overrides.Setting) {
 	testenv.Must(s.t, live.Put(ctx, overrides.Change{Kind: kind, Setting: setting}))
 }
 
-func (s *site) setRate(tenant, rate string) {
+func (s *testbed) setRate(tenant, rate string) {
 	s.t.Helper()
 	s.change(overrides.Limit, overrides.Setting{Tenant: tenant, Rule: "webhooks", Limit: rate})
 }
 
 // read waits until a stream has count messages that fit the filter, and returns those.
-func (s *site) read(stream, filter string, count int) (all []jetstream.Msg) {
+func (s *testbed) read(stream, filter string, count int) (all []jetstream.Msg) {
 	s.t.Helper()
 	consumer, err := s.js.OrderedConsumer(s.t.Context(), stream, jetstream.OrderedConsumerConfig{FilterSubjects: []string{filter}})
 	testenv.Must(s.t, err)
@@ -228,7 +242,7 @@ func (s *site) read(stream, filter string, count int) (all []jetstream.Msg) {
 	return all
 }
 
-func (s *site) events(kind events.Type, count int) []events.Event {
+func (s *testbed) events(kind events.Type, count int) []events.Event {
 	s.t.Helper()
 	all := make([]events.Event, count)
 	for i, msg := range s.read(events.StreamName, kind.Subject(), count) {
@@ -287,8 +301,8 @@ func answering(status int) func(http.ResponseWriter, *http.Request, int) {
 	return func(w http.ResponseWriter, _ *http.Request, _ int) { w.WriteHeader(status) }
 }
 
-// holding answers once the channel is closed, or the test or the request has ended.
-func holding(t testing.TB, release <-chan struct{}) func(http.ResponseWriter, *http.Request, int) {
+// answeringAfter answers once the channel is closed, or the test or the request has ended.
+func answeringAfter(t testing.TB, release <-chan struct{}) func(http.ResponseWriter, *http.Request, int) {
 	return func(_ http.ResponseWriter, r *http.Request, _ int) {
 		select {
 		case <-release:
@@ -348,7 +362,8 @@ func expectPaced(t testing.TB, arrivals []arrival, gap time.Duration) {
 	}
 }
 
-// expectOrder demands exactly these requests, signed in this order. One may overtake another on the way.
+// expectOrder demands exactly these requests, signed in this order. It goes by the signature and not by
+// arrival, because one request may overtake another on the way.
 func expectOrder(t testing.TB, arrivals []arrival, want []string) {
 	t.Helper()
 	arrivals = slices.SortedFunc(slices.Values(arrivals), func(a, b arrival) int {

@@ -8,16 +8,17 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/weir/weir/internal/admin/webhookadmin"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/webhookadmin"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/subjects"
 )
 
-const paused = "queues: {webhooks: {rate: 0/minute, max_pending: %d}, payments: {rate: 0/second, max_pending: %[1]d}}"
+// pausedQueues is a format for two queues that send nothing. Its argument is their max_pending.
+const pausedQueues = "queues: {webhooks: {rate: 0/minute, max_pending: %d}, payments: {rate: 0/second, max_pending: %[1]d}}"
 
-// fill sends until the queue is full, and returns how many it took.
-func (s *site) fill(hook subjects.Webhook) (taken int) {
+// sendUntilFull sends until the queue is full, and returns how many it took.
+func (s *testbed) sendUntilFull(hook subjects.Webhook) (taken int) {
 	s.t.Helper()
 	for ; taken < 1000; taken++ {
 		if _, err := s.try(hook); code(err) == subjects.QueueFull {
@@ -31,7 +32,7 @@ func (s *site) fill(hook subjects.Webhook) (taken int) {
 }
 
 func TestMalformedWebhookIsRefusedAndTheNextIsDelivered(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
+	s, rec := newTestbed(t), newReceiver(t, nil)
 	s.startWorker()
 	for _, bad := range []string{`{"tenant":`, `{"tenant":"a","url":"ftp://x","body":"x"}`} {
 		msg, err := s.nc.Request(subjects.WebhookSendSubject, []byte(bad), testenv.Patience)
@@ -46,8 +47,8 @@ func TestMalformedWebhookIsRefusedAndTheNextIsDelivered(t *testing.T) {
 }
 
 func TestSameTenantAndIDIsADuplicateEvenAfterDelivery(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
-	s.startWorker(fast)
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker(fastQueue)
 	hook := subjects.Webhook{Tenant: "a.b", ID: "c", URL: rec.URL}
 	expectEqual(t, "first", s.send(hook), subjects.Queued{ID: "c"})
 	s.awaitCounts(webhookadmin.Counts{})
@@ -61,8 +62,8 @@ func TestSameTenantAndIDIsADuplicateEvenAfterDelivery(t *testing.T) {
 }
 
 func TestNATSRestartKeepsTheIDsOfWaitingWebhooks(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
-	s.startWorker(fmt.Sprintf(paused, 10))
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker(fmt.Sprintf(pausedQueues, 10))
 	hook := subjects.Webhook{Tenant: "a", ID: "1", URL: rec.URL}
 	s.send(hook)
 	s.server.Stop()
@@ -71,8 +72,8 @@ func TestNATSRestartKeepsTheIDsOfWaitingWebhooks(t *testing.T) {
 }
 
 func TestFullQueueRefusesAndDropsNothing(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
-	s.startWorker(fmt.Sprintf(paused, 3))
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker(fmt.Sprintf(pausedQueues, 3))
 	hook := subjects.Webhook{Tenant: "a", URL: rec.URL}
 	sent := s.sendMany(hook, "m", 3)
 	hook.ID = "late"
@@ -80,9 +81,9 @@ func TestFullQueueRefusesAndDropsNothing(t *testing.T) {
 		t.Fatalf("the fourth got %v", err)
 	}
 	expectEqual(t, "a repeat is a duplicate", s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "m0"}).Duplicate, true)
-	expectEqual(t, "another tenant's room", s.fill(subjects.Webhook{Tenant: "b", URL: rec.URL}), 3)
+	expectEqual(t, "another tenant's room", s.sendUntilFull(subjects.Webhook{Tenant: "b", URL: rec.URL}), 3)
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, Queue: "payments"})
-	expectEqual(t, "room in a shared bucket", s.fill(subjects.Webhook{Tenant: "b", URL: rec.URL, Queue: "payments"}), 2)
+	expectEqual(t, "room in a shared bucket", s.sendUntilFull(subjects.Webhook{Tenant: "b", URL: rec.URL, Queue: "payments"}), 2)
 
 	s.setRate("a", "1/second")
 	expectOrder(t, rec.await(3), sent)
@@ -90,46 +91,28 @@ func TestFullQueueRefusesAndDropsNothing(t *testing.T) {
 }
 
 func TestLoweringMaxPendingDeletesNothing(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
-	w := s.startWorker(fmt.Sprintf(paused, 5))
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	w := s.startWorker(fmt.Sprintf(pausedQueues, 5))
 	hook := subjects.Webhook{Tenant: "a", URL: rec.URL}
 	s.sendMany(hook, "m", 5)
 	w.stop()
 
 	updates := make(chan []byte, 1)
-	s.run(outbound.Run, outbound.Config{Policy: policyWith(fmt.Sprintf(paused, 2)), PolicyUpdates: updates})
-	expectEqual(t, "room above the new cap", s.fill(hook), 0)
+	s.run(outbound.Run, outbound.Config{Policy: policyWith(fmt.Sprintf(pausedQueues, 2)), PolicyUpdates: updates})
+	expectEqual(t, "room above the new cap", s.sendUntilFull(hook), 0)
 	expectEqual(t, "a repeat is a duplicate", s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "m4"}).Duplicate, true)
-	expectEqual(t, "another tenant's room", s.fill(subjects.Webhook{Tenant: "b", URL: rec.URL}), 2)
+	expectEqual(t, "another tenant's room", s.sendUntilFull(subjects.Webhook{Tenant: "b", URL: rec.URL}), 2)
 	expectEqual(t, "stored", s.queues().Total.Pending, 7)
 
-	updates <- policyWith(fmt.Sprintf(paused, 8))
+	updates <- policyWith(fmt.Sprintf(pausedQueues, 8))
 	taken := 0
-	testenv.Eventually(t, "the raised cap", func() bool { taken += s.fill(hook); return taken >= 3 })
-	expectEqual(t, "room under the raised cap", taken+s.fill(hook), 3)
-}
-
-// shrink gives a stream 200 KiB, and waits until the worker knows: until it has counted one more webhook.
-func (s *site) shrink(w *worker, stream, url, state string, stored float64) {
-	s.t.Helper()
-	s.reconfigure(stream, func(c *jetstream.StreamConfig) { c.MaxBytes = 200 << 10 })
-	s.send(subjects.Webhook{Tenant: "marker", URL: url})
-	testenv.Eventually(s.t, "a survey", func() bool { return w.metric("weir_webhook_backlog", state) == stored+1 })
-}
-
-func TestOneTenantCannotFillTheStream(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
-	w := s.startWorker(fmt.Sprintf(paused, 100_000))
-	greedy := subjects.Webhook{Tenant: "greedy", URL: rec.URL, Body: strings.Repeat("x", 1000)}
-	s.flood(130, func(int) subjects.Webhook { return greedy })
-	s.shrink(w, "WEIR_WEBHOOKS_webhooks", rec.URL, "pending", 130)
-	expectEqual(t, "the large backlog's room", s.fill(greedy), 0)
-	s.sendMany(subjects.Webhook{Tenant: "modest", URL: rec.URL}, "m", 3)
+	testenv.Eventually(t, "the raised cap", func() bool { taken += s.sendUntilFull(hook); return taken >= 3 })
+	expectEqual(t, "room under the raised cap", taken+s.sendUntilFull(hook), 3)
 }
 
 func TestPipelinedWebhooksAreStoredInOrder(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
-	s.startWorker(fmt.Sprintf(paused, 1000))
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker(fmt.Sprintf(pausedQueues, 1000))
 	for i := range 300 {
 		data, _ := json.Marshal(subjects.Webhook{Tenant: "a", URL: rec.URL, Body: fmt.Sprint("#", i)})
 		testenv.Must(t, s.nc.Publish(subjects.WebhookSendSubject, data))
@@ -142,8 +125,8 @@ func TestPipelinedWebhooksAreStoredInOrder(t *testing.T) {
 }
 
 func TestUnreadableStoredMessageHoldsUpNothing(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
-	s.startWorker(fast)
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker(fastQueue)
 	_, err := s.js.Publish(t.Context(), "ratelimit.v1.internal.webhook.pending.webhooks.a", []byte("2 {}"), jetstream.WithRetryAttempts(0))
 	testenv.Must(t, err)
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL})

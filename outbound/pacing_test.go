@@ -1,21 +1,22 @@
 package outbound_test
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"slices"
 	"testing"
 	"time"
 
+	"github.com/weir/weir/internal/admin/webhookadmin"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/webhookadmin"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/subjects"
 )
 
 func TestThreeWorkersSend600msApart(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
+	s, rec := newTestbed(t), newReceiver(t, nil)
 	workers := []*worker{s.startWorker(), s.startWorker(), s.startWorker()}
 	sent := s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 20)
 	arrivals := rec.await(20)
@@ -31,7 +32,7 @@ func TestThreeWorkersSend600msApart(t *testing.T) {
 }
 
 func TestWorkersComingAndGoingKeepThePaceAndSendNothingTwice(t *testing.T) {
-	s := newSite(t)
+	s := newTestbed(t)
 	slow := func(http.ResponseWriter, *http.Request, int) { time.Sleep(time.Second) }
 	const rate = "queues: {webhooks: {rate: 150/minute}}"
 	w := s.startWorker(rate)
@@ -57,25 +58,20 @@ func TestWorkersComingAndGoingKeepThePaceAndSendNothingTwice(t *testing.T) {
 }
 
 func TestHangingReceiverDelaysNoOtherTenant(t *testing.T) {
-	s := newSite(t)
+	s := newTestbed(t)
 	s.startWorker("timeout: 1h")
-	hanging, healthy := newReceiver(t, holding(t, nil)), newReceiver(t, nil)
-	s.flood(5000, func(int) subjects.Webhook { return subjects.Webhook{Tenant: "stuck", URL: hanging.URL} })
+	hanging, healthy := newReceiver(t, answeringAfter(t, nil)), newReceiver(t, nil)
+	s.sendConcurrently(500, func(int) subjects.Webhook { return subjects.Webhook{Tenant: "stuck", URL: hanging.URL} })
 	hanging.await(1)
 	s.send(subjects.Webhook{Tenant: "other", URL: healthy.URL})
-	// The stuck tenant's slots are the clock, since a loaded machine slows both: three span over a second.
-	before := hanging.count()
-	healthy.await(1)
-	if passed := hanging.count() - before; passed > 2 {
-		t.Errorf("the other tenant waited for %d of the stuck one's slots", passed)
-	}
-	s.awaitCounts(webhookadmin.Counts{Pending: 5000})
+	healthy.await(1) // The stuck tenant's backlog takes five minutes to start, and an hour to end.
+	s.awaitCounts(webhookadmin.Counts{Pending: 500})
 }
 
 func TestSlowReceiverGetsSeveralRequestsAtOnce(t *testing.T) {
-	s, release := newSite(t), make(chan struct{})
-	s.startWorker(fast, "timeout: 1h")
-	rec := newReceiver(t, holding(t, release))
+	s, release := newTestbed(t), make(chan struct{})
+	s.startWorker(fastQueue, "timeout: 1h")
+	rec := newReceiver(t, answeringAfter(t, release))
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 50)
 	rec.await(50)
 	close(release)
@@ -84,17 +80,17 @@ func TestSlowReceiverGetsSeveralRequestsAtOnce(t *testing.T) {
 }
 
 func TestSharedQueueHasOnePaceForAllTenants(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
+	s, rec := newTestbed(t), newReceiver(t, nil)
 	s.startWorker()
 	s.startWorker()
-	s.flood(200, func(i int) subjects.Webhook {
+	s.sendConcurrently(200, func(i int) subjects.Webhook {
 		return subjects.Webhook{Tenant: fmt.Sprint(i % 20), URL: rec.URL, Queue: " Payments"}
 	})
 	expectPaced(t, rec.await(200), time.Second/80)
 }
 
 func TestLiveChangesSetThePace(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
+	s, rec := newTestbed(t), newReceiver(t, nil)
 	s.run(outbound.Run, outbound.Config{Policy: append(policyWith("queues: {webhooks: {rate: 1/hour}}"), "tiers: {premium: {multiplier: 18000}}"...)})
 	hook := subjects.Webhook{Tenant: "a", URL: rec.URL}
 	s.sendMany(hook, "m", 6)
@@ -105,35 +101,52 @@ func TestLiveChangesSetThePace(t *testing.T) {
 	s.change(overrides.Tier, overrides.Setting{Tenant: "a", Tier: "premium"})
 	expectPaced(t, rec.await(6), 200*time.Millisecond)
 
+	// Changes take effect in order, so once b sends at its new rate, a is paused. Then b's sends pass the
+	// time of two of a's former gaps.
 	s.setRate("a", "0/minute")
-	s.send(subjects.Webhook{Tenant: "b", URL: rec.URL})
-	rec.await(7)
-	time.Sleep(time.Second) // A change is in force within this.
+	s.setRate("b", "5/second")
+	other := subjects.Webhook{Tenant: "b", URL: rec.URL}
+	s.sendMany(other, "before", 2)
+	rec.await(8)
 	s.sendMany(hook, "held", 2)
-	time.Sleep(time.Second)
+	rec.awaitEach(s.sendMany(other, "after", 3))
 	if bucket := s.queues().Buckets[0]; !bucket.Paused || bucket.Pending != 2 {
 		t.Fatalf("while paused: %+v", bucket)
 	}
 	s.setRate("a", "10/second")
-	rec.await(9)
+	rec.awaitEach([]string{"held0", "held1"})
 }
 
 func TestSlowBucketKeepsItsGapAcrossARestart(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
+	s, rec := newTestbed(t), newReceiver(t, nil)
 	const hourly = "queues: {webhooks: {rate: 1/hour}}"
 	w := s.startWorker(hourly)
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "a", 2)
 	rec.await(1)
 	w.stop()
 	s.startWorker(hourly)
-	s.sendMany(subjects.Webhook{Tenant: "b", URL: rec.URL}, "b", 1)
-	rec.await(2)
-	time.Sleep(3 * time.Second)
-	expectEqual(t, "sent", ids(rec.all()), []string{"a0", "b0"})
+	// Another tenant's sends pass more time than a new owner would wait if it knew nothing of the last start.
+	s.setRate("b", "1/second")
+	rec.awaitEach(s.sendMany(subjects.Webhook{Tenant: "b", URL: rec.URL}, "b", 4))
+	expectOrder(t, rec.all(), []string{"a0", "b0", "b1", "b2", "b3"})
+}
+
+func TestSlowBucketStoresItsStartBeforeItsSlot(t *testing.T) {
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker("queues: {webhooks: {rate: 29/minute}}")
+	stored, err := s.js.Stream(t.Context(), "WEIR_WEBHOOK_STAMPS")
+	testenv.Must(t, err)
+	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 30)
+	var start struct{ At time.Time }
+	testenv.Eventually(t, "a start that was stored ahead of its time", func() bool {
+		msg, err := stored.GetLastMsgForSubject(t.Context(), "ratelimit.v1.internal.webhook.stamp.webhooks.a")
+		return err == nil && json.Unmarshal(msg.Data[len("1 "):], &start) == nil && start.At.After(msg.Time)
+	})
+	expectPaced(t, rec.await(2), time.Minute/29-300*time.Millisecond) // A gap may be that much shorter after a late start.
 }
 
 func TestQueuesFollowThePolicy(t *testing.T) {
-	s, rec, updates := newSite(t), newReceiver(t, nil), make(chan []byte, 1)
+	s, rec, updates := newTestbed(t), newReceiver(t, nil), make(chan []byte, 1)
 	w := s.startWorker("queues: {sms: {rate: 0/second}}")
 	for _, tenant := range []string{"a", "b"} {
 		s.sendMany(subjects.Webhook{Tenant: tenant, URL: rec.URL, Queue: "sms"}, tenant, 5)

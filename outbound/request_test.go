@@ -6,6 +6,7 @@ import (
 	"log"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -15,14 +16,14 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
+	"github.com/weir/weir/internal/admin/webhookadmin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/webhookadmin"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/subjects"
 )
 
-func (s *site) secret(request webhookadmin.SecretRequest) *standardwebhooks.Webhook {
+func (s *testbed) secret(request webhookadmin.SecretRequest) *standardwebhooks.Webhook {
 	s.t.Helper()
 	verifier, err := standardwebhooks.NewWebhook(must[webhookadmin.Secret](s, webhookadmin.SecretSubject, request).Secret)
 	testenv.Must(s.t, err)
@@ -30,8 +31,8 @@ func (s *site) secret(request webhookadmin.SecretRequest) *standardwebhooks.Webh
 }
 
 func TestBodyArrivesByteForByteAndSigned(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, nil)
-	s.startWorker(fast)
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker(fastQueue)
 	const payload = "{ \"z\": 1.50, \"a\": \"<&> \\u00e9 é \u2028\",\r\n\t\"big\": 12345678901234567890123 }"
 	for i, c := range []struct {
 		hook        subjects.Webhook
@@ -59,24 +60,26 @@ func TestBodyArrivesByteForByteAndSigned(t *testing.T) {
 }
 
 func TestRotatedSecretSignsUntilItsGraceEnds(t *testing.T) {
-	s, rec, clock := newSite(t), newReceiver(t, nil), new(testenv.Clock)
+	s, rec, clock := newTestbed(t), newReceiver(t, nil), new(testenv.Clock)
 	for range 2 { // The worker that rotates need not be the one that signs.
-		s.run(outbound.Run, outbound.Config{Policy: policyWith(fast), Now: clock.Now})
+		s.run(outbound.Run, outbound.Config{Policy: policyWith(fastQueue), Now: clock.Now})
 	}
 	secrets := []*standardwebhooks.Webhook{s.secret(webhookadmin.SecretRequest{Tenant: "a"})}
 	rotate := func(request webhookadmin.SecretRequest) {
 		request.Tenant = "a"
 		secrets = append(secrets, s.secret(request))
-		time.Sleep(time.Second) // For the news to reach the other worker.
 	}
 	expectValid := func(want ...bool) {
 		t.Helper()
-		count := rec.count()
-		s.send(subjects.Webhook{Tenant: "a", URL: rec.URL})
-		got := rec.await(count + 1)[count]
-		for i, secret := range secrets {
-			expectEqual(t, fmt.Sprint("secret ", i, " verifies"), secret.VerifyIgnoringTimestamp(got.body, got.request.Header) == nil, want[i])
-		}
+		// The other worker hears of a rotation a moment after the reply, so a first webhook may be too early.
+		testenv.Eventually(t, fmt.Sprint("the secrets to verify as ", want), func() bool {
+			count := rec.count()
+			s.send(subjects.Webhook{Tenant: "a", URL: rec.URL})
+			got := rec.await(count + 1)[count]
+			return slices.EqualFunc(secrets, want, func(secret *standardwebhooks.Webhook, valid bool) bool {
+				return valid == (secret.VerifyIgnoringTimestamp(got.body, got.request.Header) == nil)
+			})
+		})
 	}
 	expectValid(true)
 	rotate(webhookadmin.SecretRequest{Rotate: true})
@@ -92,10 +95,13 @@ func TestRotatedSecretSignsUntilItsGraceEnds(t *testing.T) {
 			t.Errorf("admin event %+v", e)
 		}
 	}
+	if rec.count() > 100 {
+		t.Errorf("it took %d webhooks, so a worker followed only when its cache ran out", rec.count())
+	}
 }
 
 func TestLoopbackIsRefusedUnlessThePolicyAllowsIt(t *testing.T) {
-	s, rec, updates := newSite(t), newReceiver(t, nil), make(chan []byte)
+	s, rec, updates := newTestbed(t), newReceiver(t, nil), make(chan []byte)
 	s.run(outbound.Run, outbound.Config{Policy: policyWith(), PolicyUpdates: updates})
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL})
 	s.awaitCounts(webhookadmin.Counts{})
@@ -116,7 +122,7 @@ func TestLoopbackIsRefusedUnlessThePolicyAllowsIt(t *testing.T) {
 }
 
 func TestHugeResponseIsNotReadAndCountsOnce(t *testing.T) {
-	s, written, done := newSite(t), new(atomic.Int64), make(chan struct{})
+	s, written, done := newTestbed(t), new(atomic.Int64), make(chan struct{})
 	rec := newReceiver(t, func(w http.ResponseWriter, _ *http.Request, _ int) {
 		defer close(done)
 		for chunk := make([]byte, 64<<10); written.Load() < 50<<20; written.Add(int64(len(chunk))) {
@@ -137,8 +143,8 @@ func TestHugeResponseIsNotReadAndCountsOnce(t *testing.T) {
 }
 
 func TestResponseThatNeverEndsHoldsUpNothing(t *testing.T) {
-	s := newSite(t)
-	s.startWorker(fast, "retry: []", "timeout: 1h")
+	s := newTestbed(t)
+	s.startWorker(fastQueue, "retry: []", "timeout: 1h")
 	for _, head := range []string{"200 OK\r\nContent-Length: 10", "101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: websocket"} {
 		rec := newReceiver(t, func(w http.ResponseWriter, _ *http.Request, _ int) {
 			conn, _, _ := http.NewResponseController(w).Hijack()
@@ -152,7 +158,7 @@ func TestResponseThatNeverEndsHoldsUpNothing(t *testing.T) {
 }
 
 func TestUntrustedCertificateGetsNoWebhook(t *testing.T) {
-	s, server := newSite(t), httptest.NewUnstartedServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { t.Error("it got one") }))
+	s, server := newTestbed(t), httptest.NewUnstartedServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { t.Error("it got one") }))
 	server.Config.ErrorLog = log.New(io.Discard, "", 0)
 	server.StartTLS()
 	t.Cleanup(server.Close)
@@ -164,9 +170,9 @@ func TestUntrustedCertificateGetsNoWebhook(t *testing.T) {
 }
 
 func TestURLSecretsStayOutOfLogsEventsAndDeadLetters(t *testing.T) {
-	s := newSite(t)
+	s := newTestbed(t)
 	core, logs := observer.New(zap.DebugLevel)
-	s.run(outbound.Run, outbound.Config{Policy: policyWith(fast, "retry: [1ms]"), Logger: zap.New(core)})
+	s.run(outbound.Run, outbound.Config{Policy: policyWith(fastQueue, "retry: [1ms]"), Logger: zap.New(core)})
 	for _, respond := range []func(http.ResponseWriter, *http.Request, int){
 		answering(500),
 		func(http.ResponseWriter, *http.Request, int) { panic(http.ErrAbortHandler) },
@@ -185,5 +191,18 @@ func TestURLSecretsStayOutOfLogsEventsAndDeadLetters(t *testing.T) {
 	}
 	if strings.Contains(shown, "hush") || !strings.Contains(shown, "webhook dead") {
 		t.Error(shown)
+	}
+}
+
+func TestURLIsSentAsABrowserWouldSendIt(t *testing.T) {
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker(fastQueue)
+	typed := rec.URL + "/a%2Fb/gól?text=gól 1"
+	s.send(subjects.Webhook{Tenant: "a", URL: typed})
+	storedAsTyped := fmt.Sprintf(`1 {"id":"m","url":%q,"accepted":"2027-01-04T00:00:00Z"}`+"\nbody", typed)
+	_, err := s.js.Publish(t.Context(), "ratelimit.v1.internal.webhook.pending.webhooks.a", []byte(storedAsTyped))
+	testenv.Must(t, err)
+	for _, got := range rec.await(2) {
+		expectEqual(t, "request", got.request.RequestURI, "/a%2Fb/g%C3%B3l?text=g%C3%B3l%201")
 	}
 }

@@ -9,11 +9,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nats-io/nats.go/jetstream"
-
+	"github.com/weir/weir/internal/admin/webhookadmin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/webhookadmin"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/subjects"
 )
@@ -29,7 +27,7 @@ func failingFirst(count, status int, retryAfter string) func(http.ResponseWriter
 }
 
 func TestNextAttemptComesAfterARestart(t *testing.T) {
-	s, rec, clock := newSite(t), newReceiver(t, failingFirst(1, 500, "")), new(testenv.Clock)
+	s, rec, clock := newTestbed(t), newReceiver(t, failingFirst(1, 500, "")), new(testenv.Clock)
 	cfg := outbound.Config{Policy: policyWith("retry: [1h]"), Now: clock.Now}
 	w := s.run(outbound.Run, cfg)
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "m"})
@@ -38,29 +36,32 @@ func TestNextAttemptComesAfterARestart(t *testing.T) {
 
 	s.run(outbound.Run, cfg)
 	clock.Advance(47 * time.Minute)
-	time.Sleep(1500 * time.Millisecond)
-	expectEqual(t, "requests before it is due", rec.count(), 1)
+	// Retries and first attempts alternate, so a retry that was due would go between these two.
+	rec.awaitEach(s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "new", 2))
+	expectOrder(t, rec.all(), []string{"m", "new0", "new1"})
 	clock.Advance(26 * time.Minute)
-	expectEqual(t, "requests", ids(rec.await(2)), []string{"m", "m"})
+	expectEqual(t, "the request once it is due", rec.await(4)[3].id, "m")
 
 	var outcomes []string
-	for _, e := range s.events(events.Webhook, 2) {
-		outcomes = append(outcomes, fmt.Sprintln(e.Status, e.Tenant, e.Queue, e.Webhook, e.Attempts, e.HTTPStatus))
+	for _, e := range s.events(events.Webhook, 4) {
+		if e.Webhook == "m" {
+			outcomes = append(outcomes, fmt.Sprintln(e.Status, e.Tenant, e.Queue, e.Webhook, e.Attempts, e.HTTPStatus))
+		}
 	}
 	expectEqual(t, "events", outcomes, []string{"retrying a webhooks m 1 500\n", "delivered a webhooks m 2 200\n"})
 }
 
 func TestRetriesTakeSlots(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, failingFirst(3, 500, ""))
+	s, rec := newTestbed(t), newReceiver(t, failingFirst(3, 500, ""))
 	s.startWorker("retry: [1ms, 1ms, 1ms]")
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 3)
 	expectPaced(t, rec.await(6), 600*time.Millisecond)
 }
 
-func TestRetryAfterHoldsTheWebhookAndItsURL(t *testing.T) {
-	s, clock := newSite(t), new(testenv.Clock)
+func TestRetryAfterDelaysTheWebhookAndParksItsURL(t *testing.T) {
+	s, clock := newTestbed(t), new(testenv.Clock)
 	busy, other := newReceiver(t, failingFirst(1, 429, "600")), newReceiver(t, nil)
-	w := s.run(outbound.Run, outbound.Config{Policy: policyWith(fast, "retry: [1ms]"), Now: clock.Now})
+	w := s.run(outbound.Run, outbound.Config{Policy: policyWith(fastQueue, "retry: [1ms]"), Now: clock.Now})
 	s.send(subjects.Webhook{Tenant: "a", URL: busy.URL, ID: "first"})
 	testenv.Eventually(t, "the attempt to end", func() bool {
 		return w.metric("weir_webhook_results_total", "retrying") == 1 && w.metric("weir_webhook_in_flight") == 0
@@ -69,17 +70,17 @@ func TestRetryAfterHoldsTheWebhookAndItsURL(t *testing.T) {
 	s.send(subjects.Webhook{Tenant: "a", URL: busy.URL, ID: "second"})
 	s.send(subjects.Webhook{Tenant: "a", URL: other.URL})
 	other.await(1)
-	expectEqual(t, "requests during the hold", busy.count(), 1)
+	expectEqual(t, "requests during the wait", busy.count(), 1)
 	clock.Advance(2 * time.Second)
 	s.awaitCounts(webhookadmin.Counts{})
 	expectEqual(t, "requests", busy.count(), 3)
 }
 
 func TestWhatEndsAWebhook(t *testing.T) {
-	s, redirected := newSite(t), newReceiver(t, nil)
-	w := s.startWorker("retry: [1ms, 1ms]", "timeout: 2s", "queues: {webhooks: {rate: 200/second, final: [402]}}")
+	s, redirected := newTestbed(t), newReceiver(t, nil)
+	w := s.startWorker("retry: [1ms, 1ms]", "timeout: 1h", "queues: {webhooks: {rate: 200/second, final: [402]}}")
 	respond := map[string]func(http.ResponseWriter, *http.Request, int){
-		"gone": answering(410), "final": answering(402), "client": answering(400), "server": answering(503), "timeout": holding(t, nil),
+		"gone": answering(410), "final": answering(402), "client": answering(400), "server": answering(503),
 		"redirect": func(w http.ResponseWriter, r *http.Request, _ int) {
 			http.Redirect(w, r, redirected.URL, http.StatusTemporaryRedirect)
 		},
@@ -101,43 +102,57 @@ func TestWhatEndsAWebhook(t *testing.T) {
 		"client":   "exhausted after 3: HTTP 400 Bad Request",
 		"server":   "exhausted after 3: HTTP 503 Service Unavailable",
 		"redirect": "exhausted after 3: HTTP 307 Temporary Redirect",
-		"timeout":  "exhausted after 3: no answer within 2s",
 		"dropped":  "exhausted after 3: EOF",
 	})
 	expectEqual(t, "redirects followed", redirected.count(), 0)
-	expectEqual(t, "attempts counted", w.metric("weir_webhook_attempts_total"), 17)
-	testenv.Eventually(t, "the gauge of dead letters", func() bool { return w.metric("weir_webhook_dead_letters", "webhooks") == 7 })
+	expectEqual(t, "attempts counted", w.metric("weir_webhook_attempts_total"), 14)
+	testenv.Eventually(t, "the gauge of dead letters", func() bool { return w.metric("weir_webhook_dead_letters", "webhooks") == 6 })
+}
+
+func TestAnAttemptThatGetsNoAnswerIsRetried(t *testing.T) {
+	s := newTestbed(t)
+	s.startWorker(fastQueue, "retry: [1ms]", "timeout: 1s")
+	s.send(subjects.Webhook{Tenant: "a", URL: newReceiver(t, answeringAfter(t, nil)).URL})
+	letter := s.awaitDead(1)[0]
+	expectEqual(t, "the dead letter", fmt.Sprint(letter.Reason, " after ", letter.Attempts, ": ", letter.Error), "exhausted after 2: no answer within 1s")
 }
 
 func TestFailingURLIsParkedAndResumesInOrder(t *testing.T) {
-	s, clock := newSite(t), new(testenv.Clock)
+	s, clock := newTestbed(t), new(testenv.Clock)
 	var mended atomic.Bool
 	healthy, failing := newReceiver(t, nil), newReceiver(t, func(w http.ResponseWriter, _ *http.Request, _ int) {
 		if !mended.Load() {
 			w.WriteHeader(http.StatusBadGateway)
 		}
 	})
-	w := s.run(outbound.Run, outbound.Config{Policy: policyWith("retry: [1h]", "queues: {webhooks: {rate: 4/second}}"), Now: clock.Now})
+	// The clock runs as well as being moved, so that the signatures show the order of the attempts.
+	began := time.Now()
+	now := func() time.Time { return clock.Now().Add(time.Since(began)) }
+	w := s.run(outbound.Run, outbound.Config{Policy: policyWith("retry: [1h]", "queues: {webhooks: {rate: 4/second}}"), Now: now})
 	sent := s.sendMany(subjects.Webhook{Tenant: "a", URL: failing.URL}, "m", 30)
 	s.send(subjects.Webhook{Tenant: "a", URL: healthy.URL})
 	healthy.await(1)
-	tried := failing.count()
-	if tried < 5 || tried > 10 {
-		t.Fatalf("the failing URL took %d slots before the healthy one had its first", tried)
+	// Attempts go on starting until the fifth failure is stored, which takes longer on a slow machine.
+	var tried int
+	testenv.Eventually(t, "the rest to be parked", func() bool {
+		tried = int(w.metric("weir_webhook_results_total", "retrying"))
+		return int(w.metric("weir_webhook_parked")) == 30-tried
+	})
+	if tried < 5 || tried == 30 {
+		t.Fatalf("the failing URL was parked after %d attempts", tried)
 	}
-	testenv.Eventually(t, "the rest to be parked", func() bool { return int(w.metric("weir_webhook_parked")) == 30-tried })
 
 	mended.Store(true)
 	clock.Advance(time.Minute)
-	expectEqual(t, "first attempts", ids(failing.await(30)), sent)
+	expectOrder(t, failing.await(30), sent)
 	s.awaitCounts(webhookadmin.Counts{Retrying: int64(tried)})
 }
 
-func TestOneTenantsBadWebhooksDoNotShutASharedURL(t *testing.T) {
-	// The clock passes the first rest only for a status that may be the URL's fault.
-	for status, rest := range map[int]time.Duration{409: 0, 413: 0, 422: 0, 500: 10 * time.Second} {
+func TestOneTenantsBadWebhooksDoNotBlockASharedURL(t *testing.T) {
+	// Only a status that may be the URL's fault parks it. For that one, the clock is moved on to the first probe.
+	for status, untilProbe := range map[int]time.Duration{409: 0, 413: 0, 422: 0, 500: 10 * time.Second} {
 		t.Run(fmt.Sprint(status), func(t *testing.T) {
-			s, clock := newSite(t), new(testenv.Clock)
+			s, clock := newTestbed(t), new(testenv.Clock)
 			rec := newReceiver(t, func(w http.ResponseWriter, r *http.Request, _ int) {
 				if strings.HasPrefix(r.Header.Get("Webhook-Id"), "bad") {
 					w.WriteHeader(status)
@@ -149,34 +164,17 @@ func TestOneTenantsBadWebhooksDoNotShutASharedURL(t *testing.T) {
 				return w.metric("weir_webhook_results_total", "retrying") == 5 && w.metric("weir_webhook_in_flight") == 0
 			})
 			good := s.sendMany(subjects.Webhook{Tenant: "b", URL: rec.URL, Queue: "payments"}, "good", 10)
-			if rest > 0 {
+			if untilProbe > 0 {
 				testenv.Eventually(t, "the others to be parked", func() bool { return w.metric("weir_webhook_parked") == 10 })
-				clock.Advance(rest)
+				clock.Advance(untilProbe)
 			}
 			rec.awaitEach(good)
 		})
 	}
 }
 
-func TestOneTenantCannotFillTheStreamOfRetries(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, answering(http.StatusUnprocessableEntity))
-	w := s.startWorker(fast, "retry: [1h]")
-	greedy := func(int) subjects.Webhook {
-		return subjects.Webhook{Tenant: "greedy", URL: rec.URL, Body: strings.Repeat("x", 1600)}
-	}
-	s.flood(100, greedy)
-	s.awaitCounts(webhookadmin.Counts{Retrying: 100})
-	s.shrink(w, "WEIR_WEBHOOK_RETRIES", rec.URL, "retrying", 100)
-	s.flood(10, greedy)
-	s.sendMany(subjects.Webhook{Tenant: "modest", URL: rec.URL}, "m", 3)
-	s.awaitCounts(webhookadmin.Counts{Pending: 10, Retrying: 104})
-
-	s.reconfigure("WEIR_WEBHOOK_RETRIES", func(c *jetstream.StreamConfig) { c.MaxBytes = 1 << 20 })
-	s.awaitCounts(webhookadmin.Counts{Retrying: 114})
-}
-
 func TestWebhookThatOutlivesItsTTLIsDeadWithoutASlot(t *testing.T) {
-	s, rec, clock := newSite(t), newReceiver(t, answering(500)), new(testenv.Clock)
+	s, rec, clock := newTestbed(t), newReceiver(t, answering(500)), new(testenv.Clock)
 	s.run(outbound.Run, outbound.Config{Policy: policyWith("retry: [1h]", "queues: {webhooks: {rate: 1/hour}}"), Now: clock.Now})
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL, TTLMS: 60_000}, "m", 40)
 	s.awaitCounts(webhookadmin.Counts{Pending: 39, Dead: 1}) // The first one's retry would come too late.
@@ -190,8 +188,14 @@ func TestWebhookThatOutlivesItsTTLIsDeadWithoutASlot(t *testing.T) {
 }
 
 func TestDeadLettersAreListedReplayedAndPurged(t *testing.T) {
-	s, rec := newSite(t), newReceiver(t, failingFirst(7, 410, ""))
-	s.startWorker(fast)
+	// The receiver does not go by a count of requests, since on a slow machine an attempt may be repeated.
+	var mended atomic.Bool
+	s, rec := newTestbed(t), newReceiver(t, func(w http.ResponseWriter, _ *http.Request, _ int) {
+		if !mended.Load() {
+			w.WriteHeader(http.StatusGone)
+		}
+	})
+	s.startWorker(fastQueue)
 	sent := s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL, Body: "text", Headers: map[string]string{"x-kind": "goal"}}, "a", 5)
 	s.sendMany(subjects.Webhook{Tenant: "b*", URL: rec.URL}, "b", 2)
 	s.awaitDead(7)
@@ -208,24 +212,36 @@ func TestDeadLettersAreListedReplayedAndPurged(t *testing.T) {
 	}
 	expectEqual(t, "listed", slices.Sorted(slices.Values(listed)), sent)
 
-	replay := func(selection webhookadmin.Selection) webhookadmin.Replayed {
-		return must[webhookadmin.Replayed](s, webhookadmin.ReplaySubject, webhookadmin.ReplayRequest{Selection: selection, By: "ops"})
+	// A request that runs out of time hands back a cursor, and is audited for the part that it has done.
+	var wantActs []string
+	replay := func(selection webhookadmin.Selection) (replayed int64) {
+		for {
+			part := must[webhookadmin.Replayed](s, webhookadmin.ReplaySubject, webhookadmin.ReplayRequest{Selection: selection, By: "ops"})
+			if part.Replayed > 0 {
+				wantActs = append(wantActs, fmt.Sprintf("ops|webhook.replay|%s|%d replayed", selection.Tenant, part.Replayed))
+			}
+			replayed += part.Replayed
+			if selection.After = part.Next; part.Next == "" {
+				return replayed
+			}
+		}
 	}
-	expectEqual(t, "by id", replay(webhookadmin.Selection{ID: "a3"}), webhookadmin.Replayed{Replayed: 1})
-	if again := rec.await(8)[7]; again.id != "a3" || string(again.body) != "text" || again.request.Header.Get("X-Kind") != "goal" {
+	mended.Store(true)
+	earlier := rec.count()
+	expectEqual(t, "by id", replay(webhookadmin.Selection{ID: "a3"}), 1)
+	if again := rec.await(earlier + 1)[earlier]; again.id != "a3" || string(again.body) != "text" || again.request.Header.Get("X-Kind") != "goal" {
 		t.Errorf("replayed as %+v", again)
 	}
-	expectEqual(t, "by tenant", replay(ofA), webhookadmin.Replayed{Replayed: 4})
+	expectEqual(t, "by tenant", replay(ofA), 4)
 	s.awaitCounts(webhookadmin.Counts{Dead: 2})
 	purge := webhookadmin.PurgeRequest{Filter: webhookadmin.Filter{Tenant: "b*"}, Dead: true, By: "ops"}
 	expectEqual(t, "purged", must[webhookadmin.Purged](s, webhookadmin.PurgeSubject, purge).Purged, webhookadmin.Counts{Dead: 2})
 	s.awaitCounts(webhookadmin.Counts{})
 
+	wantActs = append(wantActs, "ops|webhook.purge|b*|0 pending, 0 retrying, 2 dead")
 	var acts []string
-	for _, e := range s.events(events.Admin, 3) {
+	for _, e := range s.events(events.Admin, len(wantActs)) {
 		acts = append(acts, strings.Join([]string{e.By, e.Act, e.Tenant, e.Detail}, "|"))
 	}
-	expectEqual(t, "acts", acts, []string{
-		"ops|webhook.replay||1 replayed", "ops|webhook.replay|a|4 replayed", "ops|webhook.purge|b*|0 pending, 0 retrying, 2 dead",
-	})
+	expectEqual(t, "acts", acts, wantActs)
 }

@@ -2,72 +2,99 @@ package outbound
 
 import (
 	"context"
+	"errors"
 
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/streams"
+	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/internal/secretkey"
 	"github.com/weir/weir/outbound/internal/admin"
+	"github.com/weir/weir/outbound/internal/deliver"
+	"github.com/weir/weir/outbound/internal/history"
 	"github.com/weir/weir/outbound/internal/intake"
+	"github.com/weir/weir/outbound/internal/lookup"
 	"github.com/weir/weir/outbound/internal/pacer"
 	"github.com/weir/weir/outbound/internal/queue"
+	"github.com/weir/weir/outbound/internal/report"
 	"github.com/weir/weir/outbound/internal/secret"
 	"github.com/weir/weir/outbound/internal/store"
 )
 
 // Run accepts webhooks and delivers them until ctx ends. It waits for JetStream if it must. Any number
-// of workers may run; they share the tenants, and each bucket keeps one pace.
+// of processes may run it: they divide the tenants among them, and no tenant's rate is exceeded.
 //
 // When ctx ends it hands its tenants over, gives the attempts in flight five seconds, and returns nil.
 func Run(ctx context.Context, cfg Config) error {
-	client, err := cfg.complete()
-	if err != nil {
-		return err
-	}
-	defer client.JetStream.CleanupPublisher()
-	following, stop := context.WithCancel(ctx)
-	defer stop()
-	shared, err := openShared(following, &cfg, client)
-	if err != nil {
-		return unlessStopped(ctx, err)
-	}
-	defer shared.Events.Close()
-	var worker *pacer.Worker
-	if err := streams.Retry(ctx, cfg.Logger, func() (err error) {
-		worker, err = pacer.Open(ctx, client, shared)
-		return err
-	}); err != nil {
-		return unlessStopped(ctx, err)
-	}
-	return cfg.serve(ctx,
-		shared.Secrets.Watch,
-		worker.Start,
-		func() (func(), error) { return admin.Start(cfg.NATS, shared) },
-		func() (func(), error) {
-			return intake.Start(intake.Config{NATS: cfg.NATS, Queues: shared.Queues, Policy: shared.Policy, Metrics: cfg.Metrics, Now: cfg.Now})
-		},
-	)
+	return runRole(ctx, "outbound", cfg, func(r runningRole) error { return runWebhooks(ctx, r, cfg) })
 }
 
-func openShared(ctx context.Context, cfg *Config, client *store.Client) (shared pacer.Config, err error) {
-	shared = pacer.Config{Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now}
-	if shared.Policy, err = policy.Follow(ctx, cfg.Policy, cfg.PolicyUpdates, cfg.Logger); err != nil {
-		return shared, err
-	}
-	if err := streams.Retry(ctx, cfg.Logger, func() (err error) {
-		if shared.Queues, err = queue.Open(ctx, client, shared.Policy.Current()); err == nil {
-			shared.Secrets, err = secret.Open(ctx, client)
-		}
-		return err
-	}); err != nil {
-		return shared, err
-	}
-	shared.Live, err = overrides.Follow(ctx, overrides.Config{NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Now: cfg.Now})
+// runWebhooks connects the parts that a webhook passes through: intake stores it in a queue, the pacer
+// decides when it goes, and the deliverer sends it and stores the result.
+func runWebhooks(ctx context.Context, r runningRole, cfg Config) error {
+	keyring, err := secretkey.NewKeyring(cfg.SecretsKeys)
 	if err != nil {
-		return shared, err
+		return err
 	}
-	shared.Events, err = events.Start(ctx, events.Config{
-		NATS: cfg.NATS, Replicas: cfg.Replicas, Role: "outbound", Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now,
+	optional, err := store.NewClient(r.NATS, r.Replicas)
+	if err != nil {
+		return err
+	}
+	defer optional.JetStream.CleanupPublisher()
+	optional.Heartbeat = r.store.Heartbeat
+	ctx, stopFollowing := context.WithCancel(ctx)
+	defer stopFollowing()
+	policies, err := policy.Follow(ctx, cfg.Policy, cfg.PolicyUpdates, r.Logger)
+	if err != nil {
+		return err
+	}
+	live, err := overrides.Follow(ctx, overrides.Config{NATS: r.NATS, Replicas: r.Replicas, Logger: r.Logger, Now: r.Now})
+	if err != nil {
+		return err
+	}
+	publisher, err := events.Start(ctx, events.Config{
+		NATS: r.NATS, Replicas: r.Replicas, Role: "outbound", Logger: r.Logger, Metrics: r.Metrics, Now: r.Now, Heartbeat: r.store.Heartbeat,
 	})
-	return shared, err
+	if err != nil {
+		return err
+	}
+	defer publisher.Close()
+	reporter := report.New(report.Config{Events: publisher, Logger: r.Logger, Metrics: r.Metrics, Problems: r.problems, Heartbeat: r.store.Heartbeat})
+	deliverer := &deliver.Deliverer{Reporter: reporter, Policy: policies, Now: r.Now}
+	defer deliverer.Close()
+
+	queueConfig := queue.Config{
+		Client: r.store, OptionalClient: optional, History: history.New(optional, r.Logger), Policy: policies, Live: live, Logger: r.Logger, Now: r.Now,
+	}
+	var worker *pacer.Worker
+	err = streams.Retry(ctx, r.Logger, func() (err error) {
+		if deliverer.Queues, err = queue.Open(ctx, queueConfig); err != nil {
+			return err
+		}
+		if deliverer.Secrets, err = secret.Open(ctx, r.store, keyring); err != nil {
+			return err
+		}
+		if err = deliverer.Secrets.CheckKey(ctx); errors.Is(err, secretkey.ErrWrongKey) {
+			return retry.Permanent(err)
+		} else if err != nil {
+			return err
+		}
+		worker, err = pacer.Open(ctx, r.store, pacer.Config{Queues: deliverer.Queues, Deliverer: deliverer, Reporter: reporter, Policy: policies, Now: r.Now})
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	queues, secrets := deliverer.Queues, deliverer.Secrets
+	return r.serve(ctx,
+		secrets.Watch,
+		queues.Maintain,
+		worker.AnswerDelays,
+		worker.Start,
+		(&admin.Service{
+			NATS: r.NATS, Queues: queues, Secrets: secrets, Policy: policies, Events: publisher, Finder: &lookup.Finder{Queues: queues}, Now: r.Now,
+		}).Start,
+		(&intake.Service{NATS: r.NATS, Queues: queues, Policy: policies, Metrics: r.Metrics, Now: r.Now}).Start,
+	)
 }

@@ -1,6 +1,6 @@
 package subjects
 
-// Bounds on requests. Past one, the reply is an [Error] and nothing is charged.
+// Bounds on requests. A request that exceeds one gets an [Error], and nothing is charged.
 const (
 	MaxCheckBytes = 16 << 10
 	MaxBatch      = 1000
@@ -8,6 +8,8 @@ const (
 
 // Check asks whether a call may go ahead. Only Resource is required.
 type Check struct {
+	// Resource, Service and Operation say what is being done, such as a tool's name, the server
+	// that has it, and "write". Rules match on them.
 	Resource  string `json:"resource"`
 	Service   string `json:"service,omitempty"`
 	Operation string `json:"operation,omitempty"`
@@ -17,19 +19,22 @@ type Check struct {
 	Token  string `json:"token,omitempty"`
 	APIKey string `json:"api_key,omitempty"`
 	Tenant string `json:"tenant,omitempty"`
-	Node   string `json:"node,omitempty"`
+	// Node is the server that holds a connection, for rules that limit each server.
+	Node string `json:"node,omitempty"`
 	// IP may carry a port. IPv6 counts per /64.
 	IP string `json:"ip,omitempty"`
-	// Account is a login name or e-mail, trimmed and compared without case.
-	Account string            `json:"account,omitempty"`
-	Scopes  []string          `json:"scopes,omitempty"`
-	Attrs   map[string]string `json:"attrs,omitempty"`
+	// Account is a login name or e-mail. It is trimmed, and compared without case and in Unicode's
+	// normal form NFKC. The ids above are compared exactly.
+	Account string   `json:"account,omitempty"`
+	Scopes  []string `json:"scopes,omitempty"`
+	// Attrs holds further fields, which a policy refers to as attrs.NAME.
+	Attrs map[string]string `json:"attrs,omitempty"`
 	// Tier is the caller's own tier. Without it the tenant's applies.
 	Tier string `json:"tier,omitempty"`
 	// Intent is an AI agent's declared purpose: up to 64 of A-Z a-z 0-9 _ . -
 	Intent string `json:"intent,omitempty"`
 
-	// Cost is how many requests this counts as. Zero is left out, and so counts as one.
+	// Cost is how many requests this counts as. Zero is not sent, so it counts as one.
 	Cost int64 `json:"cost,omitempty"`
 	// Units are amounts of other things, such as tokens. An amount of 0 asks whether any is left.
 	Units map[string]int64 `json:"units,omitempty"`
@@ -53,7 +58,8 @@ type Settle struct {
 // Settled answers a [Settle].
 type Settled struct {
 	Settled bool `json:"settled"`
-	// Degraded means that only the replicas' local counters were settled. It is safe to send again.
+	// Degraded means that Redis was failing, so only the counters in the replicas' memory were
+	// settled. It is safe to send the request again.
 	Degraded bool `json:"degraded,omitempty"`
 }
 

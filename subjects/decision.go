@@ -2,6 +2,7 @@ package subjects
 
 import (
 	"encoding/json"
+	"slices"
 	"strconv"
 )
 
@@ -11,8 +12,9 @@ type Reason string
 // The reasons for a refusal.
 const (
 	Limited          Reason = "limited"           // a limit is spent for now
-	Blocked          Reason = "blocked"           // a rule's block, or an operator's, is in force
+	Blocked          Reason = "blocked"           // a rule's block or cooldown, or an operator's block, is in force
 	Forbidden        Reason = "forbidden"         // a rule's require is unmet
+	NotInPlan        Reason = "not_in_plan"       // the caller's tier has no use of a rule, so there is no retry time
 	OverCapacity     Reason = "over_capacity"     // the amount can never fit, so there is no retry time
 	StoreUnavailable Reason = "store_unavailable" // the store failed and a rule fails closed
 	Overloaded       Reason = "overloaded"        // Weir has no room for the check
@@ -22,7 +24,7 @@ const (
 //
 // Rule, Limit, Remaining and Reset describe one rule: when allowed, the one that would refuse
 // repeats of the check first; when refused, the one with the longest wait. Reset is zero when no
-// rule counted the check.
+// rule counted the check, or only an unlimited one.
 type Decision struct {
 	Allowed   bool   `json:"allowed"`
 	Reason    Reason `json:"reason,omitempty"`
@@ -36,56 +38,92 @@ type Decision struct {
 	// RetryAfterMS is exact: with no other traffic the same check passes then, and not earlier.
 	RetryAfterMS int64 `json:"retry_after_ms,omitempty"`
 	// DelayMS comes from a leaky bucket: go ahead after this wait.
-	DelayMS    int64 `json:"delay_ms,omitempty"`
+	DelayMS int64 `json:"delay_ms,omitempty"`
+	// LeaseTTLMS is how long an acquired lease lasts unless it is renewed.
 	LeaseTTLMS int64 `json:"lease_ttl_ms,omitempty"`
 	// Recipients is how many distinct recipients an admitted broadcast goes to.
 	Recipients int `json:"recipients,omitempty"`
 	// Duplicate marks the repeat of an admitted check. It was not charged.
 	Duplicate bool `json:"duplicate,omitempty"`
-	// Degraded marks a decision made without the store.
-	Degraded bool   `json:"degraded,omitempty"`
-	Action   string `json:"action,omitempty"`
-	Bypass   string `json:"bypass,omitempty"`
-	// Shadow lists the shadow rules that would have refused.
+	// Degraded marks a decision made while the store of counters, Redis, was failing.
+	Degraded bool `json:"degraded,omitempty"`
+	// Adapted says that Limit is lower than usual, because a service reports that it is slow or failing.
+	Adapted bool `json:"adapted,omitempty"`
+	// Action is "challenge" if a rule that refused asks for one, such as a CAPTCHA.
+	Action string `json:"action,omitempty"`
+	// Bypass names the entry of the policy that let the check skip every rule.
+	Bypass string `json:"bypass,omitempty"`
+	// Shadow lists the rules that would have refused, but are only being tried out.
 	Shadow  []string          `json:"shadow,omitempty"`
 	Headers map[string]string `json:"headers,omitempty"`
 	Gates   []Gate            `json:"gates,omitempty"`
+	// About describes Rule. It is set on a refusal, if the check asked for Detail.
+	About *RuleSummary `json:"about,omitempty"`
 }
 
-// Gate is one rule's view of a check.
+// RuleSummary says what a rule counts, so that a refusal can be explained to whoever made the call.
+type RuleSummary struct {
+	// Unit is what the rule counts, such as "tokens". It is empty for a rule that counts calls.
+	Unit string `json:"unit,omitempty"`
+	// Period is the limit's window in words, such as "day" or "15 minutes".
+	Period string `json:"period,omitempty"`
+	// Per lists the fields that the rule keeps a separate count for.
+	Per []string `json:"per,omitempty"`
+	// Covers is the rule's conditions on resource, service and operation, in words.
+	Covers string `json:"covers,omitempty"`
+	// Requires is what a forbidden check lacks: a field's name, such as "intent", or "the scope NAME".
+	Requires string `json:"requires,omitempty"`
+}
+
+// Gate is one rule as it applied to a check, with what is left of its limit.
 type Gate struct {
 	Rule      string `json:"rule"`
 	Allowed   bool   `json:"allowed"`
 	Limit     int64  `json:"limit"`
 	Remaining int64  `json:"remaining"`
 	Reset     int64  `json:"reset"`
+	// Used is what the rule's counter holds, with this check if it was charged.
+	Used int64 `json:"used"`
+	// Unlimited marks a rule that only counts for this caller. Limit and Remaining are then 0.
+	Unlimited bool `json:"unlimited,omitempty"`
+	// Adapted says that Limit is lower than usual.
+	Adapted bool `json:"adapted,omitempty"`
 }
 
 // MarshalJSON leaves out limit, remaining and reset together when no rule counted the check, and
 // keeps a remaining of 0 otherwise, which struct tags cannot express.
 func (d Decision) MarshalJSON() ([]byte, error) {
-	o := object(strconv.AppendBool(append(make([]byte, 0, 192), `{"allowed":`...), d.Allowed))
+	// This is short enough to be inlined, so a caller that only copies the result allocates nothing.
+	return d.appendJSON(make([]byte, 0, 192)), nil
+}
+
+func (d *Decision) appendJSON(to []byte) []byte {
+	o := object(strconv.AppendBool(append(to, `{"allowed":`...), d.Allowed))
 	o = o.text("reason", string(d.Reason)).text("rule", d.Rule).text("resource", d.Resource)
 	if d.Reset != 0 {
 		o = o.number("limit", d.Limit).number("remaining", d.Remaining).number("reset", d.Reset)
 	}
 	o = o.nonZero("retry_after_ms", d.RetryAfterMS).nonZero("delay_ms", d.DelayMS)
 	o = o.nonZero("lease_ttl_ms", d.LeaseTTLMS).nonZero("recipients", int64(d.Recipients))
-	o = o.flag("duplicate", d.Duplicate).flag("degraded", d.Degraded)
+	o = o.flag("duplicate", d.Duplicate).flag("degraded", d.Degraded).flag("adapted", d.Adapted)
 	o = o.text("action", d.Action).text("bypass", d.Bypass)
 	if len(d.Shadow) > 0 {
 		o = o.value("shadow", d.Shadow)
 	}
 	if len(d.Headers) > 0 {
-		o = o.value("headers", d.Headers)
+		o = o.texts("headers", d.Headers)
 	}
 	if len(d.Gates) > 0 {
 		o = o.value("gates", d.Gates)
 	}
-	return append(o, '}'), nil
+	if d.About != nil {
+		o = o.value("about", d.About)
+	}
+	return append(o, '}')
 }
 
-// object is a JSON object under construction that already has a member.
+// object is an unfinished JSON object that already has a member, so each further one starts with a
+// comma. Decisions are encoded by hand because there is one for every check.
 type object []byte
 
 func (o object) key(name string) object {
@@ -114,12 +152,38 @@ func (o object) text(name, s string) object {
 	if s == "" {
 		return o
 	}
-	for _, b := range []byte(s) {
-		if b < ' ' || b > '~' || b == '"' || b == '\\' {
-			return o.value(name, s)
-		}
+	return o.key(name).quoted(s)
+}
+
+// texts writes a map that is not empty, in the order of its keys.
+func (o object) texts(name string, values map[string]string) object {
+	keys := make([]string, 0, 8)
+	for key := range values {
+		keys = append(keys, key)
 	}
-	return append(append(append(o.key(name), '"'), s...), '"')
+	slices.Sort(keys)
+	o = append(o.key(name), '{')
+	for _, key := range keys {
+		o = append(append(o.quoted(key), ':').quoted(values[key]), ',')
+	}
+	o[len(o)-1] = '}' // This replaces the last comma.
+	return o
+}
+
+func (o object) quoted(s string) object {
+	start := len(o)
+	o = append(o, '"')
+	for _, b := range []byte(s) {
+		switch {
+		case b < ' ' || b > '~':
+			encoded, _ := json.Marshal(s) // A string always encodes.
+			return append(o[:start], encoded...)
+		case b == '"' || b == '\\':
+			o = append(o, '\\')
+		}
+		o = append(o, b)
+	}
+	return append(o, '"')
 }
 
 func (o object) value(name string, v any) object {

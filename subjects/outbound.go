@@ -31,6 +31,8 @@ type Webhook struct {
 	Queue string `json:"queue,omitempty"`
 	// TTLMS is how long the webhook is worth delivering. After that it becomes a dead letter.
 	TTLMS int64 `json:"ttl_ms,omitempty"`
+	// Priority is empty, or [HighPriority] for a webhook that is to take its tenant's next slot.
+	Priority string `json:"priority,omitempty"`
 }
 
 // Queued answers a [Webhook] once it is stored.

@@ -14,6 +14,7 @@ const Prefix = "ratelimit.v1."
 const (
 	CheckSubject        = Prefix + "check"         // Check → Decision
 	PeekSubject         = Prefix + "peek"          // Check → Decision; nothing is charged
+	UsageSubject        = Prefix + "usage"         // the identity fields of a Check → UsageReply
 	BatchSubject        = Prefix + "batch"         // []Check → a Decision or an ErrorReply for each
 	SettleSubject       = Prefix + "settle"        // Settle → Settled
 	LeaseAcquireSubject = Prefix + "lease.acquire" // Check → Decision

@@ -30,8 +30,9 @@ func ExampleDecision() {
 func TestEveryFieldOfADecisionIsEncoded(t *testing.T) {
 	sent := subjects.Decision{
 		Allowed: true, Reason: "r", Rule: "rule", Resource: "\"\\\n\x00é<", Limit: 1, Remaining: 2, Reset: 3, RetryAfterMS: 4,
-		DelayMS: 5, LeaseTTLMS: 6, Recipients: 7, Duplicate: true, Degraded: true, Action: "a", Bypass: "b",
-		Shadow: []string{"s"}, Headers: map[string]string{"h": "v"}, Gates: []subjects.Gate{{Rule: "g"}},
+		DelayMS: 5, LeaseTTLMS: 6, Recipients: 7, Duplicate: true, Degraded: true, Adapted: true, Action: "a", Bypass: "b",
+		Shadow: []string{"s"}, Headers: map[string]string{"h": `"v\`, "é": "\n", "": ""}, Gates: []subjects.Gate{{Rule: "g"}},
+		About: &subjects.RuleSummary{Unit: "tokens"},
 	}
 	for field, value := range reflect.ValueOf(sent).Fields() {
 		if value.IsZero() {

@@ -28,12 +28,14 @@ import (
 func main() {
 	server := flag.String("nats", nats.DefaultURL, "NATS URL")
 	template := flag.String("url", "", "where to POST; {tenant} and {recipient} are filled in")
-	if flag.Parse(); *template == "" {
+	flag.Parse()
+	if *template == "" {
 		log.Fatal("-url is required")
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, *server, *template)
-	if stop(); err != nil {
+	stop()
+	if err != nil {
 		log.Fatal(err)
 	}
 }
@@ -51,14 +53,14 @@ func run(ctx context.Context, server, template string) error {
 	// A durable consumer also gets what was broadcast while the dispatcher was away.
 	consumer, err := js.CreateOrUpdateConsumer(ctx, "WEIR_NOTIFICATIONS", jetstream.ConsumerConfig{
 		Durable: "example-dispatcher", AckPolicy: jetstream.AckExplicitPolicy,
-		MaxAckPending: -1, // Or the notifications of one tenant with a full queue could stop all others.
+		MaxAckPending: -1, // With a limit, the notifications of one tenant with a full queue could stop all others.
 	})
 	if err != nil {
 		return fmt.Errorf("read the notifications (is Weir's broadcast role running?): %w", err)
 	}
 	publisher := webhook.Publisher{NATS: nc}
 	consuming, err := consumer.Consume(func(msg jetstream.Msg) {
-		if err := conclude(msg, dispatch(ctx, publisher, template, msg)); err != nil {
+		if err := acknowledge(msg, dispatch(ctx, publisher, template, msg)); err != nil {
 			log.Print(err)
 		}
 	})
@@ -76,7 +78,7 @@ func run(ctx context.Context, server, template string) error {
 
 func dispatch(ctx context.Context, publisher webhook.Publisher, template string, msg jetstream.Msg) error {
 	var n subjects.Notification
-	place, err := msg.Metadata()
+	metadata, err := msg.Metadata()
 	if err := errors.Join(err, json.Unmarshal(msg.Data(), &n)); err != nil {
 		return &subjects.Error{Code: subjects.BadRequest, Message: err.Error()}
 	}
@@ -84,17 +86,17 @@ func dispatch(ctx context.Context, publisher webhook.Publisher, template string,
 		Tenant:  n.Tenant,
 		URL:     strings.NewReplacer("{tenant}", escape(n.Tenant), "{recipient}", escape(n.Recipient)).Replace(template),
 		Payload: msg.Data(),
-		// If this notification is read a second time, Weir knows its webhook for a duplicate.
-		ID: fmt.Sprint("notification-", place.Sequence.Stream),
+		// If this notification is read a second time, Weir sees that its webhook is a duplicate.
+		ID: fmt.Sprint("notification-", metadata.Sequence.Stream),
 	})
 	return err
 }
 
-// escape keeps an id to its place, in a path or in a query.
+// escape makes an id safe to put in a URL's path or query.
 func escape(id string) string { return strings.ReplaceAll(url.QueryEscape(id), "+", "%20") }
 
-// conclude acknowledges a notification only once Weir has its webhook.
-func conclude(msg jetstream.Msg, err error) error {
+// acknowledge tells JetStream whether to offer a notification again, given the error from sending its webhook.
+func acknowledge(msg jetstream.Msg, err error) error {
 	answer, answered := errors.AsType[*subjects.Error](err)
 	switch {
 	case err == nil:

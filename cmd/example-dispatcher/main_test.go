@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/outbound"

@@ -15,8 +15,8 @@ import (
 
 const service = "courier-mcp"
 
-// newCourier takes each caller's identity from identify or, if that is nil, from the verified token.
-func newCourier(weir *client.Client, identify func(context.Context, *mcp.CallToolRequest) subjects.Check) *mcp.Server {
+// newServer takes each caller's identity from identify or, if that is nil, from the verified token.
+func newServer(weir *client.Client, identify func(context.Context, *mcp.CallToolRequest) subjects.Check) *mcp.Server {
 	server := mcp.NewServer(&mcp.Implementation{Name: service, Version: "1"}, nil)
 	server.AddReceivingMiddleware(mcplimit.Middleware(weir, mcplimit.Config{
 		Service:  service,
@@ -40,14 +40,14 @@ type message struct {
 	Text string `json:"text"`
 }
 
-type receipt struct {
+type sent struct {
 	Recipients int `json:"recipients"`
 }
 
-// sendMessage delivers to the log. It needs to know nothing about limits.
-func sendMessage(ctx context.Context, _ *mcp.CallToolRequest, in message) (*mcp.CallToolResult, receipt, error) {
+// sendMessage writes the message to the log. Like most tools, it needs to know nothing about limits.
+func sendMessage(ctx context.Context, _ *mcp.CallToolRequest, in message) (*mcp.CallToolResult, sent, error) {
 	slog.InfoContext(ctx, "message", "to", in.To, "text", in.Text)
-	return nil, receipt{Recipients: 1}, nil
+	return nil, sent{Recipients: 1}, nil
 }
 
 type announcement struct {
@@ -55,20 +55,21 @@ type announcement struct {
 	Text string   `json:"text"`
 }
 
-func broadcast(ctx context.Context, _ *mcp.CallToolRequest, in announcement) (*mcp.CallToolResult, receipt, error) {
+func broadcast(ctx context.Context, _ *mcp.CallToolRequest, in announcement) (*mcp.CallToolResult, sent, error) {
 	payload, err := json.Marshal(document{Text: in.Text})
 	if err != nil {
-		return nil, receipt{}, err
+		return nil, sent{}, err
 	}
 	recipients, err := mcplimit.Broadcast(ctx, in.To, payload)
-	return nil, receipt{Recipients: recipients}, err
+	return nil, sent{Recipients: recipients}, err
 }
 
 type document struct {
 	Text string `json:"text"`
 }
 
-// summarize stands where a real server would ask a model. Each word read or written is one token.
+// summarize keeps the first words, where a real server would ask a model. It counts each word that it
+// reads or writes as one token.
 func summarize(ctx context.Context, _ *mcp.CallToolRequest, in document) (*mcp.CallToolResult, document, error) {
 	const summaryWords = 12
 	read := strings.Fields(in.Text)

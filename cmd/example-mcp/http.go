@@ -18,7 +18,7 @@ import (
 )
 
 // newHandler verifies the token first, so that the limiter knows who is calling.
-func newHandler(weir *client.Client, accepted tokens, proxies []string) (http.Handler, error) {
+func newHandler(weir *client.Client, accepted tokenTable, proxies []string) (http.Handler, error) {
 	limiter, err := httplimit.New(weir, httplimit.Config{
 		Service:        service,
 		TrustedProxies: proxies,
@@ -29,17 +29,17 @@ func newHandler(weir *client.Client, accepted tokens, proxies []string) (http.Ha
 	if err != nil {
 		return nil, err
 	}
-	courier := newCourier(weir, nil)
-	handler := mcp.NewStreamableHTTPHandler(func(*http.Request) *mcp.Server { return courier }, &mcp.StreamableHTTPOptions{Stateless: true})
+	server := newServer(weir, nil)
+	handler := mcp.NewStreamableHTTPHandler(func(*http.Request) *mcp.Server { return server }, &mcp.StreamableHTTPOptions{Stateless: true})
 	verify := auth.RequireBearerToken(accepted.verify, &auth.RequireBearerTokenOptions{AllowMissingExpiration: true})
 	return verify(limiter.MCP(handler)), nil
 }
 
-// tokens stands where a real server would verify a JWT. It is keyed by hash, so the time that a
-// look-up takes says nothing about a secret.
-type tokens map[[sha256.Size]byte]*auth.TokenInfo
+// tokenTable holds the bearer tokens that the server accepts, where a real one would verify JWTs. It is
+// keyed by hash, so the time that a look-up takes says nothing about a secret.
+type tokenTable map[[sha256.Size]byte]*auth.TokenInfo
 
-func (t tokens) add(text string) error {
+func (t tokenTable) add(text string) error {
 	parts := strings.SplitN(text, ":", 4)
 	if len(parts) < 3 || slices.Contains(parts, "") {
 		return errors.New("must be SECRET:USER:TENANT[:SCOPE,...]")
@@ -52,7 +52,7 @@ func (t tokens) add(text string) error {
 	return nil
 }
 
-func (t tokens) verify(_ context.Context, secret string, _ *http.Request) (*auth.TokenInfo, error) {
+func (t tokenTable) verify(_ context.Context, secret string, _ *http.Request) (*auth.TokenInfo, error) {
 	if info, ok := t[sha256.Sum256([]byte(secret))]; ok {
 		return info, nil
 	}

@@ -25,12 +25,12 @@ type settings struct {
 	nats, http string
 	timeout    time.Duration
 	local      subjects.Check
-	tokens     tokens
+	tokens     tokenTable
 	proxies    []string
 }
 
 func main() {
-	s := settings{tokens: tokens{}}
+	s := settings{tokens: tokenTable{}}
 	flag.StringVar(&s.nats, "nats", nats.DefaultURL, "`URL` of Weir's NATS")
 	flag.DurationVar(&s.timeout, "timeout", time.Second, "how long a check may take before it is decided without Weir")
 	flag.StringVar(&s.local.User, "user", "ada", "who calls over stdio")
@@ -67,7 +67,7 @@ func run(ctx context.Context, s settings) error {
 	}
 	if s.http == "" {
 		local := func(context.Context, *mcp.CallToolRequest) subjects.Check { return s.local }
-		return newCourier(weir, local).Run(ctx, &mcp.StdioTransport{})
+		return newServer(weir, local).Run(ctx, &mcp.StdioTransport{})
 	}
 	handler, err := newHandler(weir, s.tokens, s.proxies)
 	if err != nil {

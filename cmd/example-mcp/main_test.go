@@ -49,7 +49,7 @@ func eachTransport(t *testing.T, test func(*testing.T, *limitertest.Weir, *mcp.C
 			return &mcp.CommandTransport{Command: program}
 		},
 		"http": func(t *testing.T, weir *limitertest.Weir) mcp.Transport {
-			accepted := tokens{}
+			accepted := tokenTable{}
 			testenv.Must(t, accepted.add("secret:ada:slovan"))
 			handler, err := newHandler(weir.Client, accepted, nil)
 			testenv.Must(t, err)
@@ -129,7 +129,8 @@ func TestABroadcastTo500IsChargedOnce(t *testing.T) {
 			msg, err := notifications.NextMsg(testenv.Patience)
 			testenv.Must(t, err)
 			var n subjects.Notification
-			if testenv.Must(t, json.Unmarshal(msg.Data, &n)); string(n.Payload) != `{"text":"we won"}` {
+			testenv.Must(t, json.Unmarshal(msg.Data, &n))
+			if string(n.Payload) != `{"text":"we won"}` {
 				t.Fatalf("got %s", msg.Data)
 			}
 			told[n.Recipient] = true

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/weir/weir/internal/alertadmin"
+	"github.com/weir/weir/internal/admin/alertadmin"
 )
 
 type alertsCommands struct {
@@ -31,7 +31,7 @@ func (c *alertsListCommand) Run(ctx context.Context, term terminal) error {
 			fmt.Fprintln(term.out, "Nothing is firing.")
 		}
 		for _, alert := range status.Firing {
-			fmt.Fprintf(term.out, "%s  %s  %s  since %s%s\n  %s\n", alert.Severity, alert.Name, word(alert.Subject),
+			fmt.Fprintf(term.out, "%s  %s  %s  since %s%s\n  %s\n", alert.Severity, alert.Name, quoteIfAmbiguous(alert.Subject),
 				alert.Since.Format(time.RFC3339), heldNote(&alert), harmless(alert.Summary))
 		}
 		if omitted := status.FiringTotal - len(status.Firing); omitted > 0 {
@@ -46,6 +46,7 @@ func (c *alertsListCommand) Run(ctx context.Context, term terminal) error {
 	})
 }
 
+// heldNote says why on-call was not paged for an alert, and is empty if they were.
 func heldNote(alert *alertadmin.Alert) string {
 	switch {
 	case !alert.SilencedUntil.IsZero():
@@ -59,22 +60,28 @@ func heldNote(alert *alertadmin.Alert) string {
 func describeSilence(s alertadmin.Silence) string {
 	text := s.Alert
 	if s.Subject != "" {
-		text += " for " + word(s.Subject)
+		text += " for " + quoteIfAmbiguous(s.Subject)
 	}
-	if text += " until " + s.Until.Format(time.RFC3339); s.By != "" {
-		text += ", by " + word(s.By)
+	text += " until " + s.Until.Format(time.RFC3339)
+	if s.By != "" {
+		text += ", by " + quoteIfAmbiguous(s.By)
+	}
+	if s.Reason != "" {
+		text += ": " + harmless(s.Reason)
 	}
 	return text
 }
 
-type silenceTarget struct {
+// silenceArguments is what the silence and unsilence commands have in common.
+type silenceArguments struct {
 	Alert    string `arg:"" help:"An alert's name, such as token_hits."`
 	Subject  string `arg:"" optional:"" help:"One of its subjects, as the list shows it. The default is all of them."`
 	operator `embed:""`
 }
 
-func (s *silenceTarget) send(ctx context.Context, term terminal, done, subject, length string) error {
-	request := alertadmin.SilenceRequest{Alert: s.Alert, Subject: s.Subject, For: length, By: s.name()}
+// send makes the request on a NATS subject, and prints the silence after the words in done.
+func (s *silenceArguments) send(ctx context.Context, term terminal, done, subject, length string) error {
+	request := alertadmin.SilenceRequest{Alert: s.Alert, Subject: s.Subject, For: length, By: s.name(), Reason: s.Reason}
 	silence, err := ask[alertadmin.Silence](ctx, &s.remote, subject, request)
 	if err != nil {
 		return err
@@ -83,7 +90,7 @@ func (s *silenceTarget) send(ctx context.Context, term terminal, done, subject, 
 }
 
 type alertsSilenceCommand struct {
-	silenceTarget `embed:""`
+	silenceArguments `embed:""`
 
 	For string `default:"1h" help:"How long it lasts."`
 }
@@ -93,7 +100,7 @@ func (c *alertsSilenceCommand) Run(ctx context.Context, term terminal) error {
 }
 
 type alertsUnsilenceCommand struct {
-	silenceTarget `embed:""`
+	silenceArguments `embed:""`
 }
 
 func (c *alertsUnsilenceCommand) Run(ctx context.Context, term terminal) error {
@@ -107,7 +114,7 @@ type alertsTestCommand struct {
 }
 
 func (c *alertsTestCommand) Run(ctx context.Context, term terminal) error {
-	request := alertadmin.TestRequest{Severity: c.Severity, By: c.name()}
+	request := alertadmin.TestRequest{Severity: c.Severity, By: c.name(), Reason: c.Reason}
 	result, err := ask[alertadmin.TestResult](ctx, &c.remote, alertadmin.TestSubject, request)
 	if err != nil {
 		return err

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/internal/app"
+	"github.com/weir/weir/cmd/internal/app"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -51,7 +51,8 @@ func TestAuditSearchesAndFollows(t *testing.T) {
 			t.Errorf("got %q, want %q", lines.Text(), want)
 		}
 	}
-	if stop(); <-ended != 0 {
+	stop()
+	if <-ended != 0 {
 		t.Error("being stopped was an error")
 	}
 }

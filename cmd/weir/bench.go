@@ -9,7 +9,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/loadgen"
+	"github.com/weir/weir/cmd/internal/loadgen"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/subjects"
 )
@@ -31,7 +31,7 @@ type benchReport struct {
 	// Ratio is the median, over the rounds, of Weir's rate to the echo's.
 	Ratio float64 `json:"ratio"`
 	Gates int     `json:"gates"`
-	// Doubts says why the figures do not describe the workload, if they do not.
+	// Doubts lists the reasons why the measurement is not valid. It is empty for a valid one.
 	Doubts []string `json:"doubts,omitempty"`
 }
 
@@ -82,19 +82,21 @@ func (c *benchCommand) measure(ctx context.Context, term terminal, nc *nats.Conn
 
 	var echoes, weirs []loadgen.Result
 	var ratios []float64
+	progress := term.progress()
 	for round := range c.Rounds {
 		measure := func(name string, target loadgen.Target) loadgen.Result {
 			run.Target, run.Progress = target, func(rate float64) {
-				fmt.Fprintf(term.err, "\rround %d of %d: %s %7.0f a second ", round+1, c.Rounds, name, rate)
+				fmt.Fprintf(progress, "\rround %d of %d: %s %7.0f a second ", round+1, c.Rounds, name, rate)
 			}
-			defer fmt.Fprintln(term.err)
+			defer fmt.Fprintln(progress)
 			return run.Measure(ctx)
 		}
-		echoes, weirs = append(echoes, measure("echo", loadgen.Request(nc, echoSubject))), append(weirs, measure("weir", weir))
+		echoes = append(echoes, measure("echo", loadgen.Request(nc, echoSubject)))
+		weirs = append(weirs, measure("weir", weir))
 		if ctx.Err() != nil {
 			return report, errors.New("interrupted")
 		}
-		run.First += weirs[round].Checks
+		run.First += weirs[round].Checks // The next round carries on where this one stopped.
 		ratios = append(ratios, weirs[round].PerSecond/max(1, echoes[round].PerSecond))
 	}
 	report = benchReport{Echo: loadgen.Summarise(echoes), Weir: loadgen.Summarise(weirs), Ratio: loadgen.Median(ratios), Gates: len(peeked.Gates)}

@@ -6,38 +6,52 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/user"
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/alecthomas/kong"
 
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
 )
 
-// operator is the flags of a command that changes something.
+// operator holds the flags of a command that changes something. Its request must carry name() as
+// by, and Reason as reason. Both are left out when empty, since an earlier release refuses a reason.
 type operator struct {
 	remote `embed:""`
 	By     string `help:"Who is doing this, for the audit log. The default is the login name."`
+	Reason string `placeholder:"TEXT" help:"Why, for the audit log and the lists."`
 }
 
-func (o *operator) name() string { return cmp.Or(o.By, os.Getenv("USER")) }
+// name asks the system if USER is not set, as is usual in a container.
+func (o *operator) name() string {
+	if name := cmp.Or(o.By, os.Getenv("USER")); name != "" {
+		return name
+	}
+	if current, err := user.Current(); err == nil {
+		return current.Username
+	}
+	return ""
+}
 
-// change sends a set or an unset, and says what was done.
+// change sends a set or an unset request, and prints the change after the word done, such as "Set".
 func (o *operator) change(ctx context.Context, term terminal, done, subject string, request overrides.Request) error {
-	request.By = o.name()
+	request.By, request.Reason = o.name(), o.Reason
 	change, err := ask[overrides.Change](ctx, &o.remote, subject, request)
 	if err != nil {
 		return err
 	}
 	return o.print(term, change, func() {
-		fmt.Fprintln(term.out, done+":", harmless(strings.TrimSpace(describeChange(change)+" "+until(change))))
+		fmt.Fprintln(term.out, done+":", harmless(strings.TrimSpace(describeChange(change)+" "+describeEnd(change))))
 	})
 }
 
 func describeChange(c overrides.Change) string {
 	switch c.Kind {
 	case overrides.Tier:
-		return fmt.Sprintf("tenant %s has tier %s", c.Tenant, c.Tier)
+		return describeTier(c)
 	case overrides.Limit:
 		return fmt.Sprintf("tenant %s has %s under %s", c.Tenant, c.Limit, c.Rule)
 	}
@@ -56,33 +70,53 @@ func describeChange(c overrides.Change) string {
 	return who + " is blocked"
 }
 
-func until(c overrides.Change) string {
+func describeTier(c overrides.Change) string {
+	var has []string
+	if c.Tier != "" { // A cycle day outlasts a temporary tier.
+		has = append(has, "tier "+c.Tier)
+	}
+	if c.CycleDay != 0 {
+		has = append(has, fmt.Sprintf("cycle day %d", c.CycleDay))
+	}
+	return "tenant " + c.Tenant + " has " + strings.Join(has, " and ")
+}
+
+func describeEnd(c overrides.Change) string {
 	if c.Until.IsZero() {
 		return ""
 	}
 	return "until " + c.Until.Format(time.RFC3339)
 }
 
-func listChanges(ctx context.Context, term terminal, r *remote, kind overrides.Kind) error {
-	nc, err := r.connect()
+// listChangesCommand is `weir tier list`, `weir limit list` and `weir block list`.
+type listChangesCommand struct {
+	remote `embed:""`
+}
+
+func (c *listChangesCommand) Run(ctx context.Context, term terminal, commandLine *kong.Context) error {
+	kind := overrides.Kind(commandLine.Selected().Parent.Name) // Each parent command is named after its kind.
+	nc, err := c.connect()
 	if err != nil {
 		return err
 	}
 	defer nc.Close()
 	changes := []overrides.Change{}
-	for page := (overrides.Listing{}); ; {
-		if page, err = call[overrides.Listing](ctx, nc, kind.ListSubject(), overrides.ListRequest{After: page.Next}); err != nil {
+	for after := ""; ; {
+		page, err := call[overrides.Listing](ctx, nc, kind.ListSubject(), overrides.ListRequest{After: after})
+		if err != nil {
 			return err
 		}
-		if changes = append(changes, page.Changes...); page.Next == "" {
+		changes = append(changes, page.Changes...)
+		if page.Next == "" {
 			break
 		}
+		after = page.Next
 	}
 	slices.SortFunc(changes, func(a, b overrides.Change) int { return a.Since.Compare(b.Since) })
-	return r.print(term, changes, func() {
-		rows := [][]string{{"CHANGE", "SINCE", "BY", "LASTS"}}
+	return c.print(term, changes, func() {
+		rows := [][]string{{"CHANGE", "SINCE", "BY", "LASTS", "REASON"}}
 		for _, c := range changes {
-			rows = append(rows, []string{describeChange(c), c.Since.Format(time.RFC3339), c.By, cmp.Or(until(c), "until removed")})
+			rows = append(rows, []string{describeChange(c), c.Since.Format(time.RFC3339), c.By, cmp.Or(describeEnd(c), "until removed"), c.Reason})
 		}
 		if len(changes) == 0 {
 			rows = [][]string{{fmt.Sprintf("No %s is set. See `weir %[1]s --help`.", kind)}}
@@ -91,14 +125,15 @@ func listChanges(ctx context.Context, term terminal, r *remote, kind overrides.K
 	})
 }
 
-type lasting struct {
+// forFlag is the flag that makes a change temporary.
+type forFlag struct {
 	For string `placeholder:"TIME" help:"How long it lasts, such as 2h. The default is until it is removed."`
 }
 
 type tierCommands struct {
-	Set   tierSetCommand   `cmd:"" help:"Give a tenant a tier."`
-	Unset tierUnsetCommand `cmd:"" help:"Return a tenant to the policy's tier."`
-	List  tierListCommand  `cmd:"" help:"List the tiers that were set."`
+	Set   tierSetCommand     `cmd:"" help:"Give a tenant a tier."`
+	Unset tierUnsetCommand   `cmd:"" help:"Return a tenant to the policy's tier and cycle day."`
+	List  listChangesCommand `cmd:"" help:"List the tiers that were set."`
 }
 
 type tierUnsetCommand struct {
@@ -113,27 +148,20 @@ func (c *tierUnsetCommand) Run(ctx context.Context, term terminal) error {
 type tierSetCommand struct {
 	Tenant   string `arg:"" help:"Tenant's id."`
 	Tier     string `arg:"" help:"A tier of the policy."`
-	lasting  `embed:""`
+	CycleDay *int   `placeholder:"DAY" help:"Day on which the tenant's months begin; 31 means the last. The default keeps its day."`
+	forFlag  `embed:""`
 	operator `embed:""`
 }
 
 func (c *tierSetCommand) Run(ctx context.Context, term terminal) error {
 	setting := overrides.Setting{Tenant: c.Tenant, Tier: c.Tier}
-	return c.change(ctx, term, "Set", overrides.Tier.SetSubject(), overrides.Request{Setting: setting, For: c.For})
-}
-
-type tierListCommand struct {
-	remote `embed:""`
-}
-
-func (c *tierListCommand) Run(ctx context.Context, term terminal) error {
-	return listChanges(ctx, term, &c.remote, overrides.Tier)
+	return c.change(ctx, term, "Set", overrides.Tier.SetSubject(), overrides.Request{Setting: setting, For: c.For, CycleDay: c.CycleDay})
 }
 
 type limitCommands struct {
-	Set   limitSetCommand   `cmd:"" help:"Give a tenant a limit of its own, which its tier does not scale."`
-	Unset limitUnsetCommand `cmd:"" help:"Return a tenant to the policy's limit."`
-	List  limitListCommand  `cmd:"" help:"List the limits that were set."`
+	Set   limitSetCommand    `cmd:"" help:"Give a tenant a limit of its own, which its tier does not scale."`
+	Unset limitUnsetCommand  `cmd:"" help:"Return a tenant to the policy's limit."`
+	List  listChangesCommand `cmd:"" help:"List the limits that were set."`
 }
 
 type limitTarget struct {
@@ -143,8 +171,8 @@ type limitTarget struct {
 
 type limitSetCommand struct {
 	limitTarget `embed:""`
-	Limit       []string `arg:"" sep:"none" help:"Such as 4000/minute."`
-	lasting     `embed:""`
+	Limit       []string `arg:"" sep:"none" help:"Such as 4000/minute, unlimited or none."`
+	forFlag     `embed:""`
 	operator    `embed:""`
 }
 
@@ -163,20 +191,13 @@ func (c *limitUnsetCommand) Run(ctx context.Context, term terminal) error {
 	return c.change(ctx, term, "Removed", overrides.Limit.UnsetSubject(), overrides.Request{Setting: setting})
 }
 
-type limitListCommand struct {
-	remote `embed:""`
-}
-
-func (c *limitListCommand) Run(ctx context.Context, term terminal) error {
-	return listChanges(ctx, term, &c.remote, overrides.Limit)
-}
-
 type blockCommands struct {
 	Add    blockAddCommand    `cmd:"" default:"withargs" aliases:"set" help:"Refuse every check from an address, user, tenant or token."`
 	Remove blockRemoveCommand `cmd:"" aliases:"unset" help:"Lift a block."`
-	List   blockListCommand   `cmd:"" help:"List the blocks."`
+	List   listChangesCommand `cmd:"" help:"List the blocks."`
 }
 
+// blockTarget holds the ways to say whom a block is on.
 type blockTarget struct {
 	Who         string `arg:"" optional:"" help:"An address or CIDR, tenant:ID, or a principal as alerts show it: user:ID, token:FINGERPRINT."`
 	IP          string `name:"ip" help:"An address or a CIDR."`
@@ -207,7 +228,7 @@ func (b blockTarget) request() (overrides.Request, error) {
 
 type blockAddCommand struct {
 	blockTarget `embed:""`
-	lasting     `embed:""`
+	forFlag     `embed:""`
 	operator    `embed:""`
 }
 
@@ -217,7 +238,11 @@ func (c *blockAddCommand) Run(ctx context.Context, term terminal) error {
 		return err
 	}
 	request.For = c.For
-	return c.change(ctx, term, "Set", overrides.Block.SetSubject(), request)
+	err = c.change(ctx, term, "Set", overrides.Block.SetSubject(), request)
+	if err == nil && request.Tenant != "" {
+		noteWebhooksGoOn(term, request.Tenant)
+	}
+	return err
 }
 
 type blockRemoveCommand struct {
@@ -231,12 +256,4 @@ func (c *blockRemoveCommand) Run(ctx context.Context, term terminal) error {
 		return err
 	}
 	return c.change(ctx, term, "Removed", overrides.Block.UnsetSubject(), request)
-}
-
-type blockListCommand struct {
-	remote `embed:""`
-}
-
-func (c *blockListCommand) Run(ctx context.Context, term terminal) error {
-	return listChanges(ctx, term, &c.remote, overrides.Block)
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-// caller is the flags that say who makes a call.
+// caller holds the flags that say who makes a call.
 type caller struct {
 	User    string            `group:"Caller" help:"User's id."`
 	Token   string            `group:"Caller" help:"Token's id."`
@@ -32,7 +32,7 @@ func (c caller) check() subjects.Check {
 	}
 }
 
-// checkFlags is the arguments that describe a check.
+// checkFlags holds the arguments that describe a check.
 type checkFlags struct {
 	Resource  string           `arg:"" help:"What is being done, such as mcp.tool.send_message."`
 	Service   string           `group:"Call" help:"Service that is asking."`
@@ -80,7 +80,8 @@ func (c *checkCommand) Run(ctx context.Context, term terminal) error {
 	}
 	defer nc.Close()
 	subject, request := subjects.CheckSubject, c.check()
-	if request.Detail, request.Headers = c.Detail, c.Headers; c.Peek {
+	request.Detail, request.Headers = c.Detail, c.Headers
+	if c.Peek {
 		subject = subjects.PeekSubject
 	}
 
@@ -109,7 +110,11 @@ func printDecision(term terminal, d *subjects.Decision) {
 	fmt.Fprintln(term.out, describe(d))
 	var rows [][]string
 	for _, gate := range d.Gates {
-		rows = append(rows, []string{"", gate.Rule, verdict(gate.Allowed), fmt.Sprintf("%d of %d left", gate.Remaining, gate.Limit)})
+		left := fmt.Sprintf("%d of %d left", gate.Remaining, gate.Limit)
+		if gate.Unlimited {
+			left = fmt.Sprintf("%d used, unlimited", gate.Used)
+		}
+		rows = append(rows, []string{"", gate.Rule, verdict(gate.Allowed), left, "resets " + formatReset(gate.Reset)})
 	}
 	term.table(rows)
 	for _, name := range slices.Sorted(maps.Keys(d.Headers)) {
@@ -127,36 +132,51 @@ func verdict(allowed bool) string {
 // describe puts a decision in one line, such as "refused  limited by login (limit 5); retry in 30s".
 func describe(d *subjects.Decision) string {
 	var parts []string
-	add := func(applies bool, format string, args ...any) {
+	if cause := describeCause(d); cause != "" {
+		parts = append(parts, cause)
+	}
+	addIf := func(applies bool, format string, args ...any) {
 		if applies {
 			parts = append(parts, fmt.Sprintf(format, args...))
 		}
 	}
+	// A wait of a second or more is rounded up to whole seconds.
 	wait := func(ms int64) string {
 		if ms >= 1000 {
 			ms = (ms + 999) / 1000 * 1000
 		}
 		return policy.FormatDuration(time.Duration(ms) * time.Millisecond)
 	}
+	addIf(d.RetryAfterMS > 0, "retry in %s", wait(d.RetryAfterMS))
+	addIf(d.DelayMS > 0, "go ahead in %s", wait(d.DelayMS))
+	addIf(d.Action != "", "action: %s", d.Action)
+	addIf(d.Duplicate, "a duplicate, not charged")
+	addIf(d.Adapted, "the limit is lowered while a service is under load")
+	addIf(d.Degraded, "decided without the store")
+	addIf(len(d.Shadow) > 0, "shadow rules would refuse: %s", strings.Join(d.Shadow, ", "))
+	addIf(d.Allowed && d.Reset != 0, "resets %s", formatReset(d.Reset))
+	return verdict(d.Allowed) + "  " + strings.Join(parts, "; ")
+}
+
+// describeCause says why a check was allowed or refused.
+func describeCause(d *subjects.Decision) string {
 	counted := d.Reset != 0
 	switch {
 	case d.Bypass != "":
-		add(true, "bypassed by %s", d.Bypass)
+		return "bypassed by " + d.Bypass
+	case d.Allowed && counted:
+		return fmt.Sprintf("%d of %d left under %s", d.Remaining, d.Limit, d.Rule)
+	case d.Allowed && d.Rule != "":
+		return "unlimited under " + d.Rule
+	case d.Allowed && d.Degraded:
+		return "" // A rule may apply that could not be counted.
 	case d.Allowed:
-		add(counted, "%d of %d left under %s", d.Remaining, d.Limit, d.Rule)
-		add(!counted && !d.Degraded, "no rule counts it")
+		return "no rule counts it"
 	case d.Reason == subjects.Blocked && d.Rule == "":
-		add(true, "blocked by an operator")
+		return "blocked by an operator"
 	case counted:
-		add(true, "%s by %s (limit %d)", d.Reason, d.Rule, d.Limit)
+		return fmt.Sprintf("%s by %s (limit %d)", d.Reason, d.Rule, d.Limit)
 	default:
-		add(true, "%s", strings.TrimSuffix(string(d.Reason)+" by "+d.Rule, " by "))
+		return strings.TrimSuffix(string(d.Reason)+" by "+d.Rule, " by ")
 	}
-	add(d.RetryAfterMS > 0, "retry in %s", wait(d.RetryAfterMS))
-	add(d.DelayMS > 0, "go ahead in %s", wait(d.DelayMS))
-	add(d.Action != "", "action: %s", d.Action)
-	add(d.Duplicate, "a duplicate, not charged")
-	add(d.Degraded, "decided without the store")
-	add(len(d.Shadow) > 0, "shadow rules would refuse: %s", strings.Join(d.Shadow, ", "))
-	return verdict(d.Allowed) + "  " + strings.Join(parts, "; ")
 }

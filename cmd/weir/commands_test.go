@@ -2,18 +2,22 @@ package main
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 
-	"github.com/weir/weir/internal/app"
+	"github.com/nats-io/nats-server/v2/server"
+
+	"github.com/weir/weir/cmd/internal/app"
+	"github.com/weir/weir/internal/admin/limiteradmin"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
 )
 
-// against starts a limiter, and returns a way to run command lines against it.
-func against(t *testing.T, flags ...string) func(line string) outcome {
+// startLimiter starts a limiter, and returns a way to run command lines against it.
+func startLimiter(t *testing.T, flags ...string) func(line string) outcome {
 	t.Helper()
 	service := serve(t, app.Host{Now: new(testenv.Clock).Now}, append(flags, "--roles=limiter")...)
 	return func(line string) outcome { return weir(t, append(strings.Fields(line), "--nats", service.NATS)...) }
@@ -28,16 +32,16 @@ func policyFile(t *testing.T, text string) string {
 
 func TestCheckCommand(t *testing.T) {
 	t.Parallel()
-	do := against(t)
+	runLine := startLimiter(t)
 	const send = "check mcp.tool.send_message --user ada --tenant slovan"
-	do(send+" --peek").expect(t, 0, "allowed  60 of 60 left under message-send")
-	do(send+" -n 61").expect(t, exitRefused, "60  allowed  0 of 60", "61  refused  limited by message-send (limit 60); retry in 1m1s")
-	do(send+" --detail --headers").expect(t, exitRefused, "9940 of 10000 left", "Retry-After: 61")
-	do("check r --user ada --units tokens=400,rows=1 --cost 0 --id 7 -n 2").expect(t, 0, "49600 of 50000 left under ai-tokens; a duplicate")
-	do("check r --ip nowhere").expect(t, exitError, `bad_request: ip: "nowhere"`)
+	runLine(send+" --peek").expect(t, 0, "allowed  60 of 60 left under message-send")
+	runLine(send+" -n 61").expect(t, exitRefused, "60  allowed  0 of 60", "61  refused  limited by message-send (limit 60); retry in 1m1s")
+	runLine(send+" --detail --headers").expect(t, exitRefused, "9940 of 10000 left", "Retry-After: 61")
+	runLine("check r --user ada --units tokens=400,rows=1 --cost 0 --id 7 -n 2").expect(t, 0, "49600 of 50000 left under ai-tokens; a duplicate")
+	runLine("check r --ip nowhere").expect(t, exitError, `bad_request: ip: "nowhere"`)
 
 	var decision subjects.Decision
-	if err := json.Unmarshal([]byte(do(send+" --json").out), &decision); err != nil || decision.RetryAfterMS != 61_000 {
+	if err := json.Unmarshal([]byte(runLine(send+" --json").out), &decision); err != nil || decision.RetryAfterMS != 61_000 {
 		t.Errorf("got %+v, %v", decision, err)
 	}
 	weir(t, "check", "r", "--nats", "nats://ada:secret@"+testenv.FreeAddress(t)).expect(t, exitError, "at nats://127.0.0.1", "weir serve")
@@ -46,40 +50,83 @@ func TestCheckCommand(t *testing.T) {
 
 func TestOperatorCommands(t *testing.T) {
 	t.Parallel()
-	do := against(t)
-	do("tier list").expect(t, 0, "No tier is set")
-	do("tier set slovan premium --by ops").expect(t, 0, "tenant slovan has tier premium")
-	do("tier list").expect(t, 0, "premium", "ops", "until removed")
-	do("limit set slovan search 1,000 per hour --for 2h").expect(t, 0, "1000/hour under search until 2027-01-04T02:00:00Z")
-	do("policy explain r --operation search --user ada --tenant slovan --live").expect(t, 0, "1000/hour", "2500/minute", "Right now: allowed")
-	do("limit list --json").expect(t, 0, `"limit":"1000/hour"`)
-	do("limit unset slovan search").expect(t, 0, "Removed")
-	do("tier unset slovan").expect(t, 0, "Removed")
-	do("tier unset slovan").expect(t, exitError, "no such tier")
+	runLine := startLimiter(t)
+	runLine("tier list").expect(t, 0, "No tier is set")
+	runLine("tier set slovan premium --by ops").expect(t, 0, "tenant slovan has tier premium")
+	runLine("tier list").expect(t, 0, "premium", "ops", "until removed")
+	runLine("limit set slovan search 1,000 per hour --for 2h").expect(t, 0, "1000/hour under search until 2027-01-04T02:00:00Z")
+	runLine("policy explain r --operation search --user ada --tenant slovan --live").expect(t, 0, "1000/hour", "2500/minute", "Right now: allowed")
+	runLine("limit list --json").expect(t, 0, `"limit":"1000/hour"`)
+	runLine("limit unset slovan search").expect(t, 0, "Removed")
+	runLine("tier unset slovan").expect(t, 0, "Removed")
+	runLine("tier unset slovan").expect(t, exitError, "no such tier")
 
 	for block, caller := range map[string]string{
 		"192.0.2.0/24": "--ip 192.0.2.7", "2001:db8::1": "--ip 2001:db8::2", "user:ada": "--user ada", "--tenant t": "--tenant t",
 		"--token abc": "--token abc", "token:ba7816bf8f01cfea": "--token abc", "Tenant:T": "--tenant T",
 	} {
-		do("block "+block).expect(t, 0, "is blocked")
-		do("block list").expect(t, 0, "is blocked")
-		do("check r "+caller).expect(t, exitRefused, "blocked by an operator")
-		do("block remove "+block).expect(t, 0, "Removed")
-		do("check r "+caller).expect(t, 0)
+		runLine("block "+block).expect(t, 0, "is blocked")
+		runLine("block list").expect(t, 0, "is blocked")
+		runLine("check r "+caller).expect(t, exitRefused, "blocked by an operator")
+		runLine("block remove "+block).expect(t, 0, "Removed")
+		runLine("check r "+caller).expect(t, 0)
 	}
 
-	do("check data-export --user ada -n 2").expect(t, exitRefused)
-	do("reset --user ada").expect(t, 0, "export-user")
-	do("check data-export --user ada").expect(t, 0)
-	do("status --wait 2s").expect(t, 0, "memory up")
+	runLine("check data-export --user ada -n 2").expect(t, exitRefused)
+	runLine("reset --user ada").expect(t, 0, "export-user")
+	runLine("check data-export --user ada").expect(t, 0)
+	runLine("status --wait 2s").expect(t, 0, "memory up")
+}
+
+func TestSpellingsOfAnAccountShareACounterAndAReset(t *testing.T) {
+	t.Parallel()
+	const composed, decomposed = "ren\u00e9@example.org", "RENE\u0301@example.org"
+	runLine := startLimiter(t, "--policy", policyFile(t, "rules: [{name: tries, per: account, limit: 5/hour, algorithm: sliding_log}]"))
+	runLine("check r -n 5 --account "+composed).expect(t, 0)
+	runLine("check r --account "+decomposed).expect(t, exitRefused)
+	runLine("reset --account "+decomposed).expect(t, 0)
+	runLine("check r --account "+composed).expect(t, 0, "4 of 5 left")
+}
+
+func TestTheAlertsBlockLeavesAnOperatorsInForce(t *testing.T) {
+	t.Parallel()
+	runLine := startLimiter(t)
+	runLine("block 192.0.2.0/24 --anonymous --by eva").expect(t, 0)
+	runLine("block 192.0.2.0/24 --anonymous --by subnet_surge --for 1h --json").expect(t, 0, `"by":"eva"`)
+	runLine("block list").expect(t, 0, "eva", "until removed")
+}
+
+func TestAPolicyLargerThanAMessageIsShownAndExplainedWhole(t *testing.T) {
+	t.Parallel()
+	var rules, tenants, bypass string
+	for i := range 200 {
+		rules += fmt.Sprintf("  - {name: r%d, per: user, limit: 99/minute, match: {resource: 'r%d'}}\n", i, i%2)
+		tenants += fmt.Sprintf("  '<%d>': {tier: default}\n", i)
+		bypass += fmt.Sprintf("  - {name: b%d, match: {user: u%[1]d}}\n", i)
+	}
+	file := policyFile(t, "rules:\n"+rules+"tenants:\n"+tenants+"bypass:\n"+bypass)
+	url := testenv.StartNATS(t, func(options *server.Options) { options.MaxPayload = 4096 }).URL
+	serve(t, app.Host{}, "--roles=limiter", "--policy", file, "--nats", url)
+
+	live, offline := weir(t, "policy", "show", "--json", "--live", "--nats", url), weir(t, "policy", "show", "--json", file)
+	if live.expect(t, 0); live.out != offline.out {
+		t.Errorf("the live policy has %d bytes, and the file's %d", len(live.out), len(offline.out))
+	}
+	explain := weir(t, "policy", "explain", "r1", "--user", "ada", "--json", "--live", "--nats", url)
+	explain.expect(t, 0)
+	var explained limiteradmin.Explained
+	testenv.Must(t, json.Unmarshal([]byte(explain.out), &explained))
+	if len(explained.Rules) != 200 || len(explained.Decision.Gates) != 100 || explained.Next != "" {
+		t.Errorf("%d rules and %d gates, then %q", len(explained.Rules), len(explained.Decision.Gates), explained.Next)
+	}
 }
 
 func TestPolicyCommands(t *testing.T) {
 	t.Parallel()
-	doubtful := policyFile(t, "extends: simple\nrules:\n  - {name: a, per: user, limit: 1/hour}\n")
-	weir(t, "policy", "check", doubtful).expect(t, 0, "policy.yaml:3: warning:", "is valid (rules: 2)")
-	weir(t, "policy", "show", doubtful).expect(t, 0, "name: per-minute", "limit: 1/hour")
-	weir(t, "policy", "show", doubtful, "--live").expect(t, exitError, "do not go together")
+	withWarning := policyFile(t, "extends: simple\nrules:\n  - {name: a, per: user, limit: 1/hour}\n")
+	weir(t, "policy", "check", withWarning).expect(t, 0, "policy.yaml:3: warning:", "is valid (rules: 3)")
+	weir(t, "policy", "show", withWarning).expect(t, 0, "name: per-minute", "limit: 1/hour")
+	weir(t, "policy", "show", withWarning, "--live").expect(t, exitError, "do not go together")
 	weir(t, "policy", "show").expect(t, 0, `# Preset "platform"`)
 	weir(t, "policy", "show", "--preset", "Simple", "--json").expect(t, 0, `"limit":"60/minute"`)
 	weir(t, "policy", "explain", "auth.login", "--ip", "::1").expect(t, 0,

@@ -11,12 +11,12 @@ import (
 	"os"
 	"os/exec"
 
-	"github.com/weir/weir/internal/loadgen"
+	"github.com/weir/weir/cmd/internal/loadgen"
 )
 
-// echoCommand is the other half of `weir bench`. The echo runs in a process of its own, as Weir
-// does, so that the two are measured alike. It reads its settings from standard input, which keeps
-// credentials off the command line, and ends when that closes.
+// echoCommand answers NATS requests without doing any work, which gives `weir bench` a baseline.
+// It runs in a process of its own, as Weir does, so that the two are measured alike. It reads its
+// settings from standard input, which keeps credentials off the command line, and ends when that closes.
 type echoCommand struct{}
 
 func (echoCommand) Run(term terminal) error {

@@ -12,7 +12,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
-	"github.com/weir/weir/internal/app"
+	"github.com/weir/weir/cmd/internal/app"
 )
 
 // Exit codes besides 0.
@@ -21,19 +21,27 @@ const (
 	exitError   = 2
 )
 
-// errRefused ends a command that has already said what was refused.
+// errRefused makes the exit code 1, and prints nothing: the command has already said why.
 var errRefused = errors.New("refused")
 
 type commands struct {
 	Serve  serveCommand   `cmd:"" help:"Run the service."`
+	Doctor doctorCommand  `cmd:"" help:"Say what about NATS, Redis and the policy would break a guarantee. Takes the flags of serve."`
 	Check  checkCommand   `cmd:"" help:"Ask whether a call may go ahead. Exits 0 if allowed, 1 if refused, 2 on an error."`
 	Policy policyCommands `cmd:"" help:"Validate, print or explain a policy."`
-	Status statusCommand  `cmd:"" help:"Show every limiter replica and its store."`
+	Usage  usageCommands  `cmd:"" help:"Show what a tenant or a caller has used."`
+	Status statusCommand  `cmd:"" help:"Show every limiter replica and its store, and any process that is missing."`
+	Roster rosterCommands `embed:""`
 
-	Tier  tierCommands  `cmd:"" help:"Change a tenant's tier on every replica."`
-	Limit limitCommands `cmd:"" help:"Change one of a tenant's limits on every replica."`
-	Block blockCommands `cmd:"" help:"Block an address, user, tenant or token on every replica."`
-	Reset resetCommand  `cmd:"" help:"Forget what a caller has used."`
+	Record   recordCommand   `cmd:"" help:"Print what the limiters are asked, for simulate to read."`
+	Simulate simulateCommand `cmd:"" help:"Show whom a policy would refuse, from a recording or an access log."`
+
+	Tier     tierCommands     `cmd:"" help:"Change a tenant's tier on every replica."`
+	Limit    limitCommands    `cmd:"" help:"Change one of a tenant's limits on every replica."`
+	Grant    grantCommand     `cmd:"" help:"Add to a tenant's quota until its period ends."`
+	Block    blockCommands    `cmd:"" help:"Block an address, user, tenant or token on every replica."`
+	Reset    resetCommand     `cmd:"" help:"Forget what a caller has used."`
+	Cooldown cooldownCommands `cmd:"" help:"List or lift the cooldowns of callers that ignored their waits."`
 
 	Outbound  outboundCommands `embed:""`
 	Consumers consumerCommands `embed:""`
@@ -52,33 +60,9 @@ func main() {
 	os.Exit(run(ctx, os.Args[1:], terminal{os.Stdout, os.Stderr}))
 }
 
-// run executes a command line and returns its exit code. A command's Run method may ask for the
-// context and the terminal.
+// run executes a command line and returns its exit code.
 func run(ctx context.Context, args []string, term terminal) int {
-	if len(args) == 0 {
-		args = []string{"--help"}
-	}
-	helped := false
-	parser, err := kong.New(new(commands),
-		kong.Name("weir"),
-		kong.Description("Weir is a rate-limit service reached over NATS. Every flag is also WEIR_<FLAG>."),
-		kong.DefaultEnvars("WEIR"),
-		kong.ConfigureHelp(kong.HelpOptions{Compact: true, NoExpandSubcommands: true}),
-		kong.Vars{"default_nats": app.DefaultNATS},
-		kong.Writers(term.out, term.err),
-		kong.Exit(func(int) { helped = true }),
-		kong.BindTo(ctx, (*context.Context)(nil)),
-		kong.Bind(term),
-	)
-	if err == nil {
-		var command *kong.Context
-		if command, err = parser.Parse(args); helped {
-			return 0
-		} else if err == nil {
-			err = command.Run()
-		}
-	}
-	switch {
+	switch err := execute(ctx, args, term); {
 	case err == nil:
 		return 0
 	case errors.Is(err, errRefused):
@@ -87,4 +71,39 @@ func run(ctx context.Context, args []string, term terminal) int {
 		fmt.Fprintln(term.err, "weir:", err)
 		return exitError
 	}
+}
+
+// execute parses a command line and calls the command's Run method, which may take the context and
+// the terminal as parameters.
+func execute(ctx context.Context, args []string, term terminal) error {
+	if len(args) == 0 {
+		args = []string{"--help"}
+	}
+	helped := false
+	parser, err := kong.New(new(commands),
+		kong.Name("weir"),
+		kong.Description("Weir is a rate-limit service reached over NATS. Every flag is also WEIR_<FLAG>, and WEIR_<FLAG>_FILE reads a secret from a file."),
+		kong.DefaultEnvars("WEIR"),
+		kong.Resolvers(kong.ResolverFunc(valueFromFile)),
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true, NoExpandSubcommands: true}),
+		kong.Vars{"default_nats": app.DefaultNATS},
+		kong.Writers(term.out, term.err),
+		kong.Exit(func(int) { helped = true }), // Kong would end the process after --help.
+		kong.BindTo(ctx, (*context.Context)(nil)),
+		kong.Bind(term),
+	)
+	if err != nil {
+		return err
+	}
+	command, err := parser.Parse(args)
+	if helped {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	if name := command.Command(); name == "serve" || name == "doctor" {
+		warnOfMisspeltVariables(term.err, command.Flags(), os.Environ())
+	}
+	return command.Run()
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/alecthomas/kong"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/app"
+	"github.com/weir/weir/cmd/internal/app"
 	"github.com/weir/weir/internal/testenv"
 )
 

@@ -11,9 +11,10 @@ import (
 	"time"
 
 	"github.com/goccy/go-yaml"
+	"github.com/nats-io/nats.go"
 
+	"github.com/weir/weir/internal/admin/limiteradmin"
 	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/internal/limiteradmin"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
 )
@@ -22,6 +23,7 @@ type policyCommands struct {
 	Check   policyCheckCommand   `cmd:"" help:"Validate a policy file. Exits 1 if it has faults."`
 	Show    policyShowCommand    `cmd:"" help:"Print a preset, a file with its preset merged in, or the policy in force."`
 	Explain policyExplainCommand `cmd:"" help:"Say which rules apply to a check, and why the others do not."`
+	Import  policyImportCommands `cmd:"" help:"Convert the configuration of another rate limiter into a policy."`
 }
 
 type policyCheckCommand struct {
@@ -44,7 +46,8 @@ func (c *policyCheckCommand) Run(term terminal) error {
 	if faults, wrong := errors.AsType[policy.Faults](err); wrong {
 		report.Faults = faults
 	} else {
-		report.Valid, report.Rules, report.Warnings = true, len(parsed.Rules), append(report.Warnings, parsed.Warnings...)
+		report.Valid, report.Rules = true, len(parsed.Rules)
+		report.Warnings = append(report.Warnings, parsed.Warnings...)
 	}
 	err = c.print(term, report, func() {
 		for _, fault := range report.Faults {
@@ -63,7 +66,7 @@ func (c *policyCheckCommand) Run(term terminal) error {
 	return err
 }
 
-// policyChoice is the flags that pick a policy.
+// policyChoice holds the flags that pick a policy.
 type policyChoice struct {
 	Policy string `placeholder:"FILE" help:"Policy file."`
 	Preset string `placeholder:"NAME" help:"Built-in policy: platform (the default), simple or bench."`
@@ -99,24 +102,30 @@ func (c *policyShowCommand) Run(ctx context.Context, term terminal) error {
 		return errors.New("a file and --live do not go together")
 	}
 	c.Policy = cmp.Or(c.File, c.Policy)
-	var document policy.Document
-	var text []byte
-	var err error
-	if c.Live {
-		document, err = ask[policy.Document](ctx, &c.remote, limiteradmin.PolicySubject, nil)
-	} else {
-		var parsed *policy.Policy
-		if text, parsed, err = c.load(); err == nil {
-			document = parsed.Document()
-		}
-	}
-	if err == nil && (c.Live || c.Policy != "") { // A preset is shown as written, with its comments.
-		text, err = yaml.MarshalWithOptions(document, yaml.IndentSequence(true))
-	}
+	text, document, err := c.document(ctx)
 	if err != nil {
 		return err
 	}
+	// A preset is shown as it was written, with its comments. Any other policy is written out in full.
+	if isPreset := !c.Live && c.Policy == ""; !isPreset && !c.JSON {
+		if text, err = yaml.MarshalWithOptions(document, yaml.IndentSequence(true)); err != nil {
+			return err
+		}
+	}
 	return c.print(term, document, func() { fmt.Fprintf(term.out, "%s", text) })
+}
+
+// document returns the chosen policy, and the text that it was read from unless it is the live one.
+func (c *policyShowCommand) document(ctx context.Context) (text []byte, document policy.Document, err error) {
+	if c.Live {
+		document, err = askInPages(ctx, &c.remote, limiteradmin.PolicySubject, limiteradmin.AskPolicy)
+		return nil, document, err
+	}
+	text, parsed, err := c.load()
+	if err != nil {
+		return nil, document, err
+	}
+	return text, parsed.Document(), nil
 }
 
 type policyExplainCommand struct {
@@ -140,7 +149,9 @@ func (c *policyExplainCommand) explain(ctx context.Context) (explained limiterad
 		return explained, err
 	}
 	if c.Live {
-		return ask[limiteradmin.Explained](ctx, &c.remote, limiteradmin.ExplainSubject, limiteradmin.Explain{Check: text, Lease: c.Lease})
+		return askInPages(ctx, &c.remote, limiteradmin.ExplainSubject, func(ctx context.Context, nc *nats.Conn) (limiteradmin.Explained, error) {
+			return limiteradmin.AskExplain(ctx, nc, limiteradmin.Explain{Check: text, Lease: c.Lease})
+		})
 	}
 	request, err := check.Parse(text)
 	if err != nil {
@@ -159,7 +170,7 @@ func printExplanation(term terminal, e limiteradmin.Explained) {
 		switch {
 		case !rule.Applies:
 			others = append(others, []string{"", rule.Rule, rule.Why})
-		case rule.Limit == "":
+		case rule.Limit == "": // The rule forbids the check.
 			applying = append(applying, []string{"", rule.Rule, rule.Why})
 		default:
 			how := string(rule.Algorithm)
@@ -168,6 +179,9 @@ func printExplanation(term terminal, e limiteradmin.Explained) {
 			}
 			if rule.Shadow {
 				how += ", shadow"
+			}
+			if rule.Note != "" {
+				how += "; " + rule.Note
 			}
 			applying = append(applying, []string{"", rule.Rule, rule.Limit, "per [" + strings.Join(rule.Per, ", ") + "]", how})
 		}

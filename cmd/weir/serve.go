@@ -11,7 +11,8 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
-	"github.com/weir/weir/internal/app"
+	"github.com/weir/weir/cmd/internal/app"
+	"github.com/weir/weir/cmd/internal/otlp"
 )
 
 type serveCommand struct {
@@ -25,17 +26,23 @@ func (c *serveCommand) Run(ctx context.Context, term terminal) error {
 	reload := make(chan os.Signal, 1)
 	signal.Notify(reload, syscall.SIGHUP)
 	defer signal.Stop(reload)
-	// Weir's live heap is a few megabytes, so the collector would run dozens of times a second. This is
-	// never touched, so it takes no memory itself, and lets that much more garbage gather between runs.
-	headroom := make([]byte, 24<<20)
-	defer runtime.KeepAlive(headroom)
+	// Weir's live heap is only a few megabytes, so under load the garbage collector would run dozens of
+	// times a second. This slice makes the heap look larger, so that it runs less often. The slice is
+	// never written to, so the operating system gives it no memory.
+	heapPadding := make([]byte, 24<<20)
+	defer runtime.KeepAlive(heapPadding)
+	if c.Gateway.Proxy != "" {
+		boundGarbage()
+	}
 
 	log := c.logger(term)
 	redis.SetLogger(redisLog{log.Named("redis").Sugar()})
+	defer otlp.Start(ctx, log.Named("tracing"))()
 	return app.Run(ctx, c.Config, app.Host{Logger: log, Out: term.out, Reload: reload})
 }
 
-// redisLog takes the Redis client's own lines, which repeat at every failed dial what Weir says once.
+// redisLog lowers the Redis client's own log lines to debug level. The client logs every failed dial,
+// and Weir already reports an outage once.
 type redisLog struct{ log *zap.SugaredLogger }
 
 func (r redisLog) Printf(_ context.Context, format string, args ...any) {

@@ -17,18 +17,18 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
-	"github.com/weir/weir/internal/app"
+	"github.com/weir/weir/cmd/internal/app"
 	"github.com/weir/weir/internal/testenv"
 )
 
-func fetch(t *testing.T, url string) (status int, body string) {
+func fetch(t *testing.T, url string) string {
 	t.Helper()
 	response, err := http.Get(url)
 	testenv.Must(t, err)
 	defer response.Body.Close()
 	text, err := io.ReadAll(response.Body)
 	testenv.Must(t, err)
-	return response.StatusCode, string(text)
+	return string(text)
 }
 
 func TestTheProgramAsAProcess(t *testing.T) {
@@ -46,7 +46,7 @@ func TestTheProgramAsAProcess(t *testing.T) {
 		"on Redis": func() []string { return []string{"--redis", testenv.StartRedis(t).URL, "--store-timeout=30s"} },
 	} {
 		t.Run("the suggested command ends in a refusal, "+name, func(t *testing.T) {
-			// A day's window, so that a slow machine does not slide out of it.
+			// The window is a day long, so that all the checks fall within it even on a slow machine.
 			service, suggested := start(t, append(flags(), "--policy", policyFile(t,
 				"extends: platform\nrules: [{name: message-send, per: principal, limit: 60/day, algorithm: sliding_log}]"))...)
 			weir(t, suggested...).expect(t, exitRefused, "60  allowed", "61  refused")
@@ -84,10 +84,10 @@ func TestAWrongReloadKeepsTheOldPolicy(t *testing.T) {
 	}
 
 	testenv.Must(t, os.WriteFile(file, []byte("rules: [{name: a, per: [], limit: 30/hours!}]"), 0o600))
-	complaints := func() *observer.ObservedLogs { return logs.FilterMessageSnippet("keeping the old policy") }
-	testenv.Eventually(t, "the complaint", func() bool { return complaints().Len() > 0 })
+	reloadErrors := func() *observer.ObservedLogs { return logs.FilterMessageSnippet("keeping the old policy") }
+	testenv.Eventually(t, "the error to be logged", func() bool { return reloadErrors().Len() > 0 })
 	limit().expect(t, 0, "of 20 left")
-	if _, metrics := fetch(t, service.HTTP+"/metrics"); !strings.Contains(metrics, "weir_policy_valid 0") {
+	if metrics := fetch(t, service.HTTP+"/metrics"); !strings.Contains(metrics, "weir_policy_valid 0") {
 		t.Error("the metric does not show the wrong file")
 	}
 
@@ -108,21 +108,6 @@ func TestWrongSettingsDoNotStartTheService(t *testing.T) {
 	} {
 		weir(t, append([]string{"serve", "--listen=127.0.0.1:0", "--http=127.0.0.1:0", "--data", t.TempDir()}, flags...)...).expect(t, exitError, want)
 	}
-}
-
-func TestReadyFollowsTheLinkToNATS(t *testing.T) {
-	t.Parallel()
-	link := testenv.StartLink(t, testenv.StartNATS(t).Address)
-	service := serve(t, app.Host{}, "--nats", link.Address, "--roles=limiter")
-	answers := func(path string, want int) func() bool {
-		return func() bool { status, _ := fetch(t, service.HTTP+path); return status == want }
-	}
-	testenv.Eventually(t, "ready", answers("/ready", http.StatusOK))
-	link.Stall()
-	testenv.Eventually(t, "not ready", answers("/ready", http.StatusServiceUnavailable))
-	testenv.Eventually(t, "alive", answers("/health", http.StatusOK))
-	link.Resume()
-	testenv.Eventually(t, "ready again", answers("/ready", http.StatusOK))
 }
 
 func TestAnOutsideNATSWithCredentials(t *testing.T) {

@@ -7,7 +7,9 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/weir/weir/internal/limiteradmin"
+	"github.com/nats-io/nats.go"
+
+	"github.com/weir/weir/internal/admin/limiteradmin"
 	"github.com/weir/weir/internal/policy"
 )
 
@@ -22,21 +24,44 @@ func (c *statusCommand) Run(ctx context.Context, term terminal) error {
 		return err
 	}
 	defer nc.Close()
-	ctx, cancel := context.WithTimeout(ctx, c.Wait)
+	waiting, cancel := context.WithTimeout(ctx, c.Wait)
 	defer cancel()
-	statuses, err := limiteradmin.Statuses(ctx, nc)
+	statuses, err := limiteradmin.Statuses(waiting, nc)
 	if err != nil {
 		return err
 	}
 	if len(statuses) == 0 {
-		return errors.New("NATS is up, but no limiter answers")
+		err = errors.New("NATS is up, but no limiter answers")
+	} else {
+		err = c.printLimiters(term, statuses)
 	}
+	c.printOtherRoles(ctx, term, nc)
+	return err
+}
+
+// printOtherRoles prints what is wrong with any role. With --json it writes to standard error, since
+// programs read the output as a list of limiters.
+func (c *statusCommand) printOtherRoles(ctx context.Context, term terminal, nc *nats.Conn) {
+	roster, err := askRoster(ctx, nc)
+	switch {
+	case err != nil:
+		fmt.Fprintln(term.err, "Missing processes are not shown:", err)
+	case c.JSON:
+		printProblems(term.err, roster)
+	default:
+		printProblems(term.out, roster)
+	}
+}
+
+func (c *statusCommand) printLimiters(term terminal, statuses []limiteradmin.Status) error {
 	return c.print(term, statuses, func() {
 		rows := [][]string{{"REPLICA", "UP FOR", "POLICY", "ALLOWED", "REFUSED", "DEGRADED", "STORE"}}
 		for _, s := range statuses {
 			var all limiteradmin.Tally
 			for _, service := range s.Services {
-				all.Allowed, all.Refused, all.Degraded = all.Allowed+service.Allowed, all.Refused+service.Refused, all.Degraded+service.Degraded
+				all.Allowed += service.Allowed
+				all.Refused += service.Refused
+				all.Degraded += service.Degraded
 			}
 			store := s.Store.Kind + " up"
 			if !s.Store.Up {

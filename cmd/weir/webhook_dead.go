@@ -5,9 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"strings"
 	"time"
 
-	"github.com/weir/weir/internal/webhookadmin"
+	"github.com/weir/weir/internal/admin/webhookadmin"
 )
 
 // webhookSelection is the flags that pick dead letters.
@@ -46,14 +47,27 @@ func (c *webhookDeadCommand) Run(ctx context.Context, term terminal) error {
 			fmt.Fprintln(term.out, "No dead letters.")
 			return
 		}
-		rows := [][]string{{"DIED", "QUEUE", "TENANT", "ID", "HOST", "ATTEMPTS", "REASON", "LAST ERROR"}}
+		rows := [][]string{{"DIED", "QUEUE", "TENANT", "ID", "HOST", "ATTEMPTS", "REASON", "LAST ERROR", "RESPONSE"}}
 		for _, l := range all.Letters {
-			rows = append(rows, []string{l.Died.Format(time.RFC3339), l.Queue, l.Tenant, l.ID, l.Host, strconv.Itoa(l.Attempts), l.Reason, l.Error})
+			rows = append(rows, []string{
+				l.Died.Format(time.RFC3339), l.Queue, l.Tenant, l.ID, l.Host, strconv.Itoa(l.Attempts), l.Reason, l.Error, shortResponse(l.Response),
+			})
 		}
-		if term.table(rows); all.Next != "" {
+		term.table(rows)
+		if all.Next != "" {
 			fmt.Fprintln(term.out, "… and more; raise --limit to see them.")
 		}
 	})
+}
+
+// shortResponse fits the start of a receiver's response into a table's cell.
+func shortResponse(response string) string {
+	const maxCharacters = 60
+	line := []rune(strings.Join(strings.Fields(response), " "))
+	if len(line) > maxCharacters {
+		return string(line[:maxCharacters]) + "…"
+	}
+	return string(line)
 }
 
 type webhookReplayCommand struct {
@@ -70,7 +84,7 @@ func (c *webhookReplayCommand) Run(ctx context.Context, term terminal) error {
 	var total webhookadmin.Replayed
 	for more := true; more; more = total.Next != "" {
 		page, err := ask[webhookadmin.Replayed](ctx, &c.remote, webhookadmin.ReplaySubject,
-			webhookadmin.ReplayRequest{Selection: c.after(total.Next), All: c.All, By: c.name()})
+			webhookadmin.ReplayRequest{Selection: c.after(total.Next), All: c.All, By: c.name(), Reason: c.Reason})
 		if err != nil {
 			return err
 		}

@@ -18,16 +18,17 @@ import (
 type webhookSendCommand struct {
 	remote `embed:""`
 
-	URL     string               `arg:"" help:"Where to POST."`
-	Tenant  string               `required:"" help:"Whose webhook it is."`
-	Payload string               `xor:"body" placeholder:"JSON" help:"The body, as JSON."`
-	Body    string               `xor:"body" placeholder:"TEXT" help:"The body, as any text."`
-	File    kong.FileContentFlag `xor:"body" placeholder:"FILE" help:"The body, from a file; - is standard input."`
-	Header  []string             `short:"H" sep:"none" placeholder:"'NAME: VALUE'" help:"A further header. Repeat it for more."`
-	ID      string               `name:"id" help:"Makes it safe to send again within an hour."`
-	Queue   string               `help:"A queue of the policy. The default is webhooks."`
-	TTL     string               `name:"ttl" placeholder:"10m" help:"How long it is worth delivering."`
-	Count   int                  `short:"n" default:"1" help:"Queue this many copies."`
+	URL      string               `arg:"" help:"Where to POST."`
+	Tenant   string               `required:"" help:"Whose webhook it is."`
+	Payload  string               `xor:"body" placeholder:"JSON" help:"The body, as JSON."`
+	Body     string               `xor:"body" placeholder:"TEXT" help:"The body, as any text."`
+	File     kong.FileContentFlag `xor:"body" placeholder:"FILE" help:"The body, from a file; - is standard input."`
+	Header   []string             `short:"H" sep:"none" placeholder:"'NAME: VALUE'" help:"A further header. Repeat it for more."`
+	ID       string               `name:"id" help:"Makes it safe to send again within an hour."`
+	Queue    string               `help:"A queue of the policy. The default is webhooks."`
+	TTL      string               `name:"ttl" placeholder:"10m" help:"How long it is worth delivering."`
+	Priority string               `placeholder:"high" help:"With high, it takes the tenant's next slot."`
+	Count    int                  `short:"n" default:"1" help:"Queue this many copies."`
 }
 
 func (c *webhookSendCommand) Run(ctx context.Context, term terminal) error {
@@ -61,10 +62,11 @@ func (c *webhookSendCommand) Run(ctx context.Context, term terminal) error {
 func (c *webhookSendCommand) webhook() (subjects.Webhook, error) {
 	hook := subjects.Webhook{
 		Tenant: c.Tenant, URL: c.URL, Payload: []byte(c.Payload), Body: cmp.Or(c.Body, string(c.File)),
-		ID: c.ID, Queue: c.Queue, Headers: map[string]string{},
+		ID: c.ID, Queue: c.Queue, Priority: c.Priority, Headers: map[string]string{},
 	}
 	ttl, err := policy.ParseDuration(cmp.Or(c.TTL, "0"))
-	switch hook.TTLMS = ttl.Milliseconds(); {
+	hook.TTLMS = ttl.Milliseconds()
+	switch {
 	case err != nil:
 		return hook, fmt.Errorf("--ttl: %w", err)
 	case c.Payload == "" && hook.Body == "":

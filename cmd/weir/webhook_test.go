@@ -10,7 +10,7 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/weir/weir/internal/app"
+	"github.com/weir/weir/cmd/internal/app"
 	"github.com/weir/weir/internal/testenv"
 )
 

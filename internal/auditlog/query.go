@@ -4,8 +4,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/internal/rpc"
 	"github.com/weir/weir/internal/suggest"
 	"github.com/weir/weir/subjects"
 )
@@ -18,24 +18,34 @@ type Query struct {
 	Tenant string `json:"tenant,omitempty"`
 	Person string `json:"person,omitempty"`
 	Action string `json:"action,omitempty"`
+	Rule   string `json:"rule,omitempty"`
+	// Principal is anything that [ParseWho] reads.
+	Principal string `json:"principal,omitempty"`
 	// Since is included, and Until is not.
 	Since time.Time `json:"since,omitzero"`
 	Until time.Time `json:"until,omitzero"`
 	// After is the [Page.Next] of the page before.
 	After string `json:"after,omitempty"`
+
+	// Who is Principal as [Query.Validate] has read it.
+	Who Who `json:"-"`
 }
 
 // ErrBadCursor is the answer to an After that no page gave.
-var ErrBadCursor = rpc.Errorf(subjects.BadRequest, `after: must be the "next" of an earlier page`)
+var ErrBadCursor = rpc.BadRequest(`after: must be the "next" of an earlier page`)
 
-// Validate also puts the action in the form in which it is stored.
-func (q *Query) Validate() error {
-	q.Action = check.Keyword(q.Action)
+// Validate says what is wrong with a query. It also rewrites the action and the rule to the spelling
+// that is stored, and sets Who.
+func (q *Query) Validate() (err error) {
+	q.Action, q.Rule = check.Keyword(q.Action), check.Name(q.Rule)
+	q.Who, err = ParseWho(q.Principal)
 	switch {
+	case err != nil:
+		return err
 	case q.Action != "" && !slices.Contains(Actions, q.Action):
-		return rpc.Errorf(subjects.BadRequest, "action: none is named %.64q%s", q.Action, suggest.Hint(q.Action, Actions))
+		return rpc.BadRequest("action: none is named %.64q%s", q.Action, suggest.Hint(q.Action, Actions))
 	case !q.Until.IsZero() && !q.Since.Before(q.Until):
-		return rpc.Errorf(subjects.BadRequest, "until: must be later than since")
+		return rpc.BadRequest("until: must be later than since")
 	}
 	return nil
 }
@@ -45,14 +55,18 @@ func (q *Query) Matches(r *Record) bool {
 	return (q.Tenant == "" || q.Tenant == r.TenantID) &&
 		(q.Person == "" || q.Person == r.PersonID) &&
 		(q.Action == "" || q.Action == r.Action) &&
+		(q.Rule == "" || q.Rule == r.Rule) &&
+		(q.Principal == "" || q.Who.matches(r)) &&
 		q.overlaps(r.Timestamp, r.Timestamp)
 }
 
+// overlaps says whether any time from first to last, both included, is in the query's range.
 func (q *Query) overlaps(first, last time.Time) bool {
 	return !last.Before(q.Since) && (q.Until.IsZero() || first.Before(q.Until))
 }
 
-// A page ends at either bound. Its text fits NATS's max_payload even if every byte is escaped.
+// A page ends when it has so many records, or so many bytes of callers' text. That much text fits
+// the max_payload of NATS even if every byte of it is escaped.
 const (
 	MaxPageRecords = 1000
 	maxPageText    = 128 << 10
@@ -64,12 +78,13 @@ type Page struct {
 	Records []Record `json:"records"`
 	Next    string   `json:"next,omitempty"`
 
-	text int
+	textBytes int
 }
 
 // Add appends a record, and says whether the page is then full.
 func (p *Page) Add(r Record) (full bool) {
 	p.Records = append(p.Records, r)
-	p.text += len(r.ID) + len(r.Resource) + len(r.PersonID) + len(r.TenantID) + len(r.Rule) + len(r.Intent) + len(r.Detail) + len(r.By)
-	return len(p.Records) >= MaxPageRecords || p.text >= maxPageText
+	p.textBytes += len(r.ID) + len(r.Resource) + len(r.PersonID) + len(r.TenantID) + len(r.Rule) + len(r.Intent) + len(r.Detail) + len(r.By) +
+		len(r.Reason) + len(r.Principal)
+	return len(p.Records) >= MaxPageRecords || p.textBytes >= maxPageText
 }

@@ -6,7 +6,8 @@ import (
 	"strings"
 )
 
-// ParseAddress reads an address with or without a port, brackets or a zone. IPv4-mapped is IPv4.
+// ParseAddress reads an address with or without a port, brackets or a zone. An IPv4 address that is
+// written as IPv6, such as ::ffff:192.0.2.7, comes back as IPv4.
 func ParseAddress(text string) (netip.Addr, error) {
 	text = strings.TrimSpace(text)
 	bare := text
@@ -24,7 +25,8 @@ func ParseAddress(text string) (netip.Addr, error) {
 	return addr.Unmap().WithZone(""), nil
 }
 
-// ParseNetwork reads a CIDR. A lone address stands for what it is counted with: itself, or its IPv6 /64.
+// ParseNetwork reads a CIDR or a single address. A single IPv6 address stands for its /64, because
+// that is how Weir counts it.
 func ParseNetwork(text string) (netip.Prefix, error) {
 	if addr, err := ParseAddress(text); err == nil {
 		return network(addr, 32, 64), nil
@@ -33,7 +35,7 @@ func ParseNetwork(text string) (netip.Prefix, error) {
 	if err != nil {
 		return prefix, fmt.Errorf("%.60q is neither an IP address nor a CIDR such as 192.0.2.0/24", text)
 	}
-	const mappedBits = 96
+	const mappedBits = 96 // The length of the ::ffff: prefix before an IPv4 address.
 	if prefix.Addr().Is4In6() && prefix.Bits() >= mappedBits {
 		prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-mappedBits)
 	}
@@ -43,12 +45,17 @@ func ParseNetwork(text string) (netip.Prefix, error) {
 // Subnet is the /24 or /48 around an address.
 func Subnet(addr netip.Addr) netip.Prefix { return network(addr, 24, 48) }
 
-// counted is the text under which an address is counted.
-func counted(addr netip.Addr) string {
-	if addr.Is4() {
-		return addr.String()
+// countedAs returns the text under which an address is counted. One subscriber usually has a whole
+// IPv6 /64, and could otherwise use a new address for every call.
+func countedAs(addr netip.Addr, written string) string {
+	if !addr.Is4() {
+		return network(addr, 32, 64).String()
 	}
-	return network(addr, 32, 64).String()
+	var scratch [len("255.255.255.255")]byte
+	if string(addr.AppendTo(scratch[:0])) == written {
+		return written // This saves an allocation.
+	}
+	return addr.String()
 }
 
 func network(addr netip.Addr, v4Bits, v6Bits int) netip.Prefix {

@@ -1,11 +1,13 @@
 package check
 
 import (
+	"bytes"
 	"fmt"
 	"maps"
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/go-json-experiment/json/jsontext"
 
@@ -18,11 +20,13 @@ const (
 	MaxValueBytes = 512
 	// MaxIDBytes bounds a tenant, a recipient and a message's id.
 	MaxIDBytes = 128
-	MaxAmount  = 1e12
+	// MaxAmount bounds a cost, and the amount of a unit.
+	MaxAmount = 1e12
 
 	maxIntentBytes = 64
 	maxScopes      = 64
-	maxEntries     = 32 // of attrs, and of units
+	// maxEntries bounds attrs, and also units.
+	maxEntries = 32
 )
 
 var intentCode = regexp.MustCompile(`^[A-Za-z0-9_.-]+$`)
@@ -37,18 +41,46 @@ func Parse(data []byte) (*Request, error) {
 	if len(data) > subjects.MaxCheckBytes {
 		return nil, tooLarge("check", len(data), subjects.MaxCheckBytes)
 	}
-	request := &Request{Check: subjects.Check{Cost: 1}}
-	err := read(data, func(r *reader) {
-		r.members("check", func(name string) { r.checkField(request, name) })
-		r.normalise(request)
-	})
-	if err != nil {
+	request := spareRequests.Get().(*Request)
+	if err := read(data, func(r *reader) { r.readCheck(request) }); err != nil {
 		return nil, err
 	}
 	return request, nil
 }
 
-func (r *reader) checkField(c *Request, name string) {
+var spareRequests = sync.Pool{New: func() any { return new(Request) }}
+
+// Recycle lets [Parse] use the request's memory again, so nothing may refer to the request afterwards.
+// Its strings, lists and maps stay valid. A request that is not recycled is collected as usual.
+func (r *Request) Recycle() { spareRequests.Put(r) }
+
+func (r *reader) readCheck(c *Request) {
+	*c = Request{Check: subjects.Check{Cost: 1}}
+	r.members("check", func(name string) { r.readField(c, name) })
+	r.finishCheck(c)
+}
+
+// ParseIdentity reads the fields of a check that say who is calling. It needs no resource.
+func ParseIdentity(data []byte) (*Request, error) {
+	if len(data) > subjects.MaxCheckBytes {
+		return nil, tooLarge("request", len(data), subjects.MaxCheckBytes)
+	}
+	c := new(Request)
+	err := read(data, func(r *reader) {
+		*c = Request{Check: subjects.Check{Cost: 1}}
+		r.members("request", func(name string) { r.readField(c, name) })
+		if c.Anonymous() && c.Tenant+c.Node+c.IP+c.Account == "" && len(c.Attrs) == 0 {
+			r.fail(subjects.BadRequest, "request: needs a field that says whose usage it is, such as tenant or user")
+		}
+		r.finishIdentity(c)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (r *reader) readField(c *Request, name string) {
 	switch name {
 	case "resource":
 		c.Resource = r.text(name)
@@ -90,18 +122,19 @@ func (r *reader) checkField(c *Request, name string) {
 			c.Cost = cost
 		}
 	case "headers":
-		c.Headers = r.flag(name)
+		c.Headers = r.boolean(name)
 	case "detail":
-		c.Detail = r.flag(name)
+		c.Detail = r.boolean(name)
 	default:
-		r.unknown(name, fieldNames)
+		r.failUnknown(name, fieldNames)
 	}
 }
 
-func (r *reader) unknown(name string, known []string) {
+func (r *reader) failUnknown(name string, known []string) {
 	r.fail(subjects.BadRequest, "unknown field %.64q%s", name, suggest.Hint(name, known))
 }
 
+// scopes returns the scopes sorted and without repeats, so that their order does not change the digest.
 func (r *reader) scopes() []string {
 	var scopes []string
 	r.each("scopes", '[', "a list of strings", func() {
@@ -116,7 +149,8 @@ func (r *reader) scopes() []string {
 	return slices.Compact(scopes)
 }
 
-// entries reads attrs or units. Their names are the policy's, so they are compared without case.
+// entries reads attrs or units, and leaves out those without a value. A policy refers to them by
+// name, so the names are normalised as the policy's are.
 func entries[V any](r *reader, field string, value func(field string) (V, bool)) map[string]V {
 	var all map[string]V
 	r.members(field, func(written string) {
@@ -139,10 +173,15 @@ func entries[V any](r *reader, field string, value func(field string) (V, bool))
 	return all
 }
 
-func (r *reader) normalise(c *Request) {
+// finishCheck does what needs the whole check: it validates it, and parses its address.
+func (r *reader) finishCheck(c *Request) {
 	if strings.TrimSpace(c.Resource) == "" {
 		r.fail(subjects.BadRequest, "resource: is required")
 	}
+	r.finishIdentity(c)
+}
+
+func (r *reader) finishIdentity(c *Request) {
 	if c.Intent != "" && !intentCode.MatchString(c.Intent) {
 		r.fail(subjects.BadRequest, "intent: must be a short code of A-Z a-z 0-9 _ . -")
 	}
@@ -154,23 +193,27 @@ func (r *reader) normalise(c *Request) {
 		r.fail(subjects.BadRequest, "ip: %v", err)
 		return
 	}
-	c.IP = counted(c.Addr)
+	c.IP = countedAs(c.Addr, c.IP)
 }
 
-// SplitBatch returns the checks of a batch, unread, so that a bad one does not affect the others.
+var errTooManyChecks = &subjects.Error{Code: subjects.TooLarge, Message: fmt.Sprintf("batch: more than %d checks", subjects.MaxBatch)}
+
+// SplitBatch returns the JSON of each check in a batch. It does not validate them, so that a bad one
+// fails alone when it is parsed.
 func SplitBatch(data []byte) ([][]byte, error) {
 	var checks [][]byte
 	err := read(data, func(r *reader) {
-		if r.decoder.PeekKind() != '[' {
-			r.raw() // A syntax error is the better message.
+		checks = make([][]byte, 0, min(subjects.MaxBatch, bytes.Count(data, []byte("{"))))
+		if !r.nextIs('[') {
+			r.raw() // If this is not JSON at all, that error is kept, and it is the more helpful one.
 			r.fail(subjects.BadRequest, "batch: must be a JSON array of checks")
 		}
 		r.each("batch", '[', "a JSON array of checks", func() {
 			size := len(r.raw())
 			if len(checks) == subjects.MaxBatch {
-				r.fail(subjects.TooLarge, "batch: more than %d checks", subjects.MaxBatch)
+				r.fail(subjects.TooLarge, "%s", errTooManyChecks.Message)
 			}
-			if end := int(r.decoder.InputOffset()); r.err == nil {
+			if end := r.offset(); r.err == nil && size <= end { // A scanner that has given up reads "null".
 				checks = append(checks, data[end-size:end])
 			}
 		})
@@ -191,12 +234,13 @@ func ParseSettlement(data []byte) (Settlement, error) {
 		return Settlement{}, tooLarge("settle", len(data), maxBytes)
 	}
 	var (
-		reserved = "null"
+		reserved string
 		cost     int64
 		hasCost  bool
 		units    map[string]int64
 	)
 	err := read(data, func(r *reader) {
+		reserved, hasCost, units = "null", false, nil
 		r.members("settle", func(name string) {
 			switch name {
 			case "check":
@@ -206,7 +250,7 @@ func ParseSettlement(data []byte) (Settlement, error) {
 			case "units":
 				units = entries(r, name, r.amount)
 			default:
-				r.unknown(name, []string{"check", "cost", "units"})
+				r.failUnknown(name, []string{"check", "cost", "units"})
 			}
 		})
 		if reserved == "null" {
@@ -228,6 +272,7 @@ func ParseSettlement(data []byte) (Settlement, error) {
 	return Settlement{request, &actual}, err
 }
 
+// settledUnits returns the reserved amounts, each replaced by the actual one where that is given.
 func settledUnits(reserved, actual map[string]int64) (map[string]int64, error) {
 	settled := maps.Clone(reserved)
 	for name, amount := range actual {

@@ -5,16 +5,20 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"encoding/hex"
-	"maps"
 	"net/netip"
 	"slices"
 	"strings"
 
+	"golang.org/x/text/unicode/norm"
+
 	"github.com/weir/weir/subjects"
 )
 
-// Request is a valid check. Its Cost is the real cost, its Account and Tier are in lower case, and
-// its IP is the address as it is counted: IPv4, or an IPv6 /64.
+// Request is a valid check. Its Cost is 1 if none was given, its Account and Tier are as [Name] writes
+// them, and its IP is the address as it is counted: IPv4, or an IPv6 /64.
+//
+// Ids such as User and Tenant stay exactly as they were sent. The application may hold two spellings
+// for two different callers, and one must not get the other's tier or bypass.
 type Request struct {
 	subjects.Check
 	// Addr is the whole address, which CIDRs are matched against.
@@ -28,7 +32,8 @@ const (
 	Token  = "token"
 )
 
-// Principal is the API key, else the user, else the token. Both results are empty for an anonymous check.
+// Principal returns who is calling: the API key, or else the user, or else the token. Both results are
+// empty for an anonymous check.
 func (r *Request) Principal() (kind, id string) {
 	switch {
 	case r.APIKey != "":
@@ -44,7 +49,8 @@ func (r *Request) Principal() (kind, id string) {
 // Anonymous says that the check has no principal.
 func (r *Request) Anonymous() bool { return r.APIKey == "" && r.User == "" && r.Token == "" }
 
-// PrincipalLabel names the principal in events and logs, a token or API key by its fingerprint.
+// PrincipalLabel names the principal in events and logs, as in "user:ada". A token or an API key is
+// named by its fingerprint.
 func (r *Request) PrincipalLabel() string {
 	switch kind, id := r.Principal(); kind {
 	case "":
@@ -65,8 +71,8 @@ func Fingerprint(id string) string {
 	return hex.EncodeToString(sum[:FingerprintLength/2])
 }
 
-// Digest identifies the check whatever the order of its fields and whatever it asks to be shown.
-// The same id on a different check has a different digest.
+// Digest is how a repeat of a check is recognised. It covers every field but Headers and Detail, which
+// only change the reply, so the same id on a different check has a different digest.
 func (r *Request) Digest() [sha256.Size]byte {
 	var scratch [512]byte
 	framed := r.Addr.AppendTo(scratch[:0])
@@ -83,13 +89,22 @@ func (r *Request) Digest() [sha256.Size]byte {
 	for _, scope := range r.Scopes {
 		framed = AppendFramed(framed, scope)
 	}
-	for _, name := range slices.Sorted(maps.Keys(r.Attrs)) {
+	var names [maxEntries]string
+	for _, name := range appendSortedNames(names[:0], r.Attrs) {
 		framed = AppendFramed(AppendFramed(framed, name), r.Attrs[name])
 	}
-	for _, name := range slices.Sorted(maps.Keys(r.Units)) {
+	for _, name := range appendSortedNames(names[:0], r.Units) {
 		framed = binary.AppendVarint(AppendFramed(framed, name), r.Units[name])
 	}
 	return sha256.Sum256(framed)
+}
+
+func appendSortedNames[V any](names []string, entries map[string]V) []string {
+	for name := range entries {
+		names = append(names, name)
+	}
+	slices.Sort(names)
+	return names
 }
 
 // AppendFramed appends a value after its length, so that ("a", "bc") and ("ab", "c") hash apart.
@@ -97,8 +112,30 @@ func AppendFramed(to []byte, value string) []byte {
 	return append(binary.AppendUvarint(to, uint64(len(value))), value...)
 }
 
-// Name is the form in which names that a policy defines are compared: without case or outer spaces.
-func Name(text string) string { return strings.ToLower(strings.TrimSpace(text)) }
+// Name returns the form in which names that people type are compared: in Unicode's normal form NFKC,
+// in lower case and without outer spaces. Counters' keys are made from it, so a name that is already
+// in this form must come back unchanged. That rules out full case folding, which turns ß into ss.
+func Name(text string) string {
+	if isPlainName(text) {
+		return text
+	}
+	name := strings.ToLower(strings.TrimSpace(norm.NFKC.String(text)))
+	if name == text {
+		return name
+	}
+	// Some letters combine with their accent only in lower case, such as ǰ.
+	return norm.NFKC.String(name)
+}
+
+// isPlainName says that a text is ASCII without capitals or spaces. Most names are, and need no work.
+func isPlainName(text string) bool {
+	for _, b := range []byte(text) {
+		if b <= ' ' || b > '~' || ('A' <= b && b <= 'Z') {
+			return false
+		}
+	}
+	return true
+}
 
 // Keyword is the form in which fixed choices are compared: "Token Hits" and "token-hits" are token_hits.
 func Keyword(text string) string { return keywordJoiners.Replace(Name(text)) }

@@ -13,7 +13,7 @@ import (
 const (
 	// maxCount keeps sums of counts far from overflow.
 	maxCount = 1e15
-	// maxBytes holds an event whose every value is at its bound and escaped, twice over.
+	// maxBytes is twice the size of an event in which every value is as long as it may be, and escaped.
 	maxBytes = 32 << 10
 )
 
@@ -27,7 +27,7 @@ func Decode(subject string, data []byte) (Event, error) {
 		return event, fmt.Errorf("is larger than %d bytes", maxBytes)
 	}
 	if err := json.Unmarshal(data, &event); err != nil {
-		return event, errors.New("not the JSON of an event") // The cause may quote an address.
+		return event, errors.New("not the JSON of an event") // The parser's error might quote an address.
 	}
 	switch year := event.Time.UTC().Year(); {
 	case event.ID == "":
@@ -38,6 +38,8 @@ func Decode(subject string, data []byte) (Event, error) {
 		return event, errors.New("time: is missing or out of range")
 	case event.Count < 0 || event.Count > maxCount || (event.Count == 0 && event.Type != Budget):
 		return event, errors.New("count: is missing or out of range")
+	case event.Refunded < 0 || event.Refunded > maxCount:
+		return event, errors.New("refunded: is out of range")
 	}
 	return event, nil
 }

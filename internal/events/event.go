@@ -1,4 +1,8 @@
 // Package events defines what Weir reports on JetStream, and publishes it without making a reply wait.
+//
+// An emitted event is first counted in a table (table.go), where identical events share a row and a
+// flood is folded (fold.go). Once a second the rows are encoded into a buffer (outbox.go), from which
+// they are published until JetStream acknowledges them (publisher.go).
 package events
 
 import (
@@ -14,7 +18,7 @@ type Type string
 
 // The event types.
 const (
-	Hit     Type = "hit"     // a limit or a rule's block refused a check; Shadow if it only would have
+	Hit     Type = "hit"     // a rule refused a check, or a shadow rule would have
 	Block   Type = "block"   // an operator's block refused a check
 	Bypass  Type = "bypass"  // a check skipped every rule
 	Agent   Type = "agent"   // an AI agent made a call, allowed or not
@@ -22,18 +26,39 @@ const (
 	Store   Type = "store"   // Redis went down, is still down, or is up
 	Admin   Type = "admin"   // an operator changed something
 	Webhook Type = "webhook" // what became of a webhook
-	Backlog Type = "backlog" // a bucket's oldest webhook has waited past the alert's threshold
+	Backlog Type = "backlog" // a tenant's oldest webhook in a queue has waited too long
+	Quota   Type = "quota"   // a counter reached one of its rule's notify thresholds
+
+	Cooldown Type = "cooldown" // a rule shut out a caller that ignored its waits, or a shadow rule would have
+	Adaptive Type = "adaptive" // limits were lowered for a service's load, or are back to normal
 )
 
 // Subject is where events of this type are published.
 func (t Type) Subject() string { return subjects.EventPrefix + string(t) }
 
-// Values of [Event.Status].
+// Values of [Event.Status] for an Agent event.
 const (
-	Allowed = "allowed" // Agent
-	Refused = "refused" // Agent
-	Down    = "down"    // Store; repeated every [DownReminder]
-	Up      = "up"      // Store; also sent when a replica starts
+	Allowed = "allowed"
+	Refused = "refused"
+)
+
+// Values of [Event.Status] for a Store event.
+const (
+	Down = "down" // repeated every [DownReminder]
+	Up   = "up"   // also sent when a replica starts
+)
+
+// Values of [Event.Status] for a Webhook event.
+const (
+	Delivered = "delivered"
+	Retrying  = "retrying"
+	Dead      = "dead"
+)
+
+// Values of [Event.Status] for an Adaptive event.
+const (
+	Lowered  = "lowered"
+	Restored = "restored"
 )
 
 // DownReminder is how often a replica repeats that its store is down. A replica that has gone quiet
@@ -43,14 +68,18 @@ const DownReminder = 5 * time.Second
 // LevelInterval is how often Budget and Backlog events are sent while there is something to report.
 const LevelInterval = 10 * time.Second
 
-// Event is one message of the event stream. It stays comparable, since equal events fold into one.
+// Event is one message of the event stream. Its JSON names are stored and read by other programs, so
+// they never change. It must stay comparable, because equal events are counted as one.
 type Event struct {
 	ID   string    `json:"id"`
 	Type Type      `json:"type"`
 	Time time.Time `json:"time"`
-	// Count is how many identical occurrences this event stands for. On a Budget event it is the
-	// amount that the replica admitted since its last one.
+	// Count is how many occurrences this event stands for. On a Budget event it is the amount that
+	// the replica has charged since its last one, after settlements.
 	Count int64 `json:"count"`
+	// Folded says that the occurrences were not identical. The event has only the fields that they
+	// had in common.
+	Folded bool `json:"folded,omitempty"`
 
 	Resource string `json:"resource,omitempty"`
 	Service  string `json:"service,omitempty"`
@@ -58,7 +87,7 @@ type Event struct {
 	User     string `json:"user,omitempty"`
 	// Principal is "user:ID", "token:FINGERPRINT" or "api_key:FINGERPRINT"; empty if anonymous.
 	Principal string `json:"principal,omitempty"`
-	// IP is an IPv4 address or an IPv6 /64. Only an anonymous hit has it.
+	// IP is an IPv4 address or an IPv6 /64. Only an anonymous caller's hit or cooldown has it.
 	IP string `json:"ip,omitempty"`
 
 	Rule   string          `json:"rule,omitempty"`
@@ -69,19 +98,40 @@ type Event struct {
 	Intent string          `json:"intent,omitempty"`
 	Status string          `json:"status,omitempty"`
 
-	// Used is a budget's level at the replica's latest check, over all replicas.
+	// Used is what the tenant's counter, which all replicas share, held at the time of a Budget event.
 	Used     int64 `json:"used,omitempty"`
 	WindowMS int64 `json:"window_ms,omitempty"`
+	// Refunded is by how much settlements gave back more than the replica admitted. Count is then
+	// zero, because released readers reject a negative count.
+	Refunded int64 `json:"refunded,omitempty"`
 
+	// Threshold is the percentage that a Quota event's counter has reached, of Included if that is set and
+	// otherwise of Limit. Used is what the counter held then, and Reset is when its period ends, in Unix
+	// seconds. Detail has any fields besides the tenant and the principal that its rule counts per.
+	Threshold float64 `json:"threshold,omitempty"`
+	Included  int64   `json:"included,omitempty"`
+	Unit      string  `json:"unit,omitempty"`
+	Reset     int64   `json:"reset,omitempty"`
+
+	// Adaptive names an entry of the policy's adaptive section, and Factor is the share of its limits that is
+	// now in force. Detail is the cause, and Since is when they were first lowered.
+	Adaptive string  `json:"adaptive,omitempty"`
+	Factor   float64 `json:"factor,omitempty"`
+
+	// Replica is the limiter that sent a Store event. Since is when its store went down.
 	Replica string    `json:"replica,omitempty"`
 	Since   time.Time `json:"since,omitzero"`
 	Error   string    `json:"error,omitempty"`
 
-	// Act is an admin subject's tail, such as "tier.set". Detail is what was set, and never holds an
-	// address, account or token. By is who says they did it.
+	// Act is what an operator did, named as its subject is after "admin.", such as "tier.set". Detail
+	// is what was set, and never holds an address, account or token. By is the name that the request
+	// gave for its sender, which Weir cannot verify. Reason, above, is then the operator's own text.
 	Act    string `json:"act,omitempty"`
 	Detail string `json:"detail,omitempty"`
 	By     string `json:"by,omitempty"`
+	// These name the address or network, and the account, that an operator acted on.
+	AddressFingerprint string `json:"address_fingerprint,omitempty"`
+	AccountFingerprint string `json:"account_fingerprint,omitempty"`
 
 	// Webhook is the id that the sender was given. Host is its receiver, without path or credentials.
 	Webhook    string `json:"webhook,omitempty"`
@@ -92,13 +142,6 @@ type Event struct {
 	// Pending is how many webhooks a Backlog holds. Since is when the oldest was accepted.
 	Pending int64 `json:"pending,omitempty"`
 }
-
-// Values of [Event.Status] for a Webhook event.
-const (
-	Delivered = "delivered"
-	Retrying  = "retrying"
-	Dead      = "dead"
-)
 
 // StreamName is the stream that holds every event.
 const StreamName = "WEIR_EVENTS"

@@ -2,67 +2,57 @@ package events
 
 import (
 	"context"
-	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
-	"github.com/nats-io/nuid"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
+	"golang.org/x/time/rate"
 
-	"github.com/weir/weir/internal/streams"
+	"github.com/weir/weir/internal/bus/streams"
+	"github.com/weir/weir/internal/heartbeat"
 )
 
 const (
-	foldInterval = time.Second
-	// maxFolding distinct events wait to be folded. One more sends them all on early.
-	maxFolding = 8192
-	// maxBufferBytes of encoded events wait for JetStream, about 130,000 typical ones.
-	maxBufferBytes = 32 << 20
-	// inFlight events are published before their acknowledgements are awaited.
-	inFlight     = 256
+	publishInterval = time.Second
+	// maxInFlight is how many events are published before their acknowledgements are awaited.
+	maxInFlight  = 256
 	ackTimeout   = 2 * time.Second
 	closeTimeout = 5 * time.Second
+	// outagePatience is how long publishing may fail before on-call is told.
+	outagePatience = 30 * time.Second
 )
 
-// Config is what a [Publisher] needs. Every field is required.
+// Config is what a [Publisher] needs. Every field but Heartbeat is required.
 type Config struct {
 	NATS     *nats.Conn
 	Replicas int
-	// Role labels the publisher's metrics, so several can share a registry.
+	// Role labels the publisher's metrics, so that several publishers can share a registry.
 	Role    string
 	Logger  *zap.Logger
 	Metrics prometheus.Registerer
 	Now     func() time.Time
+	// Heartbeat tells on-call of a flood, and of events that cannot be published.
+	Heartbeat *heartbeat.Sender
 }
 
-// Publisher folds identical events within a second into one with a count, and holds them in a
-// bounded buffer until JetStream has them. What overflows is counted and logged.
+// Publisher sends events to JetStream once a second, and holds them while it cannot. Identical events
+// become one with a count. In a flood or a long outage it gives up detail, but never a count.
 type Publisher struct {
-	cfg     Config
-	js      jetstream.JetStream
-	dropped prometheus.Counter
+	cfg             Config
+	js              jetstream.JetStream
+	outbox          *outbox
+	folded, dropped prometheus.Counter
+	floodLog        rate.Sometimes
+
 	wake    chan struct{}
 	stop    context.CancelFunc
 	stopped chan struct{}
-
-	mu       sync.Mutex
-	position map[Event]int // of each event in folding, without its time and count
-	folding  []Event
-	buffer   []encoded
-	bytes    int
-	lost     int64 // since it was last logged
-}
-
-type encoded struct {
-	kind Type
-	id   string
-	data []byte
 }
 
 // Start creates the stream if it is missing, waiting for JetStream until ctx ends, and begins to
@@ -72,54 +62,55 @@ func Start(ctx context.Context, cfg Config) (*Publisher, error) {
 	if err != nil {
 		return nil, fmt.Errorf("events: %w", err)
 	}
-	p := &Publisher{
-		cfg: cfg, js: js, position: map[Event]int{},
-		wake: make(chan struct{}, 1), stopped: make(chan struct{}),
-	}
-	if err := streams.Retry(ctx, cfg.Logger, func() error { return p.ensureStream(ctx) }); err != nil {
+	var stream jetstream.Stream
+	err = streams.Retry(ctx, cfg.Logger, func() (err error) {
+		stream, err = streams.Ensure(ctx, js, Stream(cfg.Replicas))
+		return err
+	})
+	if err != nil {
 		return nil, err
 	}
-	role := prometheus.Labels{"role": cfg.Role}
-	p.dropped = promauto.With(cfg.Metrics).NewCounter(prometheus.CounterOpts{
-		Name: "weir_events_dropped_total", Help: "Occurrences lost because the event buffer was full.", ConstLabels: role,
-	})
-	promauto.With(cfg.Metrics).NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "weir_events_buffered", Help: "Events waiting for JetStream.", ConstLabels: role,
-	}, func() float64 { return float64(p.buffered()) })
-
 	running, stop := context.WithCancel(context.WithoutCancel(ctx))
-	p.stop = stop
+	p := &Publisher{
+		cfg: cfg, js: js, outbox: newOutbox(boundsFor(stream.CachedInfo().Config.MaxBytes), cfg.Now, time.Now),
+		floodLog: rate.Sometimes{Interval: 10 * time.Second},
+		wake:     make(chan struct{}, 1), stop: stop, stopped: make(chan struct{}),
+	}
+	metrics, role := promauto.With(cfg.Metrics), prometheus.Labels{"role": cfg.Role}
+	p.folded = metrics.NewCounter(prometheus.CounterOpts{
+		Name: "weir_events_folded_total", Help: "Occurrences that were counted without their detail, in a flood or a long outage.", ConstLabels: role,
+	})
+	p.dropped = metrics.NewCounter(prometheus.CounterOpts{
+		Name: "weir_events_dropped_total", Help: "Occurrences lost because NATS refused their event as too large.", ConstLabels: role,
+	})
+	metrics.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "weir_events_buffered", Help: "Events waiting for JetStream.", ConstLabels: role,
+	}, func() float64 { return float64(p.outbox.waiting()) })
 	go p.run(running)
 	return p, nil
 }
 
-// Emit records an event and returns without waiting for NATS. It sets the ID and the time, and
-// takes a zero count as one.
+// Emit records an event and returns without waiting for NATS. It sets the ID, and the time unless
+// that is set. A count of zero means one, except on a Budget event.
 func (p *Publisher) Emit(event Event) {
-	count := event.Count
-	if count == 0 && event.Type != Budget {
-		count = 1
+	if readyEarly := p.outbox.add(&event); readyEarly {
+		p.publishEarly()
 	}
-	event.Count = 0
+}
 
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	// A store's "down, up, down" must not fold into "down, up", nor an operator's "set, unset, set".
-	foldable := event.Type != Store && event.Type != Admin
-	if at, ok := p.position[event]; ok && foldable {
-		p.folding[at].Count += count
-		return
+// EmitForCaller is [Publisher.Emit] for an event that callers can cause as fast as they like. Whatever
+// its type, a flood of such events is folded as one of hits is.
+func (p *Publisher) EmitForCaller(event Event) {
+	if readyEarly := p.outbox.addAs(fromChecks, &event); readyEarly {
+		p.publishEarly()
 	}
-	if len(p.folding) == maxFolding {
-		p.seal()
-		select {
-		case p.wake <- struct{}{}:
-		default:
-		}
+}
+
+func (p *Publisher) publishEarly() {
+	select {
+	case p.wake <- struct{}{}:
+	default:
 	}
-	p.position[event] = len(p.folding)
-	event.Time, event.Count = p.cfg.Now().UTC().Truncate(time.Millisecond), count
-	p.folding = append(p.folding, event)
 }
 
 // Close publishes what is left, for at most five seconds, and stops.
@@ -128,107 +119,120 @@ func (p *Publisher) Close() {
 	<-p.stopped
 	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
 	defer cancel()
-	if err := streams.Retry(ctx, p.cfg.Logger, func() error { return p.flush(ctx) }); err != nil {
-		p.cfg.Logger.Error("events lost at shutdown", zap.Int("events", p.buffered()), zap.Error(err))
+	err := streams.Retry(ctx, p.cfg.Logger, func() error {
+		if err := p.publishAll(ctx, p.endSecond()); err != nil {
+			return err
+		}
+		return p.publishAll(ctx, p.endSecond()) // These are the events for which a full buffer had no room.
+	})
+	if err != nil {
+		p.cfg.Logger.Error("events lost at shutdown", zap.Int("events", p.outbox.waiting()), zap.Error(err))
 	}
 	p.js.CleanupPublisher()
 }
 
 func (p *Publisher) run(ctx context.Context) {
 	defer close(p.stopped)
-	tick := time.NewTicker(foldInterval)
-	defer tick.Stop()
+	tick, lastSuccess := time.Tick(publishInterval), time.Now()
 	for {
+		var ready []encoded
 		select {
 		case <-ctx.Done():
 			return
-		case <-tick.C:
+		case <-tick:
+			ready = p.endSecond()
 		case <-p.wake:
+			ready = p.outbox.ready()
 		}
-		if err := p.flush(ctx); err != nil && ctx.Err() == nil {
-			p.cfg.Logger.Warn("events are waiting for JetStream", zap.Int("events", p.buffered()), zap.Error(err))
-		}
-	}
-}
-
-// seal ends folding and moves the events to the buffer. The caller holds mu.
-func (p *Publisher) seal() {
-	for i := range p.folding {
-		event := &p.folding[i]
-		if p.bytes >= maxBufferBytes {
-			p.lost += event.Count
-			p.dropped.Add(float64(event.Count))
+		err := p.publishAll(ctx, ready)
+		if err == nil || ctx.Err() != nil {
+			lastSuccess = time.Now()
 			continue
 		}
-		event.ID = nuid.Next()
-		data, _ := json.Marshal(event) // Plain fields always encode.
-		p.buffer = append(p.buffer, encoded{event.Type, event.ID, data})
-		p.bytes += len(data)
+		p.cfg.Logger.Warn("events are waiting for JetStream", zap.Int("events", p.outbox.waiting()), zap.Error(err))
+		if time.Since(lastSuccess) > outagePatience {
+			p.cfg.Heartbeat.ReportFull(heartbeat.Full{
+				What: "events/buffer", Effect: "JetStream is not storing events. They wait in memory, and are lost if the process stops.",
+			})
+		}
 	}
-	clear(p.position)
-	p.folding = slices.Delete(p.folding, 0, len(p.folding))
 }
 
-// flush publishes the buffer in order. Whatever fails stays, and is sent again under the same id.
-func (p *Publisher) flush(ctx context.Context) error {
-	p.mu.Lock()
-	p.seal()
-	pending, lost := p.buffer, p.lost
-	p.lost = 0
-	p.mu.Unlock()
-	if lost > 0 {
-		p.cfg.Logger.Error("event buffer is full; events were dropped", zap.Int64("count", lost))
+// endSecond returns the events that are ready, and reports any folding.
+func (p *Publisher) endSecond() []encoded {
+	ready, folded := p.outbox.endSecond()
+	if folded.occurrences > 0 {
+		p.folded.Add(float64(folded.occurrences))
+		p.cfg.Heartbeat.ReportFull(heartbeat.Full{
+			What: "events", Holder: folded.source, Effect: "A flood of events is folded: the audit log has its total, but not its detail.",
+		})
+		p.floodLog.Do(func() {
+			p.cfg.Logger.Warn("a flood of events is being folded", zap.String("source", folded.source), zap.Int64("count", folded.occurrences))
+		})
 	}
+	return ready
+}
 
-	for chunk := range slices.Chunk(pending, inFlight) {
+// publishAll publishes the buffer in order. Whatever fails stays there and is sent again under the
+// same id, by which JetStream knows a repeat.
+func (p *Publisher) publishAll(ctx context.Context, ready []encoded) error {
+	for chunk := range slices.Chunk(ready, maxInFlight) {
 		if err := p.publish(ctx, chunk); err != nil {
-			if missing := p.ensureStream(ctx); missing != nil {
-				return missing
-			}
-			return err
+			_, streamErr := streams.Ensure(ctx, p.js, Stream(p.cfg.Replicas)) // NATS may have lost the stream.
+			return errors.Join(err, streamErr)
 		}
-		p.mu.Lock()
-		for _, event := range chunk {
-			p.bytes -= len(event.data)
-		}
-		clear(p.buffer[:len(chunk)])
-		p.buffer = p.buffer[len(chunk):]
-		p.mu.Unlock()
+		p.outbox.remove(len(chunk))
 	}
 	return nil
 }
 
+// publish returns nil once every event is stored. It drops one that is too large ever to be stored,
+// which would otherwise hold up all that follow.
 func (p *Publisher) publish(ctx context.Context, chunk []encoded) error {
 	if !p.cfg.NATS.IsConnected() {
 		return nats.ErrDisconnected // Sending now would only fill the reconnect buffer with copies.
 	}
+	var dropped int64
 	acks := make([]jetstream.PubAckFuture, len(chunk))
 	for i, event := range chunk {
 		var err error
 		acks[i], err = p.js.PublishAsync(event.kind.Subject(), event.data, jetstream.WithMsgID(event.id), jetstream.WithRetryAttempts(0))
-		if err != nil {
+		if err != nil && !isTooLarge(err) {
 			return err
 		}
 	}
-	for _, ack := range acks {
-		select {
-		case <-ack.Ok():
-		case err := <-ack.Err():
+	for i, ack := range acks {
+		err := awaitAck(ctx, ack)
+		if isTooLarge(err) {
+			dropped += chunk[i].count
+		} else if err != nil {
 			return err
-		case <-ctx.Done():
-			return ctx.Err()
 		}
+	}
+	if dropped > 0 {
+		p.dropped.Add(float64(dropped))
+		p.cfg.Logger.Error("events were dropped, being past the max_payload of NATS or the stream's max_msg_size", zap.Int64("count", dropped))
 	}
 	return nil
 }
 
-func (p *Publisher) ensureStream(ctx context.Context) error {
-	_, err := streams.Ensure(ctx, p.js, Stream(p.cfg.Replicas))
-	return err
+// awaitAck takes a nil ack to mean that the event was too large to send.
+func awaitAck(ctx context.Context, ack jetstream.PubAckFuture) error {
+	if ack == nil {
+		return nats.ErrMaxPayload
+	}
+	select {
+	case <-ack.Ok():
+		return nil
+	case err := <-ack.Err():
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
-func (p *Publisher) buffered() int {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return len(p.buffer)
+func isTooLarge(err error) bool {
+	const pastMaxMsgSize = 10054
+	refusal, refused := errors.AsType[*jetstream.APIError](err)
+	return errors.Is(err, nats.ErrMaxPayload) || (refused && refusal.ErrorCode == pastMaxMsgSize)
 }

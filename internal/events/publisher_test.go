@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -12,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/testutil"
 	"go.uber.org/zap"
 
+	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -39,7 +41,7 @@ func stored(t *testing.T, nc *nats.Conn) (all []Event) {
 	return all
 }
 
-func TestIdenticalHitsFoldButChangesOfStateDoNot(t *testing.T) {
+func TestIdenticalHitsBecomeOneEventButChangesOfStateDoNot(t *testing.T) {
 	t.Parallel()
 	nc := testenv.StartNATS(t).Connect()
 	p := start(t, nc)
@@ -60,22 +62,63 @@ func TestIdenticalHitsFoldButChangesOfStateDoNot(t *testing.T) {
 	}
 }
 
-func TestAnOutageLosesOnlyWhatOverflowsAndCountsIt(t *testing.T) {
+func TestAnOutageLosesNothingEvenIfNATSComesBackEmpty(t *testing.T) {
 	t.Parallel()
 	server := testenv.StartNATS(t)
 	nc := server.Connect()
 	p := start(t, nc)
 	defer p.Close()
 	server.Stop()
-	const emitted = 400
-	padding := strings.Repeat("x", 100_000)
+	const emitted = 300
 	for i := range emitted {
-		p.Emit(Event{Type: Hit, User: fmt.Sprint(i), Detail: padding})
+		p.Emit(Event{Type: Hit, User: fmt.Sprint(i)})
 	}
-	testenv.Eventually(t, "the buffer to overflow", func() bool { return testutil.ToFloat64(p.dropped) > 0 })
+	testenv.Eventually(t, "the events to be buffered", func() bool { return p.outbox.waiting() == emitted })
 	server.RestartEmpty()
-	testenv.Eventually(t, "the buffer to drain", func() bool { return p.buffered() == 0 })
-	if kept, dropped := len(stored(t, nc)), int(testutil.ToFloat64(p.dropped)); kept+dropped != emitted || kept != maxBufferBytes/(len(padding)+100)+1 {
-		t.Errorf("%d stored and %d dropped, of %d", kept, dropped, emitted)
+	testenv.Eventually(t, "the buffer to drain", func() bool { return p.outbox.waiting() == 0 })
+	if kept := len(stored(t, nc)); kept != emitted {
+		t.Errorf("%d of %d were stored", kept, emitted)
 	}
+}
+
+func TestAnEventThatNATSCanNeverTakeHoldsUpNoOther(t *testing.T) {
+	t.Parallel()
+	nc := testenv.StartNATS(t).Connect()
+	js, _ := jetstream.New(nc)
+	narrow := Stream(1)
+	narrow.MaxMsgSize = 1000
+	_, err := js.CreateStream(t.Context(), narrow)
+	testenv.Must(t, err)
+
+	p := start(t, nc)
+	p.Emit(Event{Type: Webhook, Error: strings.Repeat("x", 1000)})
+	p.Emit(Event{Type: Webhook, Error: strings.Repeat("x", int(nc.MaxPayload()))})
+	p.Emit(Event{Type: Admin, By: "eva"})
+	p.Close()
+	if all, dropped := stored(t, nc), testutil.ToFloat64(p.dropped); len(all) != 1 || all[0].By != "eva" || dropped != 2 {
+		t.Errorf("stored %v, and dropped %v", all, dropped)
+	}
+}
+
+func TestOnCallIsToldWhoFloods(t *testing.T) {
+	t.Parallel()
+	nc := testenv.StartNATS(t).Connect()
+	heard, err := nc.SubscribeSync(heartbeat.Subject)
+	testenv.Must(t, err)
+	beats := heartbeat.Start(nc, "limiter", "")
+	defer beats.Stop()
+	p, err := Start(t.Context(), Config{NATS: nc, Replicas: 1, Logger: zap.NewNop(), Metrics: prometheus.NewRegistry(), Now: time.Now, Heartbeat: beats})
+	testenv.Must(t, err)
+	for i := range 1000 {
+		p.Emit(Event{Type: Hit, Principal: "user:mallory", Resource: fmt.Sprint(i)})
+	}
+	p.Close()
+	if folded := testutil.ToFloat64(p.folded); folded < 800 {
+		t.Errorf("the metric shows %v folded", folded)
+	}
+	testenv.Eventually(t, "a heartbeat that names the flood's source", func() bool {
+		msg, err := heard.NextMsg(testenv.Patience)
+		testenv.Must(t, err)
+		return strings.Contains(string(msg.Data), `"what":"events","holder":"user:mallory"`)
+	})
 }

@@ -1,16 +1,13 @@
-// Package overrides keeps the changes that operators make while Weir runs: tenants' tiers and limits,
-// and blocks. They live in a NATS key-value bucket, and every replica holds a copy.
+// Package overrides keeps the changes that operators make while Weir runs: tenants' tiers, limits, cycle
+// days and grants, and blocks. They live in a NATS key-value bucket, and every replica holds a copy.
 package overrides
 
 import (
 	"crypto/sha256"
 	"encoding/hex"
-	"strings"
 	"time"
 
 	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/rpc"
 	"github.com/weir/weir/subjects"
 )
 
@@ -22,6 +19,10 @@ const (
 	Tier  Kind = "tier"
 	Limit Kind = "limit"
 	Block Kind = "block"
+
+	// These have no subjects to set, unset and list them. See cycle.go and grant.go.
+	cycle Kind = "cycle"
+	grant Kind = "grant"
 )
 
 // SetSubject takes a [Request] and answers with the [Change].
@@ -50,25 +51,20 @@ type Setting struct {
 	// Anonymous confines a block to checks that have no principal.
 	Anonymous bool `json:"anonymous,omitempty"`
 
-	// By is who says they made the change.
+	// By is who made the change. Weir does not verify it.
 	By string `json:"by,omitempty"`
-}
-
-// Request asks for a change, or for its removal.
-type Request struct {
-	Setting
-	// Token is the id of a token or an API key to block. Only its fingerprint is kept.
-	Token string `json:"token,omitempty"`
-	// For is how long the change lasts, such as "2h". Without it, it lasts until it is unset.
-	For string `json:"for,omitempty"`
+	// Reason is why, in the operator's words.
+	Reason string `json:"reason,omitempty"`
 }
 
 // Change is a change in force, as it is stored and listed.
 type Change struct {
 	Kind Kind `json:"kind"`
 	Setting
-	Since time.Time `json:"since"`
-	Until time.Time `json:"until,omitzero"`
+	// CycleDay is the day that an operator gave the tenant. It is shown with a tier, but stored apart.
+	CycleDay int       `json:"cycle_day,omitempty"`
+	Since    time.Time `json:"since"`
+	Until    time.Time `json:"until,omitzero"`
 }
 
 // ListRequest asks for the page of changes that follows After, a [Listing.Next].
@@ -84,13 +80,14 @@ type Listing struct {
 
 // target is what a change is about. A new change replaces the one with the same target.
 type target struct {
-	kind      Kind
+	kind Kind
+	// by says what name is: a tenant, a network, a user or a fingerprint.
 	by, name  string
 	rule      string
 	anonymous bool
 }
 
-// What a target names.
+// The values of target.by. They are part of the stored keys.
 const (
 	byTenant      = "tenant"
 	byNetwork     = "ip"
@@ -112,6 +109,7 @@ func (c *Change) target() target {
 }
 
 // key is the change's key in the bucket. It is a hash, since ids may be long and hold any byte.
+// Stored changes are found by it, so it must stay the same in every release.
 func (c *Change) key() string {
 	t := c.target()
 	var framed []byte
@@ -125,97 +123,14 @@ func (c *Change) key() string {
 	return string(c.Kind) + "." + hex.EncodeToString(sum[:16])
 }
 
+// automaticAuthor is the By of the blocks that the subnet_surge alert asks for. They are told apart
+// by this, and not by a field of their own, because a replica of an earlier release refuses a
+// request that has a field it does not know.
+const automaticAuthor = "subnet_surge"
+
+// Automatic says whether Weir made the change by itself, and no operator asked for it.
+func (c *Change) Automatic() bool {
+	return c.Kind == Block && c.By == automaticAuthor && !c.Until.IsZero()
+}
+
 func (c *Change) inForce(now time.Time) bool { return c.Until.IsZero() || now.Before(c.Until) }
-
-func badRequest(format string, args ...any) error {
-	return rpc.Errorf(subjects.BadRequest, format, args...)
-}
-
-// Target checks the fields that say what a request is about, which is all that a removal needs.
-func (r Request) Target(kind Kind) (Change, error) {
-	change := Change{Kind: kind, Setting: r.Setting}
-	change.Tier, change.Rule = check.Name(r.Tier), check.Name(r.Rule)
-	if len(r.Tenant) > check.MaxIDBytes || len(r.By) > check.MaxIDBytes || len(r.User) > check.MaxValueBytes {
-		return change, rpc.Errorf(subjects.TooLarge, "tenant and by are up to %d bytes, and user up to %d", check.MaxIDBytes, check.MaxValueBytes)
-	}
-	if kind == Block {
-		return change, change.aimBlock(r.Token)
-	}
-	switch {
-	case r.Tenant == "":
-		return change, badRequest("tenant: is required")
-	case r.IP+r.User+r.Fingerprint+r.Token != "" || r.Anonymous:
-		return change, badRequest("ip, user, token, fingerprint and anonymous belong to a block")
-	case kind == Tier && r.Rule+r.Limit != "":
-		return change, badRequest("rule and limit do not belong to a tier")
-	case kind == Limit && r.Tier != "":
-		return change, badRequest("tier: does not belong to a limit")
-	case kind == Limit && r.Rule == "":
-		return change, badRequest("rule: is required")
-	}
-	return change, nil
-}
-
-func (c *Change) aimBlock(token string) error {
-	named := 0
-	for _, name := range []string{c.IP, c.User, c.Tenant, c.Fingerprint, token} {
-		if name != "" {
-			named++
-		}
-	}
-	switch {
-	case named != 1:
-		return badRequest("a block names exactly one of ip, user, tenant, token and fingerprint")
-	case c.Tier+c.Rule+c.Limit != "":
-		return badRequest("tier, rule and limit do not belong to a block")
-	case c.Anonymous && c.IP+c.Tenant == "":
-		return badRequest("anonymous: goes only with ip or tenant")
-	case token != "":
-		c.Fingerprint = check.Fingerprint(token)
-	case c.Fingerprint != "":
-		// Alerts show it as token:… or api_key:…
-		c.Fingerprint = check.Name(c.Fingerprint[strings.LastIndex(c.Fingerprint, ":")+1:])
-		if _, err := hex.DecodeString(c.Fingerprint); err != nil || len(c.Fingerprint) != check.FingerprintLength {
-			return badRequest("fingerprint: must be %d hex digits", check.FingerprintLength)
-		}
-	case c.IP != "":
-		network, err := check.ParseNetwork(c.IP)
-		if err != nil {
-			return badRequest("ip: %v", err)
-		}
-		c.IP = network.String()
-	}
-	return nil
-}
-
-// Change checks a request against the policy, and returns the change that it asks for.
-func (r Request) Change(kind Kind, p *policy.Policy, now time.Time) (Change, error) {
-	change, err := r.Target(kind)
-	if err != nil {
-		return change, err
-	}
-	change.Since = now.UTC().Truncate(time.Millisecond)
-	if r.For != "" {
-		length, err := policy.ParseDuration(r.For)
-		if err != nil || length == 0 {
-			return change, badRequest("for: %.64q is not a length of time such as 30m or 2h, up to 366 days", r.For)
-		}
-		change.Until = change.Since.Add(length)
-	}
-	switch kind {
-	case Tier:
-		if err := p.CheckTier(change.Tier); err != nil {
-			return change, badRequest("tier: %v", err)
-		}
-	case Limit:
-		limit, err := policy.ParseLimit(r.Limit)
-		if err == nil {
-			err = p.CheckLimit(change.Rule, limit)
-		}
-		if err != nil {
-			return change, badRequest("limit: %.300v", err)
-		}
-		change.Limit = limit.String()
-	}
-	return change, nil
-}

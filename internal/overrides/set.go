@@ -1,12 +1,15 @@
 package overrides
 
 import (
+	"cmp"
+	"maps"
 	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/weir/weir/internal/calendar"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
 )
@@ -14,33 +17,49 @@ import (
 // Set is a replica's copy of the changes. Its zero value has none, and answers from the policy alone.
 type Set struct {
 	version atomic.Uint64
+	// notesPolicyDays says that this replica writes the policy's cycle days to the bucket.
+	notesPolicyDays atomic.Bool
 
 	mu sync.RWMutex
 	contents
 }
 
+// contents holds the changes, indexed for each way in which they are looked up.
 type contents struct {
-	byKey    map[string]*held
-	byTarget map[target]*held
-	// networks holds the blocks on addresses: everyone's, then the anonymous-only ones.
-	networks [2]map[netip.Prefix]*held
-	// lengths counts the blocked networks of each prefix length, so a lookup tries only those.
-	lengths      map[int]int
+	byKey     map[string]*parsedChange
+	byTarget  map[target]*parsedChange
+	byNetwork map[blockedNetwork]*parsedChange
+	// prefixLengths counts the blocked networks of each prefix length, so that a lookup tries only
+	// the lengths in use.
+	prefixLengths map[int]int
+	// fingerprints counts the blocks on tokens. While there is none, no token needs to be hashed.
 	fingerprints int
+	// sortedKeys lets a page of a listing start where the last one ended. A key begins with its kind.
+	sortedKeys []string
+	// automatic counts the automatic blocks, and operatorsByKind all other changes.
+	automatic       int
+	operatorsByKind map[Kind]int
 }
 
-// held is a change with its text parsed.
-type held struct {
-	Change
+type blockedNetwork struct {
+	network       netip.Prefix
+	anonymousOnly bool
+}
+
+// parsedChange is a stored change whose limit, network or cycle has been parsed.
+type parsedChange struct {
+	entry
 	revision uint64
+	cycle    *calendar.Cycle
 	limit    policy.Limit
 	network  netip.Prefix
 }
 
-// Version differs after every change.
+// Version returns a number that differs after every change, so that a cache can tell when it is stale.
 func (s *Set) Version() uint64 { return s.version.Load() }
 
-func (s *Set) find(t target, now time.Time) *held {
+// find returns the change in force for the target, or nil.
+func (s *Set) find(t target, now time.Time) *parsedChange {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	if found := s.byTarget[t]; found != nil && found.inForce(now) {
@@ -49,8 +68,8 @@ func (s *Set) find(t target, now time.Time) *held {
 	return nil
 }
 
-// Tier is the tenant's tier: the live one, else the file's, else "". A live tier that the policy no
-// longer has is passed over.
+// Tier returns the tier that an operator gave the tenant, or else the one in the policy, or else "".
+// It ignores an operator's tier that the policy no longer has.
 func (s *Set) Tier(p *policy.Policy, tenant string, now time.Time) string {
 	if live := s.find(target{kind: Tier, by: byTenant, name: tenant}, now); live != nil {
 		if _, known := p.Tiers[live.Tier]; known {
@@ -60,7 +79,8 @@ func (s *Set) Tier(p *policy.Policy, tenant string, now time.Time) string {
 	return p.Tenants[tenant].Tier
 }
 
-// Limit is the tenant's own limit for a rule or queue: the live one, else the file's. It is absolute.
+// Limit returns the tenant's own limit for a rule or queue: an operator's, or else the one in the
+// policy. It ignores an operator's limit that no longer suits the rule.
 func (s *Set) Limit(p *policy.Policy, tenant, name string, now time.Time) (policy.Limit, bool) {
 	live := s.find(target{kind: Limit, by: byTenant, name: tenant, rule: name}, now)
 	if live != nil && p.CheckLimit(name, live.limit) == nil {
@@ -80,10 +100,7 @@ func (s *Set) Rate(p *policy.Policy, queue policy.Queue, tenant string, now time
 	if own, ok := s.Limit(p, tenant, queue.Name, now); ok {
 		return own
 	}
-	tier := s.Tier(p, tenant, now)
-	if tier == "" {
-		tier = policy.DefaultTier
-	}
+	tier := cmp.Or(s.Tier(p, tenant, now), policy.DefaultTier)
 	rate.Count = p.Tiers[tier].Scale(rate.Count)
 	return rate
 }
@@ -96,7 +113,7 @@ func (s *Set) Blocked(r *check.Request, now time.Time) (until time.Time, blocked
 	if len(s.byKey) == 0 {
 		return until, false
 	}
-	consider := func(block *held) {
+	consider := func(block *parsedChange) {
 		if block == nil || !block.inForce(now) {
 			return
 		}
@@ -114,51 +131,75 @@ func (s *Set) Blocked(r *check.Request, now time.Time) (until time.Time, blocked
 			consider(s.byTarget[target{kind: Block, by: byFingerprint, name: check.Fingerprint(id)}])
 		}
 	}
-	for bits := range s.lengths {
+	for bits := range s.prefixLengths {
 		network := netip.PrefixFrom(r.Addr, bits).Masked()
-		if consider(s.networks[0][network]); r.Anonymous() {
-			consider(s.networks[1][network])
+		consider(s.byNetwork[blockedNetwork{network: network}])
+		if r.Anonymous() {
+			consider(s.byNetwork[blockedNetwork{network: network, anonymousOnly: true}])
 		}
 	}
 	return until, blocked
 }
 
-// pageSize changes of the largest size still fit NATS's default max_payload.
-const pageSize = 200
+// pageSize is how many changes a page has. So many of the largest still fit NATS's default max_payload.
+const pageSize = 150
 
 // List returns a page of the changes of one kind that are in force.
 func (s *Set) List(kind Kind, after string, now time.Time) Listing {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	var keys []string
-	for key, change := range s.byKey {
-		if change.Kind == kind && change.inForce(now) && key > after {
-			keys = append(keys, key)
-		}
+	prefix := string(kind) + "."
+	start, found := slices.BinarySearch(s.sortedKeys, max(after, prefix))
+	if found {
+		start++
 	}
-	slices.Sort(keys)
 	listing := Listing{Changes: []Change{}}
-	if len(keys) > pageSize {
-		keys, listing.Next = keys[:pageSize], keys[pageSize-1]
-	}
-	for _, key := range keys {
-		listing.Changes = append(listing.Changes, s.byKey[key].Change)
+	for _, key := range s.sortedKeys[start:] {
+		change := s.byKey[key]
+		if change.Kind != kind {
+			break
+		}
+		if !change.inForce(now) {
+			continue
+		}
+		if len(listing.Changes) == pageSize {
+			listing.Next = listing.Changes[pageSize-1].key()
+			break
+		}
+		listed := change.Change
+		if kind == Tier {
+			listed.CycleDay = s.ownCycleDay(listed.Tenant)
+		}
+		listing.Changes = append(listing.Changes, listed)
 	}
 	return listing
 }
 
-// put files a change under its key. A nil change removes the key.
-func (c *contents) put(key string, change *held) {
-	if c.byKey == nil {
-		*c = contents{
-			byKey: map[string]*held{}, byTarget: map[target]*held{}, lengths: map[int]int{},
-			networks: [2]map[netip.Prefix]*held{{}, {}},
-		}
+// newContents indexes the changes. It adds them in the order of their keys, so that none has to be
+// moved in sortedKeys.
+func newContents(byKey map[string]*parsedChange) contents {
+	c := contents{
+		byKey: map[string]*parsedChange{}, byTarget: map[target]*parsedChange{}, byNetwork: map[blockedNetwork]*parsedChange{},
+		prefixLengths: map[int]int{}, operatorsByKind: map[Kind]int{},
+	}
+	for _, key := range slices.Sorted(maps.Keys(byKey)) {
+		c.put(key, byKey[key])
+	}
+	return c
+}
+
+// put adds a change to every index, in place of any under its key. A nil change removes the key.
+func (c *contents) put(key string, change *parsedChange) {
+	at, present := slices.BinarySearch(c.sortedKeys, key)
+	if present && change == nil {
+		c.sortedKeys = slices.Delete(c.sortedKeys, at, at+1)
+	} else if !present && change != nil {
+		c.sortedKeys = slices.Insert(c.sortedKeys, at, key)
 	}
 	if old := c.byKey[key]; old != nil {
 		delete(c.byKey, key)
 		delete(c.byTarget, old.target())
-		delete(c.networksLike(old), old.network)
+		delete(c.byNetwork, blockedNetwork{old.network, old.Anonymous})
 		c.count(old, -1)
 	}
 	if change == nil {
@@ -166,25 +207,26 @@ func (c *contents) put(key string, change *held) {
 	}
 	c.byKey[key], c.byTarget[change.target()] = change, change
 	if change.network.IsValid() {
-		c.networksLike(change)[change.network] = change
+		c.byNetwork[blockedNetwork{change.network, change.Anonymous}] = change
 	}
 	c.count(change, 1)
 }
 
-func (c *contents) networksLike(change *held) map[netip.Prefix]*held {
-	if change.Anonymous {
-		return c.networks[1]
+// count adds step, which is 1 or -1, to each total that includes the change.
+func (c *contents) count(change *parsedChange, step int) {
+	if change.Automatic() {
+		c.automatic += step
+	} else {
+		c.operatorsByKind[change.Kind] += step
 	}
-	return c.networks[0]
-}
-
-func (c *contents) count(change *held, step int) {
 	if change.Fingerprint != "" {
 		c.fingerprints += step
 	}
-	if bits := change.network.Bits(); change.network.IsValid() {
-		if c.lengths[bits] += step; c.lengths[bits] == 0 {
-			delete(c.lengths, bits)
+	if change.network.IsValid() {
+		bits := change.network.Bits()
+		c.prefixLengths[bits] += step
+		if c.prefixLengths[bits] == 0 {
+			delete(c.prefixLengths, bits)
 		}
 	}
 }

@@ -3,12 +3,15 @@ package policy
 import (
 	"fmt"
 	"net/netip"
+	"reflect"
 	"slices"
 	"strconv"
+
+	"github.com/weir/weir/internal/secreturl"
 )
 
 // Document is a policy in the shape of its file, with the preset merged in and defaults written out.
-// As JSON or YAML it is itself a valid policy file.
+// As JSON or YAML it is itself a valid policy file. Operators see it, and replicas compare its digest.
 type Document struct {
 	Version  int                       `json:"version"`
 	Timezone string                    `json:"timezone"`
@@ -17,8 +20,10 @@ type Document struct {
 	Tenants  map[string]TenantDocument `json:"tenants,omitempty"`
 	Bypass   []BypassDocument          `json:"bypass,omitempty"`
 	Rules    []RuleDocument            `json:"rules"`
+	Adaptive []AdaptiveDocument        `json:"adaptive,omitempty"`
 	Outbound OutboundDocument          `json:"outbound"`
 	Alerts   map[string]AlertDocument  `json:"alerts"`
+	Gateway  *Gateway                  `json:"gateway,omitempty"`
 }
 
 // TierDocument is a tier in a [Document].
@@ -29,38 +34,43 @@ type TierDocument struct {
 
 // TenantDocument is a tenant in a [Document].
 type TenantDocument struct {
-	Tier   string            `json:"tier,omitempty"`
-	Limits map[string]string `json:"limits,omitempty"`
+	Tier     string            `json:"tier,omitempty"`
+	CycleDay int               `json:"cycle_day,omitempty"`
+	Limits   map[string]string `json:"limits,omitempty"`
 }
 
-// Conditions is a match, unless or require in a [Document].
+// Conditions is a set of conditions, all of which must fit, in a [Document].
 type Conditions map[string][]string
 
 // BypassDocument is a bypass in a [Document].
 type BypassDocument struct {
-	Name  string     `json:"name"`
-	Match Conditions `json:"match" yaml:"match,flow"`
-	Audit bool       `json:"audit"`
+	Name  string         `json:"name"`
+	Match ConditionsList `json:"match" yaml:"match,flow"`
+	Audit bool           `json:"audit"`
 }
 
 // RuleDocument is a rule in a [Document].
 type RuleDocument struct {
-	Name           string      `json:"name"`
-	Match          Conditions  `json:"match,omitempty" yaml:"match,omitempty,flow"`
-	Unless         Conditions  `json:"unless,omitempty" yaml:"unless,omitempty,flow"`
-	Require        Conditions  `json:"require,omitempty" yaml:"require,omitempty,flow"`
-	Per            []string    `json:"per" yaml:"per,flow"`
-	Limit          string      `json:"limit,omitempty"`
-	Algorithm      Algorithm   `json:"algorithm"`
-	Burst          *int64      `json:"burst,omitempty"`
-	Queue          *int64      `json:"queue,omitempty" yaml:"queue,omitzero"`
-	TTL            string      `json:"ttl,omitempty"`
-	Unit           string      `json:"unit,omitempty"`
-	Block          string      `json:"block,omitempty"`
-	Scale          bool        `json:"scale"`
-	Shadow         bool        `json:"shadow,omitempty"`
-	Action         string      `json:"action,omitempty"`
-	OnStoreFailure FailureMode `json:"on_store_failure"`
+	Name           string            `json:"name"`
+	Match          ConditionsList    `json:"match,omitempty" yaml:"match,omitempty,flow"`
+	Unless         ConditionsList    `json:"unless,omitempty" yaml:"unless,omitempty,flow"`
+	Require        Conditions        `json:"require,omitempty" yaml:"require,omitempty,flow"`
+	Per            []string          `json:"per" yaml:"per,flow"`
+	Limit          LimitDocument     `json:"limit,omitempty" yaml:"limit,omitempty,flow"`
+	Included       map[string]int64  `json:"included,omitempty" yaml:"included,omitempty,flow"`
+	Meter          bool              `json:"meter,omitempty"`
+	Notify         []string          `json:"notify,omitempty" yaml:"notify,omitempty,flow"`
+	Algorithm      Algorithm         `json:"algorithm"`
+	Burst          *int64            `json:"burst,omitempty"`
+	Queue          *int64            `json:"queue,omitempty" yaml:"queue,omitzero"`
+	TTL            string            `json:"ttl,omitempty"`
+	Unit           string            `json:"unit,omitempty"`
+	Block          string            `json:"block,omitempty"`
+	Cooldown       *CooldownDocument `json:"cooldown,omitempty" yaml:"cooldown,omitempty,flow"`
+	Scale          bool              `json:"scale"`
+	Shadow         bool              `json:"shadow,omitempty"`
+	Action         string            `json:"action,omitempty"`
+	OnStoreFailure FailureMode       `json:"on_store_failure"`
 }
 
 // OutboundDocument is the outbound section of a [Document].
@@ -69,14 +79,17 @@ type OutboundDocument struct {
 	Retry         []string                 `json:"retry" yaml:"retry,flow"`
 	Timeout       string                   `json:"timeout"`
 	Queues        map[string]QueueDocument `json:"queues"`
+	// Proxy leaves out the proxy's credentials.
+	Proxy string `json:"proxy,omitempty" yaml:"proxy,omitempty"`
 }
 
 // QueueDocument is a queue in a [Document].
 type QueueDocument struct {
-	Rate       string   `json:"rate"`
-	Per        []string `json:"per" yaml:"per,flow"`
-	MaxPending int64    `json:"max_pending"`
-	Final      []int    `json:"final,omitempty" yaml:"final,omitempty,flow"`
+	Rate          string   `json:"rate"`
+	Per           []string `json:"per" yaml:"per,flow"`
+	MaxPending    int64    `json:"max_pending"`
+	Final         []int    `json:"final,omitempty" yaml:"final,omitempty,flow"`
+	KeepDelivered string   `json:"keep_delivered,omitempty" yaml:"keep_delivered,omitempty"`
 }
 
 // AlertDocument is an alert in a [Document].
@@ -91,24 +104,30 @@ type AlertDocument struct {
 	Severity  Severity `json:"severity,omitempty"`
 }
 
-// Document writes the policy out.
+// Document returns the policy in the shape of its file.
 func (p *Policy) Document() Document {
 	d := Document{
 		Version: 1, Timezone: p.Zone.String(),
 		IDs:   map[string]string{"keep": FormatDuration(p.IDs.Keep), "keep_with_units": FormatDuration(p.IDs.KeepWithUnits)},
 		Tiers: map[string]TierDocument{}, Tenants: map[string]TenantDocument{},
-		Rules: mapped(p.Rules, (*Rule).document), Outbound: p.Outbound.document(), Alerts: p.Alerts.document(),
-		Bypass: mapped(p.Bypass, func(b Bypass) BypassDocument { return BypassDocument{b.Name, b.Match.document(), b.Audit} }),
+		Rules: convertEach(p.Rules, (*Rule).document), Outbound: p.Outbound.document(), Alerts: p.Alerts.document(),
+		Adaptive: convertEach(p.Adaptive, (*Adaptive).document),
+		Bypass:   convertEach(p.Bypass, func(b Bypass) BypassDocument { return BypassDocument{b.Name, b.Match.document(), b.Audit} }),
+	}
+	if !reflect.DeepEqual(p.Gateway, defaultGateway()) {
+		d.Gateway = &p.Gateway
 	}
 	for name, tier := range p.Tiers {
 		written := TierDocument{Multiplier: tier.Multiplier}
 		if tier.Only != nil {
-			written.Only = new(slices.DeleteFunc(slices.Clone(tier.Only), func(rule string) bool { return p.Rule(rule) == nil }))
+			// A preset's tier may list a rule that the file has disabled.
+			only := slices.DeleteFunc(slices.Clone(tier.Only), func(rule string) bool { return p.Rule(rule) == nil })
+			written.Only = &only
 		}
 		d.Tiers[name] = written
 	}
 	for id, tenant := range p.Tenants {
-		written := TenantDocument{Tier: tenant.Tier, Limits: map[string]string{}}
+		written := TenantDocument{Tier: tenant.Tier, CycleDay: tenant.CycleDay, Limits: map[string]string{}}
 		for name, limit := range tenant.Limits {
 			written.Limits[name] = limit.String()
 		}
@@ -117,7 +136,7 @@ func (p *Policy) Document() Document {
 	return d
 }
 
-func mapped[From, To any](items []From, convert func(From) To) []To {
+func convertEach[From, To any](items []From, convert func(From) To) []To {
 	converted := make([]To, len(items))
 	for i, item := range items {
 		converted[i] = convert(item)
@@ -137,10 +156,14 @@ func (r *Rule) document() RuleDocument {
 	d := RuleDocument{
 		Name: r.Name, Match: r.Match.document(), Unless: r.Unless.document(), Require: r.Require.document(),
 		Per: r.perNames(), Algorithm: r.Algorithm, Unit: r.Unit, Scale: r.Scale, Shadow: r.Shadow, Action: r.Action,
-		OnStoreFailure: r.OnStoreFailure,
+		OnStoreFailure: r.OnStoreFailure, Cooldown: r.Cooldown.document(),
 	}
 	if r.Limited {
-		d.Limit = r.Limit.String()
+		d.Limit = r.limitDocument()
+	}
+	d.Included, d.Meter = r.Included, r.Meter
+	for _, share := range r.Notify {
+		d.Notify = append(d.Notify, formatShare(share))
 	}
 	if r.Block > 0 {
 		d.Block = FormatDuration(r.Block)
@@ -158,15 +181,19 @@ func (r *Rule) document() RuleDocument {
 
 func (o Outbound) document() OutboundDocument {
 	d := OutboundDocument{
-		AllowNetworks: mapped(o.AllowNetworks, netip.Prefix.String), Retry: mapped(o.Retry, FormatDuration),
-		Timeout: FormatDuration(o.Timeout), Queues: map[string]QueueDocument{},
+		AllowNetworks: convertEach(o.AllowNetworks, netip.Prefix.String), Retry: convertEach(o.Retry, FormatDuration),
+		Timeout: FormatDuration(o.Timeout), Queues: map[string]QueueDocument{}, Proxy: secreturl.Redact(o.Proxy),
 	}
 	for name, queue := range o.Queues {
 		per := []string{}
 		if queue.PerTenant {
 			per = append(per, tenantField)
 		}
-		d.Queues[name] = QueueDocument{queue.Rate.String(), per, queue.MaxPending, queue.Final}
+		described := QueueDocument{Rate: queue.Rate.String(), Per: per, MaxPending: queue.MaxPending, Final: queue.Final}
+		if queue.KeepDelivered > 0 {
+			described.KeepDelivered = FormatDuration(queue.KeepDelivered)
+		}
+		d.Queues[name] = described
 	}
 	return d
 }
@@ -178,24 +205,40 @@ func (a Alerts) document() map[string]AlertDocument {
 	lasting := func(l *LastingAlert) AlertDocument {
 		return AlertDocument{For: FormatDuration(l.For), Severity: l.Severity}
 	}
-	return map[string]AlertDocument{
-		"token_hits":        unlessOff(a.TokenHits, count),
-		"anonymous_ip_hits": unlessOff(a.AnonymousIPHits, count),
-		"dead_letters":      unlessOff(a.DeadLetters, count),
-		"store_down":        unlessOff(a.StoreDown, lasting),
-		"webhook_backlog":   unlessOff(a.WebhookBacklog, lasting),
-		"subnet_surge": unlessOff(a.SubnetSurge, func(s *SurgeAlert) AlertDocument {
+	documents := map[string]AlertDocument{
+		"token_hits":        alertDocument(a.TokenHits, count),
+		"anonymous_ip_hits": alertDocument(a.AnonymousIPHits, count),
+		"dead_letters":      alertDocument(a.DeadLetters, count),
+		"store_down":        alertDocument(a.StoreDown, lasting),
+		"webhook_backlog":   alertDocument(a.WebhookBacklog, lasting),
+		"subnet_surge": alertDocument(a.SubnetSurge, func(s *SurgeAlert) AlertDocument {
 			d := count(&s.CountAlert)
 			d.Addresses, d.Block = s.Addresses, FormatDuration(s.Block)
 			return d
 		}),
-		"tenant_budget": unlessOff(a.TenantBudget, func(b *BudgetAlert) AlertDocument {
-			return AlertDocument{Rule: b.Rule, Above: fmt.Sprintf("%.6g%%", b.Above*100), For: FormatDuration(b.For), Severity: b.Severity}
+		"tenant_budget": alertDocument(a.TenantBudget, func(b *BudgetAlert) AlertDocument {
+			return AlertDocument{Rule: b.Rule, Above: formatShare(b.Above), For: FormatDuration(b.For), Severity: b.Severity}
 		}),
 	}
+	// The first release lacks these alerts. They are written only where a policy changes them, so
+	// that old and new replicas show the same digest for the same file.
+	addIfChanged := func(name string, setting, standard *LastingAlert) {
+		if setting == nil || *setting != *standard {
+			documents[name] = alertDocument(setting, lasting)
+		}
+	}
+	defaults := defaultAlerts()
+	addIfChanged("replica_silent", a.ReplicaSilent, defaults.ReplicaSilent)
+	addIfChanged("role_failing", a.RoleFailing, defaults.RoleFailing)
+	addIfChanged("capacity_full", a.CapacityFull, defaults.CapacityFull)
+	addIfChanged("target_failing", a.TargetFailing, defaults.TargetFailing)
+	return documents
 }
 
-func unlessOff[T any](alert *T, write func(*T) AlertDocument) AlertDocument {
+func formatShare(share float64) string { return fmt.Sprintf("%.6g%%", share*100) }
+
+// alertDocument returns the document of an alert, which is nil if it is disabled.
+func alertDocument[T any](alert *T, write func(*T) AlertDocument) AlertDocument {
 	if alert == nil {
 		return AlertDocument{Disabled: true}
 	}

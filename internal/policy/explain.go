@@ -1,8 +1,7 @@
 package policy
 
 import (
-	"maps"
-	"slices"
+	"strings"
 	"time"
 
 	"github.com/weir/weir/internal/check"
@@ -28,9 +27,11 @@ type RuleExplanation struct {
 	Shadow    bool      `json:"shadow,omitempty"`
 	// Why says why the rule does not apply, or why it forbids the check.
 	Why string `json:"why,omitempty"`
+	// Note says, in a running service, that the limit is lowered or that the counter is in a cooldown.
+	Note string `json:"note,omitempty"`
 }
 
-// Explain resolves a check and accounts for every rule.
+// Explain resolves a check, or a lease, and says for every rule whether it applies and why.
 func (p *Policy) Explain(request *check.Request, lease bool, settings TenantSettings, now time.Time) (Explanation, error) {
 	r, err := p.Resolve(request, lease, settings, now)
 	if err != nil {
@@ -41,31 +42,36 @@ func (p *Policy) Explain(request *check.Request, lease bool, settings TenantSett
 		e.Bypass = r.Bypass.Name
 	}
 	for i, rule := range p.Rules {
+		// Each rule starts as one that does not apply. The loops below correct those that do.
 		e.Rules[i] = RuleExplanation{Rule: rule.Name, Algorithm: rule.Algorithm, Per: rule.perNames(), Unit: rule.Unit, Shadow: rule.Shadow}
-		e.Rules[i].Why = p.whyNot(rule, &r, lease)
+		e.Rules[i].Why = p.whyNotCounted(rule, &r, lease)
 	}
 	for _, skip := range r.Skipped {
 		e.Rules[skip.Rule.position].Why = "it counts per " + skip.Lacking + ", which the check lacks"
 	}
 	for _, rule := range r.Unmet {
-		e.Rules[rule.position].Applies, e.Rules[rule.position].Why = true, "forbidden: it requires "+rule.Require.String()
+		e.Rules[rule.position].Applies = true
+		e.Rules[rule.position].Why = "forbidden: it requires " + rule.Require.String()
 	}
 	for _, gate := range r.Gates {
 		explained := &e.Rules[gate.Rule.position]
 		explained.Applies, explained.Limit, explained.Why = true, gate.Limit.String(), ""
+		if gate.Limit.NotInPlan {
+			explained.Why = "not in the plan of tier " + gate.Tier
+		}
 	}
 	return e, nil
 }
 
-func (p *Policy) whyNot(rule *Rule, r *Resolution, lease bool) string {
-	misfit := rule.Match.misfit(r.Call)
+// whyNotCounted gives the first reason for which a rule does not count the check, supposing that it does not.
+func (p *Policy) whyNotCounted(rule *Rule, r *Resolution, lease bool) string {
 	switch {
 	case r.Bypass != nil:
 		return "bypassed by " + r.Bypass.Name
-	case !p.Tiers[r.Call.AppliedTier].meets(rule):
+	case !p.Tiers[r.Call.AppliedTier].isSubjectTo(rule):
 		return "tier " + r.Call.AppliedTier + " does not meet it"
-	case misfit != nil:
-		return "it needs " + misfit.String()
+	case !rule.matches(r.Call):
+		return "it needs " + strings.Join(convertEach(rule.Match, func(m Matcher) string { return m.firstUnmet(r.Call).String() }), ", or ")
 	case rule.exempts(r.Call):
 		return "it exempts " + rule.Unless.String()
 	case lease && rule.Algorithm != Concurrency:
@@ -77,25 +83,4 @@ func (p *Policy) whyNot(rule *Rule, r *Resolution, lease bool) string {
 	default:
 		return "the check carries no units." + rule.Unit
 	}
-}
-
-func (r *Rule) perNames() []string {
-	names := make([]string, len(r.Per))
-	for i, field := range r.Per {
-		names[i] = field.Name
-	}
-	return names
-}
-
-// NamesService says whether a rule matches on exactly this service.
-func (p *Policy) NamesService(service string) bool { return p.services[service] }
-
-func servicesNamed(rules []*Rule) map[string]bool {
-	services := map[string]bool{}
-	for _, rule := range rules {
-		if at := slices.IndexFunc(rule.Match, func(c condition) bool { return c.field.Name == "service" }); at >= 0 {
-			maps.Copy(services, rule.Match[at].exact)
-		}
-	}
-	return services
 }

@@ -14,44 +14,40 @@ type Fault struct {
 
 func (f Fault) String() string { return fmt.Sprintf("line %d: %s", f.Line, f.Message) }
 
-// Faults is the error of a wrong file: everything wrong with it, in the order of its lines.
+// Faults is the error of an invalid file. It lists everything wrong, in the order of the lines.
 type Faults []Fault
 
-func (f Faults) Error() string {
-	lines := make([]string, len(f))
-	for i, fault := range f {
-		lines[i] = fault.String()
-	}
-	return strings.Join(lines, "\n")
-}
+func (f Faults) Error() string { return strings.Join(convertEach(f, Fault.String), "\n") }
 
 func (f Faults) sorted() Faults {
 	slices.SortStableFunc(f, func(a, b Fault) int { return a.Line - b.Line })
 	return slices.Compact(f)
 }
 
-// report collects what is wrong with a file, each message led by the section it was found in.
-type report struct {
+// findings collects what is wrong with a file.
+type findings struct {
 	faults, warnings Faults
-	path             string
+	// path names the section being read, such as "rules: login: ". Each message starts with it.
+	path string
 }
 
 // maxFaults keeps a file that is no policy at all from filling the screen or the memory.
 const maxFaults = 1000
 
-func (r *report) faultAt(line int, format string, args ...any) {
-	if len(r.faults) < maxFaults {
-		r.faults = append(r.faults, Fault{line, r.path + fmt.Sprintf(format, args...)})
+func (f *findings) faultAt(line int, format string, args ...any) {
+	if len(f.faults) < maxFaults {
+		f.faults = append(f.faults, Fault{line, f.path + fmt.Sprintf(format, args...)})
 	}
 }
 
-func (r *report) warnAt(line int, format string, args ...any) {
-	r.warnings = append(r.warnings, Fault{line, r.path + fmt.Sprintf(format, args...)})
+func (f *findings) warnAt(line int, format string, args ...any) {
+	f.warnings = append(f.warnings, Fault{line, f.path + fmt.Sprintf(format, args...)})
 }
 
-func (r *report) within(section string, read func()) {
-	outer := r.path
-	r.path += section + ": "
+// inSection calls read with the section added to the path.
+func (f *findings) inSection(section string, read func()) {
+	outer := f.path
+	f.path += section + ": "
 	read()
-	r.path = outer
+	f.path = outer
 }

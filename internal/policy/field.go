@@ -20,11 +20,12 @@ type Field struct {
 	Name string
 	// value returns "" when the check lacks the field.
 	value func(Call) string
-	// folded fields are compared without case.
-	folded bool
+	// comparedAsName is true of a field that is compared as [check.Name] writes it, and false of one that is
+	// compared exactly.
+	comparedAsName bool
 }
 
-// The fields that need more than their value.
+// These fields get special treatment somewhere in the package.
 const (
 	ipField        = "ip"
 	subnetField    = "subnet"
@@ -65,7 +66,8 @@ func subnetOf(c Call) string {
 	return check.Subnet(c.Addr).String()
 }
 
-// fieldName is the one spelling of a field. The NAME of attrs.NAME keeps its hyphens.
+// fieldName returns the standard spelling of a field, so "API Key" becomes api_key. In attrs.NAME and
+// units.NAME, callers choose the NAME, so its hyphens stay.
 func fieldName(written string) string {
 	if strings.Contains(written, ".") {
 		return check.Name(written)

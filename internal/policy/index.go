@@ -1,103 +1,131 @@
 package policy
 
-import "slices"
+import (
+	"net/netip"
+	"slices"
+)
 
-// index finds the rules that may match a check without trying them all. Each rule is filed under the
-// values of one of its conditions, so a check costs the same with ten rules or a thousand.
+// index narrows a list of rules or bypasses down to the few that may fit a check, so that a check costs about
+// the same with ten rules as with ten thousand. It knows each by its position in the list.
+//
+// All of a matcher's conditions must fit, so it is enough to index one of each matcher. The index
+// takes the one whose values the fewest other matchers use.
 type index struct {
-	// always holds the rules that have no condition to be filed under.
-	always  []*Rule
-	shelves []*shelf
+	// unconditional holds the positions that have no matcher, and so fit every check.
+	unconditional []int
+	fields        []*fieldIndex
 }
 
-// shelf files rules by the value of one field, or by how that value starts.
-type shelf struct {
-	field         Field
-	exact, prefix map[string][]*Rule
-	prefixLengths []int
+// fieldIndex finds matchers by the value of one field.
+type fieldIndex struct {
+	field     Field
+	exact     map[string][]int
+	wildcards literalTable[int]
+	networks  networkTable[int]
 }
 
-func newIndex(rules []*Rule) index {
-	// A rule goes under the condition that it shares with the fewest other rules.
-	sharing := map[string]int{}
-	for _, rule := range rules {
-		for i := range rule.Match {
-			sharing[rule.Match[i].String()]++
-		}
-	}
+// valueUses counts how many conditions on one field use each value.
+type valueUses struct {
+	exact    map[string]int
+	literals map[literal]int
+	networks map[netip.Prefix]int
+}
+
+func newIndex(matches []AnyOf) index {
+	uses := countUses(slices.Concat(matches...))
 	var x index
-	for _, rule := range rules {
-		var best *condition
-		for i := range rule.Match {
-			if c := &rule.Match[i]; c.fileable() && (best == nil || sharing[c.String()] < sharing[best.String()]) {
-				best = c
-			}
+	byField := map[string]*fieldIndex{}
+	for position, matchers := range matches {
+		if len(matchers) == 0 {
+			x.unconditional = append(x.unconditional, position)
 		}
-		if best == nil {
-			x.always = append(x.always, rule)
-		} else {
-			x.shelfFor(best.field).file(best, rule)
+		for _, matcher := range matchers {
+			chosen := slices.MinFunc(matcher, func(a, b condition) int {
+				return uses[a.field.Name].most(&a) - uses[b.field.Name].most(&b)
+			})
+			name := chosen.field.Name
+			if byField[name] == nil {
+				byField[name] = &fieldIndex{field: chosen.field, exact: map[string][]int{}}
+				x.fields = append(x.fields, byField[name])
+			}
+			byField[name].add(&chosen, position, uses[name])
 		}
 	}
 	return x
 }
 
-func (c *condition) fileable() bool {
-	return len(c.networks) == 0 && !slices.ContainsFunc(c.wildcards, func(pieces []string) bool { return pieces[0] == "" })
-}
-
-func (x *index) shelfFor(field Field) *shelf {
-	for _, s := range x.shelves {
-		if s.field.Name == field.Name {
-			return s
+// countUses returns the uses of each field, by the field's name.
+func countUses(matchers []Matcher) map[string]*valueUses {
+	byField := map[string]*valueUses{}
+	for _, c := range slices.Concat(matchers...) {
+		uses := byField[c.field.Name]
+		if uses == nil {
+			uses = &valueUses{map[string]int{}, map[literal]int{}, map[netip.Prefix]int{}}
+			byField[c.field.Name] = uses
+		}
+		for value := range c.exact {
+			uses.exact[value]++
+		}
+		for _, w := range c.wildcards {
+			for _, l := range w.literals() {
+				uses.literals[l]++
+			}
+		}
+		for _, network := range c.networks {
+			uses.networks[network]++
 		}
 	}
-	s := &shelf{field: field, exact: map[string][]*Rule{}, prefix: map[string][]*Rule{}}
-	x.shelves = append(x.shelves, s)
-	return s
+	return byField
 }
 
-func (s *shelf) file(c *condition, rule *Rule) {
+// most returns the number of uses of the condition's most used value.
+func (u *valueUses) most(c *condition) int {
+	most := 0
 	for value := range c.exact {
-		s.exact[value] = append(s.exact[value], rule)
+		most = max(most, u.exact[value])
 	}
-	for _, pieces := range c.wildcards {
-		start := pieces[0]
-		s.prefix[start] = append(s.prefix[start], rule)
-		if !slices.Contains(s.prefixLengths, len(start)) {
-			s.prefixLengths = append(s.prefixLengths, len(start))
-		}
+	for _, w := range c.wildcards {
+		most = max(most, u.literals[w.rarestLiteral(u.literals)])
+	}
+	for _, network := range c.networks {
+		most = max(most, u.networks[network])
+	}
+	return most
+}
+
+func (f *fieldIndex) add(c *condition, position int, uses *valueUses) {
+	for value := range c.exact {
+		f.exact[value] = append(f.exact[value], position)
+	}
+	for _, w := range c.wildcards {
+		f.wildcards.add(w.rarestLiteral(uses.literals), position)
+	}
+	for _, network := range c.networks {
+		f.networks.add(network, position)
 	}
 }
 
-func (s *shelf) appendFiled(rules []*Rule, value string) []*Rule {
-	rules = append(rules, s.exact[value]...)
-	for _, length := range s.prefixLengths {
-		if length <= len(value) {
-			rules = append(rules, s.prefix[value[:length]]...)
-		}
+func (f *fieldIndex) appendMatches(positions []int, value string) []int {
+	if value == "" {
+		return positions
 	}
-	return rules
+	return f.wildcards.appendMatches(append(positions, f.exact[value]...), value)
 }
 
-// matching appends to an empty slice the rules that the call's tier meets and whose match and unless
-// fit it, in the policy's order.
-func (p *Policy) matching(rules []*Rule, call Call) []*Rule {
-	rules = append(rules, p.index.always...)
-	for _, s := range p.index.shelves {
-		if s.field.Name != scopesField {
-			rules = s.appendFiled(rules, s.field.value(call))
+// candidates returns the positions of the matchers that may fit the call, in ascending order. The
+// caller must still test each. It passes an empty slice, whose memory the result uses while it fits.
+func (x *index) candidates(positions []int, call Call) []int {
+	positions = append(positions, x.unconditional...)
+	for _, f := range x.fields {
+		if f.field.Name == scopesField {
+			for _, scope := range call.Scopes {
+				positions = f.appendMatches(positions, scope)
+			}
 			continue
 		}
-		for _, scope := range call.Scopes {
-			rules = s.appendFiled(rules, scope)
-		}
+		positions = f.appendMatches(positions, f.field.value(call))
+		positions = f.networks.appendMatches(positions, call.Addr)
 	}
-	slices.SortFunc(rules, func(a, b *Rule) int { return a.position - b.position })
-	tier := p.Tiers[call.AppliedTier]
-	return slices.DeleteFunc(slices.Compact(rules), func(rule *Rule) bool {
-		return !tier.meets(rule) || !rule.Match.Fits(call) || rule.exempts(call)
-	})
+	slices.Sort(positions)
+	return slices.Compact(positions)
 }
-
-func (t Tier) meets(rule *Rule) bool { return t.Only == nil || slices.Contains(t.Only, rule.Name) }

@@ -1,10 +1,12 @@
 package policy
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math/big"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -17,23 +19,35 @@ const (
 	day   = 24 * time.Hour
 	week  = 7 * day
 	month = 30 * day
-	// maxSpan is the longest window, block or other duration.
-	maxSpan = 366 * day
+	// maxDuration is the longest window, block or other duration.
+	maxDuration = 366 * day
 )
 
 // Limit is an amount per window, such as 100 a minute. A concurrency limit has no window.
 type Limit struct {
 	Count int64
-	// Window is the nominal length: a day is 24 hours and a month is 30 days.
+	// Window takes a day as 24 hours and a month as 30 days.
 	Window time.Duration
-	// Calendar says whether the window was given in days or months, which fixed windows follow.
+	// Calendar says whether the window was written in days or months. A fixed window of those
+	// follows the real days and months of the policy's time zone.
 	Calendar Calendar
+	// Unlimited counts and never refuses, and NotInPlan always refuses. Count is 0 for both.
+	Unlimited, NotInPlan bool
 }
+
+// The words that can stand in place of a rule's limit.
+const (
+	unlimitedWord = "unlimited"
+	notInPlanWord = "none"
+)
+
+// IsAmount says that the limit is a number, and neither "unlimited" nor "none".
+func (l Limit) IsAmount() bool { return !l.Unlimited && !l.NotInPlan }
 
 // Calendar is the calendar unit of a window.
 type Calendar uint8
 
-// The calendar units. Weeks are Days.
+// The calendar units. A week counts as seven Days.
 const (
 	NoCalendar Calendar = iota
 	Days
@@ -43,32 +57,49 @@ const (
 type timeUnit struct {
 	length   time.Duration
 	calendar Calendar
-	// names holds the word for one, the suffix for several, then other spellings.
-	names []string
+	// word and symbol are how Weir writes the unit, as in "5/minute" and "5/15m".
+	word, symbol string
+	// alternatives are further spellings that it reads.
+	alternatives []string
 }
 
 var timeUnits = []timeUnit{
-	{month, Months, []string{"month", "mo", "months", "mon"}},
-	{week, Days, []string{"week", "w", "weeks", "wk"}},
-	{day, Days, []string{"day", "d", "days"}},
-	{time.Hour, NoCalendar, []string{"hour", "h", "hours", "hr", "hrs"}},
-	{time.Minute, NoCalendar, []string{"minute", "m", "minutes", "min", "mins"}},
-	{time.Second, NoCalendar, []string{"second", "s", "seconds", "sec", "secs"}},
-	{time.Millisecond, NoCalendar, []string{"millisecond", "ms", "milliseconds"}},
+	{month, Months, "month", "mo", []string{"months", "mon"}},
+	{week, Days, "week", "w", []string{"weeks", "wk"}},
+	{day, Days, "day", "d", []string{"days"}},
+	{time.Hour, NoCalendar, "hour", "h", []string{"hours", "hr", "hrs"}},
+	{time.Minute, NoCalendar, "minute", "m", []string{"minutes", "min", "mins"}},
+	{time.Second, NoCalendar, "second", "s", []string{"seconds", "sec", "secs"}},
+	{time.Millisecond, NoCalendar, "millisecond", "ms", []string{"milliseconds"}},
 }
 
-// String writes the limit so that [ParseLimit] reads it back.
+// String writes the limit so that [ParseRuleLimit] reads it back.
 func (l Limit) String() string {
+	if l.NotInPlan {
+		return notInPlanWord
+	}
+	amount := strconv.FormatInt(l.Count, 10)
+	if l.Unlimited {
+		amount = unlimitedWord
+	}
+	switch count, unit := l.windowInUnits(); count {
+	case 0:
+		return amount
+	case 1:
+		return fmt.Sprintf("%s/%s", amount, unit.word)
+	default:
+		return fmt.Sprintf("%s/%d%s", amount, count, unit.symbol)
+	}
+}
+
+// windowInUnits returns the window as a whole number of the largest unit that divides it.
+func (l Limit) windowInUnits() (int64, timeUnit) {
 	for _, unit := range timeUnits {
-		switch {
-		case l.Window == 0 || unit.calendar != l.Calendar || l.Window%unit.length != 0:
-		case l.Window == unit.length:
-			return fmt.Sprintf("%d/%s", l.Count, unit.names[0])
-		default:
-			return fmt.Sprintf("%d/%d%s", l.Count, l.Window/unit.length, unit.names[1])
+		if unit.calendar == l.Calendar && l.Window%unit.length == 0 {
+			return int64(l.Window / unit.length), unit
 		}
 	}
-	return strconv.FormatInt(l.Count, 10)
+	return 0, timeUnit{}
 }
 
 var (
@@ -76,34 +107,53 @@ var (
 	requestsWord   = regexp.MustCompile(`(?:r|reqs?|requests?|calls?) ?$`)
 	groupedDigits  = regexp.MustCompile(`^[1-9]\d{0,2}(?:[ ,_'’]\d{3})+$`)
 	scaledDigits   = regexp.MustCompile(`^(\d{1,20}(?:\.\d{1,6})?) ?([km]?)$`)
-	pointAsGroup   = regexp.MustCompile(`^[1-9]\d{0,2}(?:\.\d{3})+$`)
-	spanPart       = regexp.MustCompile(`^(\d{1,12}(?:\.\d{1,3})?)? ?([a-z]+) ?`)
+	// "1.000" is a thousand in some countries and one in others.
+	ambiguousPoint = regexp.MustCompile(`^[1-9]\d{0,2}(?:\.\d{3})+$`)
+	lengthPart     = regexp.MustCompile(`^(\d{1,12}(?:\.\d{1,3})?)? ?([a-z]+) ?`)
 )
 
-// tidy folds letter case and every kind of space.
-func tidy(text string) string {
+// normaliseText returns the text in lower case, with each run of any kind of space as one plain space.
+func normaliseText(text string) string {
 	return strings.ToLower(strings.Join(strings.Fields(text), " "))
 }
 
 // ParseLimit reads a limit as people type it: "100/min", "100 per Minute", "10k/h", "1 000/minute",
 // "5/15m", "10 requests a second", or a bare number.
 func ParseLimit(text string) (Limit, error) {
-	parts := limitSeparator.Split(tidy(text), 2)
+	parts := limitSeparator.Split(normaliseText(text), 2)
 	count, err := parseCount(requestsWord.ReplaceAllString(parts[0], ""))
 	if err != nil || len(parts) == 1 {
 		return Limit{Count: count}, err
 	}
-	window, calendar, err := parseSpan(strings.TrimSpace(parts[1]))
+	window, calendar, err := parseLength(strings.TrimSpace(parts[1]))
 	if err == nil && window == 0 {
 		err = errors.New("the window must be longer than zero")
 	}
-	return Limit{count, window, calendar}, err
+	return Limit{Count: count, Window: window, Calendar: calendar}, err
+}
+
+// ParseRuleLimit reads what [ParseLimit] does, and also "none", "unlimited" and "unlimited/day".
+func ParseRuleLimit(text string) (Limit, error) {
+	text = normaliseText(text)
+	if text == notInPlanWord {
+		return Limit{NotInPlan: true}, nil
+	}
+	if window, ok := strings.CutPrefix(text, unlimitedWord); ok && (window == "" || window[0] == '/' || window[0] == ' ') {
+		limit, err := ParseLimit("0" + window)
+		limit.Unlimited = true
+		return limit, err
+	}
+	limit, err := ParseLimit(text)
+	if err != nil && !strings.ContainsAny(text, "0123456789") {
+		err = fmt.Errorf("%w, nor %q or %q", err, unlimitedWord, notInPlanWord)
+	}
+	return limit, err
 }
 
 // parseCount reads a whole number, with thousands grouped or as "10k" or "1.5M".
 func parseCount(text string) (int64, error) {
-	text = tidy(text)
-	if pointAsGroup.MatchString(text) {
+	text = normaliseText(text)
+	if ambiguousPoint.MatchString(text) {
 		return 0, fmt.Errorf("%q is ambiguous; write a whole number without a point", text)
 	}
 	if groupedDigits.MatchString(text) {
@@ -113,7 +163,7 @@ func parseCount(text string) (int64, error) {
 	if match == nil {
 		return 0, fmt.Errorf("%q is not a whole number such as 100, 1 000 or 10k", text)
 	}
-	count := times(match[1], map[string]int64{"": 1, "k": 1e3, "m": 1e6}[match[2]])
+	count := multiplyExactly(match[1], map[string]int64{"": 1, "k": 1e3, "m": 1e6}[match[2]])
 	switch {
 	case !count.IsInt():
 		return 0, fmt.Errorf("%q is not a whole number", text)
@@ -125,17 +175,19 @@ func parseCount(text string) (int64, error) {
 
 // ParseDuration reads a length of time as people type it: "30s", "2 Hours", "1h30m", "7d".
 func ParseDuration(text string) (time.Duration, error) {
-	if tidy(text) == "0" {
+	if normaliseText(text) == "0" {
 		return 0, nil
 	}
-	length, _, err := parseSpan(tidy(text))
+	length, _, err := parseLength(normaliseText(text))
 	return length, err
 }
 
-func parseSpan(text string) (time.Duration, Calendar, error) {
+// parseLength adds up parts such as "1h" and "30m". Only a whole number of a single unit, such as
+// "2 days", follows the calendar.
+func parseLength(text string) (time.Duration, Calendar, error) {
 	total, calendar := new(big.Rat), NoCalendar
 	for rest := text; ; {
-		match := spanPart.FindStringSubmatch(rest)
+		match := lengthPart.FindStringSubmatch(rest)
 		first := rest == text
 		if match == nil || (match[1] == "" && !first) {
 			return 0, 0, fmt.Errorf("%q is not a length of time such as 30s, 15m, 2h or 1 day", text)
@@ -144,19 +196,17 @@ func parseSpan(text string) (time.Duration, Calendar, error) {
 		if !ok {
 			return 0, 0, fmt.Errorf("%q is not a unit of time; use second, minute, hour, day, week or month", match[2])
 		}
-		number := match[1]
-		if number == "" {
-			number = "1"
-		}
-		total.Add(total, times(number, unit.length.Milliseconds()))
-		if rest = rest[len(match[0]):]; rest == "" {
-			if first && times(number, 1).IsInt() {
+		number := cmp.Or(match[1], "1")
+		total.Add(total, multiplyExactly(number, unit.length.Milliseconds()))
+		rest = rest[len(match[0]):]
+		if rest == "" {
+			if first && multiplyExactly(number, 1).IsInt() {
 				calendar = unit.calendar
 			}
 			break
 		}
 	}
-	if !total.IsInt() || total.Cmp(big.NewRat(maxSpan.Milliseconds(), 1)) > 0 {
+	if !total.IsInt() || total.Cmp(big.NewRat(maxDuration.Milliseconds(), 1)) > 0 {
 		return 0, 0, fmt.Errorf("%q must be whole milliseconds, and at most 366 days", text)
 	}
 	return time.Duration(total.Num().Int64()) * time.Millisecond, calendar, nil
@@ -164,17 +214,15 @@ func parseSpan(text string) (time.Duration, Calendar, error) {
 
 func unitNamed(name string) (timeUnit, bool) {
 	for _, unit := range timeUnits {
-		for _, known := range unit.names {
-			if name == known {
-				return unit, true
-			}
+		if name == unit.word || name == unit.symbol || slices.Contains(unit.alternatives, name) {
+			return unit, true
 		}
 	}
 	return timeUnit{}, false
 }
 
-// times multiplies a decimal number, already matched by a pattern, without rounding.
-func times(decimal string, factor int64) *big.Rat {
+// multiplyExactly multiplies without rounding. The caller has made sure that decimal is a number.
+func multiplyExactly(decimal string, factor int64) *big.Rat {
 	number, _ := new(big.Rat).SetString(decimal)
 	return number.Mul(number, big.NewRat(factor, 1))
 }
@@ -184,12 +232,9 @@ func FormatDuration(length time.Duration) string {
 	var text strings.Builder
 	for _, unit := range timeUnits {
 		if unit.length <= day && length >= unit.length {
-			fmt.Fprintf(&text, "%d%s", length/unit.length, unit.names[1])
+			fmt.Fprintf(&text, "%d%s", length/unit.length, unit.symbol)
 			length %= unit.length
 		}
 	}
-	if text.Len() == 0 {
-		return "0s"
-	}
-	return text.String()
+	return cmp.Or(text.String(), "0s")
 }

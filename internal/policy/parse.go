@@ -4,15 +4,12 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
 	_ "time/tzdata" // A policy's zone must load on a machine, or in an image, that has no zone files.
 
 	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/internal/suggest"
 )
 
 const (
@@ -21,15 +18,30 @@ const (
 	maxRules     = 10_000
 )
 
-// reading is one file being read on top of the defaults, or on top of the preset that it extends.
-type reading struct {
-	report
-	policy         *Policy
+// fileReader builds a policy. It starts from the defaults, reads the preset that the file extends, if
+// any, and then reads the file over both. It carries on after a fault, so that all are reported at once.
+type fileReader struct {
+	findings
+	policy *Policy
+	// onStoreFailure is the file's setting, for the rules that have none of their own.
 	onStoreFailure FailureMode
-	// dropped names the rules that were disabled, which a tier may still list.
-	dropped map[string]bool
-	// references are checked once every name is known.
-	references []func()
+	// disabledRules names the rules that were disabled, which a tier may still list.
+	disabledRules map[string]bool
+	// laterChecks run at the end of the file, when every rule, tier and queue is known.
+	laterChecks []func()
+	ownLines
+}
+
+// ownLines holds lines of the file itself, and none of its preset, for warnings about the policy as a whole.
+type ownLines struct {
+	ruleLines map[*Rule]int
+	// changedPresetRules has the line on which each of the preset's rules is replaced or disabled.
+	changedPresetRules            map[string]int
+	budgetAlertLine, cycleDayLine int
+}
+
+func newOwnLines() ownLines {
+	return ownLines{ruleLines: map[*Rule]int{}, changedPresetRules: map[string]int{}}
 }
 
 // Parse reads a policy file. Its error is [Faults], with every fault in the file.
@@ -37,13 +49,14 @@ func Parse(data []byte) (*Policy, error) {
 	if len(data) > MaxFileBytes {
 		return nil, Faults{{1, "the file is larger than 4 MiB"}}
 	}
-	r := &reading{onStoreFailure: FailOpen, dropped: map[string]bool{}, policy: &Policy{
+	r := &fileReader{onStoreFailure: FailOpen, disabledRules: map[string]bool{}, ownLines: newOwnLines(), policy: &Policy{
 		Zone:     time.UTC,
 		Tiers:    map[string]Tier{DefaultTier: {Multiplier: 1}, AnonymousTier: {Multiplier: 1}},
 		Tenants:  map[string]Tenant{},
 		IDs:      IDs{Keep: 2 * time.Minute, KeepWithUnits: time.Hour},
 		Outbound: defaultOutbound(),
 		Alerts:   defaultAlerts(),
+		Gateway:  defaultGateway(),
 		byName:   map[string]*Rule{},
 	}}
 	r.readFile(data)
@@ -55,22 +68,22 @@ func Parse(data []byte) (*Policy, error) {
 	return r.policy, nil
 }
 
-func (r *reading) readFile(data []byte) {
+func (r *fileReader) readFile(data []byte) {
 	root := r.readTree(data)
 	if root == nil {
 		return
 	}
-	if root.shape == nothing {
+	if root.shape == absent {
 		// An editor's half-written file must not switch every limit off.
 		r.faultAt(1, `the file is empty; the least it can hold is "version: 1"`)
 	}
 	for _, e := range root.entries {
-		if keyword(e.key) == "extends" && e.value.shape != nothing {
+		if keyword(e.key) == "extends" && e.value.shape != absent {
 			r.extend(e.value)
 		}
 	}
 	p := r.policy
-	r.section(root, keys{
+	r.readKeys(root, keyReaders{
 		"version":          into(r, new(int), parseVersion),
 		"extends":          func(*node) {},
 		"timezone":         into(r, &p.Zone, parseZone),
@@ -79,10 +92,12 @@ func (r *reading) readFile(data []byte) {
 		"tenants":          r.readTenants,
 		"bypass":           r.readBypass,
 		"rules":            r.readRules,
+		"adaptive":         r.readAdaptive,
 		"outbound":         r.readOutbound,
 		"alerts":           r.readAlerts,
+		"gateway":          r.readGateway,
 		"ids": func(n *node) {
-			r.section(n, keys{
+			r.readKeys(n, keyReaders{
 				"keep":            into(r, &p.IDs.Keep, parsePositiveDuration),
 				"keep_with_units": into(r, &p.IDs.KeepWithUnits, parsePositiveDuration),
 			})
@@ -90,43 +105,58 @@ func (r *reading) readFile(data []byte) {
 	})
 }
 
-func (r *reading) extend(n *node) {
+// extend reads the preset that the node names.
+func (r *fileReader) extend(n *node) {
 	var preset []byte
-	r.within("extends", func() { into(r, &preset, Preset)(n) })
+	r.inSection("extends", func() { into(r, &preset, Preset)(n) })
 	if preset != nil {
 		r.readFile(preset)
-		// The file may drop what the preset refers to, and answers only for its own lines.
-		r.policy.Preset, r.references, r.warnings = check.Name(n.asList()[0].text), nil, nil
+		r.policy.Preset = check.Name(n.asList()[0].text)
+		// Only the file's own lines are reported. It may disable a rule that the preset refers to.
+		r.laterChecks, r.warnings, r.ownLines = nil, nil, newOwnLines()
 	}
 }
 
-// later checks a reference after the whole file is read.
-func (r *reading) later(line int, verify func() error) {
+// checkLater postpones a check that needs a name which the file may define further down.
+func (r *fileReader) checkLater(line int, verify func() error) {
 	path := r.path
-	r.references = append(r.references, func() {
+	r.laterChecks = append(r.laterChecks, func() {
 		if err := verify(); err != nil {
 			r.faultAt(line, "%s%v", path, err)
 		}
 	})
 }
 
-func (r *reading) finish() {
+// finish puts the rules in order, builds the indexes and runs the postponed checks.
+func (r *fileReader) finish() {
 	p := r.policy
-	// A replacement takes the place of the preset's rule.
+	// So far Rules gives only the order of the names. byName has what each name means now: the file's
+	// rule where it replaced the preset's, and nothing where it disabled one.
 	rules := make([]*Rule, 0, len(p.byName))
 	for _, listed := range p.Rules {
 		if rule := p.byName[listed.Name]; rule != nil {
-			rule.position, rule.OnStoreFailure = len(rules), cmp.Or(rule.OnStoreFailure, r.onStoreFailure)
+			rule.position = len(rules)
+			p.hasCooldowns = p.hasCooldowns || rule.Cooldown != nil
+			rule.OnStoreFailure = cmp.Or(rule.OnStoreFailure, r.onStoreFailure)
 			rules = append(rules, rule)
 		}
 	}
-	p.Rules, p.index, p.services = rules, newIndex(rules), servicesNamed(rules)
-	for _, verify := range r.references {
-		verify()
+	p.Rules = rules
+	p.services = servicesNamed(rules)
+	p.ruleIndex = newIndex(convertEach(rules, func(rule *Rule) AnyOf { return rule.Match }))
+	p.bypassIndex = newIndex(convertEach(p.Bypass, func(bypass Bypass) AnyOf { return bypass.Match }))
+	for _, verify := range r.laterChecks {
+		if len(r.faults) < maxFaults {
+			verify()
+		}
 	}
+	// The budget alert is on by default, but not every policy has the rule that it watches.
 	if budget := p.Alerts.TenantBudget; budget != nil && p.checkBudgetRule(budget.Rule) != nil {
 		p.Alerts.TenantBudget = nil
+		r.warnOfAlertWithoutRule(budget.Rule)
 	}
+	r.warnOfUncoveredTiers()
+	r.warnOfUnusedCycleDay()
 }
 
 func parseVersion(text string) (int, error) {
@@ -138,6 +168,7 @@ func parseVersion(text string) (int, error) {
 
 var parseFailureMode = oneOf(FailOpen, FailLocal, FailClosed)
 
+// parseZone also accepts a name in the wrong letter case, such as europe/bratislava or utc.
 func parseZone(text string) (*time.Location, error) {
 	if strings.EqualFold(text, "local") {
 		return nil, errors.New("name the zone, such as Europe/Bratislava, so that all replicas agree")
@@ -156,20 +187,21 @@ func parseZone(text string) (*time.Location, error) {
 	return nil, fmt.Errorf("%q is not an IANA time zone, such as Europe/Bratislava", text)
 }
 
-func (r *reading) readTiers(n *node) {
-	r.named(n, check.Name, func(name string, e entry) {
+func (r *fileReader) readTiers(n *node) {
+	r.eachEntry(n, check.Name, func(name string, e entry) {
 		if _, err := parseName(name); err != nil {
 			r.faultAt(e.line, "%v", err)
 		}
-		tier := Tier{Multiplier: 1}
-		r.within(name, func() {
-			lines := r.section(e.value, keys{
+		tier := Tier{Multiplier: 1, onlySet: map[string]bool{}}
+		r.inSection(name, func() {
+			lines := r.readKeys(e.value, keyReaders{
 				"multiplier": into(r, &tier.Multiplier, parseMultiplier),
 				"only":       intoList(r, &tier.Only, parseName),
 			})
 			for _, rule := range tier.Only {
-				r.later(lines["only"], func() error {
-					if r.dropped[rule] {
+				tier.onlySet[rule] = true
+				r.checkLater(lines["only"], func() error {
+					if r.disabledRules[rule] {
 						return nil
 					}
 					return r.policy.CheckRule(rule)
@@ -181,81 +213,37 @@ func (r *reading) readTiers(n *node) {
 }
 
 func parseMultiplier(text string) (float64, error) {
-	multiplier, err := strconv.ParseFloat(strings.Trim(tidy(text), "x× "), 64)
+	multiplier, err := strconv.ParseFloat(strings.Trim(normaliseText(text), "x× "), 64)
 	if inRange := multiplier > 0 && multiplier <= 1e6; err != nil || !inRange {
 		return 0, fmt.Errorf("%q is not a number above 0 and up to a million, such as 5 or 1.5", text)
 	}
 	return multiplier, nil
 }
 
-func (r *reading) readTenants(n *node) {
-	r.named(n, strings.TrimSpace, func(id string, e entry) {
+func (r *fileReader) readTenants(n *node) {
+	r.eachEntry(n, strings.TrimSpace, func(id string, e entry) {
 		tenant := Tenant{Limits: map[string]Limit{}}
-		r.within(id, func() {
-			lines := r.section(e.value, keys{
-				"tier":   into(r, &tenant.Tier, parseName),
-				"limits": func(n *node) { r.readTenantLimits(n, tenant.Limits) },
+		r.inSection(id, func() {
+			r.warnOfSpelling(e.line, id)
+			lines := r.readKeys(e.value, keyReaders{
+				"tier":      into(r, &tenant.Tier, parseName),
+				"cycle_day": into(r, &tenant.CycleDay, ParseCycleDay),
+				"limits":    func(n *node) { r.readTenantLimits(n, tenant.Limits) },
 			})
+			r.cycleDayLine = cmp.Or(r.cycleDayLine, lines["cycle_day"])
 			if tenant.Tier != "" {
-				r.later(lines["tier"], func() error { return r.policy.CheckTier(tenant.Tier) })
+				r.checkLater(lines["tier"], func() error { return r.policy.CheckTier(tenant.Tier) })
 			}
 		})
 		r.policy.Tenants[id] = tenant
 	})
 }
 
-func (r *reading) readTenantLimits(n *node, limits map[string]Limit) {
-	r.named(n, check.Name, func(name string, e entry) {
-		into(r, new(Limit), func(text string) (Limit, error) {
-			limit, err := ParseLimit(text)
-			if err == nil {
-				limits[name] = limit
-				r.later(e.line, func() error { return r.policy.CheckLimit(name, limit) })
-			}
-			return limit, err
-		})(e.value)
-	})
-}
-
-// CheckTier says whether the policy has the tier.
-func (p *Policy) CheckTier(name string) error {
-	if _, ok := p.Tiers[name]; !ok {
-		return fmt.Errorf("no tier is named %.64q%s", name, suggest.Hint(name, slices.Sorted(maps.Keys(p.Tiers))))
-	}
-	return nil
-}
-
-// CheckRule says whether the policy has the rule.
-func (p *Policy) CheckRule(name string) error {
-	if p.byName[name] == nil {
-		return fmt.Errorf("no rule is named %.64q%s", name, suggest.Hint(name, slices.Sorted(maps.Keys(p.byName))))
-	}
-	return nil
-}
-
-// CheckLimit says whether a tenant can be given this limit for the rule or queue of that name.
-func (p *Policy) CheckLimit(name string, limit Limit) error {
-	if queue, ok := p.Outbound.Queues[name]; ok {
-		if !queue.PerTenant {
-			return fmt.Errorf("queue %q has one bucket for all, so a tenant cannot have a rate of its own", name)
+func (r *fileReader) readTenantLimits(n *node, limits map[string]Limit) {
+	r.eachEntry(n, check.Name, func(name string, e entry) {
+		if limit, ok := parseScalar(r, e.value, ParseRuleLimit); ok {
+			limits[name] = limit
+			r.checkLater(e.line, func() error { return r.policy.CheckLimit(name, limit) })
 		}
-		return checkWindow(limit, LeakyBucket)
-	}
-	if err := p.CheckRule(name); err != nil {
-		return err
-	}
-	if !p.byName[name].Limited {
-		return fmt.Errorf("rule %q has no limit to replace", name)
-	}
-	return checkWindow(limit, p.byName[name].Algorithm)
-}
-
-func checkWindow(limit Limit, algorithm Algorithm) error {
-	switch {
-	case algorithm == Concurrency && limit.Window != 0:
-		return fmt.Errorf("a concurrency limit is a bare number, such as %d", limit.Count)
-	case algorithm != Concurrency && limit.Window == 0 && limit.Count != 0:
-		return fmt.Errorf("the limit needs a window, such as %d/minute", limit.Count)
-	}
-	return nil
+	})
 }

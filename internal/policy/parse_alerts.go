@@ -16,59 +16,70 @@ func defaultAlerts() Alerts {
 		StoreDown:       &LastingAlert{For: 5 * time.Second, Severity: Critical},
 		WebhookBacklog:  &LastingAlert{For: 30 * time.Minute, Severity: Medium},
 		DeadLetters:     &CountAlert{Above: 0, Within: time.Hour, Severity: Medium},
+		ReplicaSilent:   &LastingAlert{For: 15 * time.Second, Severity: High},
+		RoleFailing:     &LastingAlert{For: 30 * time.Second, Severity: High},
+		CapacityFull:    &LastingAlert{For: 0, Severity: Medium},
+		TargetFailing:   &LastingAlert{For: 30 * time.Second, Severity: High},
 	}
 }
 
 // ParseSeverity reads low, medium, high or critical.
 func ParseSeverity(text string) (Severity, error) { return oneOf(Low, Medium, High, Critical)(text) }
 
-func (r *reading) readAlerts(n *node) {
+func (r *fileReader) readAlerts(n *node) {
 	alerts, defaults := &r.policy.Alerts, defaultAlerts()
-	r.section(n, keys{
-		"token_hits":        alert(r, &alerts.TokenHits, defaults.TokenHits, r.countKeys),
-		"anonymous_ip_hits": alert(r, &alerts.AnonymousIPHits, defaults.AnonymousIPHits, r.countKeys),
-		"subnet_surge":      alert(r, &alerts.SubnetSurge, defaults.SubnetSurge, r.surgeKeys),
-		"tenant_budget":     alert(r, &alerts.TenantBudget, defaults.TenantBudget, r.budgetKeys),
-		"store_down":        alert(r, &alerts.StoreDown, defaults.StoreDown, r.lastingKeys),
-		"webhook_backlog":   alert(r, &alerts.WebhookBacklog, defaults.WebhookBacklog, r.lastingKeys),
-		"dead_letters":      alert(r, &alerts.DeadLetters, defaults.DeadLetters, r.countKeys),
+	lines := r.readKeys(n, keyReaders{
+		"token_hits":        alertReader(r, &alerts.TokenHits, defaults.TokenHits, r.countKeys),
+		"anonymous_ip_hits": alertReader(r, &alerts.AnonymousIPHits, defaults.AnonymousIPHits, r.countKeys),
+		"subnet_surge":      alertReader(r, &alerts.SubnetSurge, defaults.SubnetSurge, r.surgeKeys),
+		"tenant_budget":     alertReader(r, &alerts.TenantBudget, defaults.TenantBudget, r.budgetKeys),
+		"store_down":        alertReader(r, &alerts.StoreDown, defaults.StoreDown, r.lastingKeys),
+		"webhook_backlog":   alertReader(r, &alerts.WebhookBacklog, defaults.WebhookBacklog, r.lastingKeys),
+		"dead_letters":      alertReader(r, &alerts.DeadLetters, defaults.DeadLetters, r.countKeys),
+		"replica_silent":    alertReader(r, &alerts.ReplicaSilent, defaults.ReplicaSilent, r.lastingKeys),
+		"role_failing":      alertReader(r, &alerts.RoleFailing, defaults.RoleFailing, r.lastingKeys),
+		"capacity_full":     alertReader(r, &alerts.CapacityFull, defaults.CapacityFull, r.lastingKeys),
+		"target_failing":    alertReader(r, &alerts.TargetFailing, defaults.TargetFailing, r.lastingKeys),
 	})
+	r.budgetAlertLine = lines["tenant_budget"]
 }
 
-// alert reads one alert's section over its present values. "disabled: true" turns the alert off.
-func alert[T any](r *reading, setting **T, fallback *T, keysOf func(*T) keys) func(*node) {
+// alertReader returns a reader for one alert's section. Keys that are left out keep their values, or take
+// those of fallback if the preset had disabled the alert. "disabled: true" sets the alert to nil.
+func alertReader[T any](r *fileReader, setting **T, fallback *T, keysOf func(*T) keyReaders) func(*node) {
 	return func(n *node) {
 		if *setting == nil {
 			*setting = fallback
 		}
 		readers, disabled := keysOf(*setting), false
 		readers["disabled"] = into(r, &disabled, parseBool)
-		if r.section(n, readers); disabled {
+		r.readKeys(n, readers)
+		if disabled {
 			*setting = nil
 		}
 	}
 }
 
-func (r *reading) countKeys(a *CountAlert) keys {
-	return keys{
+func (r *fileReader) countKeys(a *CountAlert) keyReaders {
+	return keyReaders{
 		"above":    into(r, &a.Above, parseCount),
 		"within":   into(r, &a.Within, parsePositiveDuration),
 		"severity": into(r, &a.Severity, ParseSeverity),
 	}
 }
 
-func (r *reading) surgeKeys(a *SurgeAlert) keys {
+func (r *fileReader) surgeKeys(a *SurgeAlert) keyReaders {
 	readers := r.countKeys(&a.CountAlert)
 	readers["addresses"] = into(r, &a.Addresses, countBetween(1, 256))
 	readers["block"] = into(r, &a.Block, ParseDuration)
 	return readers
 }
 
-func (r *reading) budgetKeys(a *BudgetAlert) keys {
-	return keys{
+func (r *fileReader) budgetKeys(a *BudgetAlert) keyReaders {
+	return keyReaders{
 		"rule": func(n *node) {
 			into(r, &a.Rule, parseName)(n)
-			r.later(n.line, func() error { return r.policy.checkBudgetRule(a.Rule) })
+			r.checkLater(n.line, func() error { return r.policy.checkBudgetRule(a.Rule) })
 		},
 		"above":    into(r, &a.Above, parseShare),
 		"for":      into(r, &a.For, parsePositiveDuration),
@@ -76,13 +87,14 @@ func (r *reading) budgetKeys(a *BudgetAlert) keys {
 	}
 }
 
-func (r *reading) lastingKeys(a *LastingAlert) keys {
-	return keys{
+func (r *fileReader) lastingKeys(a *LastingAlert) keyReaders {
+	return keyReaders{
 		"for":      into(r, &a.For, ParseDuration),
 		"severity": into(r, &a.Severity, ParseSeverity),
 	}
 }
 
+// checkBudgetRule returns an error unless the tenant_budget alert can watch the rule.
 func (p *Policy) checkBudgetRule(name string) error {
 	if err := p.CheckRule(name); err != nil {
 		return err

@@ -3,22 +3,24 @@ package policy
 import (
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
-	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/suggest"
 )
 
 const (
 	defaultLeaseTTL = time.Minute
-	// smallLimit and below, a sliding window's estimate is noticeably unfair.
+	// smallLimit is the largest limit at which a sliding window's estimate is noticeably unfair.
 	smallLimit = 10
+	// maxLeakyCompared is how many of the leaky buckets before it each one is compared with, to warn
+	// of an overlap. Comparing every pair of 10,000 rules would take seconds.
+	maxLeakyCompared = 100
 )
 
-// eachNamed reads a list whose items each have a unique name, and leads their faults with it.
-func (r *reading) eachNamed(n *node, read func(name string, item *node)) {
+// eachNamedItem reads a list whose items must each have a unique name. An item without a valid name is
+// still read, with the name "", so that its other faults are found too.
+func (r *fileReader) eachNamedItem(n *node, read func(name string, item *node)) {
 	first := map[string]int{}
 	for _, item := range n.asList() {
 		at := slices.IndexFunc(item.entries, func(e entry) bool { return keyword(e.key) == "name" })
@@ -33,64 +35,76 @@ func (r *reading) eachNamed(n *node, read func(name string, item *node)) {
 		}
 		first[name] = item.line
 		if name != "" {
-			r.within(name, func() { read(name, item) })
+			r.inSection(name, func() { read(name, item) })
 		} else if item.shape == mapping {
 			read(name, item)
 		}
 	}
 }
 
-func (r *reading) readBypass(n *node) {
-	r.eachNamed(n, func(name string, item *node) {
+func (r *fileReader) readBypass(n *node) {
+	inherited := convertEach(r.policy.Bypass, func(b Bypass) string { return b.Name })
+	r.eachNamedItem(n, func(name string, item *node) {
 		bypass, disabled := Bypass{Name: name, Audit: true}, false
 		before := len(r.faults)
-		r.section(item, keys{
+		r.readKeys(item, keyReaders{
 			"name":     func(*node) {},
-			"match":    r.matcher(&bypass.Match),
+			"match":    r.anyOfReader(&bypass.Match),
 			"audit":    into(r, &bypass.Audit, parseBool),
 			"disabled": into(r, &disabled, parseBool),
 		})
 		if !disabled && len(bypass.Match) == 0 && len(r.faults) == before {
 			r.faultAt(item.line, "needs a match, or every check would skip every rule")
 		}
-		known := mapped(r.policy.Bypass, func(b Bypass) string { return b.Name })
-		if disabled && len(item.entries) == 2 && !slices.Contains(known, name) {
-			r.faultAt(item.line, "cannot be disabled: no bypass is named %q%s", name, suggest.Hint(name, known))
+		if slices.Contains(inherited, name) {
+			r.policy.Bypass = slices.DeleteFunc(r.policy.Bypass, func(b Bypass) bool { return b.Name == name })
+		} else if disabled && hasOnlyNameAndDisabled(item) {
+			r.faultAt(item.line, "cannot be disabled: no bypass is named %q%s", name, suggest.Hint(name, inherited))
 		}
-		r.policy.Bypass = slices.DeleteFunc(r.policy.Bypass, func(b Bypass) bool { return b.Name == name })
 		if !disabled {
 			r.policy.Bypass = append(r.policy.Bypass, bypass)
 		}
 	})
 }
 
-func (r *reading) readRules(n *node) {
+// hasOnlyNameAndDisabled tells an entry that disables one of the preset's, whose name must therefore
+// exist, from a whole entry of the file's own that is switched off.
+func hasOnlyNameAndDisabled(item *node) bool { return len(item.entries) == 2 }
+
+func (r *fileReader) readRules(n *node) {
 	if len(n.items) > maxRules {
 		r.faultAt(n.line, "%d rules is more than the %d allowed", len(n.items), maxRules)
 		return
 	}
 	var leaky []*Rule
-	r.eachNamed(n, func(name string, item *node) {
+	r.eachNamedItem(n, func(name string, item *node) {
 		p := r.policy
 		rule, disabled := r.readRule(name, item)
 		if name == "" {
 			return
 		}
+		r.ruleLines[rule] = item.line
+		if p.byName[name] != nil {
+			r.changedPresetRules[name] = item.line
+		}
 		if disabled {
-			if p.byName[name] == nil && !r.dropped[name] && len(item.entries) == 2 {
+			if p.byName[name] == nil && !r.disabledRules[name] && hasOnlyNameAndDisabled(item) {
 				r.faultAt(item.line, "cannot be disabled: %v", p.CheckRule(name))
 			}
-			r.dropped[name] = true
+			r.disabledRules[name] = true
 			delete(p.byName, name)
 			return
 		}
 		if replaced := p.byName[name]; replaced == nil {
-			p.Rules = append(slices.DeleteFunc(p.Rules, func(old *Rule) bool { return r.dropped[name] && old.Name == name }), rule)
+			if r.disabledRules[name] {
+				p.Rules = slices.DeleteFunc(p.Rules, func(old *Rule) bool { return old.Name == name })
+			}
+			p.Rules = append(p.Rules, rule)
 		} else if len(replaced.Match) > 0 && len(rule.Match) == 0 {
 			r.warnAt(item.line, "replaces the whole of the preset's rule, so it now matches every check, not only %s", replaced.Match)
 		}
 		p.byName[name] = rule
-		r.later(item.line, func() error {
+		r.checkLater(item.line, func() error {
 			if _, clash := p.Outbound.Queues[name]; clash {
 				return fmt.Errorf("a queue has this name too, so a tenant's limit for %q would be ambiguous", name)
 			}
@@ -101,40 +115,44 @@ func (r *reading) readRules(n *node) {
 				r.warnAt(item.line, "may apply together with the leaky bucket %q; the longer delay then holds, "+
 					"so the other's calls are not evenly spaced", leaky[at].Name)
 			}
-			leaky = append(leaky, rule)
+			leaky = append(leaky[max(0, len(leaky)+1-maxLeakyCompared):], rule)
 		}
 	})
 }
 
-func (r *reading) readRule(name string, item *node) (rule *Rule, disabled bool) {
+func (r *fileReader) readRule(name string, item *node) (rule *Rule, disabled bool) {
 	rule = &Rule{Name: name, Algorithm: SlidingWindow, TTL: defaultLeaseTTL}
-	capacity := func(least int64) func(*node) {
+	capacityReader := func(least int64) func(*node) {
 		return func(n *node) {
 			rule.Capacity = new(int64)
 			into(r, rule.Capacity, countBetween(least, MaxLimit))(n)
 		}
 	}
 	before := len(r.faults)
-	lines := r.section(item, keys{
+	lines := r.readKeys(item, keyReaders{
 		"name":             func(*node) {},
 		"disabled":         into(r, &disabled, parseBool),
-		"match":            r.matcher(&rule.Match),
-		"unless":           r.matcher(&rule.Unless),
-		"require":          r.matcher(&rule.Require),
+		"match":            r.anyOfReader(&rule.Match),
+		"unless":           r.anyOfReader(&rule.Unless),
+		"require":          r.matcherReader(&rule.Require),
 		"per":              intoList(r, &rule.Per, parsePerField),
-		"limit":            into(r, &rule.Limit, ParseLimit),
+		"limit":            func(n *node) { r.readRuleLimit(rule, n) },
+		"included":         func(n *node) { rule.Included = readByTier(r, n, parseCount) },
+		"meter":            into(r, &rule.Meter, parseBool),
+		"notify":           intoList(r, &rule.Notify, parseShare),
 		"algorithm":        into(r, &rule.Algorithm, parseAlgorithm),
-		"burst":            capacity(1),
-		"queue":            capacity(0),
+		"burst":            capacityReader(1),
+		"queue":            capacityReader(0),
 		"ttl":              into(r, &rule.TTL, parsePositiveDuration),
 		"unit":             into(r, &rule.Unit, parseName),
 		"block":            into(r, &rule.Block, ParseDuration),
+		"cooldown":         func(n *node) { rule.Cooldown = r.readCooldown(n) },
 		"scale":            into(r, &rule.Scale, parseBool),
 		"shadow":           into(r, &rule.Shadow, parseBool),
 		"action":           into(r, &rule.Action, oneOf("challenge")),
 		"on_store_failure": into(r, &rule.OnStoreFailure, parseFailureMode),
 	})
-	// The order of per is not part of a counter's identity.
+	// Sorting gives [ip, user] and [user, ip] the same counters.
 	slices.SortFunc(rule.Per, func(a, b Field) int { return strings.Compare(a.Name, b.Name) })
 	for i := 1; i < len(rule.Per); i++ {
 		if name := rule.Per[i].Name; name == rule.Per[i-1].Name {
@@ -147,16 +165,21 @@ func (r *reading) readRule(name string, item *node) (rule *Rule, disabled bool) 
 	rule.Limited = lines["limit"] != 0
 	if !disabled {
 		r.checkRule(rule, item.line, lines, r.faults[before:])
+		r.checkCooldown(rule, lines["cooldown"])
 	}
 	return rule, disabled
 }
 
 var parseAlgorithm = oneOf(SlidingWindow, SlidingLog, FixedWindow, TokenBucket, LeakyBucket, Concurrency)
 
-// checkRule looks at how a rule's keys go together, unless a fault in one of them makes that moot.
-func (r *reading) checkRule(rule *Rule, line int, lines map[string]int, faults Faults) {
+// checkRule reports keys of a rule that do not go together. It is given the faults already found in
+// the rule, so that one mistake is not reported twice.
+func (r *fileReader) checkRule(rule *Rule, line int, lines map[string]int, faults Faults) {
 	failed := func(cause string) bool {
 		return slices.ContainsFunc(faults, func(f Fault) bool { return strings.HasPrefix(f.Message, r.path+cause) })
+	}
+	if !failed("algorithm") && !failed("limit") {
+		r.checkPlanKeys(rule, lines)
 	}
 	if !rule.Limited {
 		if len(rule.Require) == 0 && !failed("require") && !failed("unknown key") {
@@ -177,12 +200,16 @@ func (r *reading) checkRule(rule *Rule, line int, lines map[string]int, faults F
 			r.faultAt(lines[key], "%s: does not go with algorithm concurrency", key)
 		}
 	}
-	if err := checkWindow(rule.Limit, rule.Algorithm); err != nil && !failed("limit") {
+	if rule.ByTier != nil {
+		r.shareWindow(rule, lines["limit"])
+	} else if err := checkWindow(rule.Limit, rule.Algorithm); err != nil && !failed("limit") {
 		r.faultAt(lines["limit"], "limit: %v", err)
 	}
-	if lines["per"] == 0 {
+	if lines["per"] == 0 && rule.countsForSomeTier() {
 		r.warnAt(line, "has no per, so all callers share one counter; write \"per: []\" if that is meant")
 	}
+	r.warnOfRollingMonth(rule, lines)
+	r.warnOfCheckTier(rule, lines)
 	if count := rule.Limit.Count; rule.Algorithm == SlidingWindow && count > 0 && count <= smallLimit {
 		longest := rule.Limit.Window + rule.Limit.Window/time.Duration(count)
 		r.warnAt(lines["limit"], "%s with sliding_window can mean a wait of %s; \"algorithm: sliding_log\" is exact",
@@ -190,16 +217,22 @@ func (r *reading) checkRule(rule *Rule, line int, lines map[string]int, faults F
 	}
 }
 
-// mayOverlap is false only when some field provably keeps the two rules apart.
+// mayOverlap says whether one check might match both rules.
 func (r *Rule) mayOverlap(other *Rule) bool {
-	for i := range r.Match {
-		mine := &r.Match[i]
+	return len(r.Match) == 0 || len(other.Match) == 0 ||
+		slices.ContainsFunc(r.Match, func(mine Matcher) bool { return slices.ContainsFunc(other.Match, mine.mayOverlap) })
+}
+
+// mayOverlap says no only if the matchers have conditions on the same field that share no value.
+func (m Matcher) mayOverlap(other Matcher) bool {
+	for i := range m {
+		mine := &m[i]
 		if mine.field.Name == scopesField || len(mine.wildcards)+len(mine.networks) > 0 {
 			continue
 		}
-		for j := range other.Match {
-			theirs := &other.Match[j]
-			if theirs.field.Name == mine.field.Name && !slices.ContainsFunc(mine.written, theirs.lists) {
+		for j := range other {
+			theirs := &other[j]
+			if theirs.field.Name == mine.field.Name && !slices.ContainsFunc(mine.written, theirs.accepts) {
 				return false
 			}
 		}
@@ -216,76 +249,4 @@ func parsePerField(text string) (Field, error) {
 		err = fmt.Errorf("a counter cannot be kept per %s", field.Name)
 	}
 	return field, err
-}
-
-func (r *reading) matcher(destination *Matcher) func(*node) {
-	return func(n *node) {
-		r.named(n, fieldName, func(_ string, e entry) {
-			field, err := fieldNamed(e.key)
-			if err != nil {
-				r.faultAt(e.line, "%v", err)
-				return
-			}
-			c := condition{field: field, exact: map[string]bool{}}
-			r.within(field.Name, func() {
-				if len(e.value.asList()) == 0 {
-					r.faultAt(e.line, `needs a value; "*" stands for any`)
-				}
-				intoList(r, &c.written, c.add)(e.value)
-				r.checkValues(&c, e.line)
-			})
-			*destination = append(*destination, c)
-		})
-	}
-}
-
-// checkValues reports values that are well formed but would never match as they were meant to.
-func (r *reading) checkValues(c *condition, line int) {
-	for _, value := range c.written {
-		if c.field.Name == tierField && c.exact[value] {
-			r.later(line, func() error { return r.policy.CheckTier(value) })
-		}
-		const oneValue = "%q is one value; write several as a list, such as [%[1]s]"
-		if c.field.folded && strings.Contains(value, ",") {
-			r.faultAt(line, oneValue, value)
-		} else if strings.Contains(value, ", ") { // An id may hold a comma.
-			r.warnAt(line, oneValue, value)
-		}
-	}
-}
-
-// add lists one more value, and returns it normalised.
-func (c *condition) add(value string) (string, error) {
-	if c.field.folded {
-		value = check.Name(value)
-	}
-	switch name := c.field.Name; {
-	case value == "":
-		return "", fmt.Errorf("an empty value never matches; %q stands for any", "*")
-	case value == "*":
-	case name == ipField, name == subnetField:
-		network, err := check.ParseNetwork(value)
-		c.networks = append(c.networks, network)
-		return network.String(), err
-	case name == costField, strings.HasPrefix(name, "units."):
-		if !strings.Contains(value, "*") {
-			amount, err := parseCount(value)
-			if err != nil {
-				return "", err
-			}
-			value = strconv.FormatInt(amount, 10)
-		}
-	case name == signedInField:
-		signedIn, err := parseBool(value)
-		if err != nil {
-			return "", err
-		}
-		value = strconv.FormatBool(signedIn)
-	}
-	if strings.Contains(value, "*") {
-		c.wildcards = append(c.wildcards, strings.Split(value, "*"))
-	} else {
-		c.exact[value] = true
-	}
-	return value, nil
 }

@@ -1,9 +1,15 @@
 // Package policy reads the policy file, and says which of its rules apply to a check.
+//
+// [Parse] turns YAML into a tree of text (tree.go), and reads each section of that tree into a
+// [Policy] (parse*.go, with the helpers in values.go). [Policy.Resolve] then takes a check, finds its
+// rules through an index, and returns a gate for each: the counter to charge and the limit to keep to.
 package policy
 
 import (
+	"maps"
 	"math"
 	"net/netip"
+	"slices"
 	"time"
 )
 
@@ -17,34 +23,58 @@ type Policy struct {
 	Tenants  map[string]Tenant
 	Bypass   []Bypass
 	Rules    []*Rule
+	Adaptive []*Adaptive
 	IDs      IDs
 	Outbound Outbound
 	Alerts   Alerts
+	Gateway  Gateway
 	// Warnings name settings that are valid but probably not meant.
 	Warnings []Fault
 
-	byName   map[string]*Rule
-	index    index
-	services map[string]bool
+	byName                 map[string]*Rule
+	ruleIndex, bypassIndex index
+	// services holds the services that some rule names without a wildcard.
+	services     map[string]bool
+	hasCooldowns bool
 }
 
 // Rule returns the rule of that name, or nil.
 func (p *Policy) Rule(name string) *Rule { return p.byName[name] }
 
-// The tiers of a check that names none and whose tenant has none. Every policy has both.
+// NamesService says whether some rule names this service without a wildcard.
+func (p *Policy) NamesService(service string) bool { return p.services[service] }
+
+func servicesNamed(rules []*Rule) map[string]bool {
+	services := map[string]bool{}
+	for _, rule := range rules {
+		for _, c := range slices.Concat(rule.Match...) {
+			if c.field.Name == "service" {
+				maps.Copy(services, c.exact)
+			}
+		}
+	}
+	return services
+}
+
+// A check gets one of these tiers if neither it nor its tenant has one. Every policy has both.
 const (
 	DefaultTier   = "default"
 	AnonymousTier = "anonymous"
 )
 
-// Tier is a plan.
+// Tier is a class of callers, such as a paid plan. It multiplies their limits.
 type Tier struct {
 	Multiplier float64
-	// Only, unless nil, names the only rules that the tier meets.
+	// Only names the only rules that apply to the tier. If it is nil, all do.
 	Only []string
+	// onlySet holds the names in Only.
+	onlySet map[string]bool
 }
 
-// Scale multiplies an amount, rounding down, but never from something to nothing.
+// isSubjectTo says whether the rule can apply to callers of this tier.
+func (t Tier) isSubjectTo(rule *Rule) bool { return t.Only == nil || t.onlySet[rule.Name] }
+
+// Scale multiplies an amount and rounds it down, but never rounds a positive amount to zero.
 func (t Tier) Scale(amount int64) int64 {
 	if amount == 0 || t.Multiplier == 1 {
 		return amount
@@ -56,14 +86,16 @@ func (t Tier) Scale(amount int64) int64 {
 // Tenant holds what the file says of one tenant.
 type Tenant struct {
 	Tier string
-	// Limits are absolute, by the name of a rule or a queue.
+	// CycleDay is the day of the month on which the tenant's months begin, or 0 if the file gives none.
+	CycleDay int
+	// Limits holds the tenant's own limits, by the name of a rule or a queue. No tier multiplies them.
 	Limits map[string]Limit
 }
 
 // Bypass lets the checks it matches skip every rule.
 type Bypass struct {
 	Name  string
-	Match Matcher
+	Match AnyOf
 	Audit bool
 }
 
@@ -84,9 +116,12 @@ type Outbound struct {
 	Retry   []time.Duration
 	Timeout time.Duration
 	Queues  map[string]Queue
+	// Proxy is the URL of an egress proxy, or empty. It may hold a password.
+	Proxy string
 }
 
-// Queue is a set of leaky buckets: one per tenant, or one for all.
+// Queue sets the pace of webhooks. It has a bucket for each tenant, or one for all tenants, and
+// webhooks leave each bucket evenly spaced, at Rate.
 type Queue struct {
 	Name      string
 	Rate      Limit
@@ -95,6 +130,8 @@ type Queue struct {
 	MaxPending int64
 	// Final lists the HTTP statuses that are not retried.
 	Final []int
+	// KeepDelivered is how long a delivered webhook is kept so that it can be sent again. It is 0 if none is.
+	KeepDelivered time.Duration
 }
 
 // Severity ranks an alert.
@@ -118,6 +155,9 @@ type Alerts struct {
 	// WebhookBacklog fires when a bucket's oldest webhook has waited longer than For.
 	WebhookBacklog *LastingAlert
 	DeadLetters    *CountAlert
+
+	// These watch Weir itself, through the heartbeats of its roles.
+	ReplicaSilent, RoleFailing, CapacityFull, TargetFailing *LastingAlert
 }
 
 // CountAlert fires when more than Above things happen Within a time.
@@ -131,7 +171,7 @@ type CountAlert struct {
 type SurgeAlert struct {
 	CountAlert
 	Addresses int
-	// Block, unless zero, is how long the subnet's anonymous traffic is shut out.
+	// Block is how long the subnet's anonymous traffic is blocked. Zero means that it is not.
 	Block time.Duration
 }
 

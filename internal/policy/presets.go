@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"bytes"
 	"embed"
 	"fmt"
 	"os"
@@ -37,9 +36,11 @@ func Preset(name string) ([]byte, error) {
 	if err != nil || limit > MaxLimit {
 		return nil, fmt.Errorf("%s is %q, which is not a whole number up to 10^12", SimpleLimitVariable, setting)
 	}
-	line := fmt.Sprintf("limit: %d/minute", limit)
+	// The guard on addresses grows with the limit, so that it never holds one API key below its own.
+	perCaller := fmt.Sprintf("limit: %d/minute", limit)
+	perAddress := fmt.Sprintf("limit: %d/minute", min(max(600, 10*limit), MaxLimit))
 	if limit <= 0 {
-		line = "disabled: true"
+		perCaller, perAddress = "disabled: true", "disabled: true"
 	}
-	return bytes.Replace(text, []byte("limit: 60/minute"), []byte(line), 1), nil
+	return []byte(strings.NewReplacer("limit: 60/minute", perCaller, "limit: 600/minute", perAddress).Replace(string(text))), nil
 }

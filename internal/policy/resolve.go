@@ -3,16 +3,20 @@ package policy
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"time"
 
+	"github.com/weir/weir/internal/calendar"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/subjects"
 )
 
-// TenantSettings looks up a tenant's tier and own limits, which operators can change while Weir runs.
+// TenantSettings looks up a tenant's tier, own limits, cycle day and grants, which operators can change while Weir runs.
 type TenantSettings interface {
 	Tier(p *Policy, tenant string, now time.Time) string
 	Limit(p *Policy, tenant, name string, now time.Time) (Limit, bool)
+	Cycle(p *Policy, tenant string) *calendar.Cycle
+	Grants(tenant, rule string, now time.Time) []Grant
 }
 
 // Resolution is what the policy makes of a check, before any counter is read.
@@ -20,47 +24,61 @@ type Resolution struct {
 	Call Call
 	// Bypass, if set, lets the check skip every rule.
 	Bypass *Bypass
-	// Unmet holds the rules whose require the check does not meet.
+	// Unmet holds the rules that match the check, but whose Require it does not fit.
 	Unmet []*Rule
+	// Gates holds the rules that count the check, in the order of the policy.
 	Gates []Gate
 	// Skipped holds the rules that match, but count by a field that the check lacks.
 	Skipped []Skip
 
+	// tenantTier is the tenant's tier, or "" if it has none. The check may name another.
 	tenantTier string
 }
 
-// Gate is a rule as it applies to one check.
+// Gate is a rule as it applies to one check, with its counter and its limit.
 type Gate struct {
-	Rule    *Rule
+	Rule *Rule
+	// Counter is the key under which the store keeps the count.
 	Counter string
-	Amount  int64
-	// Limit is the rule's, scaled by the tier or replaced by the tenant's own.
+	// Amount is what the check adds to the count.
+	Amount int64
+	// Tier is the tier whose plan applies. On a rule that counts per tenant it is the tenant's,
+	// whatever the check says.
+	Tier string
+	// Cycle is set if the gate counts in the tenant's own months.
+	Cycle *calendar.Cycle
+	// Limit is the rule's for that tier, or the tenant's own.
 	Limit Limit
+	// Granted is the part of the limit that grants have added.
+	Granted int64
 	// Capacity is the most that can be admitted at once.
 	Capacity int64
 }
 
 // Skip is a rule that could not count a check.
 type Skip struct {
-	Rule    *Rule
+	Rule *Rule
+	// Lacking names the field of Per that the check does not have.
 	Lacking string
 }
 
-// Screen resolves a check only as far as its tier and its bypass. An unknown tier is a bad_request.
-func (p *Policy) Screen(request *check.Request, settings TenantSettings, now time.Time) (Resolution, error) {
-	tenantTier, usual := "", DefaultTier
+// ResolveBypass does the cheap first part of [Policy.Resolve]: it finds the check's tier and its bypass, and
+// looks at no rule. An unknown tier is a bad_request.
+func (p *Policy) ResolveBypass(request *check.Request, settings TenantSettings, now time.Time) (Resolution, error) {
+	tenantTier, fallbackTier := "", DefaultTier
 	if request.Tenant != "" {
 		tenantTier = settings.Tier(p, request.Tenant, now)
 	}
 	if request.Anonymous() {
-		usual = AnonymousTier
+		fallbackTier = AnonymousTier
 	}
-	call := Call{request, cmp.Or(request.Tier, tenantTier, usual)}
+	call := Call{request, cmp.Or(request.Tier, tenantTier, fallbackTier)}
 	r := Resolution{Call: call, tenantTier: tenantTier}
 	if err := p.CheckTier(call.AppliedTier); err != nil {
 		return r, &subjects.Error{Code: subjects.BadRequest, Message: fmt.Sprintf("tier: %v", err)}
 	}
-	for i := range p.Bypass {
+	var scratch [8]int
+	for _, i := range p.bypassIndex.candidates(scratch[:0], call) {
 		if p.Bypass[i].Match.Fits(call) {
 			r.Bypass = &p.Bypass[i]
 			break
@@ -69,17 +87,28 @@ func (p *Policy) Screen(request *check.Request, settings TenantSettings, now tim
 	return r, nil
 }
 
-// Resolve screens a check, or a lease, and finds its gates: each meets only its own kind of rule.
+// Resolve finds the tier, the bypass and the gates of a check, or of a request for a lease. Only
+// concurrency rules apply to a lease, and only the other rules to a check.
 func (p *Policy) Resolve(request *check.Request, lease bool, settings TenantSettings, now time.Time) (Resolution, error) {
-	r, err := p.Screen(request, settings, now)
+	return p.ResolveInto(nil, request, lease, settings, now)
+}
+
+// ResolveInto is [Policy.Resolve] for a caller that has memory to spare for the gates.
+func (p *Policy) ResolveInto(gates []Gate, request *check.Request, lease bool, settings TenantSettings, now time.Time) (Resolution, error) {
+	r, err := p.ResolveBypass(request, settings, now)
 	if err != nil || r.Bypass != nil {
 		return r, err
 	}
 	call := r.Call
-	var scratch [32]*Rule
-	matching := p.matching(scratch[:0], call)
-	r.Gates = make([]Gate, 0, len(matching))
-	for _, rule := range matching {
+	var scratch [32]int
+	tier := p.Tiers[call.AppliedTier]
+	matching := slices.DeleteFunc(p.ruleIndex.candidates(scratch[:0], call), func(position int) bool {
+		rule := p.Rules[position]
+		return !tier.isSubjectTo(rule) || !rule.matches(call) || rule.exempts(call)
+	})
+	r.Gates = slices.Grow(gates[:0], len(matching))
+	for _, position := range matching {
+		rule := p.Rules[position]
 		if lease != (rule.Algorithm == Concurrency) {
 			continue
 		}
@@ -96,34 +125,52 @@ func (p *Policy) Resolve(request *check.Request, lease bool, settings TenantSett
 			r.Skipped = append(r.Skipped, Skip{rule, lacking})
 			continue
 		}
-		gate := Gate{Rule: rule, Counter: counter, Amount: amount}
-		gate.Limit, gate.Capacity = p.limitOf(rule, call, r.tenantTier, settings, now)
-		r.Gates = append(r.Gates, gate)
+		r.Gates = append(r.Gates, Gate{Rule: rule, Counter: counter, Amount: amount})
+		p.setLimit(&r.Gates[len(r.Gates)-1], &r, settings, now)
 	}
 	return r, nil
 }
 
-func (p *Policy) limitOf(rule *Rule, call Call, tenantTier string, settings TenantSettings, now time.Time) (Limit, int64) {
+// setLimit fills in the gate's tier, cycle, limit and capacity. A tenant's own limit is used as it is,
+// and so is a limit by tier. Any other is multiplied by a tier, if the rule scales.
+func (p *Policy) setLimit(gate *Gate, r *Resolution, settings TenantSettings, now time.Time) {
+	rule, tenant := gate.Rule, r.Call.Tenant
+	gate.Tier = r.Call.AppliedTier
+	scalingTier := gate.Tier
+	if rule.PerTenant() {
+		// All of a tenant's callers share this counter, so their own tiers must not move its limit.
+		gate.Tier, scalingTier = cmp.Or(r.tenantTier, DefaultTier), cmp.Or(r.tenantTier, scalingTier)
+	}
 	limit, own := Limit{}, false
-	if call.Tenant != "" {
-		limit, own = settings.Limit(p, call.Tenant, rule.Name, now)
+	if tenant != "" {
+		limit, own = settings.Limit(p, tenant, rule.Name, now)
 	}
 	tier := Tier{Multiplier: 1}
-	if !own {
-		if rule.Scale && tenantTier != "" && rule.PerTenant() {
-			tier = p.Tiers[tenantTier]
-		} else if rule.Scale {
-			tier = p.Tiers[call.AppliedTier]
+	switch {
+	case own && !limit.IsAmount() && limit.Window == 0:
+		limit.Window, limit.Calendar = rule.Limit.Window, rule.Limit.Calendar
+	case own:
+	case rule.ByTier != nil:
+		limit, _ = forTier(rule.ByTier, gate.Tier)
+	default:
+		if rule.Scale {
+			tier = p.Tiers[scalingTier]
 		}
 		limit = rule.Limit
 		limit.Count = tier.Scale(limit.Count)
 	}
-	capacity := limit.Count
+	gate.Limit = limit
+	if rule.followsCycleDay(limit) {
+		gate.Cycle = settings.Cycle(p, tenant)
+	}
+	if rule.TakesGrants() {
+		p.addGrants(gate, settings.Grants(tenant, rule.Name, now), now)
+	}
+	gate.Capacity = gate.Limit.Count
 	if rule.Capacity != nil && limit.Count > 0 {
-		capacity = tier.Scale(*rule.Capacity)
+		gate.Capacity = tier.Scale(*rule.Capacity)
 	}
 	if rule.Algorithm == LeakyBucket && limit.Count > 0 {
-		capacity++ // The call that goes at once does not wait.
+		gate.Capacity++ // The queue counts the calls that wait, and one more goes ahead at once.
 	}
-	return limit, capacity
 }

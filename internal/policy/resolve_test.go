@@ -8,10 +8,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weir/weir/internal/calendar"
 	"github.com/weir/weir/internal/check"
 )
 
-// fileSettings has no live changes.
+// fileSettings answers from the policy alone, as if no operator had changed anything.
 type fileSettings struct{}
 
 func (fileSettings) Tier(p *Policy, tenant string, _ time.Time) string { return p.Tenants[tenant].Tier }
@@ -42,6 +43,8 @@ func TestMatching(t *testing.T) {
 		"user: Ada": true, "user: ada": false, "principal: k1": true, "principal: Ada": false, "tenant: '*'": false,
 		"ip: '2001:db8::/32'": true, "ip: '2001:db8::1'": true, "ip: '2001:db8::1/128'": false, "ip: 0.0.0.0/0": false, "ip: '*'": true,
 		"scopes: 'b.*'": true, "scopes: [x, a]": true, "scopes: b": false, "attrs.plan: pro": true, "attrs.other: '*'": false,
+		"resource: '*.send'": true, "resource: '*ol.s*'": true, "resource: ['*x', '*.sen', 'to*x', '*x*']": false, "resource: ['t*x', 't*d']": true,
+		"ip: [10.0.0.0/8, '2001:db9::/32', '2001::/16']": true,
 		"units.rows: '*'": true, "units.tokens: '*'": false, "authenticated: yes": true, "tier: default": true, "tier: anonymous": false,
 	} {
 		p := parse(t, "rules: [{name: a, per: [], limit: 99/m, match: {"+match+"}}]")
@@ -96,18 +99,26 @@ func TestTheIndexFindsWhatAScanWould(t *testing.T) {
 	text := "rules:\n"
 	for i := range 300 {
 		values := func() string {
-			return "[" + pick("a", "ab", "b", "'a*'", "'ab*'", "'*b'", "'*'") + pick("", ", b", ", 'a*b'") + "]"
+			return "[" + pick("a", "ab", "b", "'a*'", "'ab*'", "'*b'", "'*'", "'*bb'", "'*b*'", "'a*b*b'") + pick("", ", b", ", 'a*b'") + "]"
 		}
-		text += fmt.Sprintf("  - {name: r%d, per: [], limit: 99/m, match: {%s: %s, %s: %s}}\n",
-			i, pick("user", "scopes"), values(), pick("service", "attrs.x"), values())
+		text += fmt.Sprintf("  - {name: r%d, per: [], limit: 99/m, match: {%s: %s, %s: %s%s}}\n",
+			i, pick("user", "scopes"), values(), pick("service", "attrs.x"), values(),
+			pick("", "", ", ip: '*'", ", ip: [10.0.0.0/8, 10.1.0.0/16]", ", subnet: 10.1.2.3", ", ip: ['::/0', 10.2.0.0/15]", ", ip: '2001:db8::1'"))
 	}
 	p := parse(t, text)
 	for range 300 {
 		value := func() string { return pick("", "a", "ab", "abb", "b") }
-		r := resolve(t, p, fmt.Sprintf(`"user":%q,"service":%q,"scopes":[%q,%q],"attrs":{"x":%q}`, value(), value(), value(), value(), value()))
-		want := slices.DeleteFunc(slices.Clone(p.Rules), func(rule *Rule) bool { return !rule.Match.Fits(r.Call) })
-		if got := mapped(r.Gates, func(g Gate) *Rule { return g.Rule }); !slices.Equal(got, want) {
+		r := resolve(t, p, fmt.Sprintf(`"user":%q,"service":%q,"scopes":[%q,%q],"attrs":{"x":%q},"ip":%q`,
+			value(), value(), value(), value(), value(), pick("", "10.1.2.3", "10.3.0.1", "192.0.2.1", "2001:db8::2", "::1")))
+		want := slices.DeleteFunc(slices.Clone(p.Rules), func(rule *Rule) bool { return !rule.matches(r.Call) })
+		if got := convertEach(r.Gates, func(g Gate) *Rule { return g.Rule }); !slices.Equal(got, want) {
 			t.Fatalf("%+v: the index found %d rules and a scan %d", r.Call.Request, len(got), len(want))
 		}
 	}
 }
+
+func (fileSettings) Cycle(p *Policy, tenant string) *calendar.Cycle {
+	return calendar.Steady(p.Tenants[tenant].CycleDay)
+}
+
+func (fileSettings) Grants(string, string, time.Time) []Grant { return nil }

@@ -27,45 +27,82 @@ type FailureMode string
 
 // The failure modes.
 const (
-	FailOpen   FailureMode = "open"
-	FailLocal  FailureMode = "local"
-	FailClosed FailureMode = "closed"
+	FailOpen   FailureMode = "open"   // The rule lets every check pass.
+	FailLocal  FailureMode = "local"  // Each replica counts in its own memory.
+	FailClosed FailureMode = "closed" // The rule refuses every check.
 )
 
 // Rule limits the checks that it matches.
 type Rule struct {
-	Name                   string
-	Match, Unless, Require Matcher
-	Per                    []Field
-	// Limited is false for a rule that only has a Require.
-	Limited   bool
-	Limit     Limit
+	Name string
+	// The rule applies to a check that fits Match and does not fit Unless. Such a check is forbidden
+	// if it does not also fit Require.
+	Match, Unless AnyOf
+	Require       Matcher
+	// Per holds the fields that tell one counter from another, in the order of their names.
+	Per []Field
+	// Limited says whether the rule has a limit. One that has only a Require counts nothing.
+	Limited bool
+	Limit   Limit
+	// ByTier, unless it is nil, gives tiers limits of their own. They all have the same window. Its
+	// entry for the default tier, which is also Limit, serves the tiers that it does not list.
+	ByTier    map[string]Limit
 	Algorithm Algorithm
 	// Capacity is a token bucket's burst or a leaky bucket's queue. If nil, it is the limit.
 	Capacity *int64
 	// TTL is how long a lease lasts unless it is renewed.
 	TTL time.Duration
 	// Unit names the entry of a check's units that is charged instead of its cost.
-	Unit           string
-	Block          time.Duration
-	Scale          bool
-	Shadow         bool
+	Unit string
+	// Block is the least time for which a counter keeps refusing once it has refused.
+	Block time.Duration
+	// Cooldown is nil unless the rule shuts out callers that ignore their waits.
+	Cooldown *Cooldown
+	// Adaptive holds the entries that can lower the rule's limit.
+	Adaptive []*Adaptive
+	// Scale says whether the tier's multiplier applies to the limit.
+	Scale bool
+	// Shadow makes the rule count and report as usual, but refuse nothing.
+	Shadow bool
+	// Action is passed on in the decision whenever the rule refuses.
 	Action         string
 	OnStoreFailure FailureMode
 
+	// Meter says whether the history of what the rule admits is kept.
+	Meter bool
+	// Included is, by tier, how much can be used in a period before the rest is overage.
+	Included map[string]int64
+	// Notify holds the shares of the included amount, or else of the limit, at which a notice is
+	// sent. They are in ascending order, and 80% is 0.8.
+	Notify []float64
+
+	// position is the rule's index in Policy.Rules.
 	position int
 }
 
-func (r *Rule) exempts(call Call) bool { return len(r.Unless) > 0 && r.Unless.Fits(call) }
+// matches is true of every call if the rule has no Match.
+func (r *Rule) matches(call Call) bool { return len(r.Match) == 0 || r.Match.Fits(call) }
+
+func (r *Rule) exempts(call Call) bool { return r.Unless.Fits(call) }
 
 // PerTenant says whether each tenant has counters of its own.
 func (r *Rule) PerTenant() bool { return r.countsBy(tenantField) }
 
-func (r *Rule) countsBy(names ...string) bool {
-	return slices.ContainsFunc(r.Per, func(field Field) bool { return slices.Contains(names, field.Name) })
+func (r *Rule) perNames() []string {
+	return convertEach(r.Per, func(field Field) string { return field.Name })
 }
 
-// Amount is what a check costs under this rule. It is false when the check lacks the rule's unit.
+// countsBy says whether Per has any of the named fields.
+func (r *Rule) countsBy(names ...string) bool {
+	for i := range r.Per {
+		if slices.Contains(names, r.Per[i].Name) {
+			return true
+		}
+	}
+	return false
+}
+
+// Amount returns what a check costs under this rule, or false if the check lacks the rule's unit.
 func (r *Rule) Amount(request *check.Request) (int64, bool) {
 	if r.Unit == "" {
 		return request.Cost, true
@@ -74,11 +111,13 @@ func (r *Rule) Amount(request *check.Request) (int64, bool) {
 	return amount, ok
 }
 
-// Counter names the counter that a call is charged to: the rule's name and 96 bits of a hash, so
-// that the store holds no address or e-mail. If the call lacks a field of Per, it names that instead.
+// Counter returns the key of the counter that a call is charged to. If the call lacks one of the
+// fields in Per, it returns the name of that field instead.
 //
-// The hash covers the algorithm and the unit, since counts mean nothing under another, but not the
-// limit, so that changing it keeps what was used. Stored counters depend on every byte of this.
+// The key is the rule's name and 96 bits of a hash, so that the store holds no address or e-mail.
+// The hash covers the algorithm and the unit, because a count means nothing once either changes. It
+// does not cover the limit, so that changing a limit keeps what was used. Counters in Redis are found
+// by this key, so it must stay the same in every release.
 func (r *Rule) Counter(call Call) (key, lacking string) {
 	var scratch [256]byte
 	framed := check.AppendFramed(check.AppendFramed(scratch[:0], string(r.Algorithm)), r.Unit)
@@ -89,7 +128,7 @@ func (r *Rule) Counter(call Call) (key, lacking string) {
 			return "", name
 		}
 		if name == principalField {
-			name, _ = call.Principal()
+			name, _ = call.Principal() // A user and an API key with the same id are different callers.
 		}
 		framed = check.AppendFramed(check.AppendFramed(framed, name), value)
 	}

@@ -2,7 +2,6 @@ package policy
 
 import (
 	"errors"
-	"slices"
 	"strings"
 
 	"github.com/goccy/go-yaml"
@@ -12,10 +11,11 @@ import (
 	"golang.org/x/text/transform"
 )
 
+// shape says which kind of YAML value a node is.
 type shape uint8
 
 const (
-	nothing shape = iota
+	absent shape = iota
 	scalar
 	list
 	mapping
@@ -31,6 +31,7 @@ type node struct {
 	entries []entry
 }
 
+// entry is one key of a mapping, with its value.
 type entry struct {
 	key   string
 	line  int
@@ -38,8 +39,9 @@ type entry struct {
 }
 
 // readTree parses YAML and resolves its anchors. It returns nil after a syntax error.
-func (r *reading) readTree(data []byte) *node {
+func (r *fileReader) readTree(data []byte) *node {
 	text, _, _ := transform.String(unicode.BOMOverride(unicode.UTF8.NewDecoder()), string(data)) // Bad bytes become U+FFFD.
+	// Text pasted from a web page is often indented with no-break spaces.
 	text = strings.NewReplacer("\r\n", "\n", "\r", "\n", "\u00a0", " ").Replace(text)
 	file, err := parser.ParseBytes([]byte(text), 0, parser.AllowDuplicateMapKey())
 	if err != nil {
@@ -56,16 +58,17 @@ func (r *reading) readTree(data []byte) *node {
 			continue
 		}
 		body := r.convert(document.Body, 1, map[string]*node{})
-		if root.shape == nothing {
+		if root.shape == absent {
 			root = body
-		} else if body.shape != nothing {
+		} else if body.shape != absent {
 			r.faultAt(body.line, "a second YAML document starts here; a policy is one")
 		}
 	}
 	return root
 }
 
-const quoteStars = `; a value that starts with * needs quotes, as in "*"`
+// quoteStarsAdvice explains a common mistake: YAML reads an unquoted *name as a reference to an anchor.
+const quoteStarsAdvice = `; a value that starts with * needs quotes, as in "*"`
 
 func syntaxHint(text string, line int) string {
 	lines := strings.Split(text, "\n")
@@ -73,12 +76,13 @@ func syntaxHint(text string, line int) string {
 	case strings.Contains(source, "\t"):
 		return "; indent with spaces, not tabs"
 	case strings.Contains(source, " *"), strings.Contains(source, "[*"):
-		return quoteStars
+		return quoteStarsAdvice
 	}
 	return ""
 }
 
-func (r *reading) convert(source ast.Node, line int, anchors map[string]*node) *node {
+// convert turns the library's syntax tree into nodes. An absent value is given the line of its parent.
+func (r *fileReader) convert(source ast.Node, line int, anchors map[string]*node) *node {
 	if source == nil || source.GetToken() == nil {
 		return &node{line: line}
 	}
@@ -96,7 +100,7 @@ func (r *reading) convert(source ast.Node, line int, anchors map[string]*node) *
 		if anchored, ok := anchors[name]; ok {
 			return anchored
 		}
-		r.faultAt(n.line, "no anchor is named %q%s", name, quoteStars)
+		r.faultAt(n.line, "no anchor is named %q%s", name, quoteStarsAdvice)
 	case *ast.SequenceNode:
 		n.shape = list
 		for _, item := range source.Values {
@@ -112,7 +116,8 @@ func (r *reading) convert(source ast.Node, line int, anchors map[string]*node) *
 	return n
 }
 
-func (r *reading) convertMapping(n *node, source ast.MapNode, anchors map[string]*node) {
+// convertMapping also merges in the mappings under a "<<" key. The mapping's own keys win over theirs.
+func (r *fileReader) convertMapping(n *node, source ast.MapNode, anchors map[string]*node) {
 	n.shape = mapping
 	var merged []entry
 	for pairs := source.MapRange(); pairs.Next(); {
@@ -126,16 +131,21 @@ func (r *reading) convertMapping(n *node, source ast.MapNode, anchors map[string
 			merged = append(merged, other.entries...)
 		}
 	}
+	present := map[string]bool{}
+	for _, own := range n.entries {
+		present[own.key] = true
+	}
 	for _, inherited := range merged {
-		if !slices.ContainsFunc(n.entries, func(own entry) bool { return own.key == inherited.key }) {
+		if !present[inherited.key] {
+			present[inherited.key] = true
 			n.entries = append(n.entries, inherited)
 		}
 	}
 }
 
-// asList takes a lone value for a list of one.
+// asList returns the items of a list. A single value counts as a list of one.
 func (n *node) asList() []*node {
-	if n.shape == list || n.shape == nothing {
+	if n.shape == list || n.shape == absent {
 		return n.items
 	}
 	return []*node{n}

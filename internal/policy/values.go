@@ -12,29 +12,30 @@ import (
 )
 
 // keyword is the form in which keys and fixed choices are compared: "Sliding Log" is sliding_log.
-func keyword(text string) string { return check.Keyword(tidy(text)) }
+func keyword(text string) string { return check.Keyword(normaliseText(text)) }
 
-// keys maps each key of a section to what reads its value.
-type keys map[string]func(*node)
+// keyReaders maps each key of a section to the function that reads its value.
+type keyReaders map[string]func(*node)
 
-// section reads a mapping with fixed keys, and returns the line of each key that it found.
-func (r *reading) section(n *node, readers keys) map[string]int {
+// readKeys reads a mapping whose keys are fixed. It returns the line of each key that had a value, so
+// a line of 0 means that the key was not given.
+func (r *fileReader) readKeys(n *node, readers keyReaders) map[string]int {
 	lines := map[string]int{}
-	r.named(n, keyword, func(key string, e entry) {
+	r.eachEntry(n, keyword, func(key string, e entry) {
 		read, known := readers[key]
 		if !known {
 			r.faultAt(e.line, "unknown key %q%s", e.key, suggest.Hint(key, slices.Sorted(maps.Keys(readers))))
-		} else if e.value.shape != nothing {
+		} else if e.value.shape != absent {
 			lines[key] = e.line
-			r.within(key, func() { read(e.value) })
+			r.inSection(key, func() { read(e.value) })
 		}
 	})
 	return lines
 }
 
-// named reads a mapping whose keys the file chooses. Keys that are equal once normalised are a fault.
-func (r *reading) named(n *node, normalise func(string) string, read func(name string, e entry)) {
-	if n.shape != mapping && n.shape != nothing {
+// eachEntry reads a mapping whose keys the file chooses. Two keys that are equal once normalised are a fault.
+func (r *fileReader) eachEntry(n *node, normalise func(string) string, read func(name string, e entry)) {
+	if n.shape != mapping && n.shape != absent {
 		r.faultAt(n.line, "must be a mapping of key: value")
 	}
 	first := map[string]int{}
@@ -49,40 +50,50 @@ func (r *reading) named(n *node, normalise func(string) string, read func(name s
 	}
 }
 
-// into makes a reader that parses a scalar into a destination, which a fault leaves as it was.
-func into[T any](r *reading, destination *T, parse func(string) (T, error)) func(*node) {
+// parseScalar parses a node that holds one value. If it cannot, it reports a fault and returns false.
+func parseScalar[T any](r *fileReader, n *node, parse func(string) (T, error)) (value T, ok bool) {
+	if n.shape == list && len(n.items) == 1 {
+		n = n.items[0]
+	}
+	if n.shape != scalar {
+		r.faultAt(n.line, "must be a single value")
+		return value, false
+	}
+	value, err := parse(n.text)
+	if err != nil {
+		r.faultAt(n.line, "%v", err)
+	}
+	return value, err == nil
+}
+
+// into returns a reader that parses one value into the destination. A fault leaves that unchanged.
+func into[T any](r *fileReader, destination *T, parse func(string) (T, error)) func(*node) {
 	return func(n *node) {
-		if n.shape == list && len(n.items) == 1 {
-			n = n.items[0]
-		}
-		if n.shape != scalar {
-			r.faultAt(n.line, "must be a single value")
-		} else if value, err := parse(n.text); err != nil {
-			r.faultAt(n.line, "%v", err)
-		} else {
+		if value, ok := parseScalar(r, n, parse); ok {
 			*destination = value
 		}
 	}
 }
 
-// intoList is [into] for a list, or for a lone value in its place.
-func intoList[T any](r *reading, destination *[]T, parse func(string) (T, error)) func(*node) {
+// intoList returns a reader that replaces the destination with the valid items of a list.
+func intoList[T any](r *fileReader, destination *[]T, parse func(string) (T, error)) func(*node) {
 	return func(n *node) {
 		*destination = []T{}
 		for _, item := range n.asList() {
-			into(r, destination, func(text string) ([]T, error) {
-				value, err := parse(text)
-				return append(*destination, value), err
-			})(item)
+			if value, ok := parseScalar(r, item, parse); ok {
+				*destination = append(*destination, value)
+			}
 		}
 	}
 }
 
+// oneOf returns a parser that accepts only the given keywords.
 func oneOf[T ~string](choices ...T) func(string) (T, error) {
 	return func(text string) (T, error) {
 		names := make([]string, len(choices))
 		for i, choice := range choices {
-			if names[i] = string(choice); names[i] == keyword(text) {
+			names[i] = string(choice)
+			if names[i] == keyword(text) {
 				return choice, nil
 			}
 		}
@@ -91,7 +102,7 @@ func oneOf[T ~string](choices ...T) func(string) (T, error) {
 }
 
 func parseBool(text string) (bool, error) {
-	switch tidy(text) {
+	switch normaliseText(text) {
 	case "true", "yes", "on":
 		return true, nil
 	case "false", "no", "off":
@@ -119,6 +130,7 @@ func parsePositiveDuration(text string) (time.Duration, error) {
 	return length, err
 }
 
+// countBetween returns a parser of whole numbers from least to most.
 func countBetween[T int | int64](least, most T) func(string) (T, error) {
 	return func(text string) (T, error) {
 		count, err := parseCount(text)

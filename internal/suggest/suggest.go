@@ -6,24 +6,14 @@ import (
 	"strings"
 )
 
-// maxListed names are listed when none is close.
+// maxListed is the most names that a hint lists when none is close.
 const maxListed = 12
 
-// Hint is the tail of a message about an unknown name: the closest known one, or else a short list
-// of them, or else nothing.
+// Hint returns text to append to a message about an unknown name. It suggests the closest known name,
+// or else lists them all if they are few. Otherwise it is empty.
 func Hint(unknown string, known []string) string {
-	const maxName = 64
-	if len(unknown) <= maxName {
-		unknown = strings.ToLower(strings.TrimSpace(unknown))
-		best, least := "", min(2, len(unknown)/2)+1
-		for _, name := range known {
-			if edits := distance(unknown, name); edits < least {
-				best, least = name, edits
-			}
-		}
-		if best != "" {
-			return fmt.Sprintf("; did you mean %q?", best)
-		}
+	if closest := Closest(unknown, known); closest != "" {
+		return fmt.Sprintf("; did you mean %q?", closest)
 	}
 	if len(known) == 0 || len(known) > maxListed {
 		return ""
@@ -31,7 +21,24 @@ func Hint(unknown string, known []string) string {
 	return "; use one of " + strings.Join(known, ", ")
 }
 
-// distance counts the insertions, deletions and replacements between two names.
+// Closest returns the known name that is closest to the unknown one, or "" if none is
+// close. A name is close if it is up to two edits away, and at least half of it is right.
+func Closest(unknown string, known []string) string {
+	const maxName = 64
+	if len(unknown) > maxName {
+		return ""
+	}
+	unknown = strings.ToLower(strings.TrimSpace(unknown))
+	best, least := "", min(2, len(unknown)/2)+1
+	for _, name := range known {
+		if edits := distance(unknown, name); edits < least {
+			best, least = name, edits
+		}
+	}
+	return best
+}
+
+// distance is the Levenshtein distance: the insertions, deletions and replacements that turn a into b.
 func distance(a, b string) int {
 	row := make([]int, len(b)+1)
 	for j := range row {

@@ -14,7 +14,8 @@ import (
 	"time"
 )
 
-// Certificate is self-signed for 127.0.0.1, and serves as authority, server and client at once.
+// Certificate is self-signed for 127.0.0.1, so the same one serves as the authority, the
+// server's certificate and the client's.
 type Certificate struct {
 	File, KeyFile string
 	// TLS presents the certificate and trusts nothing else.

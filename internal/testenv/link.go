@@ -7,14 +7,14 @@ import (
 	"testing"
 )
 
-// Link is a TCP proxy to a server that the test started, which the test can break.
+// Link is a TCP proxy in front of a server. A test can stall it, cut it or make it lose a reply.
 type Link struct {
 	Address string
 
 	loseReply atomic.Bool
 	requests  atomic.Int64
 	mu        sync.Mutex
-	flowing   chan struct{} // closed while bytes may pass
+	unstalled chan struct{} // closed while bytes may pass
 	conns     []net.Conn
 }
 
@@ -22,10 +22,10 @@ type Link struct {
 func StartLink(t testing.TB, target string) *Link {
 	t.Helper()
 	listener := listen(t)
-	l := &Link{Address: listener.Addr().String(), flowing: make(chan struct{})}
+	l := &Link{Address: listener.Addr().String(), unstalled: make(chan struct{})}
 	l.Resume()
 
-	var pumps sync.WaitGroup
+	var forwarders sync.WaitGroup
 	accepting := make(chan struct{})
 	go func() {
 		defer close(accepting)
@@ -42,8 +42,8 @@ func StartLink(t testing.TB, target string) *Link {
 			l.mu.Lock()
 			l.conns = append(l.conns, client, server)
 			l.mu.Unlock()
-			pumps.Go(func() { l.pump(client, server, false) })
-			pumps.Go(func() { l.pump(server, client, true) })
+			forwarders.Go(func() { l.forward(client, server, false) })
+			forwarders.Go(func() { l.forward(server, client, true) })
 		}
 	}()
 	t.Cleanup(func() {
@@ -51,17 +51,17 @@ func StartLink(t testing.TB, target string) *Link {
 		<-accepting
 		l.Cut()
 		l.Resume()
-		pumps.Wait()
+		forwarders.Wait()
 	})
 	return l
 }
 
 // Stall holds every byte, in both directions, and leaves the connections open.
 func (l *Link) Stall() {
-	l.Resume()
+	l.Resume() // If the link is stalled already, this frees whatever waits on the old channel.
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.flowing = make(chan struct{})
+	l.unstalled = make(chan struct{})
 }
 
 // Resume lets bytes pass again.
@@ -69,9 +69,9 @@ func (l *Link) Resume() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	select {
-	case <-l.flowing:
+	case <-l.unstalled:
 	default:
-		close(l.flowing)
+		close(l.unstalled)
 	}
 }
 
@@ -91,25 +91,26 @@ func (l *Link) LoseNextReply() { l.loseReply.Store(true) }
 // ReplyWasLost says whether the reply that [Link.LoseNextReply] waited for has come and gone.
 func (l *Link) ReplyWasLost() bool { return !l.loseReply.Load() }
 
-// Requests counts the writes of clients that have reached the link, held or not.
+// Requests counts how often the link has read bytes from a client, including while it was stalled.
 func (l *Link) Requests() int64 { return l.requests.Load() }
 
-func (l *Link) pump(from, to net.Conn, replies bool) {
+// forward copies bytes in one direction until either connection ends.
+func (l *Link) forward(from, to net.Conn, fromServer bool) {
 	defer from.Close()
 	defer to.Close()
 	buffer := make([]byte, 64<<10)
 	for {
 		n, err := from.Read(buffer)
-		if err != nil || (replies && l.loseReply.CompareAndSwap(true, false)) {
+		if err != nil || (fromServer && l.loseReply.CompareAndSwap(true, false)) {
 			return
 		}
-		if !replies {
+		if !fromServer {
 			l.requests.Add(1)
 		}
 		l.mu.Lock()
-		flowing := l.flowing
+		unstalled := l.unstalled
 		l.mu.Unlock()
-		<-flowing
+		<-unstalled
 		if _, err := to.Write(buffer[:n]); err != nil {
 			return
 		}

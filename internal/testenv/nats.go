@@ -11,7 +11,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/broker"
+	"github.com/weir/weir/internal/bus/broker"
 )
 
 // NATS is a real NATS server with JetStream. It keeps its address when it is restarted.
@@ -69,7 +69,7 @@ func StartNATSCluster(t testing.TB) []*NATS {
 	return nodes
 }
 
-// URLs lists the servers for one connection.
+// URLs joins the servers' URLs with commas, as a NATS client takes them.
 func URLs(nodes []*NATS) string {
 	urls := make([]string, len(nodes))
 	for i, node := range nodes {
@@ -94,6 +94,12 @@ func (n *NATS) Start() {
 func (n *NATS) Stop() {
 	n.server.Shutdown()
 	n.server.WaitForShutdown()
+}
+
+// StopJetStream leaves the server running without JetStream, as one whose disk has failed does.
+func (n *NATS) StopJetStream() {
+	n.t.Helper()
+	Must(n.t, n.server.ShutdownJetStream())
 }
 
 // RestartEmpty brings the server back without anything that it had stored.

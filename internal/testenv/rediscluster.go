@@ -5,15 +5,21 @@ import (
 	"testing"
 )
 
-// StartRedisCluster starts three masters that share the slots evenly. Each gets further settings
-// from every function given.
+// StartRedisCluster starts three masters that share the slots evenly. Each function in more is
+// called once for each master, and returns further command-line settings for it.
 func StartRedisCluster(t testing.TB, more ...func() []string) []*Redis {
 	t.Helper()
-	const slots, masters = 16384, 3
+	return StartRedisClusterOf(t, 3, more...)
+}
+
+// StartRedisClusterOf is [StartRedisCluster] for any number of masters.
+func StartRedisClusterOf(t testing.TB, masters int, more ...func() []string) []*Redis {
+	t.Helper()
+	const slots = 16384
 	var nodes []*Redis
 	for i := range masters {
-		bus := FreePort(t)
-		settings := []string{"--cluster-enabled", "yes", "--cluster-port", bus}
+		clusterPort := FreePort(t)
+		settings := []string{"--cluster-enabled", "yes", "--cluster-port", clusterPort}
 		for _, further := range more {
 			settings = append(settings, further()...)
 		}
@@ -21,7 +27,7 @@ func StartRedisCluster(t testing.TB, more ...func() []string) []*Redis {
 		Must(t, node.Client.ClusterAddSlotsRange(t.Context(), i*slots/masters, (i+1)*slots/masters-1).Err())
 		Must(t, node.Client.Do(t.Context(), "cluster", "set-config-epoch", i+1).Err())
 		for _, other := range nodes {
-			Must(t, other.Client.Do(t.Context(), "cluster", "meet", "127.0.0.1", node.Port(), bus).Err())
+			Must(t, other.Client.Do(t.Context(), "cluster", "meet", "127.0.0.1", node.Port(), clusterPort).Err())
 		}
 		nodes = append(nodes, node)
 	}

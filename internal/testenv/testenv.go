@@ -15,7 +15,8 @@ import (
 	"time"
 )
 
-// Patience is how long a test waits for something that should happen. It is no speed requirement.
+// Patience is how long a test waits for something that should happen. It is long so that a busy
+// machine does not fail a test, and says nothing about how fast Weir should be.
 const Patience = 60 * time.Second
 
 // Program finds an installed program. If it is missing the test is skipped, unless WEIR_TEST_REQUIRE,
@@ -104,7 +105,7 @@ var Epoch = time.Date(2027, time.January, 4, 0, 0, 0, 0, time.UTC)
 // Clock stands still until it is moved. Its zero value shows [Epoch].
 type Clock struct{ elapsed atomic.Int64 }
 
-// Now is the time shown.
+// Now returns the time that the clock shows.
 func (c *Clock) Now() time.Time { return Epoch.Add(time.Duration(c.elapsed.Load())) }
 
 // Advance moves the clock on.

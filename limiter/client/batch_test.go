@@ -19,14 +19,14 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-// echo stands in for Weir where a test has to hold replies back. It allows each check under its own resource.
-type echo struct {
+// fakeWeir stands in for Weir where a test has to hold replies back. It allows each check under its own resource.
+type fakeWeir struct {
 	messages, checks atomic.Int64
 	held             sync.RWMutex // replies wait while a test has it locked
 }
 
-func startEcho(t testing.TB, nc *nats.Conn) *echo {
-	e := new(echo)
+func startFakeWeir(t testing.TB, nc *nats.Conn) *fakeWeir {
+	f := new(fakeWeir)
 	_, err := nc.Subscribe(subjects.Prefix+"*", func(msg *nats.Msg) {
 		data := string(msg.Data)
 		if msg.Subject != subjects.BatchSubject {
@@ -43,26 +43,26 @@ func startEcho(t testing.TB, nc *nats.Conn) *echo {
 		if msg.Subject != subjects.BatchSubject {
 			reply = reply[1 : len(reply)-1]
 		}
-		e.messages.Add(1)
-		e.checks.Add(int64(len(decisions)))
+		f.messages.Add(1)
+		f.checks.Add(int64(len(decisions)))
 		go func() {
-			e.held.RLock()
-			defer e.held.RUnlock()
+			f.held.RLock()
+			defer f.held.RUnlock()
 			_ = msg.Respond(reply)
 		}()
 	})
 	testenv.Must(t, errors.Join(err, nc.Flush()))
-	return e
+	return f
 }
 
-// occupy holds replies back, and sends lone checks until the next would have to wait.
-func (e *echo) occupy(t *testing.T, weir *client.Client, callers *sync.WaitGroup) (release func()) {
-	e.held.Lock()
+// fillBatchesInFlight holds replies back, and sends lone checks until the next would have to wait.
+func (f *fakeWeir) fillBatchesInFlight(t *testing.T, weir *client.Client, callers *sync.WaitGroup) (release func()) {
+	f.held.Lock()
 	for sent := range int64(client.BatchesInFlight) {
-		callers.Go(func() { allow(t, weir, subjects.Check{Resource: "lone"}) })
-		testenv.Eventually(t, "a lone check to leave", func() bool { return e.messages.Load() > sent })
+		callers.Go(func() { expectAllowed(t, weir, subjects.Check{Resource: "lone"}) })
+		testenv.Eventually(t, "a lone check to leave", func() bool { return f.messages.Load() > sent })
 	}
-	return e.held.Unlock
+	return f.held.Unlock
 }
 
 func newClient(t testing.TB, nc *nats.Conn, cfg client.Config) *client.Client {
@@ -72,10 +72,10 @@ func newClient(t testing.TB, nc *nats.Conn, cfg client.Config) *client.Client {
 	return weir
 }
 
-// patient never holds a batch back for long enough to send it unprompted.
-var patient = client.Config{Timeout: time.Hour}
+// longTimeout never holds a batch back for long enough to send it unprompted.
+var longTimeout = client.Config{Timeout: time.Hour}
 
-func allow(t testing.TB, weir *client.Client, check subjects.Check) subjects.Decision {
+func expectAllowed(t testing.TB, weir *client.Client, check subjects.Check) subjects.Decision {
 	t.Helper()
 	d, err := weir.Check(context.Background(), check)
 	if err != nil || !d.Allowed || d.Degraded || d.Resource != check.Resource {
@@ -92,9 +92,9 @@ func awaitWaiting(t *testing.T, weir *client.Client, checks int) {
 func TestWaitingChecksShareOneMessageAndACancelledOneIsLeftOut(t *testing.T) {
 	t.Parallel()
 	broker := testenv.StartNATS(t)
-	service, weir := startEcho(t, broker.Connect()), newClient(t, broker.Connect(), patient)
+	service, weir := startFakeWeir(t, broker.Connect()), newClient(t, broker.Connect(), longTimeout)
 	var callers sync.WaitGroup
-	release := service.occupy(t, weir, &callers)
+	release := service.fillBatchesInFlight(t, weir, &callers)
 
 	ctx, cancel := context.WithCancel(t.Context())
 	cancelled := make(chan error)
@@ -104,7 +104,7 @@ func TestWaitingChecksShareOneMessageAndACancelledOneIsLeftOut(t *testing.T) {
 	}()
 	awaitWaiting(t, weir, 1)
 	for i := range 200 {
-		callers.Go(func() { allow(t, weir, subjects.Check{Resource: fmt.Sprint("r", i)}) })
+		callers.Go(func() { expectAllowed(t, weir, subjects.Check{Resource: fmt.Sprint("r", i)}) })
 	}
 	awaitWaiting(t, weir, 201)
 	cancel()
@@ -120,14 +120,60 @@ func TestWaitingChecksShareOneMessageAndACancelledOneIsLeftOut(t *testing.T) {
 	}
 }
 
+func TestUnderLoadASmallBatchWaitsUntilItGrowsOrNothingIsInFlight(t *testing.T) {
+	t.Parallel()
+	broker := testenv.StartNATS(t)
+	service, weir := startFakeWeir(t, broker.Connect()), newClient(t, broker.Connect(), longTimeout)
+	var callers sync.WaitGroup
+	call := func(checks int) {
+		for range checks {
+			callers.Go(func() { expectAllowed(t, weir, subjects.Check{Resource: "r"}) })
+		}
+	}
+	awaitArrived := func(checks, messages int64) {
+		t.Helper()
+		testenv.Eventually(t, "the checks to arrive", func() bool { return service.checks.Load() == checks })
+		if got := service.messages.Load(); got != messages {
+			t.Errorf("%d checks came in %d messages, want %d", checks, got, messages)
+		}
+	}
+	weir.NotePeak(10 * client.BatchesInFlight)
+	service.held.Lock()
+	call(1)
+	awaitArrived(1, 1)
+	call(9)
+	awaitWaiting(t, weir, 9)
+	call(1)
+	awaitArrived(11, 2)
+	call(2)
+	awaitWaiting(t, weir, 2)
+	service.held.Unlock()
+	callers.Wait()
+	awaitArrived(13, 3)
+}
+
+func TestAfterABurstConcurrentChecksLeaveAtOnceAgain(t *testing.T) {
+	t.Parallel()
+	broker := testenv.StartNATS(t)
+	service, weir := startFakeWeir(t, broker.Connect()), newClient(t, broker.Connect(), longTimeout)
+	weir.NotePeak(subjects.MaxBatch)
+	for range 45 {
+		expectAllowed(t, weir, subjects.Check{Resource: "r"})
+	}
+	service.messages.Store(0)
+	var callers sync.WaitGroup
+	service.fillBatchesInFlight(t, weir, &callers)()
+	callers.Wait()
+}
+
 func TestAFullBatchLeavesWithoutWaitingForRoom(t *testing.T) {
 	t.Parallel()
 	broker := testenv.StartNATS(t)
-	service, weir := startEcho(t, broker.Connect()), newClient(t, broker.Connect(), patient)
+	service, weir := startFakeWeir(t, broker.Connect()), newClient(t, broker.Connect(), longTimeout)
 	var callers sync.WaitGroup
-	release := service.occupy(t, weir, &callers)
+	release := service.fillBatchesInFlight(t, weir, &callers)
 	for i := range subjects.MaxBatch + 5 {
-		callers.Go(func() { allow(t, weir, subjects.Check{Resource: fmt.Sprint("r", i)}) })
+		callers.Go(func() { expectAllowed(t, weir, subjects.Check{Resource: fmt.Sprint("r", i)}) })
 	}
 	testenv.Eventually(t, "the full batch", func() bool { return service.checks.Load() == client.BatchesInFlight+subjects.MaxBatch })
 	awaitWaiting(t, weir, 5)
@@ -138,10 +184,10 @@ func TestAFullBatchLeavesWithoutWaitingForRoom(t *testing.T) {
 func TestSlowRepliesDoNotUseUpTheTimeOfLaterChecks(t *testing.T) {
 	t.Parallel()
 	broker := testenv.StartNATS(t)
-	service, weir := startEcho(t, broker.Connect()), newClient(t, broker.Connect(), client.Config{Timeout: 20 * time.Second})
+	service, weir := startFakeWeir(t, broker.Connect()), newClient(t, broker.Connect(), client.Config{Timeout: 20 * time.Second})
 	var callers sync.WaitGroup
-	release := service.occupy(t, weir, &callers)
-	callers.Go(func() { allow(t, weir, subjects.Check{Resource: "later"}) })
+	release := service.fillBatchesInFlight(t, weir, &callers)
+	callers.Go(func() { expectAllowed(t, weir, subjects.Check{Resource: "later"}) })
 	testenv.Eventually(t, "the later check to leave", func() bool { return service.checks.Load() > client.BatchesInFlight })
 	release()
 	callers.Wait()
@@ -150,11 +196,13 @@ func TestSlowRepliesDoNotUseUpTheTimeOfLaterChecks(t *testing.T) {
 func TestABatchPastMaxPayloadIsSplit(t *testing.T) {
 	t.Parallel()
 	broker := testenv.StartNATS(t, func(o *server.Options) { o.MaxPayload = 4096 })
-	service, weir := startEcho(t, broker.Connect()), newClient(t, broker.Connect(), patient)
+	service, weir := startFakeWeir(t, broker.Connect()), newClient(t, broker.Connect(), longTimeout)
 	var callers sync.WaitGroup
-	release := service.occupy(t, weir, &callers)
+	release := service.fillBatchesInFlight(t, weir, &callers)
 	for i := range 100 {
-		callers.Go(func() { allow(t, weir, subjects.Check{Resource: fmt.Sprint("r", i), User: strings.Repeat("u", 400)}) })
+		callers.Go(func() {
+			expectAllowed(t, weir, subjects.Check{Resource: fmt.Sprint("r", i), User: strings.Repeat("u", 400)})
+		})
 	}
 	callers.Go(func() {
 		_, err := weir.Check(t.Context(), subjects.Check{Resource: strings.Repeat("r", 5000)})

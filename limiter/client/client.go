@@ -1,8 +1,10 @@
 // Package client asks Weir, over NATS, whether a call may go ahead.
 //
-// A refusal is a decision. An error means that the request was wrong (a [*subjects.Error]) or that
-// the caller's context ended, and never lets a call through. When Weir cannot be reached the client
-// decides by itself within its time-out, and marks the decision Degraded.
+// A refusal is a decision, not an error. An error means that the request was wrong (it is then a
+// [*subjects.Error]) or that the caller's context ended, and the call must not go ahead.
+//
+// When Weir cannot be reached, the client decides by itself within its time-out, and marks the
+// decision Degraded. By default it allows the call.
 package client
 
 import (
@@ -11,12 +13,15 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/headers"
+	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/loadreport"
+	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/internal/warn"
+	"github.com/weir/weir/limiter/internal/headers"
 	"github.com/weir/weir/limiter/internal/pace"
 	"github.com/weir/weir/subjects"
 )
@@ -27,23 +32,28 @@ var ErrUnreachable = errors.New("cannot reach Weir")
 // Config is a client's settings. The zero value works.
 type Config struct {
 	// Timeout is how long a check may take before it is decided without Weir. The default is 1 s.
-	// Weir takes up to 500 ms to say that it is overloaded, so a flood can outlast a shorter one.
+	// Keep it above 500 ms. An overloaded Weir takes that long to refuse a check, so with a shorter
+	// time-out a flood would make checks fail open.
 	Timeout time.Duration
 	// FailClosed refuses checks, as store_unavailable, while Weir cannot be reached.
 	FailClosed bool
 	// OnUnreachable is called, from any goroutine, for each check or renewal that Weir did not
 	// answer. The default logs through [slog], at most once in 10 s.
 	OnUnreachable func(error)
-	// Attempts is how many refusals without an exact retry time end a [Client.Wait]. The default is 6.
+	// Attempts is how many refusals without an exact retry time [Client.Wait] takes before it gives
+	// up. The default is 6.
 	Attempts int
 }
 
-// Client is safe for concurrent use. Share one: concurrent checks then share messages. It needs no closing.
+// Client is safe for concurrent use, and needs no closing. Use one for the whole process, because it
+// sends concurrent checks in one message.
 type Client struct {
-	nc      *nats.Conn
-	cfg     Config
-	batcher batcher
-	sleep   func(context.Context, time.Duration) error
+	nc        *nats.Conn
+	cfg       Config
+	batcher   batcher
+	sleep     func(context.Context, time.Duration) error
+	load      *loadreport.Collector
+	afterFunc func(time.Duration, func()) *time.Timer
 }
 
 // New makes a client on a connection, which stays the caller's to close. Connect with
@@ -57,57 +67,62 @@ func New(nc *nats.Conn, cfg Config) (*Client, error) {
 	case cfg.Attempts < 0:
 		return nil, errors.New("client.Config.Attempts: must not be negative")
 	}
-	cfg.Timeout, cfg.Attempts = cmp.Or(cfg.Timeout, time.Second), cmp.Or(cfg.Attempts, pace.DefaultAttempts)
+	cfg.Timeout = cmp.Or(cfg.Timeout, time.Second)
+	cfg.Attempts = cmp.Or(cfg.Attempts, pace.DefaultAttempts)
 	if cfg.OnUnreachable == nil {
 		cfg.OnUnreachable = occasionalWarning(cfg.FailClosed)
 	}
-	return &Client{nc: nc, cfg: cfg, batcher: batcher{nc: nc, timeout: cfg.Timeout}, sleep: pace.Sleep}, nil
+	return &Client{
+		nc: nc, cfg: cfg, batcher: batcher{sender: sender{nc: nc}, timeout: cfg.Timeout},
+		load: newLoadCollector(nc), sleep: retry.Sleep, afterFunc: time.AfterFunc,
+	}, nil
 }
 
 // Check charges a call if every rule admits it. If the decision has a DelayMS, go ahead after that
 // wait. A check whose context ends after it was sent may still be charged.
 func (c *Client) Check(ctx context.Context, check subjects.Check) (subjects.Decision, error) {
-	reply, err := c.batcher.ask(ctx, encode(&check))
-	return c.decide(&check, reply, err)
+	decision, err := c.batcher.ask(ctx, &check)
+	if errors.Is(err, ErrUnreachable) {
+		return c.decideWithoutWeir(&check, err)
+	}
+	return decision, err
 }
 
 // Peek returns the decision that a check would get, and charges nothing.
 func (c *Client) Peek(ctx context.Context, check subjects.Check) (subjects.Decision, error) {
-	reply, err := decode[*verdict](c.request(ctx, subjects.PeekSubject, encode(&check), c.cfg.Timeout))
+	reply, err := decode[*checkReply](c.request(ctx, subjects.PeekSubject, encode(&check), c.cfg.Timeout))
 	return c.decide(&check, reply, err)
 }
 
 // decide reads Weir's decision, or makes one if Weir gave none.
-func (c *Client) decide(check *subjects.Check, reply *verdict, err error) (subjects.Decision, error) {
+func (c *Client) decide(check *subjects.Check, reply *checkReply, err error) (subjects.Decision, error) {
 	decision, err := decisionOf(reply, err)
 	if !errors.Is(err, ErrUnreachable) {
 		return decision, err
 	}
-	return c.decideAlone(check, err)
+	return c.decideWithoutWeir(check, err)
 }
 
-func (c *Client) decideAlone(check *subjects.Check, cause error) (subjects.Decision, error) {
-	if err := validate(check); err != nil {
+func (c *Client) decideWithoutWeir(request *subjects.Check, cause error) (subjects.Decision, error) {
+	// This is the parser that Weir uses, so an outage lets no malformed check through.
+	if _, err := check.Parse(encode(request)); err != nil {
 		return subjects.Decision{}, err
 	}
 	c.cfg.OnUnreachable(cause)
-	decision := subjects.Decision{Allowed: !c.cfg.FailClosed, Resource: check.Resource, Degraded: true}
+	decision := subjects.Decision{Allowed: !c.cfg.FailClosed, Resource: request.Resource, Degraded: true}
 	if c.cfg.FailClosed {
 		decision.Reason = subjects.StoreUnavailable
 	}
-	if check.Headers {
-		decision.Headers = headers.For(&decision, 0, time.Now())
+	if request.Headers {
+		decision.Headers = headers.For(&decision, headers.Quota{}, time.Now())
 	}
 	return decision, nil
 }
 
+// occasionalWarning is the default for [Config.OnUnreachable].
 func occasionalWarning(failClosed bool) func(error) {
-	const intervalSeconds = 10
-	var last atomic.Int64
+	var sometimes warn.Sometimes
 	return func(err error) {
-		now, before := time.Now().Unix(), last.Load()
-		if now-before >= intervalSeconds && last.CompareAndSwap(before, now) {
-			slog.Warn("deciding rate limits without Weir", "allowed", !failClosed, "error", err)
-		}
+		sometimes.Do(func() { slog.Warn("deciding rate limits without Weir", "allowed", !failClosed, "error", err) })
 	}
 }

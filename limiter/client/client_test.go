@@ -14,23 +14,24 @@ import (
 	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
-	"go.uber.org/goleak"
 
-	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/internal/testenv/leaks"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/limitertest"
 	"github.com/weir/weir/subjects"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) { leaks.RunAndFind(m) }
 
 const rules = `
 rules:
   - {name: calls, match: {resource: call}, per: [user], limit: 100/minute, algorithm: sliding_log}
   - {name: paced, match: {resource: paced}, per: [], limit: 2/second, algorithm: leaky_bucket, queue: 10}
   - {name: admins, match: {resource: admin}, require: {scopes: admin}, per: [], limit: 1/minute}
+  - {name: paid, match: {resource: paid}, limit: none}
   - {name: tokens, per: [user], limit: 1000/day, algorithm: fixed_window, unit: tokens}
   - {name: streams, match: {resource: sse}, per: [user], limit: 1, algorithm: concurrency, ttl: 60s}
 `
@@ -61,11 +62,12 @@ func TestConcurrentChecksAreExactAndBadOnesAffectNoOther(t *testing.T) {
 		})
 		callers.Go(func() {
 			d, err := weir.Check(t.Context(), subjects.Check{Resource: "call", User: "ada", Tier: "no such tier"})
-			if wantCode(t, err, subjects.BadRequest); d.Allowed {
+			wantCode(t, err, subjects.BadRequest)
+			if d.Allowed {
 				t.Error("a bad request was allowed")
 			}
 		})
-		callers.Go(func() { allow(t, weir, subjects.Check{Resource: "error"}) })
+		callers.Go(func() { expectAllowed(t, weir, subjects.Check{Resource: "error"}) })
 	}
 	callers.Wait()
 	if allowed.Load() != 100 {
@@ -79,11 +81,11 @@ func TestABatchWhoseReplyWouldNotFitChargesEachCheckOnce(t *testing.T) {
 	testenv.Run(t, func(ctx context.Context, ready func()) error {
 		return limiter.Run(ctx, limiter.Config{NATS: broker.Connect(), Policy: []byte(rules), Ready: ready})
 	})
-	weir := newClient(t, broker.Connect(), patient)
+	weir := newClient(t, broker.Connect(), longTimeout)
 	var callers sync.WaitGroup
 	for i := range 300 {
 		callers.Go(func() {
-			if d := allow(t, weir, subjects.Check{Resource: "call", User: fmt.Sprint(i), Headers: true}); d.Remaining != 99 {
+			if d := expectAllowed(t, weir, subjects.Check{Resource: "call", User: fmt.Sprint(i), Headers: true}); d.Remaining != 99 {
 				t.Errorf("%d remain after one check", d.Remaining)
 			}
 		})
@@ -171,14 +173,15 @@ func TestWait(t *testing.T) {
 		reason         subjects.Reason
 		sleeps         []time.Duration
 	}{
-		"goes at once with 10% left":        {earlier: spend(89), check: call},
-		"slows down under 10%":              {earlier: spend(90), check: call, sleeps: []time.Duration{5 * time.Second}},
-		"does not slow down past its time":  {earlier: spend(90), check: call, deadline: 9 * time.Second},
-		"sleeps for the retry time":         {earlier: spend(100), check: call, sleeps: []time.Duration{time.Minute}},
-		"sleeps for a leaky bucket's delay": {earlier: paced, check: paced, sleeps: []time.Duration{500 * time.Millisecond}},
-		"gives up on a wait past its time":  {earlier: spend(100), check: call, deadline: 50 * time.Second, reason: subjects.Limited},
-		"gives up on what can never fit":    {earlier: call, check: spend(101), reason: subjects.OverCapacity},
-		"gives up on what is forbidden":     {earlier: call, check: subjects.Check{Resource: "admin"}, reason: subjects.Forbidden},
+		"goes at once with 10% left":          {earlier: spend(89), check: call},
+		"slows down under 10%":                {earlier: spend(90), check: call, sleeps: []time.Duration{5 * time.Second}},
+		"does not slow down past its time":    {earlier: spend(90), check: call, deadline: 9 * time.Second},
+		"sleeps for the retry time":           {earlier: spend(100), check: call, sleeps: []time.Duration{time.Minute}},
+		"sleeps for a leaky bucket's delay":   {earlier: paced, check: paced, sleeps: []time.Duration{500 * time.Millisecond}},
+		"gives up on a wait past its time":    {earlier: spend(100), check: call, deadline: 50 * time.Second, reason: subjects.Limited},
+		"gives up on what can never fit":      {earlier: call, check: spend(101), reason: subjects.OverCapacity},
+		"gives up on what is not in the plan": {earlier: call, check: subjects.Check{Resource: "paid"}, reason: subjects.NotInPlan},
+		"gives up on what is forbidden":       {earlier: call, check: subjects.Check{Resource: "admin"}, reason: subjects.Forbidden},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -186,7 +189,7 @@ func TestWait(t *testing.T) {
 			service.Advance(max(0, time.Since(service.Now())) + time.Hour) // Resets are then in the future.
 			weir := newClient(t, service.NATS, client.Config{Timeout: time.Hour, Attempts: 1})
 			sleeps := recordSleeps(weir, service.Advance)
-			allow(t, weir, c.earlier)
+			expectAllowed(t, weir, c.earlier)
 			ctx, cancel := context.WithTimeout(t.Context(), cmp.Or(c.deadline, time.Hour))
 			defer cancel()
 			d, err := weir.Wait(ctx, c.check)
@@ -235,4 +238,16 @@ func BenchmarkCheck(b *testing.B) {
 			b.ReportMetric(float64(b.N)/float64(weir.NATS.Stats().OutMsgs-sent), "checks/message")
 		})
 	}
+}
+
+func TestUsageNeedsNoResource(t *testing.T) {
+	t.Parallel()
+	weir := limitertest.Start(t, rules).Client
+	expectAllowed(t, weir, call)
+	usage, err := weir.Usage(t.Context(), subjects.Check{User: call.User})
+	if err != nil || len(usage) != 3 || usage[0].Rule != "calls" || usage[0].Used != 1 || *usage[0].Remaining != 99 {
+		t.Errorf("got %+v, %v", usage, err)
+	}
+	_, err = weir.Usage(t.Context(), subjects.Check{})
+	wantCode(t, err, subjects.BadRequest)
 }

@@ -18,7 +18,7 @@ func FuzzEncode(f *testing.F) {
 		f.Add(text)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		samples := []any{text, []string{text, "b"}, map[string]string{"a": text}, map[string]int64{"a": 0}, int64(2), true}
+		samples := []any{text, []string{text, "b"}, map[string]string{"a": text, "b": "c"}, map[string]int64{"a": 0, "b": -1}, int64(2), true}
 		for field := range reflect.TypeFor[subjects.Check]().Fields() {
 			check := subjects.Check{Resource: "r"}
 			sample := slices.IndexFunc(samples, func(sample any) bool { return reflect.TypeOf(sample) == field.Type })

@@ -25,15 +25,16 @@ type steppedLease struct {
 func acquireStepped(t *testing.T, weir *client.Client) (lease steppedLease, interval time.Duration) {
 	t.Helper()
 	lease = steppedLease{asleep: make(chan time.Duration, 1), wake: make(chan struct{})}
-	weir.SleepWith(func(ctx context.Context, wait time.Duration) error {
-		if ctx.Err() == nil {
-			lease.asleep <- wait
-		}
-		select {
-		case <-lease.wake:
-		case <-ctx.Done():
-		}
-		return ctx.Err()
+	weir.ScheduleWith(func(wait time.Duration, renew func()) *time.Timer {
+		lease.asleep <- wait
+		go func() {
+			select {
+			case <-lease.wake:
+				renew()
+			case <-t.Context().Done():
+			}
+		}()
+		return time.NewTimer(wait)
 	})
 	lease.Lease = acquire(t, weir)
 	return lease, <-lease.asleep
@@ -71,16 +72,18 @@ func hasRoom(t *testing.T, weir *limitertest.Weir) bool {
 func TestALeaseRenewsItselfUntilItIsReleased(t *testing.T) {
 	t.Parallel()
 	weir := limitertest.Start(t, rules)
-	lease, interval := acquireStepped(t, newClient(t, weir.NATS, patient))
+	lease, interval := acquireStepped(t, newClient(t, weir.NATS, longTimeout))
 	if interval != 20*time.Second {
 		t.Errorf("a lease of 60 s renews every %v", interval)
 	}
 	for i := range 10 {
-		if weir.Advance(interval); hasRoom(t, weir) || !lease.renew() {
+		weir.Advance(interval)
+		if hasRoom(t, weir) || !lease.renew() {
 			t.Fatalf("the lease was not held at renewal %d", i+1)
 		}
 	}
-	if lease.Release(); !hasRoom(t, weir) || errors.Is(context.Cause(lease.Context()), client.ErrLeaseLost) {
+	lease.Release()
+	if !hasRoom(t, weir) || errors.Is(context.Cause(lease.Context()), client.ErrLeaseLost) {
 		t.Errorf("not released cleanly: %v", context.Cause(lease.Context()))
 	}
 }
@@ -88,8 +91,9 @@ func TestALeaseRenewsItselfUntilItIsReleased(t *testing.T) {
 func TestAnExpiredLeaseIsTakenAgainIfThereIsRoomAndOtherwiseLost(t *testing.T) {
 	t.Parallel()
 	weir := limitertest.Start(t, rules)
-	lease, _ := acquireStepped(t, newClient(t, weir.NATS, patient))
-	if weir.Advance(2 * time.Minute); !hasRoom(t, weir) || !lease.renew() || hasRoom(t, weir) {
+	lease, _ := acquireStepped(t, newClient(t, weir.NATS, longTimeout))
+	weir.Advance(2 * time.Minute)
+	if !hasRoom(t, weir) || !lease.renew() || hasRoom(t, weir) {
 		t.Fatal("the lease did not expire and come back")
 	}
 	weir.Advance(2 * time.Minute)
@@ -97,7 +101,8 @@ func TestAnExpiredLeaseIsTakenAgainIfThereIsRoomAndOtherwiseLost(t *testing.T) {
 	if lease.renew() || !errors.Is(context.Cause(lease.Context()), client.ErrLeaseLost) {
 		t.Errorf("the holder was told %v", context.Cause(lease.Context()))
 	}
-	if lease.Release(); hasRoom(t, weir) {
+	lease.Release()
+	if hasRoom(t, weir) {
 		t.Error("releasing a lost lease freed its rival's place")
 	}
 }
@@ -107,7 +112,8 @@ func TestALeaseEndsWithItsContext(t *testing.T) {
 	weir := limitertest.Start(t, rules)
 	ctx, cancel := context.WithCancel(t.Context())
 	lease, err := weir.Client.Acquire(ctx, stream)
-	if cancel(); err != nil || !lease.Decision.Allowed {
+	cancel()
+	if err != nil || !lease.Decision.Allowed {
 		t.Fatalf("got %+v, %v", lease, err)
 	}
 	testenv.Eventually(t, "the release", func() bool { return hasRoom(t, weir) })

@@ -105,16 +105,16 @@ func TestChecksDecidedDuringAnOutageAreNotChargedAfterIt(t *testing.T) {
 	t.Parallel()
 	broker := testenv.StartNATS(t)
 	nc := broker.Connect()
-	service := startEcho(t, nc)
+	service := startFakeWeir(t, nc)
 	broker.Stop()
 	testenv.Eventually(t, "the disconnection", nc.IsReconnecting)
-	weir := newClient(t, nc, patient)
+	weir := newClient(t, nc, longTimeout)
 	if d, err := weir.Check(t.Context(), subjects.Check{Resource: "during"}); err != nil || !d.Degraded {
 		t.Fatalf("got %+v, %v", d, err)
 	}
 	broker.Start()
 	testenv.Eventually(t, "the reconnection", nc.IsConnected)
-	allow(t, weir, subjects.Check{Resource: "after"})
+	expectAllowed(t, weir, subjects.Check{Resource: "after"})
 	if service.checks.Load() != 1 {
 		t.Errorf("%d checks arrived, want only the later one", service.checks.Load())
 	}
@@ -122,7 +122,7 @@ func TestChecksDecidedDuringAnOutageAreNotChargedAfterIt(t *testing.T) {
 
 func TestOverloadNeverFailsOpen(t *testing.T) {
 	t.Parallel()
-	weir := newClient(t, answerWith(t, `{"allowed":false,"reason":"overloaded"}`), patient)
+	weir := newClient(t, answerWith(t, `{"allowed":false,"reason":"overloaded"}`), longTimeout)
 	if d, err := weir.Check(t.Context(), subjects.Check{Resource: "r"}); err != nil || d.Allowed || d.Reason != subjects.Overloaded {
 		t.Errorf("got %+v, %v", d, err)
 	}
@@ -130,7 +130,7 @@ func TestOverloadNeverFailsOpen(t *testing.T) {
 
 func TestTheCallersOwnDeadlineIsAnError(t *testing.T) {
 	t.Parallel()
-	weir := newClient(t, answerWith(t, ""), patient)
+	weir := newClient(t, answerWith(t, ""), longTimeout)
 	for _, ask := range []func(context.Context, subjects.Check) (subjects.Decision, error){weir.Check, weir.Peek, weir.Wait} {
 		ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 		if d, err := ask(ctx, subjects.Check{Resource: "r"}); d.Allowed || !errors.Is(err, context.DeadlineExceeded) {
@@ -142,7 +142,7 @@ func TestTheCallersOwnDeadlineIsAnError(t *testing.T) {
 
 func TestABroadcastNeverFailsOpen(t *testing.T) {
 	t.Parallel()
-	weir := newClient(t, testenv.StartNATS(t).Connect(), patient)
+	weir := newClient(t, testenv.StartNATS(t).Connect(), longTimeout)
 	d, err := weir.Broadcast(t.Context(), subjects.Broadcast{Check: subjects.Check{Tenant: "t"}, Recipients: []string{"a"}})
 	if d.Allowed || !errors.Is(err, client.ErrUnreachable) {
 		t.Errorf("got %+v, %v", d, err)
@@ -159,11 +159,11 @@ func TestBadSettingsAreNamed(t *testing.T) {
 
 func TestCallersImportNeitherRedisNorTheNATSServer(t *testing.T) {
 	t.Parallel()
-	output, err := exec.Command("go", "list", "-deps", ".", "../httplimit", "../mcplimit").CombinedOutput()
+	output, err := exec.Command("go", "list", "-deps", ".", "../httplimit", "../mcplimit", "../../outbound/webhook").CombinedOutput()
 	if err != nil || !strings.Contains(string(output), "github.com/nats-io/nats.go\n") {
 		t.Fatalf("go list: %v\n%s", err, output)
 	}
-	for _, heavy := range []string{"redis", "nats-server", "prometheus", "mongo"} {
+	for _, heavy := range []string{"redis", "nats-server", "prometheus", "mongo", "otel/sdk", "otel/exporters", "grpc"} {
 		if strings.Contains(string(output), heavy) {
 			t.Errorf("callers import %s", heavy)
 		}

@@ -9,55 +9,54 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-var errForeignReply = unreachable(errors.New("something else answered; does a stream cover Weir's subjects?"))
+// errNotFromWeir is the error for a reply that Weir cannot have sent. The usual cause is a JetStream
+// stream whose subjects include Weir's, and which acknowledges each request as a stored message.
+var errNotFromWeir = unreachable(errors.New("something else answered; does a stream cover Weir's subjects?"))
 
-// verdict is Weir's reply to one check: a decision or an error.
-type verdict struct {
-	plainDecision
+// checkReply is Weir's reply to one check: a decision or an error.
+type checkReply struct {
+	decisionFields
 	Error *subjects.Error `json:"error"`
 }
 
-// plainDecision has no methods, so that it can be embedded.
-type plainDecision subjects.Decision
+// decisionFields is a decision without its JSON methods, which embedding would pass on to [checkReply].
+type decisionFields subjects.Decision
 
-// decisionOf reads the outcome of a check.
-func decisionOf(v *verdict, err error) (subjects.Decision, error) {
+// decisionOf takes the results of a request for a decision, and returns that decision or an error.
+func decisionOf(reply *checkReply, err error) (subjects.Decision, error) {
 	switch {
 	case err != nil:
 		return subjects.Decision{}, err
-	case v != nil && v.Error != nil:
-		return subjects.Decision{}, classify(v.Error)
-	case v == nil, !v.Allowed && v.Reason == "":
-		return subjects.Decision{}, errForeignReply
+	case reply != nil && reply.Error != nil:
+		return subjects.Decision{}, markIfUnavailable(reply.Error)
+	case reply == nil, !reply.Allowed && reply.Reason == "": // Every refusal of Weir's has a reason.
+		return subjects.Decision{}, errNotFromWeir
 	}
-	return subjects.Decision(v.plainDecision), nil
+	return subjects.Decision(reply.decisionFields), nil
 }
 
-// decode reads the outcome of a request.
+// decode takes the results of a request, and parses its reply. An error is passed on as it is.
 func decode[T any](reply []byte, err error) (T, error) {
-	var empty T
-	return decodeInto(empty, reply, err)
-}
-
-func decodeInto[T any](value T, reply []byte, err error) (T, error) {
+	var value T
 	if err == nil && fast.Unmarshal(reply, &value) != nil {
-		err = errForeignReply
+		err = errNotFromWeir
 	}
 	return value, err
 }
 
 // replyError returns the error that a reply carries, if any.
 func replyError(reply []byte) error {
-	if !bytes.Contains(reply, []byte(`"error"`)) {
+	if !bytes.Contains(reply, []byte(`"error"`)) { // This spares most replies from being parsed twice.
 		return nil
 	}
 	if failure, _ := decode[subjects.ErrorReply](reply, nil); failure.Error != nil {
-		return classify(failure.Error)
+		return markIfUnavailable(failure.Error)
 	}
 	return nil
 }
 
-func classify(err *subjects.Error) error {
+// markIfUnavailable makes a Weir that cannot serve a request count as one that cannot be reached.
+func markIfUnavailable(err *subjects.Error) error {
 	if err.Code == subjects.Unavailable {
 		return unreachable(err)
 	}

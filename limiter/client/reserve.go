@@ -28,7 +28,7 @@ type Reservation struct {
 // Reserve is [Client.Check] for an estimate that is corrected afterwards. It gives the check an ID
 // if it has none.
 func (c *Client) Reserve(ctx context.Context, check subjects.Check) (*Reservation, error) {
-	check = identified(check)
+	check = withID(check)
 	decision, err := c.Check(ctx, check)
 	if err != nil {
 		return nil, err
@@ -46,15 +46,17 @@ func (r *Reservation) Settle(ctx context.Context, used Usage) error {
 	}
 	request := marshal(subjects.Settle{Check: r.check, Cost: used.Cost, Units: used.Units})
 	_, err := r.client.request(context.WithoutCancel(ctx), subjects.SettleSubject, request, r.client.cfg.Timeout)
-	if uncounted := r.Decision.Degraded || r.Decision.Reset == 0; uncounted && hasCode(err, subjects.UnknownID) {
+	// Weir does not know a check that it never counted, and then there is nothing to correct.
+	uncounted := r.Decision.Degraded || r.Decision.Reset == 0
+	if uncounted && hasCode(err, subjects.UnknownID) {
 		return nil
 	}
 	return err
 }
 
-// identified gives a check an ID, and its own copy of whatever the caller could change later: Weir
-// recognises a check by all of its fields.
-func identified(check subjects.Check) subjects.Check {
+// withID gives a check an ID if it has none. It also copies the check's slice and maps, because Weir
+// recognises a check by all of its fields, and the caller could change them before it is sent again.
+func withID(check subjects.Check) subjects.Check {
 	if check.ID == "" {
 		check.ID = nuid.Next()
 	}

@@ -10,12 +10,13 @@ import (
 
 // Wait checks until the call is admitted, and returns when it is time to make it.
 //
-// It sleeps for a refusal's retry time, which spends no attempt, and for a leaky bucket's delay.
-// With under 10% of a limit left it pauses for up to 5 s, to spread the rest over the window. Without
-// an exact retry time it backs off from 1 s to 60 s.
+// After a refusal it sleeps until the retry time, or backs off from 1 s to 60 s if there is no exact
+// one. Once the call is admitted it sleeps for a leaky bucket's delay. With under 10% of a limit left
+// it also pauses for up to 5 s, to spread the rest over the window.
 //
-// It returns the refusal when waiting cannot help (forbidden, over_capacity, a challenge), when the
-// wait would outlast ctx's deadline, and after [Config.Attempts].
+// It returns the refusal when waiting cannot help (forbidden, not_in_plan, over_capacity, a challenge),
+// when the wait would outlast the deadline of ctx, and after [Config.Attempts] refusals with no
+// exact retry time.
 func (c *Client) Wait(ctx context.Context, check subjects.Check) (subjects.Decision, error) {
 	backoff, attempts := pace.Backoff(), 0
 	for {
@@ -27,15 +28,17 @@ func (c *Client) Wait(ctx context.Context, check subjects.Check) (subjects.Decis
 		switch {
 		case decision.Allowed:
 			wait = pauseBefore(ctx, &decision)
-		case decision.Reason == subjects.Forbidden, decision.Reason == subjects.OverCapacity, decision.Action != "":
+		case decision.Reason == subjects.Forbidden, decision.Reason == subjects.NotInPlan,
+			decision.Reason == subjects.OverCapacity, decision.Action != "":
 			return decision, nil
 		case wait == 0, decision.Reason == subjects.Overloaded, decision.Reason == subjects.StoreUnavailable:
-			if attempts++; attempts == c.cfg.Attempts {
+			attempts++
+			if attempts == c.cfg.Attempts {
 				return decision, nil
 			}
 			wait = max(wait, backoff())
 		}
-		if !decision.Allowed && !pace.Fits(ctx, wait) {
+		if !decision.Allowed && !pace.EndsBeforeDeadline(ctx, wait) {
 			return decision, nil
 		}
 		if err := c.sleep(ctx, wait); err != nil {
@@ -47,14 +50,14 @@ func (c *Client) Wait(ctx context.Context, check subjects.Check) (subjects.Decis
 	}
 }
 
-// pauseBefore is how long to hold an admitted call. A leaky bucket's delay is owed, whereas slowing
-// down is a courtesy, which may not take more than half of the time that the caller has left.
+// pauseBefore is how long to wait before making an admitted call. A leaky bucket's delay must be
+// kept. Slowing down is optional, and is skipped if it would take half of the caller's remaining time.
 func pauseBefore(ctx context.Context, admitted *subjects.Decision) time.Duration {
 	if admitted.DelayMS > 0 {
 		return pace.Millis(admitted.DelayMS)
 	}
 	pause := pace.Slowdown(admitted.Limit, admitted.Remaining, time.Until(time.Unix(admitted.Reset, 0)))
-	if !pace.Fits(ctx, 2*pause) {
+	if !pace.EndsBeforeDeadline(ctx, 2*pause) {
 		return 0
 	}
 	return pause

@@ -9,10 +9,13 @@ import (
 	"log/slog"
 	"net/http"
 	"os"
-	"path"
-	"slices"
 	"strings"
+	"sync"
 
+	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/clientaddr"
+	"github.com/weir/weir/internal/mcpcall"
+	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/internal/pace"
 	"github.com/weir/weir/subjects"
@@ -30,20 +33,26 @@ type Config struct {
 	Exempt []string
 	// TrustedProxies lists the addresses and CIDRs whose ProxyHeader is believed.
 	TrustedProxies []string
-	// ProxyHeader is X-Forwarded-For (the default), Forwarded, or a header that holds one address,
-	// such as CF-Connecting-IP. The proxies must set it on every request.
+	// ProxyHeader is X-Forwarded-For (the default), Forwarded, or a header of a CDN's own, such as
+	// CF-Connecting-IP or CloudFront-Viewer-Address. The proxies must set it on every request.
 	ProxyHeader string
 	// Node names this process in the leases of streams. The default is the host name.
 	Node string
-	// Logger is told of checks that Weir rejects as malformed. The default is [slog.Default].
+	// Logger is told of malformed checks, of a ProxyHeader that cannot be read, and of routes that
+	// cannot be known. The default is [slog.Default].
 	Logger *slog.Logger
+	// ReportLoad makes [Limiter.Handler] report, under the name Service, how long responses take to begin
+	// and how many have a status of 500 or more. The policy's adaptive limits follow such reports.
+	ReportLoad bool
 }
 
-// Limiter wraps handlers. Wrap each request once: two layers charge twice.
+// Limiter wraps handlers. A request must pass through it only once, or it is charged twice.
 type Limiter struct {
-	weir    *client.Client
-	cfg     Config
-	proxies proxies
+	weir               *client.Client
+	cfg                Config
+	addresses          *clientaddr.Resolver
+	sessionMessages    *mcpcall.SessionGuard
+	warnOfUnknownRoute *sync.Once
 }
 
 // New checks the settings.
@@ -56,24 +65,38 @@ func New(weir *client.Client, cfg Config) (*Limiter, error) {
 			return nil, fmt.Errorf("httplimit.Config.Exempt: %q is neither a path such as /health nor a folder such as /static/", exempt)
 		}
 	}
-	trusted, err := newProxies(cfg.TrustedProxies, cfg.ProxyHeader)
+	if cfg.ReportLoad && cfg.Service == "" {
+		return nil, errors.New("httplimit.Config.ReportLoad: needs Service, the name to report under")
+	}
+	cfg.Logger = cmp.Or(cfg.Logger, slog.Default())
+	addresses, err := clientaddr.New(cfg.TrustedProxies, cfg.ProxyHeader, cfg.Logger)
 	if err != nil {
-		return nil, fmt.Errorf("httplimit.Config.%w", err)
+		return nil, fmt.Errorf("httplimit.Config.TrustedProxies: %w", err)
+	}
+	if cfg.ProxyHeader != "" && len(cfg.TrustedProxies) == 0 {
+		return nil, errors.New("httplimit.Config.ProxyHeader: is believed only from TrustedProxies, and there are none")
 	}
 	if cfg.Node == "" {
 		if cfg.Node, err = os.Hostname(); err != nil {
 			return nil, fmt.Errorf("httplimit.Config.Node: is needed, since the host has no name: %w", err)
 		}
 	}
-	cfg.Logger = cmp.Or(cfg.Logger, slog.Default())
-	return &Limiter{weir: weir, cfg: cfg, proxies: trusted}, nil
+	return &Limiter{
+		weir: weir, cfg: cfg, addresses: addresses,
+		sessionMessages: new(mcpcall.SessionGuard), warnOfUnknownRoute: new(sync.Once),
+	}, nil
 }
 
 // Handler charges each request once, before next sees it, and puts the rate-limit headers on the
-// response. It passes the ResponseWriter on as it is, so flushing and hijacking work.
+// response. Flushing and hijacking work as they do without it.
 func (l *Limiter) Handler(next http.Handler) http.Handler {
+	reporting := l.reportingLoad(next)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		l.serve(w, r, next, l.describe(r, route(r, next), operation(r.Method)))
+		described := l.describe(r, "", check.OperationOf(r.Method))
+		if described.Resource == "" {
+			described.Resource = l.routeResource(r, next)
+		}
+		l.serve(w, r, reporting, described)
 	})
 }
 
@@ -82,16 +105,17 @@ func (l *Limiter) Handler(next http.Handler) http.Handler {
 // to "sse".
 func (l *Limiter) Stream(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		l.stream(w, r, next, l.describe(r, streamResource, operation(r.Method)))
+		l.serveStream(w, r, next, l.describe(r, streamResource, check.OperationOf(r.Method)))
 	})
 }
 
+// streamResource is the resource of a stream, unless Identify names another.
 const streamResource = "sse"
 
 type reservationKey struct{}
 
-// Settle corrects the units that Identify reserved for the request that ctx belongs to: a login
-// reserves one failure, and settles none when the password is right.
+// Settle corrects the units that Identify reserved for the request that ctx belongs to. For example, a
+// login reserves one failure, and settles it as zero when the password is right.
 func Settle(ctx context.Context, used client.Usage) error {
 	reservation, ok := ctx.Value(reservationKey{}).(*client.Reservation)
 	if !ok {
@@ -106,47 +130,63 @@ func (l *Limiter) serve(w http.ResponseWriter, r *http.Request, next http.Handle
 	}
 }
 
-func (l *Limiter) stream(w http.ResponseWriter, r *http.Request, next http.Handler, check subjects.Check) {
-	admitted := l.admit(w, r, check)
-	if admitted == nil {
-		return
-	}
-	if !l.exempt(r) {
-		check.Node, check.Cost, check.Units, check.ID = cmp.Or(check.Node, l.cfg.Node), 0, nil, ""
-		lease, err := l.weir.Acquire(admitted.Context(), check)
-		if err != nil {
-			l.fail(w, r, check.Resource, err)
+// serveStream takes the lease before it charges the request. A lease can be given back whole and a
+// charge cannot, so in this order a stream that either refuses has cost its caller nothing.
+func (l *Limiter) serveStream(w http.ResponseWriter, r *http.Request, next http.Handler, check subjects.Check) {
+	l.withLease(w, r, check, func(leased *http.Request, lease *subjects.Decision) {
+		admitted := l.admit(w, leased, check)
+		if admitted == nil {
 			return
 		}
-		defer lease.Release()
-		if !lease.Decision.Allowed {
-			refuse(w, &lease.Decision)
-			return
+		if w.Header().Get(limitHeader) == "" { // No rate limit counted the request.
+			setHeaders(w, lease)
 		}
-		if w.Header().Get(limitHeader) == "" {
-			setHeaders(w, &lease.Decision)
-		}
-		admitted = admitted.WithContext(lease.Context())
-	}
-	next.ServeHTTP(w, admitted)
+		next.ServeHTTP(w, admitted)
+	})
 }
 
-// admit returns the request to serve, or nil if it has answered it.
+// withLease calls serve while it holds a lease for the request, or else answers with a refusal. The
+// context of the request that it passes on ends if the lease is lost.
+func (l *Limiter) withLease(w http.ResponseWriter, r *http.Request, check subjects.Check, serve func(*http.Request, *subjects.Decision)) {
+	if l.exempt(r) {
+		serve(r, &subjects.Decision{Allowed: true, Resource: check.Resource})
+		return
+	}
+	check.Node = cmp.Or(check.Node, l.cfg.Node)
+	// A lease always counts as one, and needs an id of its own.
+	check.Cost, check.Units, check.ID = 0, nil, ""
+	lease, err := l.weir.Acquire(r.Context(), check)
+	if err != nil {
+		l.fail(w, r, check.Resource, err)
+		return
+	}
+	defer lease.Release()
+	if !lease.Decision.Allowed {
+		refuse(w, &lease.Decision)
+		return
+	}
+	serve(r.WithContext(lease.Context()), &lease.Decision)
+}
+
+// admit charges a request and waits out any delay. It returns the request to pass on, or nil if it has
+// answered the request itself.
 func (l *Limiter) admit(w http.ResponseWriter, r *http.Request, check subjects.Check) *http.Request {
 	if l.exempt(r) {
 		setUncounted(w, check.Resource)
 		return r
 	}
 	ctx, decision, err := l.charge(r.Context(), check)
-	if err == nil && decision.Allowed {
-		err = pace.Sleep(ctx, pace.Millis(decision.DelayMS))
-	}
-	switch {
-	case err != nil:
+	if err != nil {
 		l.fail(w, r, check.Resource, err)
 		return nil
-	case !decision.Allowed:
+	}
+	if !decision.Allowed {
 		refuse(w, &decision)
+		return nil
+	}
+	if err := retry.Sleep(ctx, pace.Millis(decision.DelayMS)); err != nil {
+		l.refundUnits(ctx, check)
+		l.fail(w, r, check.Resource, err)
 		return nil
 	}
 	setHeaders(w, &decision)
@@ -156,7 +196,8 @@ func (l *Limiter) admit(w http.ResponseWriter, r *http.Request, check subjects.C
 	return r.WithContext(ctx)
 }
 
-// charge reserves only what can be settled, since Weir has to remember each reservation.
+// charge asks Weir. If the check has units it is reserved, and the returned context holds the reservation
+// for [Settle]. Other checks are not reserved, since Weir has to remember each reservation.
 func (l *Limiter) charge(ctx context.Context, check subjects.Check) (context.Context, subjects.Decision, error) {
 	if len(check.Units) == 0 {
 		decision, err := l.weir.Check(ctx, check)
@@ -169,46 +210,16 @@ func (l *Limiter) charge(ctx context.Context, check subjects.Check) (context.Con
 	return context.WithValue(ctx, reservationKey{}, reservation), reservation.Decision, nil
 }
 
-func (l *Limiter) describe(r *http.Request, resource, operation string) subjects.Check {
-	var check subjects.Check
-	if l.cfg.Identify != nil && !l.exempt(r) {
-		check = l.cfg.Identify(r)
+// refundUnits gives back what was reserved for a request that ended before its handler began.
+func (l *Limiter) refundUnits(ctx context.Context, check subjects.Check) {
+	if len(check.Units) == 0 {
+		return
 	}
-	check.Resource, check.Operation = cmp.Or(check.Resource, resource), cmp.Or(check.Operation, operation)
-	check.Service, check.Headers = cmp.Or(check.Service, l.cfg.Service), true
-	if check.IP == "" {
-		check.IP = l.proxies.clientAddress(r)
+	none := map[string]int64{}
+	for unit := range check.Units {
+		none[unit] = 0
 	}
-	return check
-}
-
-// exempt accepts only a path's plain spelling, because routers differ on where /static/../api and
-// /static%2Fapi lead.
-func (l *Limiter) exempt(r *http.Request) bool {
-	listed := slices.ContainsFunc(l.cfg.Exempt, func(exempt string) bool {
-		written := r.URL.EscapedPath()
-		return written == exempt || (strings.HasSuffix(exempt, "/") && strings.HasPrefix(written, exempt))
-	})
-	return listed && path.Clean(r.URL.Path) == strings.TrimSuffix(r.URL.Path, "/")
-}
-
-// route names a request by its pattern. Its path could carry personal data into the audit log.
-func route(r *http.Request, next http.Handler) string {
-	pattern := r.Pattern
-	// For a CONNECT that it would redirect, the mux gives a path in place of a pattern.
-	if mux, ok := next.(*http.ServeMux); ok && r.Method != http.MethodConnect {
-		_, pattern = mux.Handler(r)
-	}
-	return cmp.Or(pattern, "http")
-}
-
-func operation(method string) string {
-	switch method {
-	case http.MethodGet, http.MethodHead, http.MethodOptions:
-		return "read"
-	case http.MethodDelete:
-		return "mutate"
-	default:
-		return "write"
+	if err := Settle(ctx, client.Usage{Units: none}); err != nil {
+		l.cfg.Logger.WarnContext(ctx, "could not refund a request that was not served", "resource", check.Resource, "error", err)
 	}
 }

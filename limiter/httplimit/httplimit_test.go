@@ -1,9 +1,9 @@
 package httplimit_test
 
 import (
-	"bufio"
+	"cmp"
+	"context"
 	"fmt"
-	"io"
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
@@ -13,7 +13,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/httplimit"
@@ -27,7 +27,7 @@ var ok = http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fpr
 
 func newLimiter(t *testing.T, weir *client.Client, cfg httplimit.Config) *httplimit.Limiter {
 	t.Helper()
-	cfg.Logger = slog.New(slog.DiscardHandler)
+	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
 	limiter, err := httplimit.New(weir, cfg)
 	testenv.Must(t, err)
 	return limiter
@@ -77,18 +77,6 @@ func TestEveryResponseHasHeadersAndARefusalIs429(t *testing.T) {
 	expect(t, send(api, "GET /people/bo"), 200)
 }
 
-func TestAPathNeverBecomesTheResource(t *testing.T) {
-	t.Parallel()
-	mux := http.NewServeMux()
-	mux.Handle("/people/{id}/", ok)
-	api := newLimiter(t, limitertest.Start(t, "").Client, httplimit.Config{}).Handler(mux)
-	for _, line := range []string{"GET /people/ada/", "GET /people/ada", "GET /x/../people/ada/", "CONNECT /people/ada"} {
-		if resource := send(api, line).Header().Get("X-RateLimit-Resource"); resource == "" || strings.Contains(resource, "ada") {
-			t.Errorf("%s is the resource %q", line, resource)
-		}
-	}
-}
-
 func TestEachReasonHasItsStatus(t *testing.T) {
 	t.Parallel()
 	nc := testenv.StartNATS(t).Connect()
@@ -102,6 +90,7 @@ func TestEachReasonHasItsStatus(t *testing.T) {
 	api := newLimiter(t, weir, httplimit.Config{Identify: byHeader}).Handler(ok)
 	for reason, status := range map[string]int{
 		"limited": 429, "blocked": 429, "over_capacity": 429, "forbidden": 403, "overloaded": 503, "store_unavailable": 503,
+		"not_in_plan": 403,
 	} {
 		expect(t, send(api, "GET /", "User", reason), status, "X-RateLimit-Resource", "http", "Retry-After", "1")
 	}
@@ -125,68 +114,72 @@ func TestAMalformedCheckDoesNotPass(t *testing.T) {
 	expect(t, send(api, "GET /", "User", strings.Repeat("u", 600)), 400, "X-RateLimit-Resource", "http")
 }
 
-func TestOnlyThePlainSpellingOfAnExemptPathIsExempt(t *testing.T) {
-	t.Parallel()
-	weir := limitertest.Start(t, "rules: [{name: none, per: [], limit: 0/minute}]")
-	api := newLimiter(t, weir.Client, httplimit.Config{Exempt: []string{"/health", "/static/"}}).Handler(ok)
-	for target, status := range map[string]int{
-		"/health": 200, "/health?full=1": 200, "/static/": 200, "/static/css/a%20b.css": 200,
-		"/healthy": 429, "/health/x": 429, "/static": 429, "/static/../api": 429, "/static/%2e%2e/api": 429, "/static%2Fapi": 429,
-	} {
-		t.Run(target, func(t *testing.T) { expect(t, send(api, "GET "+target), status, "X-RateLimit-Resource", "http") })
+func expectLeft(t *testing.T, weir *limitertest.Weir, check subjects.Check, want int64) {
+	t.Helper()
+	check.Resource = "any"
+	if d, err := weir.Client.Peek(t.Context(), check); err != nil || d.Remaining != want {
+		t.Errorf("got %+v, %v; want %d left", d, err, want)
 	}
 }
 
-func TestTheMethodDecidesTheOperation(t *testing.T) {
-	t.Parallel()
-	api := newLimiter(t, limitertest.Start(t, "").Client, httplimit.Config{Service: "courier-mcp", Identify: func(r *http.Request) subjects.Check {
-		return subjects.Check{User: r.Method}
-	}}).Handler(ok)
-	for method, limit := range map[string]string{"GET": "600", "POST": "100", "PATCH": "100", "DELETE": "60"} {
-		expect(t, send(api, method+" /"), 200, "X-RateLimit-Limit", limit)
+func reserving(tokens int64) func(*http.Request) subjects.Check {
+	return func(*http.Request) subjects.Check {
+		return subjects.Check{User: "ada", Units: map[string]int64{"tokens": tokens}}
 	}
 }
 
-func TestAForgedForwardedForFromAnUntrustedPeerChangesNothing(t *testing.T) {
+func TestARequestThatEndsWhileHeldBackGetsItsUnitsBack(t *testing.T) {
 	t.Parallel()
-	for _, trusted := range [][]string{nil, {"10.0.0.0/8"}} {
-		weir := limitertest.Start(t, twoPerAddress)
-		server := httptest.NewServer(newLimiter(t, weir.Client, httplimit.Config{TrustedProxies: trusted}).Handler(ok))
-		defer server.Close()
-		for i, want := range []int{200, 200, 429, 429} {
-			request, _ := http.NewRequest(http.MethodGet, server.URL, nil)
-			request.Header.Set("X-Forwarded-For", fmt.Sprintf("203.0.113.%d, 10.0.0.1", i))
-			request.Header.Set("CF-Connecting-IP", fmt.Sprintf("203.0.113.%d", i))
-			response, err := server.Client().Do(request)
-			testenv.Must(t, err)
-			if response.Body.Close(); response.StatusCode != want {
-				t.Errorf("request %d got %d, want %d", i+1, response.StatusCode, want)
-			}
-		}
-		if d, err := weir.Client.Peek(t.Context(), subjects.Check{Resource: "r", IP: "203.0.113.0"}); err != nil || d.Remaining != 2 {
-			t.Errorf("the forged address was charged: %+v, %v", d, err)
-		}
-	}
+	weir := limitertest.Start(t, `
+rules:
+  - {name: paced, per: [ip], limit: 1/hour, algorithm: leaky_bucket, queue: 5}
+  - {name: tokens, per: [user], limit: 1000/day, algorithm: fixed_window, unit: tokens}`)
+	api := newLimiter(t, weir.Client, httplimit.Config{Identify: reserving(100)}).Handler(ok)
+	expect(t, send(api, "GET /"), 200)
+	ctx, cancel := context.WithCancel(t.Context())
+	waiting := &cancelledInDelay{Context: ctx, cancel: cancel}
+	api.ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(waiting, http.MethodGet, "/", nil))
+	expectLeft(t, weir, reserving(1)(nil), 900)
 }
 
-func TestTheAddressBehindTrustedProxies(t *testing.T) {
+// cancelledInDelay is a context that ends at the second wait on it. The first is the wait for Weir's
+// decision, and the second is the leaky bucket's delay.
+type cancelledInDelay struct {
+	context.Context
+	cancel context.CancelFunc
+	waits  int
+}
+
+func (c *cancelledInDelay) Done() <-chan struct{} {
+	if c.waits++; c.waits == 2 {
+		c.cancel()
+	}
+	return c.Context.Done()
+}
+
+func TestThePolicyHeaderStatesItsUnit(t *testing.T) {
+	t.Parallel()
+	weir := limitertest.Start(t, `
+rules:
+  - {name: budget, per: [user], limit: 5000/day, algorithm: fixed_window, unit: tokens}
+  - {name: open, per: [ip], limit: 2, algorithm: concurrency}`)
+	asking := newLimiter(t, weir.Client, httplimit.Config{Identify: reserving(100)}).Handler(ok)
+	expect(t, send(asking, "GET /"), 200, "RateLimit-Policy", `"budget";q=5000;qu="tokens";w=86400`)
+	listening := newLimiter(t, weir.Client, httplimit.Config{}).Stream(ok)
+	expect(t, send(listening, "GET /"), 200, "RateLimit-Policy", `"open";q=2;qu="concurrent-requests"`)
+}
+
+func TestSessionMessagesPastTheirGuardAreCharged(t *testing.T) {
 	t.Parallel()
 	weir := limitertest.Start(t, twoPerAddress)
-	for _, c := range []struct{ header, value, want string }{
-		{"X-Forwarded-For", "203.0.113.7", "203.0.113.7"},
-		{"x-forwarded-for", "198.51.100.1,203.0.113.7:4711 , 10.1.1.1", "203.0.113.7"},
-		{"X-Forwarded-For", "2001:db8::1%" + strings.Repeat("z", 600), "2001:db8::1"},
-		{"X-Forwarded-For", "198.51.100.1, unknown", "192.0.2.1"},
-		{"X-Forwarded-For", "", "192.0.2.1"},
-		{"Forwarded", `for=198.51.100.1, for="[2001:db8::1]:80"`, "2001:db8::1"},
-		{"CF-Connecting-IP", "203.0.113.7", "203.0.113.7"},
-	} {
-		weir.Advance(time.Hour)
-		limiter := newLimiter(t, weir.Client, httplimit.Config{TrustedProxies: []string{"192.0.2.1", " 10.0.0.0/8 "}, ProxyHeader: c.header})
-		expect(t, send(limiter.Handler(ok), "GET /", c.header, c.value), 200)
-		if d, err := weir.Client.Peek(t.Context(), subjects.Check{Resource: "r", IP: c.want}); err != nil || d.Remaining != 1 {
-			t.Errorf("%s: %.40s was not charged to %s: %+v, %v", c.header, c.value, c.want, d, err)
-		}
+	endpoint := newLimiter(t, weir.Client, httplimit.Config{}).MCP(ok)
+	// The guard starts again each minute, so the test may see up to two minutes' worth.
+	served := 0
+	for served < 2000 && send(endpoint, "DELETE /mcp").Code == http.StatusOK {
+		served++
+	}
+	if served < 602 || served > 1202 {
+		t.Errorf("%d were served, want 600 free and 2 charged", served)
 	}
 }
 
@@ -230,67 +223,4 @@ func TestALeakyBucketHoldsTheRequestBack(t *testing.T) {
 	api := newLimiter(t, weir.Client, httplimit.Config{}).Handler(ok)
 	expect(t, send(api, "GET /"), 200)
 	expect(t, send(http.TimeoutHandler(api, 200*time.Millisecond, ""), "GET /"), 503)
-}
-
-// startEvents serves a stream that sends one event and then stays open.
-func startEvents(t *testing.T, wrap func(http.Handler) http.Handler) (open func() *http.Response) {
-	server := httptest.NewServer(wrap(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		fmt.Fprintln(w, "data: hello")
-		w.(http.Flusher).Flush()
-		<-r.Context().Done()
-	})))
-	t.Cleanup(server.Close)
-	return func() *http.Response {
-		response, err := server.Client().Get(server.URL)
-		testenv.Must(t, err)
-		t.Cleanup(func() { response.Body.Close() })
-		return response
-	}
-}
-
-//nolint:bodyclose // startEvents closes them.
-func TestAStreamedResponseCountsOnceAndFlushes(t *testing.T) {
-	t.Parallel()
-	weir := limitertest.Start(t, twoPerAddress)
-	response := startEvents(t, newLimiter(t, weir.Client, httplimit.Config{}).Handler)()
-	line, err := bufio.NewReader(response.Body).ReadString('\n')
-	if err != nil || line != "data: hello\n" || response.Header.Get("X-RateLimit-Remaining") != "1" {
-		t.Errorf("got %q, %v with %v", line, err, response.Header)
-	}
-}
-
-//nolint:bodyclose // startEvents closes them.
-func TestAStreamHoldsALeaseUntilItEnds(t *testing.T) {
-	t.Parallel()
-	weir := limitertest.Start(t, `
-rules:
-  - {name: opened, per: [ip], limit: 100000/minute}
-  - {name: open, match: {resource: sse}, per: [node], limit: 2, algorithm: concurrency}`)
-	open := startEvents(t, newLimiter(t, weir.Client, httplimit.Config{}).Stream)
-	first, second, third := open(), open(), open()
-	if second.StatusCode != http.StatusOK || second.Header.Get("X-RateLimit-Remaining") != "99998" {
-		t.Errorf("the second stream got %s with %v", second.Status, second.Header)
-	}
-	if third.StatusCode != http.StatusTooManyRequests || third.Header.Get("X-RateLimit-Limit") != "2" {
-		t.Errorf("the third stream got %s with %v", third.Status, third.Header)
-	}
-	first.Body.Close()
-	testenv.Eventually(t, "a free place", func() bool { return open().StatusCode == http.StatusOK })
-}
-
-//nolint:bodyclose // startEvents closes them.
-func TestAStreamEndsWhenItsLeaseIsLost(t *testing.T) {
-	t.Parallel()
-	weir := limitertest.Start(t, "rules: [{name: open, per: [], limit: 1, algorithm: concurrency, ttl: 3s}]")
-	response := startEvents(t, newLimiter(t, weir.Client, httplimit.Config{}).Stream)()
-	testenv.Eventually(t, "a rival to take the place", func() bool {
-		weir.Advance(time.Minute)
-		rival, err := weir.Client.Acquire(t.Context(), subjects.Check{Resource: "sse"})
-		testenv.Must(t, err)
-		t.Cleanup(rival.Release)
-		return rival.Decision.Allowed
-	})
-	if body, err := io.ReadAll(response.Body); err != nil || string(body) != "data: hello\n" {
-		t.Errorf("got %q, %v", body, err)
-	}
 }

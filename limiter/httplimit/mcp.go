@@ -7,6 +7,7 @@ import (
 
 	strict "github.com/go-json-experiment/json"
 
+	"github.com/weir/weir/internal/mcpcall"
 	"github.com/weir/weir/limiter/internal/handoff"
 	"github.com/weir/weir/subjects"
 )
@@ -17,22 +18,44 @@ const maxMessageBytes = 4 << 20
 // MCP is [Limiter.Handler] for the streamable HTTP handler of a server that uses mcplimit.
 //
 // A tool call is charged once, by mcplimit, which learns the client's address from here and gives
-// back the response's headers. Other messages count as reads of the resource "mcp", and the streams
-// that clients listen on are a [Limiter.Stream].
+// back the response's headers. Other requests count as reads of the resource "mcp", and a stream that
+// a client listens on holds a lease on the resource "sse".
+//
+// Messages that only keep a session working, such as a cancellation or the opening of that stream,
+// must get through even when the caller's limits are spent. So each caller's first 600 in a minute
+// are not charged.
 func (l *Limiter) MCP(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		r = r.Clone(r.Context())
-		method, resource := peekMethod(r), "mcp"
+		body := peekBody(r)
+		method := rpcMethod(body)
 		listening := r.Method == http.MethodGet || method == "subscriptions/listen"
+		resource := "mcp"
 		if listening {
 			resource = streamResource
 		}
 		check := l.describe(r, resource, "read")
-		slot := handoff.Open(r.Header, check.IP)
-		defer slot.Close()
+		if l.exempt(r) { // Its tool calls are still checked, and need the address.
+			check.IP = l.addresses.Client(r)
+		}
+		var slot *handoff.Slot
+		if method == "tools/call" || (method == "" && r.Method == http.MethodPost) { // A batch may hold tool calls.
+			slot = handoff.Open(r.Header, check.IP)
+			defer slot.Close()
+		}
+
+		free := mcpcall.KeepsSession(r.Method, body) && l.sessionMessages.Allow(&check)
 		switch {
+		case listening && free:
+			l.withLease(w, r, check, func(leased *http.Request, lease *subjects.Decision) {
+				setHeaders(w, lease)
+				next.ServeHTTP(w, leased)
+			})
 		case listening:
-			l.stream(w, r, next, check)
+			l.serveStream(w, r, next, check)
+		case free:
+			setUncounted(w, check.Resource)
+			next.ServeHTTP(w, r)
 		case method == "tools/call":
 			next.ServeHTTP(&toolResponse{ResponseWriter: w, limiter: l, request: r, check: check, slot: slot}, r)
 		default:
@@ -41,27 +64,37 @@ func (l *Limiter) MCP(next http.Handler) http.Handler {
 	})
 }
 
-// peekMethod returns the JSON-RPC method of a request, and leaves its body to be read again. It is
-// empty for anything but one unambiguous message, so such a request is charged here.
-func peekMethod(r *http.Request) string {
+// peekBody returns the start of a POST's body, and leaves all of it to be read again. It returns nil
+// if there is no body or it cannot be read.
+func peekBody(r *http.Request) []byte {
 	if r.Method != http.MethodPost || r.Body == nil {
-		return ""
+		return nil
 	}
 	body, err := io.ReadAll(io.LimitReader(r.Body, maxMessageBytes))
 	r.Body = struct {
 		io.Reader
 		io.Closer
 	}{io.MultiReader(bytes.NewReader(body), r.Body), r.Body}
+	if err != nil {
+		return nil
+	}
+	return body
+}
+
+// rpcMethod is the method of a JSON-RPC message. It is empty for anything but one unambiguous
+// message, so that a batch or a malformed body is charged as an ordinary request.
+func rpcMethod(body []byte) string {
 	var message struct {
 		Method string `json:"method"`
 	}
-	if err != nil || strict.Unmarshal(body, &message) != nil {
+	if strict.Unmarshal(body, &message) != nil {
 		return ""
 	}
 	return message.Method
 }
 
-// toolResponse adds the headers of mcplimit's decision as the response begins.
+// toolResponse is the response to a tool call. It adds the headers of mcplimit's decision, which is
+// made only after this request has been passed on.
 type toolResponse struct {
 	http.ResponseWriter
 	limiter *Limiter
@@ -69,13 +102,16 @@ type toolResponse struct {
 	check   subjects.Check
 	slot    *handoff.Slot
 
+	// begun says that the header has been written. replaced says that a refusal was written in place of
+	// the server's response, whose body is then dropped.
 	begun, replaced bool
 }
 
 func (t *toolResponse) WriteHeader(status int) { t.begin(status, status >= http.StatusBadRequest) }
 
-// begin writes the header. If the call is being answered and mcplimit has not judged it, it was
-// turned away on the way there, and is charged here so that it is not free.
+// begin writes the header. Answering says that the server is already giving its answer to the call.
+// If mcplimit has made no decision by then, the SDK has rejected the call before mcplimit could see
+// it. Such a call is charged here, so that malformed calls are not free.
 func (t *toolResponse) begin(status int, answering bool) {
 	if t.begun {
 		return
@@ -96,7 +132,8 @@ func (t *toolResponse) begin(status int, answering bool) {
 
 func (t *toolResponse) Write(data []byte) (int, error) {
 	if !t.begun {
-		// A resumable stream opens with an empty event, before the call is looked at.
+		// A resumable stream opens with an empty event before the SDK reads the call. Only a JSON-RPC
+		// message is an answer.
 		t.begin(http.StatusOK, bytes.Contains(data, []byte(`"jsonrpc"`)))
 	}
 	if t.replaced {

@@ -1,75 +1,50 @@
 package httplimit
 
 import (
-	"encoding/json"
 	"errors"
 	"net/http"
 	"time"
 
-	"github.com/weir/weir/internal/headers"
+	"github.com/weir/weir/internal/httpanswer"
+	"github.com/weir/weir/limiter/internal/headers"
 	"github.com/weir/weir/subjects"
 )
 
-const (
-	limitHeader     = "X-RateLimit-Limit"
-	remainingHeader = "X-RateLimit-Remaining"
-	resetHeader     = "X-RateLimit-Reset"
-)
+// limitHeader is on a response only if a rule counted its request.
+const limitHeader = "X-RateLimit-Limit"
 
-// problem is the body of every response that the middleware writes.
-type problem struct {
-	Detail string `json:"detail"`
-	Action string `json:"action,omitempty"`
-}
-
-const unavailable = "service unavailable; try again later"
-
-// setHeaders replaces those of an earlier decision, so that a response describes one rule.
 func setHeaders(w http.ResponseWriter, decision *subjects.Decision) {
-	for _, name := range [...]string{limitHeader, remainingHeader, resetHeader, "RateLimit", "RateLimit-Policy"} {
-		w.Header().Del(name)
-	}
-	given := decision.Headers
-	if given == nil {
-		given = headers.For(decision, 0, time.Now())
-	}
-	for name, value := range given {
-		w.Header().Set(name, value)
-	}
+	httpanswer.SetHeaders(w.Header(), withHeaders(decision))
 }
 
+// setUncounted gives a response the one header of a request that no rule counted: its resource.
 func setUncounted(w http.ResponseWriter, resource string) {
 	setHeaders(w, &subjects.Decision{Resource: resource})
 }
 
 func refuse(w http.ResponseWriter, decision *subjects.Decision) {
-	setHeaders(w, decision)
-	switch decision.Reason {
-	case subjects.Forbidden:
-		respond(w, http.StatusForbidden, problem{Detail: "forbidden"})
-	case subjects.Overloaded, subjects.StoreUnavailable:
-		respond(w, http.StatusServiceUnavailable, problem{Detail: unavailable})
-	default:
-		respond(w, http.StatusTooManyRequests, problem{Detail: "rate limit exceeded; slow down", Action: decision.Action})
-	}
+	httpanswer.Refuse(w, withHeaders(decision))
 }
 
-// fail answers a request that could not be judged. Letting it pass would make an over-long login
-// name a way round the limits.
+// withHeaders adds the headers to a decision that was not made by Weir, and so came without them.
+func withHeaders(decision *subjects.Decision) *subjects.Decision {
+	if decision.Headers != nil {
+		return decision
+	}
+	completed := *decision
+	completed.Headers = headers.For(decision, headers.Quota{}, time.Now())
+	return &completed
+}
+
+// fail answers a request that got no decision. It must not pass, or a login name too long for a
+// check would be a way round the limits.
 func (l *Limiter) fail(w http.ResponseWriter, r *http.Request, resource string, err error) {
 	setUncounted(w, resource)
-	coded, ok := errors.AsType[*subjects.Error](err)
+	rejection, ok := errors.AsType[*subjects.Error](err)
 	if !ok { // The request's context has ended.
-		respond(w, http.StatusServiceUnavailable, problem{Detail: unavailable})
+		httpanswer.Problem(w, http.StatusServiceUnavailable, httpanswer.Unavailable)
 		return
 	}
 	l.cfg.Logger.ErrorContext(r.Context(), "Weir rejected a check", "resource", resource, "error", err)
-	respond(w, http.StatusBadRequest, problem{Detail: "cannot check the rate limit: " + coded.Message})
-}
-
-func respond(w http.ResponseWriter, status int, body problem) {
-	w.Header().Set("Content-Type", "application/json")
-	w.Header().Set("Cache-Control", "no-store")
-	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(body) // If the client has gone, there is nobody to tell.
+	httpanswer.Problem(w, http.StatusBadRequest, "cannot check the rate limit: "+rejection.Message)
 }

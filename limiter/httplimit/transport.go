@@ -6,9 +6,10 @@ import (
 	"errors"
 	"io"
 	"net/http"
-	"strconv"
 	"time"
 
+	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/limiter/internal/pace"
 )
 
@@ -23,8 +24,8 @@ type Transport struct {
 	Base http.RoundTripper
 	// Attempts is the most times that a request is sent. The default is 6.
 	Attempts int
-	// MaxWait is the longest Retry-After worth waiting for. The default is 2 minutes, the most that a
-	// sliding limit per minute can ask.
+	// MaxWait is the longest Retry-After worth waiting for. The default is 2 minutes, which is the
+	// longest wait that a sliding window of one minute can ask for.
 	MaxWait time.Duration
 
 	sleep func(context.Context, time.Duration) error
@@ -44,18 +45,18 @@ func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
 		base = http.DefaultTransport
 	}
 	if sleep == nil {
-		sleep = pace.Sleep
+		sleep = retry.Sleep
 	}
 	for attempt := 1; ; attempt++ {
 		response, err := base.RoundTrip(r)
 		if err != nil || attempt == cmp.Or(t.Attempts, pace.DefaultAttempts) || (hasBody && r.GetBody == nil) {
 			return response, err
 		}
-		wait, again := t.retry(r, response, backoff)
+		wait, again := t.waitBeforeRetry(r, response, backoff)
 		if !again {
 			return response, nil
 		}
-		_, _ = io.CopyN(io.Discard, response.Body, 4<<10) // A short body that is read frees its connection.
+		_, _ = io.CopyN(io.Discard, response.Body, 4<<10) // Reading a body to its end lets the connection be reused.
 		response.Body.Close()
 		if err := sleep(r.Context(), wait); err != nil {
 			return nil, err
@@ -69,11 +70,12 @@ func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	}
 }
 
-func (t *Transport) retry(r *http.Request, response *http.Response, backoff func() time.Duration) (time.Duration, bool) {
-	wait, stated := retryAfter(response.Header)
-	// A bare 503 may come from a gateway after the write was made.
-	unavailable := response.StatusCode == http.StatusServiceUnavailable && (stated || operation(cmp.Or(r.Method, http.MethodGet)) == "read")
-	if response.StatusCode != http.StatusTooManyRequests && !unavailable {
+// waitBeforeRetry says whether the response is worth sending the request again, and after what wait.
+func (t *Transport) waitBeforeRetry(r *http.Request, response *http.Response, backoff func() time.Duration) (time.Duration, bool) {
+	wait, stated := retry.After(response.Header, time.Now())
+	// A 503 without Retry-After may come from a proxy, after the server has made the write.
+	safeToRepeat := stated || check.OperationOf(cmp.Or(r.Method, http.MethodGet)) == "read"
+	if response.StatusCode != http.StatusTooManyRequests && (response.StatusCode != http.StatusServiceUnavailable || !safeToRepeat) {
 		return 0, false
 	}
 	if wait > cmp.Or(t.MaxWait, 2*time.Minute) {
@@ -82,21 +84,5 @@ func (t *Transport) retry(r *http.Request, response *http.Response, backoff func
 	if wait <= 0 {
 		wait = backoff()
 	}
-	return wait, pace.Fits(r.Context(), wait)
-}
-
-// retryAfter reads seconds or a date. A date is measured by the server's clock, if it shows one.
-func retryAfter(h http.Header) (wait time.Duration, stated bool) {
-	value := h.Get("Retry-After")
-	if seconds, err := strconv.ParseUint(value, 10, 32); err == nil || errors.Is(err, strconv.ErrRange) {
-		return time.Duration(seconds) * time.Second, true
-	}
-	at, err := http.ParseTime(value)
-	if err != nil {
-		return 0, false
-	}
-	if now, err := http.ParseTime(h.Get("Date")); err == nil {
-		return at.Sub(now), true
-	}
-	return time.Until(at), true
+	return wait, pace.EndsBeforeDeadline(r.Context(), wait)
 }

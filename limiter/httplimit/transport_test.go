@@ -32,7 +32,8 @@ func TestTheTransportWaitsOutWeirsRefusalAndSendsTheBodyAgain(t *testing.T) {
 		response, err := (&http.Client{Transport: transport}).Post(server.URL, "text/plain", strings.NewReader("hello"))
 		testenv.Must(t, err)
 		body, _ := io.ReadAll(response.Body)
-		if response.Body.Close(); string(body) != "hello" {
+		response.Body.Close()
+		if string(body) != "hello" {
 			t.Errorf("got %s %q", response.Status, body)
 		}
 	}
@@ -41,13 +42,13 @@ func TestTheTransportWaitsOutWeirsRefusalAndSendsTheBodyAgain(t *testing.T) {
 	}
 }
 
-// refusing answers every request with one status and Retry-After.
-type refusing struct {
+// fixedResponse answers every request with one status and Retry-After.
+type fixedResponse struct {
 	status     int
 	retryAfter string
 }
 
-func (r refusing) RoundTrip(*http.Request) (*http.Response, error) {
+func (r fixedResponse) RoundTrip(*http.Request) (*http.Response, error) {
 	header := http.Header{"Retry-After": {r.retryAfter}, "Date": {"Mon, 04 Jan 2027 00:00:00 GMT"}}
 	return &http.Response{StatusCode: r.status, Header: header, Body: http.NoBody}, nil
 }
@@ -55,25 +56,25 @@ func (r refusing) RoundTrip(*http.Request) (*http.Response, error) {
 func TestWhenTheTransportTriesAgain(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct {
-		answer   refusing
+		answer   fixedResponse
 		method   string
 		body     io.Reader
 		deadline time.Duration
 		seconds  []time.Duration // the least of each wait
 	}{
-		"seconds":                  {answer: refusing{429, "7"}, seconds: []time.Duration{7, 7}},
-		"a date":                   {answer: refusing{429, "Mon, 04 Jan 2027 00:00:42 GMT"}, seconds: []time.Duration{42, 42}},
-		"no wait":                  {answer: refusing{429, ""}, seconds: []time.Duration{1, 2}},
-		"a wait of nothing":        {answer: refusing{429, "0"}, seconds: []time.Duration{1, 2}},
-		"a senseless wait":         {answer: refusing{429, "-5"}, seconds: []time.Duration{1, 2}},
-		"a read's 503":             {answer: refusing{503, ""}, seconds: []time.Duration{1, 2}},
-		"a write's 503 with waits": {answer: refusing{503, "3"}, method: "POST", seconds: []time.Duration{3, 3}},
-		"a write's bare 503":       {answer: refusing{503, ""}, method: "POST"},
-		"a 403":                    {answer: refusing{403, "3"}},
-		"past MaxWait":             {answer: refusing{429, "3600"}},
-		"past any integer":         {answer: refusing{429, "99999999999999999999999"}},
-		"past the deadline":        {answer: refusing{429, "100"}, deadline: time.Minute},
-		"a body that is read once": {answer: refusing{429, "1"}, method: "POST", body: io.MultiReader(strings.NewReader("x"))},
+		"seconds":                  {answer: fixedResponse{429, "7"}, seconds: []time.Duration{7, 7}},
+		"a date":                   {answer: fixedResponse{429, "Mon, 04 Jan 2027 00:00:42 GMT"}, seconds: []time.Duration{42, 42}},
+		"no wait":                  {answer: fixedResponse{429, ""}, seconds: []time.Duration{1, 2}},
+		"a wait of nothing":        {answer: fixedResponse{429, "0"}, seconds: []time.Duration{1, 2}},
+		"a senseless wait":         {answer: fixedResponse{429, "-5"}, seconds: []time.Duration{1, 2}},
+		"a read's 503":             {answer: fixedResponse{503, ""}, seconds: []time.Duration{1, 2}},
+		"a write's 503 with waits": {answer: fixedResponse{503, "3"}, method: "POST", seconds: []time.Duration{3, 3}},
+		"a write's bare 503":       {answer: fixedResponse{503, ""}, method: "POST"},
+		"a 403":                    {answer: fixedResponse{403, "3"}},
+		"past MaxWait":             {answer: fixedResponse{429, "3600"}},
+		"past any integer":         {answer: fixedResponse{429, "99999999999999999999999"}},
+		"past the deadline":        {answer: fixedResponse{429, "100"}, deadline: time.Minute},
+		"a body that is read once": {answer: fixedResponse{429, "1"}, method: "POST", body: io.MultiReader(strings.NewReader("x"))},
 	} {
 		var waits []time.Duration
 		transport := &httplimit.Transport{Base: c.answer, Attempts: 3}
@@ -99,9 +100,9 @@ func TestWhenTheTransportTriesAgain(t *testing.T) {
 func TestCancellingEndsTheTransportsWait(t *testing.T) {
 	t.Parallel()
 	ctx, cancel := context.WithCancel(t.Context())
-	time.AfterFunc(10*time.Millisecond, cancel)
+	cancel() // The fixed response ignores the context, so only the wait can notice.
 	request, _ := http.NewRequestWithContext(ctx, http.MethodGet, "/", nil)
-	_, err := (&httplimit.Transport{Base: refusing{429, "100"}}).RoundTrip(request) //nolint:bodyclose // There is no response.
+	_, err := (&httplimit.Transport{Base: fixedResponse{429, "100"}}).RoundTrip(request) //nolint:bodyclose // There is no response.
 	if !errors.Is(err, context.Canceled) {
 		t.Errorf("got %v", err)
 	}

@@ -12,7 +12,7 @@ import (
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/limiter/client"
-	"github.com/weir/weir/outbound" //nolint:depguard // This is no role: it runs two, which still meet through NATS.
+	"github.com/weir/weir/outbound" //nolint:depguard // This package runs two roles side by side, and they still meet only through NATS.
 )
 
 // Weir is the real limiter, with counters in memory, on a NATS server of its own on loopback. It
@@ -37,7 +37,8 @@ func Start(t testing.TB, policy string) *Weir {
 		text = []byte(policy)
 	}
 	server := testenv.StartNATS(t)
-	w, service := &Weir{URL: server.URL, NATS: server.Connect()}, server.Connect()
+	w := &Weir{URL: server.URL, NATS: server.Connect()}
+	service := server.Connect()
 	testenv.Run(t, func(ctx context.Context, ready func()) error {
 		return limiter.Run(ctx, limiter.Config{NATS: service, Policy: text, Now: w.Now, Ready: ready})
 	})

@@ -47,13 +47,13 @@ var verified = auth.RequireBearerToken(func(_ context.Context, token string, _ *
 	return &auth.TokenInfo{UserID: user}, nil
 }, &auth.RequireBearerTokenOptions{AllowMissingExpiration: true})
 
-// visitor adds its headers to each request, and keeps those of the last response.
-type visitor struct {
+// headerTransport adds its headers to each request, and keeps those of the last response.
+type headerTransport struct {
 	sends    http.Header
 	received atomic.Pointer[http.Header]
 }
 
-func (v *visitor) RoundTrip(r *http.Request) (*http.Response, error) {
+func (v *headerTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 	r = r.Clone(r.Context())
 	maps.Copy(r.Header, v.sends)
 	response, err := http.DefaultTransport.RoundTrip(r)
@@ -63,7 +63,7 @@ func (v *visitor) RoundTrip(r *http.Request) (*http.Response, error) {
 	return response, err
 }
 
-func (v *visitor) dial(t *testing.T, url string) *caller {
+func (v *headerTransport) dial(t *testing.T, url string) *caller {
 	return dial(t, &mcp.StreamableClientTransport{Endpoint: url, HTTPClient: &http.Client{Transport: v}, DisableStandaloneSSE: true})
 }
 
@@ -81,14 +81,14 @@ func TestWithHTTPLimitACallIsChargedOnceAddressIncluded(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			weir := limitertest.Start(t, perAddress)
-			v := &visitor{sends: http.Header{"Authorization": {"Bearer ada"}, "X-Forwarded-For": {"203.0.113.7"}}}
+			v := &headerTransport{sends: http.Header{"Authorization": {"Bearer ada"}, "X-Forwarded-For": {"203.0.113.7"}}}
 			ada := v.dial(t, listen(t, verified(limited(t, weir, streamable(weir, options)))))
 			weir.Advance(time.Hour)
 
-			ada.expect("edit", orders{}, "done")
-			ada.expect("edit", orders{}, "done")
+			ada.expect("edit", instructions{}, "done")
+			ada.expect("edit", instructions{}, "done")
 			expectLeft(t, weir, loopback, 18)
-			ada.expect("edit", orders{}, "Try again in 60 seconds")
+			ada.expect("edit", instructions{}, "Try again in 60 seconds")
 			if h := v.received.Load(); name != "resumable" && (h.Get("X-RateLimit-Resource") != "mcp.tool.edit" || h.Get("X-RateLimit-Limit") != "2") {
 				t.Errorf("the headers are %v", h)
 			}
@@ -108,8 +108,8 @@ func TestAUsersTokensShareALimitAndNamelessTokensHaveTheirOwn(t *testing.T) {
 		token string
 		left  int64
 	}{{"ada.1", 1}, {"ada.2", 0}, {".1", 1}, {".2", 1}, {".1", 0}} {
-		v := &visitor{sends: http.Header{"Authorization": {"Bearer " + c.token}}}
-		if d := v.dial(t, url).expect("edit", orders{}, "done"); d.Rule != "edits" || d.Remaining != c.left {
+		v := &headerTransport{sends: http.Header{"Authorization": {"Bearer " + c.token}}}
+		if d := v.dial(t, url).expect("edit", instructions{}, "done"); d.Rule != "edits" || d.Remaining != c.left {
 			t.Errorf("%s: got %+v, want %d left", c.token, d, c.left)
 		}
 	}
@@ -119,8 +119,8 @@ func TestAClientCannotPassItsOwnAddressToTheMiddleware(t *testing.T) {
 	t.Parallel()
 	weir := limitertest.Start(t, perAddress)
 	for _, handler := range []http.Handler{streamable(weir, nil), limited(t, weir, streamable(weir, nil))} {
-		v := &visitor{sends: http.Header{"Weir-Handoff": {"00,id,203.0.113.7"}}}
-		v.dial(t, listen(t, handler)).expect("view", orders{}, "done")
+		v := &headerTransport{sends: http.Header{"Weir-Handoff": {"00,id,203.0.113.7"}}}
+		v.dial(t, listen(t, handler)).expect("view", instructions{}, "done")
 		expectLeft(t, weir, subjects.Check{IP: "203.0.113.7"}, 20)
 	}
 }
@@ -170,9 +170,51 @@ func TestAListeningClientHoldsALease(t *testing.T) {
 		return lease.Decision.Allowed
 	}
 	listener := dial(t, &mcp.StreamableClientTransport{Endpoint: listen(t, limited(t, weir, streamable(weir, nil)))})
-	if listener.expect("view", orders{}, "done"); hasRoom() {
+	listener.expect("view", instructions{}, "done")
+	if hasRoom() {
 		t.Error("the stream holds no lease")
 	}
 	listener.session.Close()
 	testenv.Eventually(t, "the release", hasRoom)
+}
+
+func TestASpentClientCanStillCancelAndReconnect(t *testing.T) {
+	t.Parallel()
+	weir := limitertest.Start(t, perAddress)
+	server, started, cancelled := newServer(weir, nil), make(chan struct{}), make(chan struct{})
+	mcp.AddTool(server, &mcp.Tool{Name: "slow"}, func(ctx context.Context, _ *mcp.CallToolRequest, _ instructions) (*mcp.CallToolResult, any, error) {
+		close(started)
+		select {
+		case <-ctx.Done():
+			close(cancelled)
+		case <-t.Context().Done():
+		}
+		return nil, nil, ctx.Err()
+	})
+	handler := mcp.NewStreamableHTTPHandler(func(*http.Request) *mcp.Server { return server }, nil)
+	url := listen(t, limited(t, weir, handler))
+	ada := new(headerTransport).dial(t, url)
+	ctx, cancel := context.WithCancel(t.Context())
+	go func() { _, _ = ada.session.CallTool(ctx, &mcp.CallToolParams{Name: "slow"}) }()
+	<-started
+	for range 20 {
+		_, _ = ada.session.ListTools(t.Context(), nil)
+	}
+	expectLeft(t, weir, loopback, 0)
+
+	cancel()
+	select {
+	case <-cancelled:
+	case <-time.After(testenv.Patience):
+		t.Error("the tool was not cancelled")
+	}
+	testenv.Must(t, ada.session.Ping(t.Context(), nil))
+	request, _ := http.NewRequest(http.MethodGet, url, nil)
+	request.Header = http.Header{"Accept": {"text/event-stream"}, "Mcp-Session-Id": {ada.session.ID()}}
+	stream, err := http.DefaultClient.Do(request)
+	testenv.Must(t, err)
+	defer stream.Body.Close()
+	if stream.StatusCode != http.StatusOK {
+		t.Errorf("the listening stream got %s", stream.Status)
+	}
 }

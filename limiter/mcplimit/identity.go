@@ -36,6 +36,7 @@ func FromToken(token *auth.TokenInfo) subjects.Check {
 	}
 }
 
+// identifyByToken is the default for [Config.Identify].
 func identifyByToken(ctx context.Context, request *mcp.CallToolRequest) subjects.Check {
 	if request.Extra == nil {
 		// Over the older SSE transport, the token is that of the request that opened the session.
@@ -46,7 +47,7 @@ func identifyByToken(ctx context.Context, request *mcp.CallToolRequest) subjects
 		return identity
 	}
 	identity := FromToken(request.Extra.TokenInfo)
-	// A verified token that names nobody still stands for somebody.
+	// A token may lack an id, and even a user. Its fingerprint then gives it limits of its own.
 	credentials := strings.Fields(request.Extra.Header.Get("Authorization"))
 	if request.Extra.TokenInfo != nil && identity.Token == "" && len(credentials) == 2 {
 		identity.Token = check.Fingerprint(credentials[1])

@@ -1,7 +1,8 @@
 // Package mcplimit limits the tool calls of a server built on the official Go MCP SDK.
 //
-// A refused call gets an isError result that gives the wait, because clients show that to the model,
-// whereas they drop the body of a 429. Each result carries its decision in _meta, under [DecisionKey].
+// A refused call gets an isError result that says what is spent and how long to wait. Clients show
+// such a result to the model, whereas they drop the body of a 429. Each result carries its decision
+// in _meta, under [DecisionKey].
 package mcplimit
 
 import (
@@ -10,11 +11,11 @@ import (
 	"encoding/json"
 	"log/slog"
 	"maps"
-	"strings"
 	"sync"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
+	"github.com/weir/weir/internal/mcpcall"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/internal/handoff"
 	"github.com/weir/weir/subjects"
@@ -23,9 +24,10 @@ import (
 // Keys of _meta.
 const (
 	// IntentKey holds, in a request, an AI agent's purpose: up to 64 of A-Z a-z 0-9 _ . -
-	IntentKey = "intent"
+	// A caller with the scope mcp.ai_agent may give it as an argument of the same name instead.
+	IntentKey = mcpcall.Intent
 	// DecisionKey holds, in a result, the [subjects.Decision].
-	DecisionKey = "weir/decision"
+	DecisionKey = mcpcall.DecisionKey
 )
 
 // Config is the middleware's settings. The zero value works.
@@ -36,10 +38,16 @@ type Config struct {
 	Tools map[string]Tool
 	// Identify says who makes a call. The default is [FromToken] for a call with a verified token,
 	// and the user "local" for one that did not come over streamable HTTP.
+	//
+	// It is also asked who makes a tools/list, with a request that names no tool, because only AI
+	// agents are offered the intent argument.
 	Identify func(context.Context, *mcp.CallToolRequest) subjects.Check
 	// Logger is told of malformed checks, lost settlements and unconfirmed broadcasts. The default
 	// is [slog.Default].
 	Logger *slog.Logger
+	// ReportLoad reports, under the name Service, how long tools run and how many of their calls end in an
+	// error. The policy's adaptive limits follow such reports.
+	ReportLoad bool
 }
 
 // Tool says how a tool is charged.
@@ -60,64 +68,112 @@ type Tool struct {
 // Middleware checks every tools/call. Give it to [mcp.Server.AddReceivingMiddleware]. Over HTTP, wrap
 // the handler in httplimit's MCP, so that checks have the client's address.
 func Middleware(weir *client.Client, cfg Config) mcp.Middleware {
-	l := &limiter{weir: weir, cfg: cfg, log: cmp.Or(cfg.Logger, slog.Default())}
+	cfg.Logger = cmp.Or(cfg.Logger, slog.Default())
+	if cfg.Identify == nil {
+		cfg.Identify = identifyByToken
+	}
+	if cfg.ReportLoad && cfg.Service == "" {
+		cfg.Logger.Error("mcplimit.Config.ReportLoad needs Service, the name to report under; no load is reported")
+		cfg.ReportLoad = false
+	}
+	warnOfNoIdentity := new(sync.Once)
 	return func(next mcp.MethodHandler) mcp.MethodHandler {
-		hints := &hints{list: next}
-		return func(ctx context.Context, method string, request mcp.Request) (mcp.Result, error) {
-			toolCall, ok := request.(*mcp.CallToolRequest)
-			if !ok || toolCall.Params == nil {
-				return next(ctx, method, request)
-			}
-			tool := cfg.Tools[toolCall.Params.Name]
-			if tool.Operation == "" {
-				tool.Operation = hints.operation(ctx, toolCall)
-			}
-			c := &call{limiter: l, broadcasts: tool.Broadcasts}
-			if toolCall.Extra != nil {
-				c.header = toolCall.Extra.Header
-			}
-			c.check = l.describe(ctx, toolCall, tool, handoff.Address(c.header))
-			return c.serve(ctx, func(ctx context.Context) (mcp.Result, error) { return next(ctx, method, request) })
+		server := &limitedServer{
+			weir: weir, cfg: cfg, next: next,
+			catalog: toolCatalog{server: next}, warnOfNoIdentity: warnOfNoIdentity,
+		}
+		return server.handle
+	}
+}
+
+// limitedServer is the middleware as it is installed on one server.
+type limitedServer struct {
+	weir             *client.Client
+	cfg              Config
+	next             mcp.MethodHandler
+	catalog          toolCatalog
+	warnOfNoIdentity *sync.Once
+}
+
+func (s *limitedServer) handle(ctx context.Context, method string, request mcp.Request) (mcp.Result, error) {
+	switch request := request.(type) {
+	case *mcp.ListToolsRequest:
+		return s.listTools(ctx, method, request)
+	case *mcp.CallToolRequest:
+		if request.Params != nil {
+			return s.callTool(ctx, method, request)
 		}
 	}
+	return s.next(ctx, method, request)
 }
 
-type limiter struct {
-	weir       *client.Client
-	cfg        Config
-	log        *slog.Logger
-	warnNobody sync.Once
+func (s *limitedServer) listTools(ctx context.Context, method string, request *mcp.ListToolsRequest) (mcp.Result, error) {
+	result, err := s.next(ctx, method, request)
+	page, _ := result.(*mcp.ListToolsResult)
+	if err != nil || page == nil {
+		return result, err
+	}
+	asCall := &mcp.CallToolRequest{Session: request.Session, Extra: request.Extra, Params: new(mcp.CallToolParamsRaw)}
+	if request.Params != nil {
+		asCall.Params.Meta = request.Params.Meta
+	}
+	if caller := s.cfg.Identify(ctx, asCall); mcpcall.IsAgent(&caller) {
+		return declareIntent(page), nil
+	}
+	return page, nil
 }
 
-// maxNameBytes is the longest tool name that MCP allows.
-const maxNameBytes = 128
+func (s *limitedServer) callTool(ctx context.Context, method string, request *mcp.CallToolRequest) (mcp.Result, error) {
+	check, arguments := s.describe(ctx, request)
+	// The request is copied, since other middleware may still want the arguments as they were sent.
+	forTool, params := *request, *request.Params
+	params.Arguments = arguments
+	forTool.Params = &params
 
-func (l *limiter) describe(ctx context.Context, request *mcp.CallToolRequest, tool Tool, address string) subjects.Check {
-	identify := l.cfg.Identify
-	if identify == nil {
-		identify = identifyByToken
+	r := &round{request: &forTool, runTool: func(ctx context.Context) (mcp.Result, error) { return s.next(ctx, method, &forTool) }}
+	if !r.resume(s.weir, &check) {
+		r.call = newCall(s.weir, s.cfg.Logger, check, s.cfg.Tools[params.Name].Broadcasts)
 	}
-	check, name := identify(ctx, request), request.Params.Name
-	if len(name) > maxNameBytes {
-		name = "unknown"
+	if s.cfg.ReportLoad {
+		s.reportLoad(r)
 	}
-	check.Resource, check.Operation = cmp.Or(tool.Resource, "mcp.tool."+name), tool.Operation
-	check.Service, check.IP, check.Headers = cmp.Or(check.Service, l.cfg.Service), cmp.Or(check.IP, address), address != ""
-	if intent, ok := request.Params.Meta[IntentKey].(string); ok {
-		check.Intent = cmp.Or(check.Intent, strings.TrimSpace(intent))
+	return r.serve(ctx)
+}
+
+// describe makes the check for a call. It also returns the arguments that the tool is to be given,
+// which lack an agent's intent.
+func (s *limitedServer) describe(ctx context.Context, request *mcp.CallToolRequest) (subjects.Check, json.RawMessage) {
+	check, tool := s.cfg.Identify(ctx, request), s.cfg.Tools[request.Params.Name]
+	if tool.Operation == "" {
+		tool.Operation = "write"
+		if s.catalog.lookUp(ctx, request).readOnly {
+			tool.Operation = "read"
+		}
 	}
+	address := handoff.Address(httpHeader(request))
+	check.Resource = cmp.Or(tool.Resource, mcpcall.Resource(request.Params.Name))
+	check.Operation = tool.Operation
+	check.Service = cmp.Or(check.Service, s.cfg.Service)
+	check.IP = cmp.Or(check.IP, address)
+	check.Headers = address != "" // Only httplimit gives an address, and only it can use the headers.
+
+	metaIntent, _ := request.Params.Meta[IntentKey].(string)
+	toolHasOwn := mcpcall.IsAgent(&check) && s.catalog.lookUp(ctx, request).hasOwnIntent()
+	arguments := mcpcall.TakeIntent(&check, metaIntent, request.Params.Arguments, toolHasOwn)
+
 	units := map[string]int64{}
 	maps.Copy(units, check.Units)
 	maps.Copy(units, tool.Units)
 	if tool.Measure != nil {
-		maps.Copy(units, tool.Measure(request.Params.Arguments))
+		maps.Copy(units, tool.Measure(arguments))
 	}
 	check.Units = units
+
 	if cmp.Or(check.APIKey, check.User, check.Token, check.Tenant, check.IP) == "" {
-		l.warnNobody.Do(func() {
-			l.log.WarnContext(ctx, "a tool call has neither an identity nor an address, so no limit per caller applies: "+
+		s.warnOfNoIdentity.Do(func() {
+			s.cfg.Logger.WarnContext(ctx, "a tool call has neither an identity nor an address, so no limit per caller applies: "+
 				"verify a bearer token, or wrap the handler in httplimit's MCP")
 		})
 	}
-	return check
+	return check, arguments
 }

@@ -20,15 +20,15 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-// orders tell the test's tools what to do.
-type orders struct {
+// instructions tell the test's tools what to do.
+type instructions struct {
 	Tokens  []int64  `json:"tokens,omitempty"`
 	Records int64    `json:"records,omitempty"`
 	To      []string `json:"to,omitempty"`
 	Fail    bool     `json:"fail,omitempty"`
 }
 
-func obey(ctx context.Context, _ *mcp.CallToolRequest, in orders) (*mcp.CallToolResult, any, error) {
+func followInstructions(ctx context.Context, _ *mcp.CallToolRequest, in instructions) (*mcp.CallToolResult, any, error) {
 	var err error
 	for _, amount := range in.Tokens {
 		err = errors.Join(err, mcplimit.Report(ctx, "tokens", amount))
@@ -37,7 +37,7 @@ func obey(ctx context.Context, _ *mcp.CallToolRequest, in orders) (*mcp.CallTool
 		_, err = mcplimit.Broadcast(ctx, in.To, json.RawMessage("{}"))
 	}
 	if in.Fail {
-		err = errors.New("as ordered")
+		err = errors.New("as instructed")
 	}
 	return &mcp.CallToolResult{Meta: mcp.Meta{"own": true}, Content: []mcp.Content{&mcp.TextContent{Text: "done"}}}, nil, err
 }
@@ -52,7 +52,7 @@ func newServer(weir *limitertest.Weir, identity *subjects.Check) *mcp.Server {
 		"ask":      {Units: map[string]int64{"tokens": 4000}},
 		"announce": {Broadcasts: true},
 		"import": {Operation: "bulk", Measure: func(arguments json.RawMessage) map[string]int64 {
-			var in orders
+			var in instructions
 			_ = json.Unmarshal(arguments, &in)
 			return map[string]int64{"records": in.Records}
 		}},
@@ -63,9 +63,9 @@ func newServer(weir *limitertest.Weir, identity *subjects.Check) *mcp.Server {
 	server := mcp.NewServer(&mcp.Implementation{Name: "test"}, &mcp.ServerOptions{PageSize: 2})
 	server.AddReceivingMiddleware(mcplimit.Middleware(weir.Client, cfg))
 	for _, name := range []string{"announce", "ask", "edit", "erase", "export", "import"} {
-		mcp.AddTool(server, &mcp.Tool{Name: name}, obey)
+		mcp.AddTool(server, &mcp.Tool{Name: name}, followInstructions)
 	}
-	mcp.AddTool(server, &mcp.Tool{Name: "view", Annotations: readOnly}, obey)
+	mcp.AddTool(server, &mcp.Tool{Name: "view", Annotations: readOnly}, followInstructions)
 	return server
 }
 
@@ -92,7 +92,7 @@ func connect(t *testing.T, server *mcp.Server) *caller {
 }
 
 // expect calls a tool, and wants the text in its result. Any text but "done" is that of an error.
-func (c *caller) expect(tool string, in orders, text string) (decision subjects.Decision) {
+func (c *caller) expect(tool string, in instructions, text string) (decision subjects.Decision) {
 	c.t.Helper()
 	result, err := c.session.CallTool(c.t.Context(), &mcp.CallToolParams{Name: tool, Arguments: in, Meta: c.meta})
 	testenv.Must(c.t, err)
@@ -117,10 +117,10 @@ func TestTheMapOrElseTheHintsDecideTheOperation(t *testing.T) {
 	t.Parallel()
 	server := newServer(limitertest.Start(t, ""), nil)
 	local := connect(t, server)
-	local.expect("view", orders{}, "done")
-	mcp.AddTool(server, &mcp.Tool{Name: "added", Annotations: readOnly}, obey)
+	local.expect("view", instructions{}, "done")
+	mcp.AddTool(server, &mcp.Tool{Name: "added", Annotations: readOnly}, followInstructions)
 	for tool, rule := range map[string]string{"view": "activity-read", "added": "activity-read", "edit": "activity-write", "erase": "activity-mutate"} {
-		if d := local.expect(tool, orders{}, "done"); d.Rule != rule || d.Resource != "mcp.tool."+tool {
+		if d := local.expect(tool, instructions{}, "done"); d.Rule != rule || d.Resource != "mcp.tool."+tool {
 			t.Errorf("%s: got %+v, want the rule %s", tool, d, rule)
 		}
 	}
@@ -129,8 +129,9 @@ func TestTheMapOrElseTheHintsDecideTheOperation(t *testing.T) {
 func TestARefusalGivesTheWaitAndTheDecision(t *testing.T) {
 	t.Parallel()
 	local := connect(t, newServer(limitertest.Start(t, ""), nil))
-	local.expect("export", orders{}, "done")
-	d := local.expect("export", orders{}, "Rate limit exceeded for data-export. Try again in 3600 seconds.")
+	local.expect("export", instructions{}, "done")
+	d := local.expect("export", instructions{}, "Rate limit exceeded for data-export. Rule export-principal allows you 1 call per hour, with 0 left. "+
+		"It covers every call with resource data-export. Try again in 1 hour.")
 	if d.Reason != subjects.Limited || d.RetryAfterMS != 3600_000 {
 		t.Errorf("got %+v", d)
 	}
@@ -151,12 +152,12 @@ func TestAnUnknownToolIsChargedAndStaysTheSDKsError(t *testing.T) {
 func TestAnAgentsWriteNeedsAnIntent(t *testing.T) {
 	t.Parallel()
 	agent := connect(t, newServer(limitertest.Start(t, ""), &subjects.Check{User: "bot", Scopes: []string{"mcp.ai_agent"}}))
-	agent.expect("view", orders{}, "done")
-	agent.expect("edit", orders{}, "an intent in _meta.intent")
+	agent.expect("view", instructions{}, "done")
+	agent.expect("edit", instructions{}, `Call again with the argument "intent"`)
 	agent.meta = mcp.Meta{"intent": "fix a typo"}
-	agent.expect("edit", orders{}, "intent: must be a short code")
+	agent.expect("edit", instructions{}, "intent: must be a short code")
 	agent.meta = mcp.Meta{"intent": " fix.typo "}
-	agent.expect("edit", orders{}, "done")
+	agent.expect("edit", instructions{}, "done")
 }
 
 func TestReportedTokensReplaceTheEstimate(t *testing.T) {
@@ -165,17 +166,17 @@ func TestReportedTokensReplaceTheEstimate(t *testing.T) {
 	local, tokens := connect(t, newServer(weir, nil)), subjects.Check{User: "local", Units: map[string]int64{"tokens": 1}}
 	for _, step := range []struct {
 		tool string
-		in   orders
+		in   instructions
 		text string
 		left int64
 	}{
-		{"ask", orders{Tokens: []int64{60, 40}}, "done", 49900},
-		{"ask", orders{Fail: true}, "as ordered", 49900},
-		{"ask", orders{Tokens: []int64{900}, Fail: true}, "as ordered", 49000},
-		{"ask", orders{}, "done", 45000},
-		{"edit", orders{Tokens: []int64{5}}, "list it in the tool's Units", 45000},
-		{"ask", orders{Tokens: []int64{60000}}, "done", 0},
-		{"ask", orders{}, "Rate limit exceeded", 0},
+		{"ask", instructions{Tokens: []int64{60, 40}}, "done", 49900},
+		{"ask", instructions{Fail: true}, "as instructed", 49900},
+		{"ask", instructions{Tokens: []int64{900}, Fail: true}, "as instructed", 49000},
+		{"ask", instructions{}, "done", 45000},
+		{"edit", instructions{Tokens: []int64{5}}, "list it in the tool's Units", 45000},
+		{"ask", instructions{Tokens: []int64{60000}}, "done", 0},
+		{"ask", instructions{}, "allows you 50000 tokens per day, with 0 left; this call needs 4000. It covers every call that uses tokens. Try again in 23 hours.", 0},
 	} {
 		local.expect(step.tool, step.in, step.text)
 		expectLeft(t, weir, tokens, step.left)
@@ -201,26 +202,26 @@ func TestCancellingACallRefundsNothing(t *testing.T) {
 func TestABulkCallIsChargedItsRecords(t *testing.T) {
 	t.Parallel()
 	ada := connect(t, newServer(limitertest.Start(t, ""), &subjects.Check{User: "ada", Scopes: []string{"activity.bulk"}}))
-	if d := ada.expect("import", orders{Records: 120}, "done"); d.Remaining != 380 {
+	if d := ada.expect("import", instructions{Records: 120}, "done"); d.Remaining != 380 {
 		t.Errorf("got %+v", d)
 	}
-	ada.expect("import", orders{Records: 501}, "ask for less")
+	ada.expect("import", instructions{Records: 501}, "It asks for 501 records, and the limit is 500 records per hour. Waiting will not help; ask for less.")
 }
 
 func TestAToolThatBroadcastsIsChargedOnceWhateverItDoes(t *testing.T) {
 	t.Parallel()
 	weir, tenant := limitertest.Start(t, ""), subjects.Check{Tenant: "slovan"}
 	ada := connect(t, newServer(weir, &subjects.Check{User: "ada", Tenant: "slovan"}))
-	ada.expect("announce", orders{Fail: true}, "as ordered")
-	ada.expect("announce", orders{To: []string{strings.Repeat("x", 200)}}, "recipients")
-	ada.expect("edit", orders{To: []string{"bo"}}, "set Broadcasts")
+	ada.expect("announce", instructions{Fail: true}, "as instructed")
+	ada.expect("announce", instructions{To: []string{strings.Repeat("x", 200)}}, "recipients")
+	ada.expect("edit", instructions{To: []string{"bo"}}, "set Broadcasts")
 	expectLeft(t, weir, tenant, 10000-3)
 
 	weir.Advance(time.Hour)
 	for range 60 {
-		ada.expect("announce", orders{To: []string{"bo", "cy"}}, "done")
+		ada.expect("announce", instructions{To: []string{"bo", "cy"}}, "done")
 	}
-	if d := ada.expect("announce", orders{To: []string{"bo"}}, "Try again in 61 seconds"); d.Rule == "" || d.Resource != "broadcast.send" {
+	if d := ada.expect("announce", instructions{To: []string{"bo"}}, "Try again in 61 seconds"); d.Rule == "" || d.Resource != "broadcast.send" {
 		t.Errorf("got %+v", d)
 	}
 	expectLeft(t, weir, tenant, 10000-60)
@@ -239,7 +240,7 @@ func TestABroadcastOfUnknownOutcomeIsNotChargedAgain(t *testing.T) {
 	testenv.Must(t, err)
 
 	ada := connect(t, newServer(weir, &subjects.Check{User: "ada", Tenant: "slovan"}))
-	ada.expect("announce", orders{To: []string{"bo"}}, "could notify twice")
+	ada.expect("announce", instructions{To: []string{"bo"}}, "could notify twice")
 	expectLeft(t, weir, subjects.Check{Tenant: "slovan"}, 10000-1)
 }
 

@@ -11,11 +11,12 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/cenkalti/backoff/v4"
 	"github.com/go-json-experiment/json/jsontext"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nuid"
 
+	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/internal/traceparent"
 	"github.com/weir/weir/outbound/internal/field"
 	"github.com/weir/weir/subjects"
 )
@@ -26,10 +27,10 @@ const (
 	replyTimeout = 6 * time.Second
 )
 
-// Publisher hands over webhooks. It is safe for concurrent use.
+// Publisher hands over webhooks, and follows or cancels them. It is safe for concurrent use.
 type Publisher struct {
 	NATS *nats.Conn
-	// Patience is how long Send goes on trying while Weir is unavailable. Zero means 30 seconds, which
+	// Patience is how long a call goes on trying while Weir is unavailable. Zero means 30 seconds, which
 	// outlasts a NATS election. A negative value means one try.
 	Patience time.Duration
 }
@@ -48,18 +49,25 @@ func (p Publisher) Send(ctx context.Context, hook subjects.Webhook) (subjects.Qu
 	if err != nil {
 		return queued, err
 	}
-	pauses := backoff.NewExponentialBackOff(
-		backoff.WithInitialInterval(100*time.Millisecond), backoff.WithMaxInterval(2*time.Second),
-		backoff.WithMaxElapsedTime(cmp.Or(p.Patience, defaultPatience)),
-	)
-	err = backoff.Retry(func() error {
-		err := p.request(ctx, data, &queued)
-		if answer, ok := errors.AsType[*subjects.Error](err); (ok && answer.Code != subjects.Unavailable) || errors.Is(err, nats.ErrConnectionClosed) {
-			return backoff.Permanent(err)
+	err = p.whileUnavailable(ctx, func() error { return p.request(ctx, subjects.WebhookSendSubject, data, &queued) })
+	if answer, ok := errors.AsType[*subjects.Error](err); ok && answer.Message == "priority: unknown field" && hook.Priority == subjects.HighPriority {
+		hook.Priority = "" // A worker of the first release has answered. Sending it late is better than not at all.
+		return p.Send(ctx, hook)
+	}
+	return queued, err
+}
+
+// whileUnavailable repeats a request until Weir gives a definite answer, or the publisher's patience ends.
+func (p Publisher) whileUnavailable(ctx context.Context, request func() error) error {
+	resend := retry.Policy{First: 100 * time.Millisecond, Longest: 2 * time.Second, GiveUpAfter: cmp.Or(p.Patience, defaultPatience)}
+	return resend.Do(ctx, func() error {
+		err := request()
+		answer, answered := errors.AsType[*subjects.Error](err)
+		if (answered && answer.Code != subjects.Unavailable) || errors.Is(err, nats.ErrConnectionClosed) {
+			return retry.Permanent(err)
 		}
 		return err
-	}, backoff.WithContext(pauses, ctx))
-	return queued, err
+	}, nil)
 }
 
 func encode(hook subjects.Webhook) ([]byte, error) {
@@ -80,30 +88,28 @@ func encode(hook subjects.Webhook) ([]byte, error) {
 	return field.WithPayload(data, payload), nil
 }
 
-// embeddable says whether JSON is read back unchanged as a member of a request. The line end that an
-// encoder adds is not, and Weir refuses a null, a repeated name and half a surrogate pair.
+// embeddable says whether JSON can travel as the member "payload" of a request and arrive unchanged. Space around
+// it, such as the line end that an encoder adds, would be lost. And Weir refuses a payload that is null, repeats a
+// name or holds half a surrogate pair. Such JSON travels as "body" instead.
 func embeddable(payload []byte) bool {
 	return len(bytes.TrimSpace(payload)) == len(payload) && !field.Absent(payload) && jsontext.Value(payload).IsValid()
 }
 
-func (p Publisher) request(ctx context.Context, data []byte, queued *subjects.Queued) error {
+func (p Publisher) request(ctx context.Context, subject string, data []byte, reply any) error {
 	ctx, cancel := context.WithTimeout(ctx, replyTimeout)
 	defer cancel()
-	msg, err := p.NATS.RequestWithContext(ctx, subjects.WebhookSendSubject, data)
+	msg, err := traceparent.Request(ctx, p.NATS, subject, data, traceparent.Header(ctx))
 	if errors.Is(err, nats.ErrMaxPayload) {
 		return &subjects.Error{Code: subjects.TooLarge, Message: fmt.Sprintf("the request of %d bytes is past the max_payload of NATS", len(data))}
 	} else if err != nil {
-		return fmt.Errorf("%s: %w", subjects.WebhookSendSubject, err)
+		return fmt.Errorf("%s: %w", subject, err)
 	}
-	reply := struct {
-		*subjects.Queued
-		subjects.ErrorReply
-	}{Queued: queued}
-	if err := json.Unmarshal(msg.Data, &reply); err != nil {
-		return fmt.Errorf("decode the reply from %s: %w", subjects.WebhookSendSubject, err)
+	var failure subjects.ErrorReply
+	if json.Unmarshal(msg.Data, &failure) == nil && failure.Error != nil {
+		return failure.Error
 	}
-	if reply.Error != nil {
-		return reply.Error
+	if err := json.Unmarshal(msg.Data, reply); err != nil {
+		return fmt.Errorf("decode the reply from %s: %w", subject, err)
 	}
 	return nil
 }

@@ -15,8 +15,8 @@ import (
 	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/broker"
-	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/bus/broker"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/outbound/webhook"

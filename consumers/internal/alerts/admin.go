@@ -5,43 +5,43 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"slices"
 	"time"
 
-	"github.com/nats-io/nats.go"
-
 	"github.com/weir/weir/consumers/internal/oncall"
-	"github.com/weir/weir/internal/alertadmin"
-	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/subjects"
 )
 
-// maxListBytes of firing alerts leave room in NATS's max_payload for the rest of a status.
-const maxListBytes = 384 << 10
+// maxListBytes bounds the silences and the firing alerts in a status, so that the whole reply fits the max_payload of NATS.
+const maxListBytes = 768 << 10
 
-// answer subscribes to the admin subjects.
-func (l *leader) answer() ([]*nats.Subscription, error) {
-	status, err1 := handle(l, alertadmin.StatusSubject, l.status)
-	silence, err2 := handle(l, alertadmin.SilenceSubject, l.silence)
-	unsilence, err3 := handle(l, alertadmin.UnsilenceSubject, l.unsilence)
-	test, err4 := handle(l, alertadmin.TestSubject, l.test)
-	if err := errors.Join(err1, err2, err3, err4); err != nil {
-		return nil, err
-	}
-	_ = l.JS.Conn().FlushTimeout(callTimeout) // If NATS is away, they are sent on reconnecting.
-	return []*nats.Subscription{status, silence, unsilence, test}, nil
+// subscribeToAdmin starts to answer operators' requests. Only the leader does, since only it has the figures.
+func (l *leader) subscribeToAdmin() error {
+	err := errors.Join(
+		handleOnceLoaded(l, alertadmin.StatusSubject, l.status),
+		handleOnceLoaded(l, alertadmin.SilenceSubject, l.silence),
+		handleOnceLoaded(l, alertadmin.UnsilenceSubject, l.unsilence),
+		handleOnceLoaded(l, alertadmin.TestSubject, l.sendTestPage),
+	)
+	_ = l.NATS.FlushTimeout(callTimeout) // If NATS is away, the client subscribes when it reconnects.
+	return err
 }
 
-// handle holds requests back until the leader knows what is firing.
-func handle[In, Out any](l *leader, subject string, answer func(context.Context, In) (Out, error)) (*nats.Subscription, error) {
-	return rpc.Handle(l.JS.Conn(), subject, func(ctx context.Context, request In) (none Out, _ error) {
+// handleOnceLoaded answers the requests on a subject, but makes them wait until the leader knows what is firing.
+func handleOnceLoaded[In, Out any](l *leader, subject string, answer func(context.Context, In) (Out, error)) error {
+	subscription, err := rpc.Handle(l.NATS, subject, func(ctx context.Context, request In) (none Out, _ error) {
 		select {
 		case <-l.loaded:
 			return answer(ctx, request)
-		case <-l.ended:
+		case <-l.stopped:
 		case <-ctx.Done():
 		}
 		return none, rpc.Errorf(subjects.Unavailable, "the alerts role is waiting for JetStream")
 	})
+	l.subscriptions = append(l.subscriptions, subscription)
+	return err
 }
 
 func (l *leader) status(context.Context, struct{}) (alertadmin.Status, error) {
@@ -49,54 +49,57 @@ func (l *leader) status(context.Context, struct{}) (alertadmin.Status, error) {
 	defer l.mu.Unlock()
 	now := l.now()
 	status := alertadmin.Status{
-		Firing: []alertadmin.Alert{}, Silences: l.silences.inForce(now), CatchingUp: !l.progress[counts].Steady(),
+		Firing: []alertadmin.Alert{}, Silences: l.silences.inForce(now), CatchingUp: !l.progress[countedEvents].Steady(),
 		PrincipalsWindowMS: l.detectors.principals.window.Milliseconds(),
 	}
-	status.Principals, status.Budgets = l.tops(now)
+	status.Principals, status.Budgets = l.topLists(now)
 
-	var listed []listing
-	for _, a := range l.detectors.alarms {
-		b := l.books[a.name]
-		if b.group != nil {
-			listed = keepBest(listed, listing{Alert: b.group}, alertadmin.MaxListed, byUrgency)
+	var mostUrgent []listedAlert
+	for _, definition := range l.detectors.definitions {
+		firing := l.firing[definition.name]
+		if firing.group != nil {
+			mostUrgent = insertBounded(mostUrgent, listedAlert{Alert: firing.group}, alertadmin.MaxListed, byUrgency)
 			status.FiringTotal++
 		}
-		for _, e := range b.firing {
-			listed = keepBest(listed, listing{&e.Alert, a.detector}, alertadmin.MaxListed, byUrgency)
+		for _, alert := range firing.bySubject {
+			mostUrgent = insertBounded(mostUrgent, listedAlert{&alert.Alert, definition.detector}, alertadmin.MaxListed, byUrgency)
 			status.FiringTotal++
 		}
 	}
-	size := 0
-	for _, item := range listed {
-		alert := *item.Alert
-		if item.detector != nil {
-			item.detector.describe(&alert, now)
+	encodedSilences, _ := json.Marshal(status.Silences) // Plain fields always encode.
+	size := len(encodedSilences)
+	for _, listed := range mostUrgent {
+		alert := *listed.Alert
+		if listed.detector != nil {
+			listed.detector.describe(&alert, now)
 		}
 		alert.SilencedUntil = l.silences.until(alert.Name, alert.Subject, now)
-		encoded, err := json.Marshal(alert)
-		if size += len(encoded); err != nil || size > maxListBytes {
-			return status, err
+		encoded, _ := json.Marshal(alert) // Plain fields always encode.
+		size += len(encoded)
+		if size > maxListBytes {
+			break
 		}
 		status.Firing = append(status.Firing, alert)
 	}
 	return status, nil
 }
 
-// tops needs mu.
-func (l *leader) tops(now time.Time) ([]alertadmin.Principal, []alertadmin.Budget) {
+// topLists returns the most limited principals and the fullest budgets. The caller holds mu.
+func (l *leader) topLists(now time.Time) ([]alertadmin.Principal, []alertadmin.Budget) {
 	if l.detectors.budgets == nil {
-		return l.detectors.principals.top(now), []alertadmin.Budget{}
+		return l.detectors.principals.mostLimited(now), []alertadmin.Budget{}
 	}
-	return l.detectors.principals.top(now), l.detectors.budgets.top(now)
+	return l.detectors.principals.mostLimited(now), l.detectors.budgets.fullest(now)
 }
 
-// listing is a firing alert, and what can bring its figures up to date.
-type listing struct {
+// listedAlert is a firing alert, with the detector that can bring its figures up to date, if it has one.
+type listedAlert struct {
 	*alertadmin.Alert
 	detector detector
 }
 
-func byUrgency(a, b listing) int {
+// byUrgency puts the alerts that paged first, since their Held is empty. Then come the most severe, then the newest.
+func byUrgency(a, b listedAlert) int {
 	return cmp.Or(
 		cmp.Compare(a.Held, b.Held),
 		cmp.Compare(oncall.Rank(b.Severity), oncall.Rank(a.Severity)),
@@ -104,4 +107,11 @@ func byUrgency(a, b listing) int {
 		cmp.Compare(a.Name, b.Name),
 		cmp.Compare(a.Subject, b.Subject),
 	)
+}
+
+// insertBounded adds an item to a sorted list, and keeps only the list's first maxLength items.
+func insertBounded[T any](sorted []T, item T, maxLength int, compare func(a, b T) int) []T {
+	place, _ := slices.BinarySearchFunc(sorted, item, compare)
+	sorted = slices.Insert(sorted, place, item)
+	return sorted[:min(len(sorted), maxLength)]
 }

@@ -6,60 +6,56 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/alertadmin"
+	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/overrides"
-	"github.com/weir/weir/internal/rpc"
 )
 
 const (
-	// blockTime is the longest that blocking may delay a round's pages.
-	blockTime       = time.Second
+	// blockTimeout is the longest that blocking may delay the pages of a round.
+	blockTimeout = time.Second
+	// blockRetryPause follows a failure, so that a limiter that does not answer does not slow every round.
 	blockRetryPause = 3 * time.Second
 )
 
-// blocker keeps a limiter that does not answer from slowing every round.
-type blocker struct{ failed time.Time }
-
-// blockSubnets shuts out the subnets that are about to fire, so that their pages can say so, and
-// those that fire already and have come back after their block, or could not be blocked before.
+// blockSubnets asks the limiter to block the anonymous traffic of surging subnets, if the policy says
+// so. It runs before the round's changes are published, so that a page can say that its subnet is blocked.
 func (l *leader) blockSubnets(ctx context.Context, changes []alertadmin.Alert) {
-	if time.Since(l.blocker.failed) < blockRetryPause {
+	subnets := l.detectors.subnets
+	if subnets == nil || subnets.blockFor == 0 || time.Since(l.blockFailedAt) < blockRetryPause {
 		return
 	}
-	ctx, cancel := context.WithTimeout(ctx, blockTime)
+	ctx, cancel := context.WithTimeout(ctx, blockTimeout)
 	defer cancel()
-	for _, alert := range l.unblocked(changes) {
-		subnets := l.detectors.subnets
-		change, err := rpc.Call[overrides.Change](ctx, l.JS.Conn(), overrides.Block.SetSubject(), overrides.Request{
-			Setting: overrides.Setting{IP: alert.Subject, Anonymous: true, By: alertadmin.SubnetSurge}, For: span(subnets.block),
+	for _, alert := range l.alertsNeedingBlock(subnets, changes) {
+		// The limiter tells an automatic block from an operator's by this value of By.
+		block, err := rpc.Call[overrides.Change](ctx, l.NATS, overrides.Block.SetSubject(), overrides.Request{
+			Setting: overrides.Setting{IP: alert.Subject, Anonymous: true, By: alertadmin.SubnetSurge}, For: duration(subnets.blockFor),
 		})
 		if err != nil {
-			l.blocker.failed = time.Now()
+			l.blockFailedAt = time.Now()
 			l.Logger.Error("a subnet is not blocked yet", zap.String("subnet", alert.Subject), zap.Error(err))
 			return
 		}
 		l.mu.Lock()
-		alert.BlockedUntil = change.Until
-		subnets.describe(alert, l.now())
+		subnets.noteBlock(alert, block, l.now())
 		l.mu.Unlock()
 	}
 }
 
-func (l *leader) unblocked(changes []alertadmin.Alert) (alerts []*alertadmin.Alert) {
+// alertsNeedingBlock returns the alerts that are about to fire, and then those that are firing but
+// whose subnet has come back after its block, or could not be blocked before.
+func (l *leader) alertsNeedingBlock(subnets *surgeDetector, changes []alertadmin.Alert) (alerts []*alertadmin.Alert) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	subnets := l.detectors.subnets
-	if subnets == nil || subnets.block == 0 {
-		return nil
-	}
 	for i := range changes {
 		if alert := &changes[i]; alert.Status == alertadmin.Firing && subnets.needsBlock(alert) {
 			alerts = append(alerts, alert)
 		}
 	}
-	for _, cidr := range subnets.over(l.now()) {
-		if e := l.books[alertadmin.SubnetSurge].firing[cidr]; e != nil && subnets.needsBlock(&e.Alert) {
-			alerts = append(alerts, &e.Alert)
+	for cidr := range subnets.breaching(l.now()) {
+		if firing := l.firing[alertadmin.SubnetSurge].bySubject[cidr]; firing != nil && subnets.needsBlock(&firing.Alert) {
+			alerts = append(alerts, &firing.Alert)
 		}
 	}
 	return alerts

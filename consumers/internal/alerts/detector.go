@@ -4,149 +4,175 @@ import (
 	"cmp"
 	"time"
 
-	"github.com/weir/weir/internal/alertadmin"
+	"github.com/weir/weir/internal/admin/alertadmin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/roster"
 )
 
-// detector knows one alert's condition. It is a function of events and of a time passed in.
+// detector keeps the figures of one alert, and says which subjects are past its threshold. It does
+// not know what is firing, and it reads no clock: the time is always passed in.
 type detector interface {
-	// over lists the subjects that are past the threshold.
-	over(now time.Time) []string
-	// describe sets the summary and the figures of an alert, if it still knows the subject.
+	// breaching returns the subjects that are past the threshold now.
+	breaching(now time.Time) tenantBySubject
+	// describe sets an alert's summary and figures. It leaves them alone if it has forgotten the subject.
 	describe(alert *alertadmin.Alert, now time.Time)
-	// cleared says whether a firing subject that is no longer over may resolve. It has not been
-	// over for calm, and events have been read without a break for steady.
-	cleared(calm, steady time.Duration) bool
+	// mayResolve is asked about a firing subject that is no longer breaching. belowFor is how long
+	// that has been so, and upToDateFor is how long the detector's input has been up to date.
+	mayResolve(subject string, belowFor, upToDateFor time.Duration) bool
 }
 
-// alarm is a detector as the policy sets it. Its detector is nil if the alert is off.
-type alarm struct {
-	name     string
-	severity policy.Severity
-	detector detector
-	source   source
+// tenantBySubject is a set of subjects, each with the tenant that it belongs to, or "" if it has none.
+type tenantBySubject map[string]string
+
+func withoutTenants[V any](bySubject map[string]V) tenantBySubject {
+	subjects := tenantBySubject{}
+	for subject := range bySubject {
+		subjects[subject] = ""
+	}
+	return subjects
 }
 
-// byLatest says that the alarm goes by the latest report, and not by a sum.
-func (a alarm) byLatest() bool {
-	budgets, ok := a.detector.(*budgets)
-	return a.source == reports || (ok && budgets.byLevel)
-}
-
-// source is one of the two readers of the event stream. Reports have their own so that store_down
-// never waits behind a flood of hits.
-type source int
+// input is where a detector's figures come from.
+type input string
 
 const (
-	counts source = iota
-	reports
+	// countedEvents are those that detectors add up: hits, uses of a budget and dead letters.
+	countedEvents input = "events"
+	// statusEvents say that Redis is down or that a backlog is old. They have a reader of their own,
+	// so that store_down never waits behind a flood of hits.
+	statusEvents input = "reports"
+	heartbeats   input = "heartbeats"
 )
 
-// settings is all of a policy that the detectors depend on.
-type settings struct {
-	policy.Alerts
-	budgetWindow time.Duration
+// definition is one alert as the policy sets it.
+type definition struct {
+	name     string
+	input    input
+	severity policy.Severity
+	// detector is nil if the policy turns the alert off.
+	detector detector
 }
 
-func settingsOf(p *policy.Policy) settings {
-	s := settings{Alerts: p.Alerts}
-	if s.TenantBudget != nil {
-		if rule := p.Rule(s.TenantBudget.Rule); rule != nil {
-			s.budgetWindow = rule.Limit.Window
+// goesByLatestReport says that the alert is judged by the latest thing that was heard, and not by a sum.
+func (d definition) goesByLatestReport() bool {
+	budgets, isBudget := d.detector.(*budgetDetector)
+	return d.input != countedEvents || (isBudget && budgets.byLevel)
+}
+
+// thresholds is all of a policy that the detectors depend on.
+type thresholds struct {
+	policy.Alerts
+	// budgetRuleWindow is the window of the rule that tenant_budget watches.
+	budgetRuleWindow time.Duration
+}
+
+func thresholdsOf(p *policy.Policy) thresholds {
+	t := thresholds{Alerts: p.Alerts}
+	if t.TenantBudget != nil {
+		if rule := p.Rule(t.TenantBudget.Rule); rule != nil {
+			t.budgetRuleWindow = rule.Limit.Window
 		}
 	}
-	return s
+	return t
 }
 
-// detectors is every detector under one policy. Those that are off are nil, except principals,
-// which also feeds the list of the most limited.
+// detectors is all the detectors for one set of thresholds. It passes each event to those that want it.
 type detectors struct {
-	principals, addresses, deadLetters *counter
-	subnets                            *surge
-	budgets                            *budgets
-	store                              *storeHealth
-	backlogs                           *backlogs
+	// The detector of an alert that is off is nil. The exception is principals, which also supplies
+	// the list of the most limited principals.
+	principals, addresses, deadLetters *countDetector
+	subnets                            *surgeDetector
+	budgets                            *budgetDetector
+	store                              *storeDownDetector
+	backlogs                           *backlogDetector
 
-	// alarms has the most urgent first.
-	alarms []alarm
-	// memory is how far back events matter.
-	memory time.Duration
+	// definitions has every alert, on or off, in the order in which a round judges them: the most urgent first.
+	definitions []definition
+	// longestWindow is how old an event can be and still matter to some detector.
+	longestWindow time.Duration
 }
 
-func newDetectors(s settings, tests testPages) *detectors {
-	d := &detectors{alarms: []alarm{
-		{name: alertadmin.StoreDown, source: reports}, {name: alertadmin.Test, source: reports, detector: tests},
-		{name: alertadmin.SubnetSurge}, {name: alertadmin.AnonymousIPHits}, {name: alertadmin.TokenHits},
-		{name: alertadmin.TenantBudget}, {name: alertadmin.WebhookBacklog, source: reports}, {name: alertadmin.DeadLetters},
+func newDetectors(t thresholds, testPages testPageDetector, replicas *roster.Roster) *detectors {
+	d := &detectors{definitions: []definition{
+		{name: alertadmin.StoreDown, input: statusEvents}, {name: alertadmin.Test, input: statusEvents, detector: testPages},
+		{name: alertadmin.ReplicaSilent, input: heartbeats}, {name: alertadmin.RoleFailing, input: heartbeats},
+		{name: alertadmin.TargetFailing, input: heartbeats}, {name: alertadmin.CapacityFull, input: heartbeats},
+		{name: alertadmin.SubnetSurge, input: countedEvents}, {name: alertadmin.AnonymousIPHits, input: countedEvents},
+		{name: alertadmin.TokenHits, input: countedEvents}, {name: alertadmin.TenantBudget, input: countedEvents},
+		{name: alertadmin.WebhookBacklog, input: statusEvents}, {name: alertadmin.DeadLetters, input: countedEvents},
 	}}
-	d.principals = newCounter(cmp.Or(s.TokenHits, &policy.CountAlert{Above: policy.MaxLimit, Within: time.Hour}), principalSummary)
-	d.memory = d.principals.window
-	if a := s.TokenHits; a != nil {
-		d.arm(alertadmin.TokenHits, a.Severity, d.principals, a.Within)
+	d.principals = newCountDetector(cmp.Or(t.TokenHits, &policy.CountAlert{Above: policy.MaxLimit, Within: time.Hour}), principalSummary)
+	d.longestWindow = d.principals.window
+	if a := t.TokenHits; a != nil {
+		d.enable(alertadmin.TokenHits, a.Severity, d.principals, a.Within)
 	}
-	if a := s.AnonymousIPHits; a != nil {
-		d.addresses = newCounter(a, addressSummary)
-		d.arm(alertadmin.AnonymousIPHits, a.Severity, d.addresses, a.Within)
+	if a := t.AnonymousIPHits; a != nil {
+		d.addresses = newCountDetector(a, addressSummary)
+		d.enable(alertadmin.AnonymousIPHits, a.Severity, d.addresses, a.Within)
 	}
-	if a := s.DeadLetters; a != nil {
-		d.deadLetters = newCounter(a, deadLetterSummary)
-		d.arm(alertadmin.DeadLetters, a.Severity, d.deadLetters, a.Within)
+	if a := t.DeadLetters; a != nil {
+		d.deadLetters = newCountDetector(a, deadLetterSummary)
+		d.enable(alertadmin.DeadLetters, a.Severity, d.deadLetters, a.Within)
 	}
-	if a := s.SubnetSurge; a != nil {
-		d.subnets = newSurge(a)
-		d.arm(alertadmin.SubnetSurge, a.Severity, d.subnets, a.Within)
+	if a := t.SubnetSurge; a != nil {
+		d.subnets = &surgeDetector{newWindowSums[subnet](a.Within, a.Above), a.Addresses, a.Block}
+		d.enable(alertadmin.SubnetSurge, a.Severity, d.subnets, a.Within)
 	}
-	if a := s.TenantBudget; a != nil {
-		d.budgets = newBudgets(a, s.budgetWindow)
-		d.arm(alertadmin.TenantBudget, a.Severity, d.budgets, a.For+d.budgets.keep)
+	if a := t.TenantBudget; a != nil {
+		d.budgets = newBudgetDetector(a, t.budgetRuleWindow)
+		d.enable(alertadmin.TenantBudget, a.Severity, d.budgets, a.For+d.budgets.forgetAfter)
 	}
-	if a := s.StoreDown; a != nil {
-		d.store = &storeHealth{after: a.For, down: map[string]report{}}
-		d.arm(alertadmin.StoreDown, a.Severity, d.store, 0)
+	if a := t.StoreDown; a != nil {
+		d.store = &storeDownDetector{after: a.For, down: latestReports{}}
+		d.enable(alertadmin.StoreDown, a.Severity, d.store, 0)
 	}
-	if a := s.WebhookBacklog; a != nil {
-		d.backlogs = &backlogs{old: map[string]report{}}
-		d.arm(alertadmin.WebhookBacklog, a.Severity, d.backlogs, 0)
+	if a := t.WebhookBacklog; a != nil {
+		d.backlogs = &backlogDetector{reports: latestReports{}}
+		d.enable(alertadmin.WebhookBacklog, a.Severity, d.backlogs, 0)
 	}
+	if a := t.ReplicaSilent; a != nil {
+		d.enable(alertadmin.ReplicaSilent, a.Severity, silentReplicaDetector{replicas, a.For}, 0)
+	}
+	enableProblemAlert := func(name string, a *policy.LastingAlert, summary problemSummary) {
+		if a != nil {
+			d.enable(name, a.Severity, problemDetector{replicas, name, a.For, summary}, 0)
+		}
+	}
+	enableProblemAlert(alertadmin.RoleFailing, t.RoleFailing, failingRoleSummary)
+	enableProblemAlert(alertadmin.TargetFailing, t.TargetFailing, failingTargetSummary)
+	enableProblemAlert(alertadmin.CapacityFull, t.CapacityFull, fullSummary)
 	return d
 }
 
-func (d *detectors) arm(name string, severity policy.Severity, on detector, memory time.Duration) {
-	for i := range d.alarms {
-		if a := &d.alarms[i]; a.name == name {
-			a.severity, a.detector = severity, on
+// enable turns an alert on. window is how far back counted events matter to it.
+func (d *detectors) enable(name string, severity policy.Severity, with detector, window time.Duration) {
+	for i := range d.definitions {
+		if alert := &d.definitions[i]; alert.name == name {
+			alert.severity, alert.detector = severity, with
 		}
 	}
-	d.memory = max(d.memory, memory)
+	d.longestWindow = max(d.longestWindow, window)
 }
 
 func (d *detectors) observe(event *events.Event, now time.Time) {
-	switch event.Type {
-	case events.Hit:
+	switch {
+	case event.Type == events.Hit:
 		d.observeHit(event, now)
-	case events.Budget:
-		if d.budgets != nil {
-			d.budgets.observe(event, now)
-		}
-	case events.Webhook:
-		if d.deadLetters != nil && event.Status == events.Dead {
-			d.deadLetters.observe(cmp.Or(event.Tenant, event.Queue), event.Queue, event, now)
-		}
-	case events.Store:
-		if d.store != nil {
-			d.store.observe(event, now)
-		}
-	case events.Backlog:
-		if d.backlogs != nil {
-			d.backlogs.observe(event, now)
-		}
+	case event.Type == events.Budget && d.budgets != nil:
+		d.budgets.observe(event, now)
+	case event.Type == events.Webhook && event.Status == events.Dead && d.deadLetters != nil:
+		d.deadLetters.observe(cmp.Or(event.Tenant, event.Queue), event.Queue, event, now)
+	case event.Type == events.Store && d.store != nil:
+		d.store.observe(event, now)
+	case event.Type == events.Backlog && d.backlogs != nil:
+		d.backlogs.observe(event, now)
 	}
 }
 
 func (d *detectors) observeHit(event *events.Event, now time.Time) {
 	switch {
-	case event.Shadow:
+	case event.Shadow: // A shadow rule refused nobody.
 	case event.Principal != "":
 		d.principals.observe(event.Principal, event.Rule, event, now)
 	case event.IP != "":
@@ -159,23 +185,18 @@ func (d *detectors) observeHit(event *events.Event, now time.Time) {
 	}
 }
 
-// sweep frees the subjects that have gone quiet.
-func (d *detectors) sweep(now time.Time) {
-	for _, c := range []*counter{d.principals, d.addresses, d.deadLetters} {
-		if c != nil {
-			c.sweep(now)
+// forgetIdle frees the subjects whose events are all too old to matter.
+func (d *detectors) forgetIdle(now time.Time) {
+	d.principals.forgetIdle(now) // It counts even while token_hits is off.
+	for _, alert := range d.definitions {
+		if sums, ok := alert.detector.(interface{ forgetIdle(time.Time) }); ok {
+			sums.forgetIdle(now)
 		}
-	}
-	if d.subnets != nil {
-		d.subnets.sweep(now)
-	}
-	if d.budgets != nil {
-		d.budgets.sweep(now)
 	}
 }
 
-// happened is an event's time, unless its replica's clock is ahead of ours.
-func happened(event *events.Event, now time.Time) time.Time {
+// eventTime returns when an event happened, or now if the clock of its replica is ahead of ours.
+func eventTime(event *events.Event, now time.Time) time.Time {
 	if event.Time.After(now) {
 		return now
 	}

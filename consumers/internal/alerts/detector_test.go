@@ -2,6 +2,7 @@ package alerts
 
 import (
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"net/netip"
 	"os"
@@ -14,34 +15,35 @@ import (
 
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/roster"
 	"github.com/weir/weir/internal/testenv"
 )
 
-// platform is the detectors of the platform preset, with changes.
-func platform(t testing.TB, changes string) *detectors {
+// platformDetectors returns the detectors of the platform preset, with some lines of policy added.
+func platformDetectors(t testing.TB, changes string) *detectors {
 	t.Helper()
 	p, err := policy.Parse([]byte("extends: platform\n" + changes))
 	testenv.Must(t, err)
-	return newDetectors(settingsOf(p), testPages{})
+	return newDetectors(thresholdsOf(p), testPageDetector{}, new(roster.Roster))
 }
 
 func at(elapsed time.Duration) time.Time { return testenv.Epoch.Add(elapsed) }
 
-// hear hands over an event at the moment that it happens.
-func (d *detectors) hear(elapsed time.Duration, event events.Event) {
+// observeAt hands over an event at the moment that it happens.
+func (d *detectors) observeAt(elapsed time.Duration, event events.Event) {
 	event.Time = at(elapsed)
 	d.observe(&event, event.Time)
 }
 
-func expectOver(t *testing.T, on detector, elapsed time.Duration, want ...string) {
+func expectBreaching(t *testing.T, on detector, elapsed time.Duration, want ...string) {
 	t.Helper()
-	if got := slices.Sorted(slices.Values(on.over(at(elapsed)))); !slices.Equal(got, want) {
-		t.Errorf("at %v, over: %v, want %v", elapsed, got, want)
+	if got := slices.Sorted(maps.Keys(on.breaching(at(elapsed)))); !slices.Equal(got, want) {
+		t.Errorf("at %v, breaching: %v, want %v", elapsed, got, want)
 	}
 }
 
 func TestATotalIsNeverTooHighAndMissesAtMostOneSlot(t *testing.T) {
-	random, sums := rand.New(rand.NewPCG(1, 2)), newTable[struct{}](time.Hour, 100)
+	random, sums := rand.New(rand.NewPCG(1, 2)), newWindowSums[struct{}](time.Hour, 100)
 	var added []time.Time
 	now := testenv.Epoch
 	since := func(from time.Time) (count int64) {
@@ -55,92 +57,122 @@ func TestATotalIsNeverTooHighAndMissesAtMostOneSlot(t *testing.T) {
 	for range 2000 {
 		now = now.Add(time.Duration(random.Int64N(int64(70 * time.Second))))
 		added = append(added, now.Add(-time.Duration(random.Int64N(int64(2*time.Minute))))) // Replicas' events interleave.
-		total := sums.total(sums.add("ada", 1, added[len(added)-1], now), now)
+		total := sums.total(sums.add("ada", "", 1, added[len(added)-1], now), now)
 		if least, most := since(now.Add(-time.Hour+30*time.Second)), since(now.Add(-time.Hour)); total < least || total > most {
 			t.Fatalf("at %v the total is %d, want %d to %d", now, total, least, most)
 		}
-		if over := len(sums.over(now)) == 1; over != (total > 100) {
+		if over := len(sums.aboveThreshold(now)) == 1; over != (total > 100) {
 			t.Fatalf("a total of %d is over: %v", total, over)
 		}
 	}
 }
 
-func TestAMillionAddressesStayBoundedAndHideNoHeavyOne(t *testing.T) {
-	t.Parallel()
-	d := platform(t, "")
-	for i := range 1_000_000 {
-		elapsed := time.Duration(i) * 500 * time.Microsecond
+func TestManyAddressesStayBoundedAndHideNoHeavyOne(t *testing.T) {
+	const most = 1000
+	d := platformDetectors(t, "")
+	d.addresses.capacity, d.subnets.capacity = most, most
+	for i := range 50_000 {
+		elapsed := time.Duration(i) * 10 * time.Millisecond
 		own48 := netip.AddrFrom16([16]byte{0x20, 0x01, 0, byte(i >> 16), byte(i >> 8), byte(i)})
-		d.hear(elapsed, events.Event{Type: events.Hit, Count: 1, IP: own48.String() + "/64"})
-		if i%999 == 0 { // 1,002 times
+		d.observeAt(elapsed, events.Event{Type: events.Hit, Count: 1, IP: own48.String() + "/64"})
+		if i%49 == 0 { // 1,021 times
 			for host := range 5 {
-				d.hear(elapsed, events.Event{Type: events.Hit, Count: 1, IP: fmt.Sprint("192.0.2.", host)})
+				d.observeAt(elapsed, events.Event{Type: events.Hit, Count: 1, IP: fmt.Sprint("192.0.2.", host)})
 			}
 		}
-		if rows := max(len(d.addresses.rows), len(d.subnets.rows)); rows > maxRows {
+		if rows := max(len(d.addresses.bySubject), len(d.subnets.bySubject)); rows > most {
 			t.Fatalf("%d rows", rows)
 		}
 	}
-	expectOver(t, d.addresses, 500*time.Second, "192.0.2.0", "192.0.2.1", "192.0.2.2", "192.0.2.3", "192.0.2.4")
-	expectOver(t, d.subnets, 500*time.Second, "192.0.2.0/24")
-	if d.sweep(at(2 * time.Hour)); len(d.addresses.rows)+len(d.subnets.rows)+len(d.addresses.hot) > 0 {
+	expectBreaching(t, d.addresses, 500*time.Second, "192.0.2.0", "192.0.2.1", "192.0.2.2", "192.0.2.3", "192.0.2.4")
+	expectBreaching(t, d.subnets, 500*time.Second, "192.0.2.0/24")
+	d.forgetIdle(at(2 * time.Hour))
+	if len(d.addresses.bySubject)+len(d.subnets.bySubject)+len(d.addresses.candidates) > 0 {
 		t.Error("quiet addresses are still held")
 	}
 }
 
-func TestASurgesAddressesMustAllBeRecent(t *testing.T) {
-	d := platform(t, "")
-	d.hear(0, events.Event{Type: events.Hit, Count: 1, IP: "192.0.2.4"})
-	for host := range 4 {
-		d.hear(5*time.Minute, events.Event{Type: events.Hit, Count: 2000, IP: fmt.Sprint("192.0.2.", host)})
+func TestAFullTableKeepsAQuietTenantsCountAndNamesTheLargestTenant(t *testing.T) {
+	d := platformDetectors(t, "")
+	d.principals.capacity = 100
+	quiet := events.Event{Type: events.Hit, Principal: "user:ada", Tenant: "quiet", Count: 60}
+	d.observeAt(0, quiet)
+	for i := range 1000 {
+		d.observeAt(0, events.Event{Type: events.Hit, Principal: fmt.Sprint("user:", i), Tenant: "loud", Count: 90})
 	}
-	expectOver(t, d.subnets, 10*time.Minute-time.Second, "192.0.2.0/24")
-	expectOver(t, d.subnets, 10*time.Minute)
+	d.observeAt(0, quiet)
+	expectBreaching(t, d.principals, 0, "user:ada")
+	if tenant, overflowed := d.principals.takeOverflow(); !overflowed || tenant != "loud" {
+		t.Errorf("overflowed: %v, and the largest tenant is %q", overflowed, tenant)
+	}
+}
+
+func TestRefundsLeaveABudgetsAverage(t *testing.T) {
+	d := platformDetectors(t, "")
+	for elapsed := time.Duration(0); elapsed <= 30*time.Minute; elapsed += 2 * events.LevelInterval {
+		report := events.Event{Type: events.Budget, Rule: "tenant-total", Limit: 600, WindowMS: 60_000, Count: 200}
+		for _, report.Tenant = range []string{"kept", "refunded"} {
+			d.observeAt(elapsed, report)
+		}
+		report.Count, report.Refunded = 0, 190
+		d.observeAt(elapsed, report)
+	}
+	expectBreaching(t, d.budgets, 30*time.Minute, "kept")
+}
+
+func TestASurgesAddressesMustAllBeRecent(t *testing.T) {
+	d := platformDetectors(t, "")
+	d.observeAt(0, events.Event{Type: events.Hit, Count: 1, IP: "192.0.2.4"})
+	for host := range 4 {
+		d.observeAt(5*time.Minute, events.Event{Type: events.Hit, Count: 2000, IP: fmt.Sprint("192.0.2.", host)})
+	}
+	expectBreaching(t, d.subnets, 10*time.Minute-time.Second, "192.0.2.0/24")
+	expectBreaching(t, d.subnets, 10*time.Minute)
 }
 
 func TestABudgetNeedsItsFullTimeAndAddsUpReplicas(t *testing.T) {
-	d := platform(t, "")
+	d := platformDetectors(t, "")
 	for elapsed := time.Duration(0); elapsed <= 30*time.Minute; elapsed += events.LevelInterval {
-		expectOver(t, d.budgets, elapsed-time.Second)
+		expectBreaching(t, d.budgets, elapsed-time.Second)
 		for tenant, share := range map[string]int64{"full": 100, "high": 82, "edge": 80} {
 			for range 2 {
-				d.hear(elapsed, events.Event{Type: events.Budget, Tenant: tenant, Rule: "tenant-total", Limit: 12_000, WindowMS: 60_000, Count: 10 * share})
+				d.observeAt(elapsed, events.Event{Type: events.Budget, Tenant: tenant, Rule: "tenant-total", Limit: 12_000, WindowMS: 60_000, Count: 10 * share})
 			}
 		}
 	}
-	expectOver(t, d.budgets, 30*time.Minute, "full", "high")
+	expectBreaching(t, d.budgets, 30*time.Minute, "full", "high")
 }
 
 func TestADailyBudgetIsJudgedByItsLevel(t *testing.T) {
-	d := platform(t, "alerts: {tenant_budget: {rule: ai-tokens-tenant}}")
+	d := platformDetectors(t, "alerts: {tenant_budget: {rule: ai-tokens-tenant}}")
 	level := func(elapsed time.Duration, used int64) {
-		d.hear(elapsed, events.Event{Type: events.Budget, Tenant: "slovan", Rule: "ai-tokens-tenant", Limit: 100, WindowMS: 86_400_000, Count: 1, Used: used})
+		d.observeAt(elapsed, events.Event{Type: events.Budget, Tenant: "slovan", Rule: "ai-tokens-tenant", Limit: 100, WindowMS: 86_400_000, Count: 1, Used: used})
 	}
 	level(0, 80)
-	expectOver(t, d.budgets, time.Hour)
+	expectBreaching(t, d.budgets, time.Hour)
 	level(time.Hour, 81)
-	expectOver(t, d.budgets, 89*time.Minute)
-	expectOver(t, d.budgets, 90*time.Minute, "slovan")
+	expectBreaching(t, d.budgets, 89*time.Minute)
+	expectBreaching(t, d.budgets, 90*time.Minute, "slovan")
 	level(24*time.Hour, 1)
-	expectOver(t, d.budgets, 24*time.Hour)
+	expectBreaching(t, d.budgets, 24*time.Hour)
 }
 
 func TestTheStoreIsDownAfterItsTimeAndUntilEveryReplicaIsBack(t *testing.T) {
-	d := platform(t, "")
+	d := platformDetectors(t, "")
 	say := func(elapsed time.Duration, replica, status string) {
-		d.hear(elapsed, events.Event{Type: events.Store, Replica: replica, Status: status, Since: at(elapsed)})
+		d.observeAt(elapsed, events.Event{Type: events.Store, Replica: replica, Status: status, Since: at(elapsed)})
 	}
 	say(0, "a", events.Down)
 	say(time.Second, "b", events.Down)
-	expectOver(t, d.store, 5*time.Second-time.Millisecond)
-	expectOver(t, d.store, 5*time.Second, "redis")
+	expectBreaching(t, d.store, 5*time.Second-time.Millisecond)
+	expectBreaching(t, d.store, 5*time.Second, "redis")
 	say(6*time.Second, "a", events.Up)
-	expectOver(t, d.store, 6*time.Second, "redis")
-	expectOver(t, d.store, time.Second+storeQuiet) // b has stopped.
+	expectBreaching(t, d.store, 6*time.Second, "redis")
+	expectBreaching(t, d.store, time.Second+storeReportLasts) // b has stopped.
 }
 
 func BenchmarkAnAnonymousHit(b *testing.B) {
-	d := platform(b, "")
+	d := platformDetectors(b, "")
 	data := []byte(`{"id":"uGh3kXq0YJc1n5bT8wzR2e","type":"hit","time":"2027-01-04T00:00:00Z","count":3,"resource":"page",` +
 		`"service":"registry-mcp","ip":"192.0.2.7","rule":"ip-anonymous","reason":"limited","limit":30}`)
 	for b.Loop() {

@@ -6,135 +6,174 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/alertadmin"
+	"github.com/weir/weir/internal/bus/feed"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/feed"
-	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/internal/role"
 )
 
 const (
 	roundInterval = 250 * time.Millisecond
-	sweepInterval = time.Minute
-	// replaySlack covers the difference between our clock and that of NATS.
-	replaySlack = time.Minute
+	// forgetInterval is how often the subjects that have had no event for a long time are freed.
+	forgetInterval = time.Minute
+	// replayMargin is read in addition to the events that matter, as our clock may differ from that of NATS.
+	replayMargin = time.Minute
+
+	// storingAlerts is what a report of bad health calls the reading and writing of the alert stream.
+	storingAlerts = "storing alerts"
 )
 
-// leader is one term of counting events and judging alerts. It stores no counts: it begins by
-// reading again the events that still matter.
+// leader is the state of a process for as long as it leads. All of it is in memory: it is rebuilt
+// from the alert stream, the event stream and the stored silences each time that a process takes over.
 type leader struct {
-	*role
-	ledger  ledger
-	blocker blocker
-	// loaded is closed once what is firing and what is silenced have been read.
-	loaded chan struct{}
-	ended  <-chan struct{}
-	// silencing is held while a change to the silences is stored.
-	silencing sync.Mutex
+	*runner
+	stream alertStream
+	// blockFailedAt is when the limiter last failed to block a subnet.
+	blockFailedAt time.Time
 
-	// mu guards what follows, and is never held while waiting for NATS.
+	// loaded is closed once the firing alerts and the silences have been read.
+	loaded chan struct{}
+	// cancel ends the leader's work. It closes stopped, and working then waits for the work to end.
+	cancel        context.CancelFunc
+	stopped       <-chan struct{}
+	working       sync.WaitGroup
+	subscriptions []*nats.Subscription
+	// storingSilences is held while a change to the silences is stored.
+	storingSilences sync.Mutex
+
+	// mu guards the fields below. It is never held while waiting for NATS.
 	mu        sync.Mutex
 	detectors *detectors
-	tests     testPages
-	books     map[string]*book
+	testPages testPageDetector
+	firing    map[string]*firingAlerts // by the alert's name
 	silences  silences
 }
 
-// lead starts a term, which lasts until the returned function is called.
-func (r *role) lead(ctx context.Context) (stepDown func(), err error) {
-	ctx, cancel := context.WithCancel(ctx)
+// startLeading makes this process answer operators' requests and judge alerts, until stopLeading.
+func (r *runner) startLeading(ctx context.Context) (err error) {
 	l := &leader{
-		role: r, loaded: make(chan struct{}), ended: ctx.Done(), tests: testPages{}, books: map[string]*book{},
-		ledger: ledger{feed: feed.Feed{JS: r.JS, Stream: stream(r.Replicas), Logger: r.Logger, Progress: new(feed.Progress)}},
+		runner: r, loaded: make(chan struct{}), testPages: testPageDetector{}, firing: map[string]*firingAlerts{},
+		stream: alertStream{feed: feed.Feed{JS: r.JS, Stream: streamConfig(r.Replicas), Logger: r.Logger, Progress: new(feed.Progress)}},
 	}
-	l.detectors = newDetectors(settingsOf(r.Policy.Current()), l.tests)
-	for _, a := range l.detectors.alarms {
-		l.books[a.name] = newBook()
+	ctx, l.cancel = context.WithCancel(ctx)
+	l.stopped = ctx.Done()
+	l.detectors = newDetectors(thresholdsOf(r.Policy.Current()), l.testPages, &r.keeper.Roster)
+	for _, alert := range l.detectors.definitions {
+		l.firing[alert.name] = newFiringAlerts()
 	}
-	subs, err := l.answer()
-	if err != nil {
-		cancel()
-		return nil, err
+	if err := l.subscribeToAdmin(); err != nil {
+		l.cancel()
+		return err
 	}
 	r.leader.Store(l)
-	var working sync.WaitGroup
-	working.Go(func() {
-		for l.load(ctx); ctx.Err() == nil; {
-			l.watch(ctx)
+	l.working.Go(func() {
+		l.loadState(ctx)
+		for ctx.Err() == nil {
+			l.runUntilThresholdsChange(ctx)
 		}
 	})
-	return func() {
-		cancel()
-		draining, stop := context.WithTimeout(context.Background(), time.Second)
-		defer stop()
-		rpc.Drain(draining, subs...)
-		working.Wait()
-		r.leader.Store(nil)
-	}, nil
+	return nil
 }
 
-func (l *leader) load(ctx context.Context) {
+// stopLeading waits for the leader's work to end. It does nothing if this process does not lead.
+func (r *runner) stopLeading() {
+	l := r.leader.Load()
+	if l == nil {
+		return
+	}
+	l.cancel()
+	draining, stop := context.WithTimeout(context.Background(), time.Second)
+	defer stop()
+	rpc.Drain(draining, l.subscriptions...)
+	l.working.Wait()
+	r.leader.Store(nil)
+	r.problems.Set(storingAlerts, nil)
+}
+
+// loadState reads what is firing and what is silenced. It tries until it succeeds or ctx ends.
+func (l *leader) loadState(ctx context.Context) {
 	for {
-		err := l.ledger.catchUp(ctx, l.record)
+		err := l.stream.catchUpIfStale(ctx, l.record)
 		if err == nil {
 			err = l.loadSilences(ctx)
 		}
+		l.problems.Set(storingAlerts, role.UnlessStopped(ctx, err))
 		if err == nil {
 			close(l.loaded)
 			return
 		}
-		if !feed.Sleep(ctx, time.Second) {
+		if retry.Sleep(ctx, time.Second) != nil {
 			return
 		}
 		l.Logger.Warn("the firing alerts could not be read", zap.Error(err))
 	}
 }
 
-// watch counts and judges until ctx ends or the policy's thresholds change.
-func (l *leader) watch(ctx context.Context) {
-	inForce := settingsOf(l.Policy.Current())
-	d := newDetectors(inForce, l.tests)
+// runUntilThresholdsChange fills new detectors from the event stream and runs rounds on them. It
+// returns when ctx ends or the policy's thresholds change. The next call reads the recent events
+// again, which is how a new threshold comes to apply to them.
+func (l *leader) runUntilThresholdsChange(ctx context.Context) {
+	inForce := thresholdsOf(l.Policy.Current())
 	l.mu.Lock()
-	l.detectors = d
+	l.detectors = newDetectors(inForce, l.testPages, &l.keeper.Roster)
 	l.mu.Unlock()
 
 	ctx, cancel := context.WithCancel(ctx)
-	var reading sync.WaitGroup
-	defer reading.Wait()
+	var readers sync.WaitGroup
+	defer readers.Wait()
 	defer cancel()
-	reading.Go(func() { l.read(ctx, counts, d.memory+replaySlack, events.Hit, events.Budget, events.Webhook) })
-	reading.Go(func() { l.read(ctx, reports, storeQuiet, events.Store, events.Backlog) })
+	readers.Go(func() {
+		l.readEvents(ctx, countedEvents, l.detectors.longestWindow+replayMargin, events.Hit, events.Budget, events.Webhook)
+	})
+	readers.Go(func() { l.readEvents(ctx, statusEvents, storeReportLasts, events.Store, events.Backlog) })
 
-	var steadySince [2]time.Time
-	for swept := time.Now(); feed.Sleep(ctx, roundInterval) && reflect.DeepEqual(inForce, settingsOf(l.Policy.Current())); {
-		for from, progress := range l.progress {
-			if !progress.Steady() {
-				steadySince[from] = time.Time{}
-			} else if steadySince[from].IsZero() {
-				steadySince[from] = l.now()
-			}
-		}
-		if err := l.judge(ctx, d.alarms, steadySince); err != nil && ctx.Err() == nil {
+	upToDateSince, forgotAt := map[input]time.Time{}, time.Now()
+	for retry.Sleep(ctx, roundInterval) == nil && reflect.DeepEqual(inForce, thresholdsOf(l.Policy.Current())) {
+		l.noteProgress(upToDateSince)
+		err := role.UnlessStopped(ctx, l.runRound(ctx, upToDateSince))
+		l.problems.Set(storingAlerts, err)
+		if err != nil {
 			l.Logger.Warn("alerts are waiting for JetStream", zap.Error(err))
-			feed.Sleep(ctx, time.Second)
+			_ = retry.Sleep(ctx, time.Second) // If ctx ends, so does the loop.
 		}
-		if time.Since(swept) > sweepInterval {
-			swept = time.Now()
+		if time.Since(forgotAt) > forgetInterval {
+			forgotAt = time.Now()
 			l.mu.Lock()
-			d.sweep(l.now())
+			l.detectors.forgetIdle(l.now())
 			l.mu.Unlock()
 		}
 	}
 }
 
-func (l *leader) read(ctx context.Context, from source, replay time.Duration, types ...events.Type) {
+// noteProgress records since when each input has been up to date, or the zero time if it is not.
+func (l *leader) noteProgress(upToDateSince map[input]time.Time) {
+	for from, progress := range l.progress {
+		if !progress.Steady() {
+			upToDateSince[from] = time.Time{}
+		} else if upToDateSince[from].IsZero() {
+			upToDateSince[from] = l.now()
+			l.problems.Set("reading "+string(from), nil)
+		}
+	}
+	upToDateSince[heartbeats] = l.keeper.UpToDateSince(l.now())
+}
+
+// readEvents passes events of the given types to the detectors until ctx ends. It begins with those
+// that were stored up to replay ago.
+func (l *leader) readEvents(ctx context.Context, from input, replay time.Duration, types ...events.Type) {
 	defer l.progress[from].Reset()
-	stream := feed.Feed{JS: l.JS, Stream: events.Stream(l.Replicas), Logger: l.Logger, Progress: l.progress[from]}
+	health := func(problem error) { l.problems.Set("reading "+string(from), problem) }
+	defer health(nil)
+	stream := feed.Feed{JS: l.JS, Stream: events.Stream(l.Replicas), Logger: l.Logger, Progress: l.progress[from], Health: health}
 	for _, kind := range types {
 		stream.Subjects = append(stream.Subjects, kind.Subject())
 	}
-	err := stream.Follow(ctx, feed.Position{Stored: time.Now().Add(-replay)}, func(_ context.Context, batch []feed.Message) error {
+	position := feed.Position{Stored: time.Now().Add(-replay)}
+	observe := func(_ context.Context, batch []feed.Message) error {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		now := l.now()
@@ -143,62 +182,18 @@ func (l *leader) read(ctx context.Context, from source, replay time.Duration, ty
 				l.detectors.observe(&event, now)
 			}
 		}
+		position = batch[len(batch)-1].Position
 		return nil
-	})
-	if err != nil {
-		l.Logger.Error("events cannot be read, so alerts will not fire", zap.Error(err))
 	}
-}
-
-// judge publishes each alert's changes. What it cannot publish, the next round finds again.
-func (l *leader) judge(ctx context.Context, alarms []alarm, steadySince [2]time.Time) error {
-	if err := l.ledger.catchUp(ctx, l.record); err != nil {
-		return err
-	}
-	for _, a := range alarms {
-		l.mu.Lock()
-		r := round{alarm: a, now: l.now(), steady: -1, silences: l.silences}
-		if since := steadySince[a.source]; !since.IsZero() {
-			r.steady = r.now.Sub(since)
-		}
-		changes := l.books[a.name].changes(r)
-		l.mu.Unlock()
-		if a.name == alertadmin.SubnetSurge {
-			l.blockSubnets(ctx, changes)
-		}
-		for _, alert := range changes {
-			if err := l.ledger.publish(ctx, alert); err != nil {
-				return err
-			}
-			l.record(alert)
-			l.log(&alert)
+	// Follow gives up only if NATS refuses the stream's settings, which an operator may yet mend.
+	for ctx.Err() == nil {
+		if err := stream.Follow(ctx, position, observe); err != nil {
+			l.Logger.Error("events cannot be read, so alerts will not fire", zap.Error(err))
+			health(err)
+			_ = retry.Sleep(ctx, 5*time.Second) // If ctx ends, so does the loop.
 		}
 	}
-	return nil
 }
 
-func (l *leader) record(alert alertadmin.Alert) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if b := l.books[alert.Name]; b != nil {
-		b.record(alert, l.now())
-	}
-}
-
-func (l *leader) log(alert *alertadmin.Alert) {
-	level := zap.WarnLevel
-	if alert.Status == alertadmin.Resolved {
-		level = zap.InfoLevel
-	}
-	fields := []zap.Field{
-		zap.String("alert", alert.Name), zap.String("severity", string(alert.Severity)),
-		zap.String("subject", alert.Subject), zap.String("summary", alert.Summary),
-	}
-	if alert.Held != "" {
-		fields = append(fields, zap.String("held", alert.Held))
-	}
-	l.Logger.Log(level, "alert "+alert.Status, fields...)
-}
-
-// now is as precise as an event's time.
+// now returns the time rounded down to a millisecond, as the times of events are.
 func (l *leader) now() time.Time { return l.Now().UTC().Truncate(time.Millisecond) }

@@ -7,93 +7,101 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/weir/weir/internal/streams"
+	"github.com/weir/weir/internal/bus/streams"
+	"github.com/weir/weir/internal/roster"
 )
 
 const (
-	bucketName = "weir_alerts"
-	leaderKey  = "v1.leader"
+	leaderKey = "v1.leader"
 
 	renewInterval = time.Second
-	// leaseLapse is how long a lease must stand unrenewed before another process takes it.
-	leaseLapse = 4 * time.Second
+	// takeOverAfter is how long a lease must go without a renewal before another process takes it.
+	takeOverAfter = 4 * time.Second
 )
 
-func openBucket(ctx context.Context, js jetstream.JetStream, replicas int) (jetstream.KeyValue, error) {
-	return streams.EnsureBucket(ctx, js, jetstream.KeyValueConfig{
-		Bucket: bucketName, Description: "Weir: which alerts process leads, and silences", Replicas: replicas,
-	})
-}
-
-// lease picks the one process that counts events, to spare the others the work. It compares no
-// clocks, and a leader cut off from NATS keeps its counts until it sees a successor: the ledger,
-// not the lease, is what prevents a second page.
-type lease struct {
+// leaderLease chooses the leader. It is one key in a bucket, whose value is the leader's id.
+//
+// The leader writes the key again every second, which raises its revision. Every other process
+// reads it, and takes it once the revision has stood still for takeOverAfter by its own clock, so
+// no clocks are compared. Each write names the revision that it replaces, so only one can succeed.
+//
+// A leader that is cut off from NATS goes on believing that it leads until it sees a successor,
+// which lets it keep its counts through an outage. Two leaders do no harm; see [alertStream].
+type leaderLease struct {
 	js       jetstream.JetStream
 	replicas int
-	holder   string
+	// id is this process's name in the key.
+	id string
 
-	bucket   jetstream.KeyValue // nil after a failure
-	held     bool
-	revision uint64    // the last one written or seen
-	seen     time.Time // when another's revision was first seen
+	// bucket is nil after a failure, so that it is created again if NATS has lost it.
+	bucket jetstream.KeyValue
+	held   bool
+	// revision is the last one that this process wrote or read.
+	revision uint64
+	// unchangedSince is when this process first read that revision, if another process wrote it.
+	unchangedSince time.Time
 }
 
-// contend renews or tries to take the lease. After an error, held is as it was.
-func (l *lease) contend(ctx context.Context) (err error) {
+// renewOrAcquire renews the lease if this process holds it, and otherwise takes it if it is free or
+// has lapsed. An error says that NATS could not be asked, and leaves held as it was.
+func (l *leaderLease) renewOrAcquire(ctx context.Context) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	if l.bucket == nil {
-		l.bucket, err = openBucket(ctx, l.js, l.replicas)
+		l.bucket, err = roster.OpenBucket(ctx, l.js, l.replicas)
 	}
 	if err == nil {
-		err = l.claim(ctx)
+		err = l.writeIfEntitled(ctx)
 	}
-	if errors.Is(err, jetstream.ErrKeyExists) {
-		return nil // Another process wrote first. The next turn will see who.
+	if streams.IsWriteConflict(err) {
+		return nil // Another process wrote first. The next call will see which.
 	}
 	if err != nil {
-		l.bucket, l.seen = nil, time.Time{} // The holder may have been unable to renew as well.
+		// The leader may have been unable to renew for the same reason, so the wait starts again.
+		l.bucket, l.unchangedSince = nil, time.Time{}
 	}
 	return err
 }
 
-func (l *lease) claim(ctx context.Context) error {
+func (l *leaderLease) writeIfEntitled(ctx context.Context) error {
 	if l.held {
-		if err := l.took(l.bucket.Update(ctx, leaderKey, []byte(l.holder), l.revision)); !errors.Is(err, jetstream.ErrKeyExists) {
+		err := l.recordWrite(l.bucket.Update(ctx, leaderKey, []byte(l.id), l.revision))
+		if !streams.IsWriteConflict(err) {
 			return err
 		}
 	}
 	entry, err := l.bucket.Get(ctx, leaderKey)
 	if errors.Is(err, jetstream.ErrKeyNotFound) {
-		return l.took(l.bucket.Create(ctx, leaderKey, []byte(l.holder)))
+		return l.recordWrite(l.bucket.Create(ctx, leaderKey, []byte(l.id)))
 	} else if err != nil {
 		return err
 	}
-	if string(entry.Value()) != l.holder {
-		if l.held || l.seen.IsZero() || entry.Revision() != l.revision {
-			l.held, l.revision, l.seen = false, entry.Revision(), time.Now()
+	// The key may hold our own id at a revision that we do not know, if the answer to a write was lost.
+	if string(entry.Value()) != l.id {
+		if l.held || l.unchangedSince.IsZero() || entry.Revision() != l.revision {
+			l.held, l.revision, l.unchangedSince = false, entry.Revision(), time.Now()
 		}
-		if time.Since(l.seen) < leaseLapse {
+		if time.Since(l.unchangedSince) < takeOverAfter {
 			return nil
 		}
 	}
-	return l.took(l.bucket.Update(ctx, leaderKey, []byte(l.holder), entry.Revision()))
+	return l.recordWrite(l.bucket.Update(ctx, leaderKey, []byte(l.id), entry.Revision()))
 }
 
-func (l *lease) took(revision uint64, err error) error {
+// recordWrite takes the result of a write of the key. If it succeeded, this process holds the lease.
+func (l *leaderLease) recordWrite(revision uint64, err error) error {
 	if err == nil {
 		l.held, l.revision = true, revision
 	}
 	return err
 }
 
-// release lets another process lead at once.
-func (l *lease) release() {
+// release deletes the key, so that another process can lead without waiting for the lease to lapse.
+func (l *leaderLease) release() {
 	if !l.held || l.bucket == nil || !l.js.Conn().IsConnected() {
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
-	_ = l.bucket.Delete(ctx, leaderKey, jetstream.LastRevision(l.revision)) // Otherwise it lapses.
+	_ = l.bucket.Delete(ctx, leaderKey, jetstream.LastRevision(l.revision)) // If this fails, the lease lapses.
 }

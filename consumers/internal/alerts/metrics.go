@@ -7,6 +7,8 @@ import (
 )
 
 var (
+	roundsMetric = prometheus.CounterOpts{Name: "weir_alerts_rounds_total", Help: "Rounds in which this process, as the leader, judged every alert."}
+
 	leaderMetric = prometheus.NewDesc("weir_alerts_leader", "1 on the one process that counts events for alerts.", nil, nil)
 	firingMetric = prometheus.NewDesc("weir_alerts_firing", "Subjects for which an alert is firing.", []string{"alert"}, nil)
 	hitsMetric   = prometheus.NewDesc("weir_principal_hits",
@@ -15,17 +17,17 @@ var (
 		"Share of its budget that a tenant had used at its latest check, for the 100 fullest.", []string{"tenant", "rule"}, nil)
 )
 
-// collector reads the top lists at each scrape, so a series ends when its subject leaves the list.
-// Only the leader has them, so they need no merging across replicas.
-type collector struct{ leader *atomic.Pointer[leader] }
+// leaderCollector exports the figures that only the leader has. It builds them at each scrape, so
+// the series of a principal or a tenant ends when it leaves its list, and their number stays bounded.
+type leaderCollector struct{ leader *atomic.Pointer[leader] }
 
-func (collector) Describe(out chan<- *prometheus.Desc) {
+func (leaderCollector) Describe(out chan<- *prometheus.Desc) {
 	for _, metric := range []*prometheus.Desc{leaderMetric, firingMetric, hitsMetric, budgetMetric} {
 		out <- metric
 	}
 }
 
-func (c collector) Collect(out chan<- prometheus.Metric) {
+func (c leaderCollector) Collect(out chan<- prometheus.Metric) {
 	gauge := func(metric *prometheus.Desc, value float64, labels ...string) {
 		out <- prometheus.MustNewConstMetric(metric, prometheus.GaugeValue, value, labels...)
 	}
@@ -37,10 +39,10 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	gauge(leaderMetric, 1)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for name, b := range l.books {
-		gauge(firingMetric, float64(len(b.firing)), name)
+	for name, firing := range l.firing {
+		gauge(firingMetric, float64(len(firing.bySubject)), name)
 	}
-	principals, budgets := l.tops(l.now())
+	principals, budgets := l.topLists(l.now())
 	for _, p := range principals {
 		gauge(hitsMetric, float64(p.Hits), p.Principal)
 	}

@@ -1,10 +1,8 @@
-// Package alerts watches the event stream, and publishes alerts as they fire and resolve.
 package alerts
 
 import (
 	"context"
 	"sync/atomic"
-	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/nats-io/nuid"
@@ -13,97 +11,133 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/weir/weir/consumers/internal/oncall"
+	"github.com/weir/weir/internal/bus/feed"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/feed"
+	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/streams"
+	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/internal/role"
+	"github.com/weir/weir/internal/roster"
 	"github.com/weir/weir/subjects"
 )
 
-// Config is what [Run] needs. Every field but Targets is required.
+// Config is what [Run] needs. Every field but Targets and DashboardURL is required.
 type Config struct {
-	JS       jetstream.JetStream
-	Policy   *policy.Source
-	Replicas int
-	Targets  []*oncall.Target
-	Logger   *zap.Logger
-	Metrics  prometheus.Registerer
-	Now      func() time.Time
-	Ready    func()
+	role.Settings
+	JS      jetstream.JetStream
+	Policy  *policy.Source
+	Targets []*oncall.Target
+	// DashboardURL is where on-call reaches the dashboard, without a last slash.
+	DashboardURL string
 }
 
-// role is what outlasts a term as leader.
-type role struct {
+// runner is the state of one process that runs the role, whether or not it leads.
+type runner struct {
 	Config
-	acts     *events.Publisher
-	progress [2]*feed.Progress // by source
-	leader   atomic.Pointer[leader]
+	// auditEvents publishes what operators do: silences and test pages.
+	auditEvents *events.Publisher
+	heartbeats  *heartbeat.Sender
+	problems    *role.Problems
+	keeper      *roster.Keeper
+	rounds      prometheus.Counter
+	// progress says how far each of the leader's two readers of events is behind.
+	progress map[input]*feed.Progress
+	// leader is nil while another process leads.
+	leader atomic.Pointer[leader]
 }
 
-// Run delivers pages, and counts events whenever this process leads, until ctx ends.
+// Run delivers pages, and judges alerts whenever this process is the leader, until ctx ends.
 func Run(ctx context.Context, cfg Config) error {
-	r := &role{Config: cfg}
-	lease := &lease{js: cfg.JS, replicas: cfg.Replicas, holder: nuid.Next()}
+	r := newRunner(cfg)
+	keeper, err := roster.Listen(roster.Config{NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Now: cfg.Now})
+	if err != nil {
+		return err
+	}
+	defer keeper.Close()
+	r.keeper = keeper
+	r.heartbeats = heartbeat.Start(cfg.NATS, "alerts", "")
+	defer r.heartbeats.Stop()
+
+	lease := &leaderLease{js: cfg.JS, replicas: cfg.Replicas, id: nuid.Next()}
 	defer lease.release()
-	err := streams.Retry(ctx, cfg.Logger, func() error {
-		if _, err := streams.Ensure(ctx, cfg.JS, stream(cfg.Replicas)); err != nil {
+	err = streams.Retry(ctx, cfg.Logger, func() error {
+		if _, err := streams.Ensure(ctx, cfg.JS, streamConfig(cfg.Replicas)); err != nil {
 			return err
 		}
-		return lease.contend(ctx)
+		return lease.renewOrAcquire(ctx)
 	})
 	if err != nil {
 		return err
 	}
-	r.acts, err = events.Start(ctx, events.Config{
-		NATS: cfg.JS.Conn(), Replicas: cfg.Replicas, Role: "alerts", Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now,
+	r.auditEvents, err = events.Start(ctx, events.Config{
+		NATS: cfg.NATS, Replicas: cfg.Replicas, Role: "alerts", Heartbeat: r.heartbeats, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now,
 	})
 	if err != nil {
 		return err
 	}
-	defer r.acts.Close()
-	r.progress[counts], r.progress[reports] = feed.NewProgress(cfg.Metrics, "alerts"), feed.NewProgress(cfg.Metrics, "alerts-health")
-	cfg.Metrics.MustRegister(collector{&r.leader})
+	defer r.auditEvents.Close()
+	keeper.Serve(r.auditEvents)
 
 	group, ctx := errgroup.WithContext(ctx)
-	pages := feed.Feed{JS: cfg.JS, Stream: stream(cfg.Replicas), Subjects: []string{subjects.AlertPrefix + "*." + pagedToken}, Logger: cfg.Logger}
 	for _, target := range cfg.Targets {
-		group.Go(func() error { return oncall.Deliver(ctx, target, pages, cfg.Metrics) })
+		pages := feed.Feed{
+			JS: cfg.JS, Stream: streamConfig(cfg.Replicas), Subjects: []string{subjects.AlertPrefix + "*." + pagedToken}, Logger: cfg.Logger,
+			Health: func(problem error) { r.problems.Set("reading the pages for "+target.Name, problem) },
+		}
+		group.Go(func() error { return oncall.Deliver(ctx, target, pages, cfg.Metrics, r.heartbeats) })
 	}
-	group.Go(func() error { return r.campaign(ctx, lease) })
+	group.Go(func() error { return r.leadWhileHolding(ctx, lease) })
 	return group.Wait()
 }
 
-// campaign leads for as long as it holds the lease.
-func (r *role) campaign(ctx context.Context, lease *lease) error {
-	var stepDown func()
-	defer func() {
-		if stepDown != nil {
-			stepDown()
-		}
-	}()
-	for ready, failing := false, false; ; ready = true {
-		switch {
-		case lease.held && stepDown == nil:
-			var err error
-			if stepDown, err = r.lead(ctx); err != nil {
-				return err
-			}
-		case !lease.held && stepDown != nil:
-			r.Logger.Warn("another alerts process has taken the lead")
-			stepDown()
-			stepDown = nil
-		}
-		if !ready {
-			r.Ready()
-		}
-		if !feed.Sleep(ctx, renewInterval) {
-			return nil
-		}
-		// Cut short, a renewal would leave the revision unknown, and the lease could not be released.
-		err := lease.contend(context.WithoutCancel(ctx))
-		if err != nil && !failing {
+func newRunner(cfg Config) *runner {
+	r := &runner{Config: cfg, rounds: prometheus.NewCounter(roundsMetric), progress: map[input]*feed.Progress{
+		countedEvents: feed.NewProgress(cfg.Metrics, "alerts"),
+		statusEvents:  feed.NewProgress(cfg.Metrics, "alerts-health"),
+	}}
+	r.problems = role.NewProblems(func(problem error) {
+		cfg.Health(problem)
+		r.heartbeats.SetProblem(problem)
+	})
+	cfg.Metrics.MustRegister(leaderCollector{&r.leader}, r.rounds)
+	return r
+}
+
+// leadWhileHolding renews or tries to take the lease every second, until ctx ends. It starts to
+// lead when this process gains the lease, and stops when it sees that another process has it.
+func (r *runner) leadWhileHolding(ctx context.Context, lease *leaderLease) error {
+	defer r.stopLeading()
+	if err := r.followLease(ctx, lease); err != nil {
+		return err
+	}
+	r.Ready()
+	var lastErr error
+	for retry.Sleep(ctx, renewInterval) == nil {
+		// A renewal runs to its end even at shutdown. If it were cut short, the lease's revision would
+		// be unknown, and the lease could not be released.
+		err := lease.renewOrAcquire(context.WithoutCancel(ctx))
+		if err != nil && lastErr == nil {
 			r.Logger.Warn("the alerts lease cannot be reached", zap.Error(err))
 		}
-		failing = err != nil
+		lastErr = err
+		r.problems.Set("choosing a leader", err)
+		if err := r.followLease(ctx, lease); err != nil {
+			return err
+		}
 	}
+	return nil
+}
+
+// followLease starts or stops leading, so that this process leads exactly if it holds the lease.
+func (r *runner) followLease(ctx context.Context, lease *leaderLease) error {
+	leading := r.leader.Load() != nil
+	if lease.held && !leading {
+		return r.startLeading(ctx)
+	}
+	if !lease.held && leading {
+		r.Logger.Warn("another alerts process has taken the lead")
+		r.stopLeading()
+	}
+	return nil
 }

@@ -11,97 +11,106 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/alertadmin"
+	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/roster"
 	"github.com/weir/weir/internal/suggest"
 	"github.com/weir/weir/subjects"
 )
 
 const (
 	silencesKey = "v1.silences"
-	// maxSubjectBytes is a caller's value after the kind of principal.
+	// maxSubjectBytes has room for the longest subject, which is a principal: its kind and then its id.
 	maxSubjectBytes = check.MaxValueBytes + len("api_key:")
 )
 
+// silenceable lists the alerts that can be silenced, which is all but the test page.
 var silenceable = []string{
 	alertadmin.TokenHits, alertadmin.TenantBudget, alertadmin.AnonymousIPHits, alertadmin.SubnetSurge,
 	alertadmin.StoreDown, alertadmin.WebhookBacklog, alertadmin.DeadLetters,
+	alertadmin.ReplicaSilent, alertadmin.RoleFailing, alertadmin.CapacityFull, alertadmin.TargetFailing,
 }
 
-// silences is replaced, never changed, so a round may keep reading one.
+// silences is the list of all silences, as it is stored under silencesKey. A change makes a new list,
+// so whoever has the old one may go on reading it.
 type silences []alertadmin.Silence
 
-// until is when the last silence that covers a subject ends, or zero if none does.
+// until returns when the last silence that covers an alert's subject ends, or the zero time if none covers it.
 func (s silences) until(name, subject string, now time.Time) (until time.Time) {
 	for _, silence := range s {
-		if silence.Alert == name && (silence.Subject == "" || silence.Subject == subject) && silence.Until.After(now) && silence.Until.After(until) {
+		covers := silence.Alert == name && (silence.Subject == "" || silence.Subject == subject)
+		if covers && silence.Until.After(now) && silence.Until.After(until) {
 			until = silence.Until
 		}
 	}
 	return until
 }
 
+// inForce returns a new list, never nil, of the silences that have not ended.
 func (s silences) inForce(now time.Time) silences {
 	return slices.DeleteFunc(append(silences{}, s...), func(silence alertadmin.Silence) bool { return !silence.Until.After(now) })
 }
 
+// find returns the index of the silence with the same alert and subject, or -1.
 func (s silences) find(wanted alertadmin.Silence) int {
 	return slices.IndexFunc(s, func(other alertadmin.Silence) bool {
 		return other.Alert == wanted.Alert && other.Subject == wanted.Subject
 	})
 }
 
-func badRequest(format string, args ...any) error {
-	return rpc.Errorf(subjects.BadRequest, format, args...)
-}
-
-// aim reads what a request is about, and writes its subject the way that the alert does.
-func aim(request alertadmin.SilenceRequest) (alertadmin.Silence, error) {
-	silence := alertadmin.Silence{Alert: check.Keyword(request.Alert), Subject: request.Subject, By: request.By}
+// parseSilence checks which alert and subject a request names. The silence that it returns has no end yet.
+func parseSilence(request alertadmin.SilenceRequest) (alertadmin.Silence, error) {
+	silence := alertadmin.Silence{Alert: check.Keyword(request.Alert), Subject: request.Subject, By: request.By, Reason: request.Reason}
+	if err := events.CheckByAndReason(request.By, request.Reason); err != nil {
+		return silence, err
+	}
 	switch {
 	case !slices.Contains(silenceable, silence.Alert):
-		return silence, badRequest("alert: none is named %.64q%s", request.Alert, suggest.Hint(silence.Alert, silenceable))
-	case len(silence.Subject) > maxSubjectBytes || len(silence.By) > check.MaxIDBytes:
-		return silence, rpc.Errorf(subjects.TooLarge, "subject is up to %d bytes, and by up to %d", maxSubjectBytes, check.MaxIDBytes)
+		return silence, rpc.BadRequest("alert: none is named %.64q%s", request.Alert, suggest.Hint(silence.Alert, silenceable))
+	case len(silence.Subject) > maxSubjectBytes:
+		return silence, rpc.Errorf(subjects.TooLarge, "subject is up to %d bytes", maxSubjectBytes)
 	case silence.Subject == "" || silence.Subject == groupSubject:
 		return silence, nil
 	}
 	var err error
-	silence.Subject, err = canonical(silence.Alert, silence.Subject)
+	silence.Subject, err = canonicalSubject(silence.Alert, silence.Subject)
 	return silence, err
 }
 
-func canonical(name, subject string) (string, error) {
+// canonicalSubject rewrites a subject that an operator typed into the form in which the alert has it,
+// or says why the alert can never have it.
+func canonicalSubject(name, subject string) (string, error) {
 	switch name {
 	case alertadmin.StoreDown:
 		if check.Name(subject) != storeSubject {
-			return "", badRequest("subject: that of %s is always %s", name, storeSubject)
+			return "", rpc.BadRequest("subject: that of %s is always %s", name, storeSubject)
 		}
 		return storeSubject, nil
 	case alertadmin.TokenHits:
 		kind, id, _ := strings.Cut(subject, ":")
-		if kind = check.Name(kind); kind == check.Token || kind == check.APIKey {
-			id = check.Name(id)
-		} else if kind != check.User {
-			id = ""
+		kind, fingerprint := check.Name(kind), check.Name(id)
+		if kind == check.User && id != "" {
+			return kind + ":" + id, nil
 		}
-		if id == "" || (kind != check.User && len(id) != check.FingerprintLength) {
-			return "", badRequest("subject: must be user:ID, token:FINGERPRINT or api_key:FINGERPRINT, as `weir alerts` shows it")
+		if (kind == check.Token || kind == check.APIKey) && len(fingerprint) == check.FingerprintLength {
+			return kind + ":" + fingerprint, nil
 		}
-		return kind + ":" + id, nil
+		return "", rpc.BadRequest("subject: must be user:ID, token:FINGERPRINT or api_key:FINGERPRINT, as `weir alerts` shows it")
 	case alertadmin.AnonymousIPHits, alertadmin.SubnetSurge:
 		return canonicalNetwork(name, subject)
 	}
 	return subject, nil
 }
 
+// canonicalNetwork widens an address or a network to the one that the alert fires for: a /24 or /48
+// for subnet_surge, and an IPv4 address or a /64 for anonymous_ip_hits.
 func canonicalNetwork(name, subject string) (string, error) {
 	network, err := check.ParseNetwork(subject)
 	if err != nil {
-		return "", badRequest("subject: %v", err)
+		return "", rpc.BadRequest("subject: %v", err)
 	}
 	watched := check.Subnet(network.Addr())
 	if name == alertadmin.AnonymousIPHits {
@@ -109,7 +118,7 @@ func canonicalNetwork(name, subject string) (string, error) {
 	}
 	switch {
 	case network.Bits() < watched.Bits():
-		return "", badRequest("subject: %s is wider than the /%d that %s fires for", network, watched.Bits(), name)
+		return "", rpc.BadRequest("subject: %s is wider than the /%d that %s fires for", network, watched.Bits(), name)
 	case watched.IsSingleIP():
 		return watched.Addr().String(), nil
 	}
@@ -117,17 +126,18 @@ func canonicalNetwork(name, subject string) (string, error) {
 }
 
 func (l *leader) silence(ctx context.Context, request alertadmin.SilenceRequest) (alertadmin.Silence, error) {
-	silence, err := aim(request)
+	silence, err := parseSilence(request)
 	if err != nil {
 		return silence, err
 	}
 	length, err := policy.ParseDuration(request.For)
 	if err != nil || length == 0 {
-		return silence, badRequest("for: %.64q is not a length of time such as 30m or 2h, up to 366 days", request.For)
+		return silence, rpc.BadRequest("for: %.64q is not a length of time such as 30m or 2h, up to 366 days", request.For)
 	}
 	silence.Until = l.now().Add(length)
-	act := events.Event{Act: "alerts.silence", Detail: silence.Alert + " for " + span(length), By: request.By}
-	return silence, l.changeSilences(ctx, act, func(all silences) (silences, error) {
+	audit := silenceEvent("alerts.silence", silence)
+	audit.Detail += " for " + duration(length)
+	return silence, l.changeSilences(ctx, audit, func(all silences) (silences, error) {
 		if at := all.find(silence); at >= 0 {
 			all = slices.Delete(all, at, at+1)
 		}
@@ -139,12 +149,12 @@ func (l *leader) silence(ctx context.Context, request alertadmin.SilenceRequest)
 }
 
 func (l *leader) unsilence(ctx context.Context, request alertadmin.SilenceRequest) (alertadmin.Silence, error) {
-	silence, err := aim(request)
+	silence, err := parseSilence(request)
 	if err != nil {
 		return silence, err
 	}
-	act := events.Event{Act: "alerts.unsilence", Detail: silence.Alert, By: request.By}
-	err = l.changeSilences(ctx, act, func(all silences) (silences, error) {
+	audit := silenceEvent("alerts.unsilence", silence)
+	err = l.changeSilences(ctx, audit, func(all silences) (silences, error) {
 		at := all.find(silence)
 		if at < 0 {
 			return nil, rpc.Errorf(subjects.UnknownID, "there is no such silence; `weir alerts` lists them")
@@ -155,11 +165,31 @@ func (l *leader) unsilence(ctx context.Context, request alertadmin.SilenceReques
 	return silence, err
 }
 
-// changeSilences stores a change, puts it in force and audits it. The act leaves out the subject,
-// which may be an address.
-func (l *leader) changeSilences(ctx context.Context, act events.Event, change func(silences) (silences, error)) error {
-	l.silencing.Lock()
-	defer l.silencing.Unlock()
+// silenceEvent returns the audit event for a request. The subject goes in the field that the audit
+// log is searched by, and an address is named only by its fingerprint.
+func silenceEvent(act string, asked alertadmin.Silence) events.Event {
+	event := events.OperatorAct(act, asked.By, asked.Reason)
+	event.Detail = asked.Alert
+	switch name := asked.Alert; {
+	case asked.Subject == "":
+	case asked.Subject == groupSubject:
+		event.Detail += " " + groupSubject
+	case name == alertadmin.TokenHits:
+		event.Principal = asked.Subject
+	case name == alertadmin.AnonymousIPHits || name == alertadmin.SubnetSurge:
+		event.AddressFingerprint = events.AddressFingerprint(asked.Subject)
+	case name == alertadmin.TenantBudget || name == alertadmin.DeadLetters:
+		event.Tenant = asked.Subject
+	default:
+		event.Detail += " " + asked.Subject
+	}
+	return event
+}
+
+// changeSilences stores a change to the silences, puts it in force, and publishes its audit event.
+func (l *leader) changeSilences(ctx context.Context, audit events.Event, change func(silences) (silences, error)) error {
+	l.storingSilences.Lock()
+	defer l.storingSilences.Unlock()
 	l.mu.Lock()
 	changed, err := change(l.silences.inForce(l.now()))
 	l.mu.Unlock()
@@ -170,7 +200,7 @@ func (l *leader) changeSilences(ctx context.Context, act events.Event, change fu
 	if err != nil {
 		return err
 	}
-	bucket, err := openBucket(ctx, l.JS, l.Replicas)
+	bucket, err := roster.OpenBucket(ctx, l.JS, l.Replicas)
 	if err != nil {
 		return err
 	}
@@ -180,15 +210,14 @@ func (l *leader) changeSilences(ctx context.Context, act events.Event, change fu
 	l.mu.Lock()
 	l.silences = changed
 	l.mu.Unlock()
-	act.Type = events.Admin
-	l.acts.Emit(act)
+	l.auditEvents.Emit(audit)
 	return nil
 }
 
 func (l *leader) loadSilences(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	bucket, err := openBucket(ctx, l.JS, l.Replicas)
+	bucket, err := roster.OpenBucket(ctx, l.JS, l.Replicas)
 	if err != nil {
 		return err
 	}

@@ -9,72 +9,95 @@ import (
 	"unicode"
 
 	"github.com/weir/weir/consumers/internal/oncall"
-	"github.com/weir/weir/internal/alertadmin"
+	"github.com/weir/weir/internal/admin/alertadmin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/roster"
 )
 
-// Each summary ends with a command, so that on-call can copy to the end of the line.
+// This file writes the summary of each alert. Every summary of a firing alert ends with a command,
+// so that on-call can copy from "weir" to the end of the line. Ids and names come from callers, so
+// they pass through displayed when they are in the text, and through shellWord when in the command.
 
 func principalSummary(a *alertadmin.Alert, within time.Duration) string {
-	who, flag := shown(a.Subject), "--fingerprint"
+	who, flag := displayed(a.Subject), "--fingerprint"
 	if a.Tenant != "" {
-		who += " of tenant " + shown(a.Tenant)
+		who += " of tenant " + displayed(a.Tenant)
 	}
 	kind, id, _ := strings.Cut(a.Subject, ":")
 	if kind == check.User {
 		flag = "--user"
 	}
 	return fmt.Sprintf("%s had %s in %s, most recently on rule %s. To shut it out: weir block add %s --for 1h",
-		who, counted(a.Count, "hit"), span(within), shown(a.Rule), option(flag, id))
+		who, plural(a.Count, "hit"), duration(within), displayed(a.Rule), flagWithValue(flag, id))
 }
 
 func addressSummary(a *alertadmin.Alert, within time.Duration) string {
 	return fmt.Sprintf("Address %s had %s in %s, most recently on rule %s. To shut it out: %s",
-		shown(a.Subject), counted(a.Count, "anonymous hit"), span(within), shown(a.Rule), blockNetwork(a.Subject))
+		displayed(a.Subject), plural(a.Count, "anonymous hit"), duration(within), displayed(a.Rule), blockCommand(a.Subject))
 }
 
-func surgeSummary(a *alertadmin.Alert, within time.Duration, addresses int, now time.Time) string {
-	next := "Add it to the firewall, or shut it out here: " + blockNetwork(a.Subject)
-	if a.BlockedUntil.After(now) {
+func surgeSummary(a *alertadmin.Alert, within time.Duration, addresses int, blockedByOperator bool, now time.Time) string {
+	next := "Add it to the firewall, or shut it out here: " + blockCommand(a.Subject)
+	if blockedByOperator {
+		next = "An operator has blocked it already, and Weir leaves that block as it is. Next: weir block list"
+	} else if a.BlockedUntil.After(now) {
 		next = fmt.Sprintf("Its anonymous traffic is blocked until %s. To lift that: weir block remove %s --anonymous",
-			a.BlockedUntil.UTC().Format(time.RFC3339), option("--ip", a.Subject))
+			a.BlockedUntil.UTC().Format(time.RFC3339), flagWithValue("--ip", a.Subject))
 	}
 	return fmt.Sprintf("Subnet %s had %s in %s from %d or more addresses, most recently on rule %s. %s",
-		a.Subject, counted(a.Count, "anonymous hit"), span(within), addresses, shown(a.Rule), next)
+		a.Subject, plural(a.Count, "anonymous hit"), duration(within), addresses, displayed(a.Rule), next)
 }
 
-func blockNetwork(network string) string {
-	return "weir block add " + option("--ip", network) + " --anonymous --for 1h"
+func blockCommand(network string) string {
+	return "weir block add " + flagWithValue("--ip", network) + " --anonymous --for 1h"
 }
 
-func budgetSummary(a *alertadmin.Alert, over time.Duration, l *level) string {
+func budgetSummary(a *alertadmin.Alert, over time.Duration, level *budgetLevel) string {
 	command := "weir limit set --for 2h "
 	if strings.HasPrefix(a.Tenant, "-") {
-		command += "-- "
+		command += "-- " // Otherwise the tenant would be read as a flag.
 	}
 	return fmt.Sprintf("Tenant %s used %d%% of rule %s (%d/%s) over %s. To give it room: %s%s %s %d/%s",
-		shown(a.Tenant), a.Count, a.Rule, l.limit, span(l.window), span(over),
-		command, shellWord(a.Tenant), a.Rule, min(2*l.limit, policy.MaxLimit), span(l.window))
+		displayed(a.Tenant), a.Count, a.Rule, level.limit, duration(level.ruleWindow), duration(over),
+		command, shellWord(a.Tenant), a.Rule, min(2*level.limit, policy.MaxLimit), duration(level.ruleWindow))
 }
 
 func storeSummary(a *alertadmin.Alert, age time.Duration, cause string) string {
 	return fmt.Sprintf("Redis has been failing for %s on %s: %s. Each rule follows its on_store_failure until it is back. Next: weir status",
-		span(age.Round(time.Second)), counted(a.Count, "replica"), quoted(oncall.Clip(cause, 200)))
+		duration(age.Round(time.Second)), plural(a.Count, "replica"), quoteUnlessPlain(oncall.Truncate(cause, 200)))
 }
 
 func backlogSummary(a *alertadmin.Alert, age time.Duration) string {
 	whose := ""
 	if a.Tenant != "" {
-		whose = " for tenant " + shown(a.Tenant)
+		whose = " for tenant " + displayed(a.Tenant)
 	}
 	return fmt.Sprintf("Queue %s holds %s%s, and the oldest has waited %s. Next: weir webhook queues",
-		shown(a.Rule), counted(a.Count, "webhook"), whose, span(age.Round(time.Second)))
+		displayed(a.Rule), plural(a.Count, "webhook"), whose, duration(age.Round(time.Second)))
 }
 
 func deadLetterSummary(a *alertadmin.Alert, within time.Duration) string {
 	return fmt.Sprintf("Tenant %s had %s given up on in %s, most recently in queue %s. Next: weir webhook dead %s",
-		shown(a.Subject), counted(a.Count, "webhook"), span(within), shown(a.Rule), option("--tenant", a.Subject))
+		displayed(a.Subject), plural(a.Count, "webhook"), duration(within), displayed(a.Rule), flagWithValue("--tenant", a.Subject))
+}
+
+func failingRoleSummary(a *alertadmin.Alert, oldest roster.Report, age time.Duration) string {
+	return fmt.Sprintf("The %s role has been unable to work for %s on %s: %s. Next: weir status",
+		displayed(a.Subject), duration(age.Round(time.Second)), plural(a.Count, "replica"), quoteUnlessPlain(oncall.Truncate(oldest.Cause, 300)))
+}
+
+func failingTargetSummary(a *alertadmin.Alert, oldest roster.Report, _ time.Duration) string {
+	return fmt.Sprintf("Pages are not reaching %s: %s. Once it is mended, try it: weir alerts test",
+		displayed(a.Subject), quoteUnlessPlain(oncall.Truncate(oldest.Cause, 300)))
+}
+
+func fullSummary(a *alertadmin.Alert, oldest roster.Report, _ time.Duration) string {
+	text := displayed(a.Subject) + " is full"
+	if holder := oldest.Full.Holder; holder != "" {
+		text += ", and " + displayed(holder) + " holds the most"
+	}
+	return strings.TrimSpace(text+". "+oldest.Full.Effect) + " Next: weir alerts"
 }
 
 func groupSummary(a *alertadmin.Alert) string {
@@ -83,49 +106,51 @@ func groupSummary(a *alertadmin.Alert) string {
 }
 
 func resolvedSummary(a *alertadmin.Alert) string {
-	what := a.Name + " for " + shown(a.Subject)
+	what := a.Name + " for " + displayed(a.Subject)
 	if len(a.Group) > 0 {
 		what = "The storm of " + a.Name
 	}
-	return fmt.Sprintf("%s has cleared after %s.", what, span(a.Until.Sub(a.Since).Round(time.Second)))
+	return fmt.Sprintf("%s has cleared after %s.", what, duration(a.Until.Sub(a.Since).Round(time.Second)))
 }
 
-func span(length time.Duration) string { return policy.FormatDuration(length) }
+func duration(length time.Duration) string { return policy.FormatDuration(length) }
 
-func counted(count int64, noun string) string {
+func plural(count int64, noun string) string {
 	if count != 1 {
 		noun += "s"
 	}
 	return fmt.Sprint(count, " ", noun)
 }
 
-// plainWord needs no quoting, for a reader or for a shell.
+// plainWord matches a text that needs no quoting, either for a reader or for a shell.
 var plainWord = regexp.MustCompile(`^[\pL\pN_@%+:,./-]+$`)
 
-// shown is a caller's text, short, and unable to pass for a part of the summary.
-func shown(text string) string { return quoted(oncall.Clip(text, 80)) }
+// displayed shortens a caller's text, and quotes it if it could pass for a part of the summary.
+func displayed(text string) string { return quoteUnlessPlain(oncall.Truncate(text, 80)) }
 
-func quoted(text string) string {
+func quoteUnlessPlain(text string) string {
 	if plainWord.MatchString(text) {
 		return text
 	}
 	return strconv.Quote(text)
 }
 
-// option is a flag with a caller's text as its value.
-func option(flag, value string) string {
+// flagWithValue writes a flag whose value is a caller's text. A value that starts with a dash is
+// joined to the flag, so that it is not read as another flag.
+func flagWithValue(flag, value string) string {
 	if strings.HasPrefix(value, "-") {
 		return flag + "=" + shellWord(value)
 	}
 	return flag + " " + shellWord(value)
 }
 
-// shellWord is a caller's text as one argument, on one line, in which a shell expands nothing.
+// shellWord writes a caller's text as one argument, on one line, in which a shell expands nothing.
 func shellWord(text string) string {
 	if plainWord.MatchString(text) {
 		return text
 	}
-	// A backslash is left to the second form, since fish takes it as an escape within single quotes.
+	// Single quotes do for printable text. A backslash needs the $'…' form below, because the fish
+	// shell takes it as an escape even within single quotes.
 	if !strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) || r == '\\' }) {
 		return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'"
 	}

@@ -11,51 +11,54 @@ import (
 	"github.com/nats-io/nuid"
 
 	"github.com/weir/weir/consumers/internal/oncall"
-	"github.com/weir/weir/internal/alertadmin"
-	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/feed"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/subjects"
 )
 
 const (
-	// testLength outlasts Alertmanager's default group_wait, within which a resolved alert notifies nobody.
+	// testLength is how long a test page fires. Alertmanager notifies nobody of an alert that resolves
+	// within its group_wait, so this is longer than that setting's default.
 	testLength = time.Minute
 	// testWait is how long the request waits to hear from the targets.
 	testWait = 8 * time.Second
 )
 
-// testPages is the detector of test pages, so that they take the same way as real ones.
-type testPages map[string]alertadmin.Alert
+// testPageDetector holds the test pages that operators have asked for, by subject. It is a detector
+// so that a test page is published and delivered by the same code as a real one.
+type testPageDetector map[string]alertadmin.Alert
 
-func (t testPages) over(now time.Time) []string {
+func (t testPageDetector) breaching(now time.Time) tenantBySubject {
 	maps.DeleteFunc(t, func(_ string, page alertadmin.Alert) bool { return now.Sub(page.Since) >= testLength })
-	return slices.Collect(maps.Keys(t))
+	return withoutTenants(t)
 }
 
-func (t testPages) describe(alert *alertadmin.Alert, _ time.Time) {
+func (t testPageDetector) describe(alert *alertadmin.Alert, _ time.Time) {
 	if page, known := t[alert.Subject]; known {
 		*alert = page
 	}
 }
 
-func (testPages) cleared(_, _ time.Duration) bool { return true }
+func (testPageDetector) mayResolve(_ string, _, _ time.Duration) bool { return true }
 
-func (l *leader) test(ctx context.Context, request alertadmin.TestRequest) (result alertadmin.TestResult, err error) {
+// sendTestPage fires a test page, and waits to hear what became of the first attempt at each target.
+func (l *leader) sendTestPage(ctx context.Context, request alertadmin.TestRequest) (result alertadmin.TestResult, err error) {
 	severity, err := policy.ParseSeverity(cmp.Or(request.Severity, string(policy.Critical)))
 	if err != nil {
-		return result, badRequest("severity: %.200v", err)
+		return result, rpc.BadRequest("severity: %.200v", err)
 	}
-	if len(request.By) > check.MaxIDBytes {
-		return result, rpc.Errorf(subjects.TooLarge, "by: is up to %d bytes", check.MaxIDBytes)
+	if err := events.CheckByAndReason(request.By, request.Reason); err != nil {
+		return result, err
 	}
 	page := alertadmin.Alert{
 		Name: alertadmin.Test, Status: alertadmin.Firing, Severity: severity, Subject: nuid.Next(), Since: l.now(),
 		Summary: "This is a test page from Weir. Nothing is wrong, and it resolves in a minute.",
 	}
-	outcomes, err := l.JS.Conn().SubscribeSync(oncall.OutcomePrefix + page.Subject)
+	// Any process may be the one that delivers the page, so the outcomes come over NATS.
+	outcomes, err := l.NATS.SubscribeSync(oncall.OutcomePrefix + page.Subject)
 	if err != nil {
 		return result, err
 	}
@@ -63,10 +66,12 @@ func (l *leader) test(ctx context.Context, request alertadmin.TestRequest) (resu
 
 	ctx, cancel := context.WithTimeout(ctx, testWait)
 	defer cancel()
-	if err := l.raise(ctx, page); err != nil {
+	if err := l.fireTestPage(ctx, page); err != nil {
 		return result, err
 	}
-	l.acts.Emit(events.Event{Type: events.Admin, Act: "alerts.test", Detail: string(severity), By: request.By})
+	audit := events.OperatorAct("alerts.test", request.By, request.Reason)
+	audit.Detail = string(severity)
+	l.auditEvents.Emit(audit)
 
 	result = alertadmin.TestResult{Alert: page, Targets: make([]alertadmin.Delivery, len(l.Targets))}
 	for i, target := range l.Targets {
@@ -75,7 +80,8 @@ func (l *leader) test(ctx context.Context, request alertadmin.TestRequest) (resu
 			result.Targets[i].Outcome = alertadmin.Queued
 		}
 	}
-	for slices.ContainsFunc(result.Targets, func(d alertadmin.Delivery) bool { return d.Outcome == alertadmin.Queued }) && ctx.Err() == nil {
+	isQueued := func(d alertadmin.Delivery) bool { return d.Outcome == alertadmin.Queued }
+	for slices.ContainsFunc(result.Targets, isQueued) && ctx.Err() == nil {
 		var heard alertadmin.Delivery
 		if msg, err := outcomes.NextMsgWithContext(ctx); err != nil || json.Unmarshal(msg.Data, &heard) != nil {
 			break
@@ -87,19 +93,21 @@ func (l *leader) test(ctx context.Context, request alertadmin.TestRequest) (resu
 	return result, nil
 }
 
-// raise waits until a round has published the page, and withdraws it if none does in time.
-func (l *leader) raise(ctx context.Context, page alertadmin.Alert) error {
+// fireTestPage adds a page to the detector, and waits until a round has published it. If ctx ends
+// first, it takes the page back.
+func (l *leader) fireTestPage(ctx context.Context, page alertadmin.Alert) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if len(l.tests) >= maxPaged {
-		return rpc.Errorf(subjects.TooLarge, "%d test pages are firing already; wait a minute", maxPaged)
+	if len(l.testPages) >= maxPages {
+		return rpc.Errorf(subjects.TooLarge, "%d test pages are firing already; wait a minute", maxPages)
 	}
-	l.tests[page.Subject] = page
-	for l.books[alertadmin.Test].firing[page.Subject] == nil {
+	l.testPages[page.Subject] = page
+	for l.firing[alertadmin.Test].bySubject[page.Subject] == nil {
 		l.mu.Unlock()
-		waited := feed.Sleep(ctx, roundInterval/5)
-		if l.mu.Lock(); !waited {
-			delete(l.tests, page.Subject)
+		err := retry.Sleep(ctx, roundInterval/5)
+		l.mu.Lock()
+		if err != nil {
+			delete(l.testPages, page.Subject)
 			return rpc.Errorf(subjects.Unavailable, "the test page could not be stored in JetStream")
 		}
 	}

@@ -16,30 +16,32 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/auditlog"
-	"github.com/weir/weir/internal/feed"
+	"github.com/weir/weir/internal/bus/feed"
+	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/internal/role"
 )
 
 const (
-	// folderVersion is that of the folder's layout and of its records.
+	// folderVersion is the version of the folder's layout and of its records.
 	folderVersion = 1
 	positionFile  = "position.json"
 	lockFile      = "writer.lock"
-	// maxOpenDays is how many days' recent ids are held. Only around midnight is it more than one.
+	// maxOpenDays is for how many days the latest ids are kept in memory. Two are needed around midnight.
 	maxOpenDays = 2
 	// finishTime is how long a clean stop goes on writing the events that are waiting.
 	finishTime = 2 * time.Second
 )
 
-// Files is the sink that writes one file a day. It acknowledges events by storing its position in
-// the stream beside them, so a folder is complete by itself, whatever NATS remembers of it.
+// Files is the sink that writes one file a day. It keeps its position in the event stream in the
+// same folder, and not in NATS, so a folder that is moved or restored carries on from where it was.
 type Files struct {
 	auditlog.Folder
 	// KeepDays, unless zero, is how many whole days a file is kept after its day has ended.
 	KeepDays int
 	Now      func() time.Time
 
-	days         map[time.Time]*dayFile
-	acknowledged feed.Position
+	days        map[time.Time]*dayFile
+	lastWritten feed.Position
 }
 
 type storedPosition struct {
@@ -47,69 +49,70 @@ type storedPosition struct {
 	feed.Position
 }
 
+// errFolderInUse means that another process holds the folder's lock.
+var errFolderInUse = errors.New("another audit process is writing to the folder")
+
 // Consume implements [Sink]. If another process is writing to the folder, it waits its turn.
 func (f *Files) Consume(ctx context.Context, in *Intake) error {
-	var held *flock.Flock
-	if in.insist(ctx, func() (err error) { held, f.acknowledged, err = f.open(); return err }) != nil {
-		return nil // Only being stopped ends the wait.
+	var lock *flock.Flock
+	err := in.retryUntilDone(ctx, func() (err error) {
+		lock, err = f.open()
+		return err
+	})
+	if err != nil {
+		return role.UnlessStopped(ctx, err)
 	}
-	defer held.Close()
+	defer lock.Close()
 
 	ctx, cancel := context.WithCancel(ctx)
-	var pruning sync.WaitGroup
-	defer pruning.Wait()
+	var maintaining sync.WaitGroup
+	defer maintaining.Wait()
 	defer cancel()
-	pruning.Go(func() {
-		for awake := true; awake; awake = feed.Sleep(ctx, time.Hour) {
-			if err := f.prune(); err != nil {
-				in.log.Error("old audit files cannot be removed", zap.Error(err))
-			}
-		}
-	})
+	maintaining.Go(func() { f.maintainHourly(ctx, in.log) })
+
 	write := func(ctx context.Context, batch []feed.Message) error { return f.write(ctx, in, batch) }
-	if err := in.events.Follow(ctx, f.acknowledged, write); err != nil || !in.events.JS.Conn().IsConnected() {
+	if err := in.events.Follow(ctx, f.lastWritten, write); err != nil || !in.events.JS.Conn().IsConnected() {
 		return err
 	}
-	// A limiter in this process has just published its last events.
+	// The role is stopping. A limiter in the same process has just published its last events.
 	finishing, stop := context.WithTimeout(context.WithoutCancel(ctx), finishTime)
 	defer stop()
-	_, _ = in.events.CatchUp(finishing, new(f.acknowledged), write) // What is left is written after the next start.
+	_, _ = in.events.CatchUp(finishing, new(f.lastWritten), write) // What is left is written after the next start.
 	return nil
 }
 
+// write puts a batch on disk, and then stores the position of its last event.
 func (f *Files) write(ctx context.Context, in *Intake, batch []feed.Message) error {
-	records, err := in.records(ctx, batch)
-	if err != nil {
-		return err
-	}
-	return in.insist(ctx, func() error {
+	records := in.records(ctx, batch)
+	return in.retryUntilDone(ctx, func() error {
 		written, err := f.append(records)
-		if in.written.Add(float64(written)); err != nil {
+		in.written.Add(float64(written))
+		if err != nil {
 			return err
 		}
-		return f.acknowledge(batch[len(batch)-1].Position)
+		return f.storePosition(batch[len(batch)-1].Position)
 	})
 }
 
 func (f *Files) path(name string) string { return filepath.Join(string(f.Folder), name) }
 
-// open takes the folder's lock, which lasts until it is closed.
-func (f *Files) open() (*flock.Flock, feed.Position, error) {
+// open takes the folder's lock, which lasts until it is closed, and reads the stored position.
+func (f *Files) open() (*flock.Flock, error) {
 	if err := os.MkdirAll(string(f.Folder), 0o750); err != nil {
-		return nil, feed.Position{}, err
+		return nil, err
 	}
-	held := flock.New(f.path(lockFile), flock.SetFlag(os.O_CREATE|os.O_RDWR), flock.SetPermissions(0o640))
-	if locked, err := held.TryLock(); !locked {
-		return nil, feed.Position{}, cmp.Or(err, fmt.Errorf("another audit process is writing to %s", f.Folder))
+	lock := flock.New(f.path(lockFile), flock.SetFlag(os.O_CREATE|os.O_RDWR), flock.SetPermissions(0o640))
+	locked, err := lock.TryLock()
+	if !locked {
+		return nil, cmp.Or(err, fmt.Errorf("%s: %w", f.Folder, errFolderInUse))
 	}
-	after, err := f.position()
-	if err != nil {
-		held.Close()
+	if f.lastWritten, err = f.readPosition(); err != nil {
+		return nil, errors.Join(err, lock.Close())
 	}
-	return held, after, err
+	return lock, nil
 }
 
-func (f *Files) position() (feed.Position, error) {
+func (f *Files) readPosition() (feed.Position, error) {
 	var stored storedPosition
 	data, err := os.ReadFile(f.path(positionFile))
 	switch {
@@ -144,7 +147,8 @@ func (f *Files) append(records []auditlog.Record) (written int, err error) {
 	return written, nil
 }
 
-func (f *Files) acknowledge(position feed.Position) error {
+// storePosition replaces the position's file by a rename, so that a crash leaves the old or the new one.
+func (f *Files) storePosition(position feed.Position) error {
 	data, err := json.Marshal(storedPosition{folderVersion, position})
 	if err != nil {
 		return err
@@ -160,18 +164,29 @@ func (f *Files) acknowledge(position feed.Position) error {
 	if err := os.Rename(draft.Name(), f.path(positionFile)); err != nil {
 		return err
 	}
-	f.acknowledged = position
+	f.lastWritten = position
 	return syncFolder(string(f.Folder))
 }
 
-func (f *Files) prune() error {
-	if f.KeepDays == 0 {
-		return nil
+func (f *Files) maintainHourly(ctx context.Context, log *zap.Logger) {
+	for {
+		if err := f.maintain(ctx); err != nil {
+			log.Error("audit files cannot be indexed, or old ones removed", zap.Error(err))
+		}
+		if retry.Sleep(ctx, time.Hour) != nil {
+			return
+		}
 	}
+}
+
+// maintain removes the days whose retention has ended, and indexes the others.
+func (f *Files) maintain(ctx context.Context) error {
 	days, err := f.Days()
 	for _, day := range days {
-		if !f.Now().Before(day.AddDate(0, 0, 1+f.KeepDays)) {
-			err = errors.Join(err, os.Remove(f.File(day)))
+		if expired := f.KeepDays > 0 && !f.Now().Before(day.AddDate(0, 0, 1+f.KeepDays)); expired {
+			err = errors.Join(err, f.RemoveDay(day))
+		} else {
+			err = errors.Join(err, f.UpdateIndex(ctx, day))
 		}
 	}
 	return err

@@ -6,11 +6,11 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weir/weir/internal/alertadmin"
+	"github.com/weir/weir/internal/admin/alertadmin"
 	"github.com/weir/weir/internal/policy"
 )
 
-// slackEscaper keeps a tenant named <!channel> from waking everyone.
+// slackEscaper escapes Slack's markup. Without it, a tenant named <!channel> would notify everyone.
 var slackEscaper = strings.NewReplacer("&", "&amp;", "<", "&lt;", ">", "&gt;")
 
 type slackMessage struct {
@@ -20,13 +20,17 @@ type slackMessage struct {
 	UnfurlMedia bool   `json:"unfurl_media"`
 }
 
-// Slack posts to an incoming webhook, which takes about one message a second.
+// Slack returns the target for an incoming webhook, which takes about one message a second.
 func Slack(address string) (*Target, error) {
 	endpoint, err := parseURL(address)
-	return &Target{Name: "slack", MinSeverity: policy.Low, url: endpoint, pace: time.Second, encode: encodeSlack}, err
+	return &Target{Name: "slack", MinSeverity: policy.Low, url: endpoint, minInterval: time.Second, encode: encodeSlack}, err
 }
 
 func encodeSlack(alert alertadmin.Alert) ([]byte, error) {
-	text := fmt.Sprintf("[%s] %s (%s): %s", strings.ToUpper(alert.Status), alert.Name, alert.Severity, Clip(alert.Summary, 3000))
-	return json.Marshal(slackMessage{Text: slackEscaper.Replace(text)})
+	text := fmt.Sprintf("[%s] %s (%s): %s", strings.ToUpper(alert.Status), alert.Name, alert.Severity, Truncate(alert.Summary, 3000))
+	text = slackEscaper.Replace(text)
+	if alert.Link != "" {
+		text += "\n" + slackEscaper.Replace(alert.Link) // It has a line of its own, since a summary ends in a command.
+	}
+	return json.Marshal(slackMessage{Text: text})
 }

@@ -3,11 +3,11 @@ package oncall
 import (
 	"encoding/json"
 
-	"github.com/weir/weir/internal/alertadmin"
+	"github.com/weir/weir/internal/admin/alertadmin"
 	"github.com/weir/weir/internal/policy"
 )
 
-// Webhook posts each alert as it is.
+// Webhook returns a target that gets each alert as the JSON of an [alertadmin.Alert].
 func Webhook(address string) (*Target, error) {
 	endpoint, err := parseURL(address)
 	return &Target{

@@ -23,6 +23,7 @@ rules:
   # Addresses. An office shares one, so for signed-in users this is only a wide outer guard.
   - name: ip-anonymous
     match: {authenticated: false}
+    unless: {resource: preflight, attrs.credential: none} # see gateway.preflight
     per: [ip]
     limit: 30/minute
   - name: ip-authenticated
@@ -97,6 +98,8 @@ rules:
     match: {operation: search}
     per: [principal]
     limit: 30/minute
+    # This would shut out a caller that ignores its waits, for longer each time:
+    # cooldown: {after: 20, for: [5m, 1h, 24h], forget: 24h}
   # A bulk call that says how many records it carries is limited by those instead.
   - name: bulk
     match: {operation: bulk}
@@ -252,6 +255,23 @@ rules:
     per: [node]
     limit: 5000
     algorithm: concurrency
+
+  # Requests through the gateway. It cannot verify an API key, so this is all that made-up keys can buy.
+  - name: gateway.unverified
+    match: {attrs.credential: [api_key, none]}
+    unless: {resource: preflight, attrs.credential: none}
+    per: [ip]
+    limit: 600/minute
+  # A browser sends a CORS preflight without credentials, even for a user who is signed in.
+  - name: gateway.preflight
+    match: {resource: preflight, attrs.credential: none}
+    per: [ip]
+    limit: 600/minute
+
+gateway:
+  routes:
+    - {path: /health, resource: health}
+    - {path: /static/, resource: static}
 
 outbound:
   allow_networks: [] # private ranges that webhooks may reach

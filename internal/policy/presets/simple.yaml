@@ -13,3 +13,18 @@ rules:
     per: [principal]
     algorithm: fixed_window
     limit: 60/minute
+    # This would shut out a caller that ignores its waits, for longer each time:
+    # cooldown: {after: 60, for: [5m, 1h, 24h], forget: 24h}
+  # The gateway cannot verify an API key, so this is all that made-up keys, or no credentials, can buy.
+  # It is ten times RATE_LIMIT_PER_MINUTE where that is more.
+  - name: gateway.unverified
+    match: {attrs.credential: [api_key, none]}
+    per: [ip]
+    algorithm: fixed_window
+    limit: 600/minute
+
+gateway:
+  api_key_header: X-API-Key
+  routes:
+    - {path: /health, resource: health}
+    - {path: /static/, resource: static}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/base64"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/weir/weir/internal/check"
@@ -12,8 +13,10 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-// Task is one request on its way to an answer.
+// Task is one request on its way to an answer. It is planned, then run if it needs a store, and then
+// asked for its answer.
 type Task struct {
+	// Kind is what the caller asked for. The store may be asked for less, such as only to look.
 	Kind store.Kind
 	policy.Resolution
 	// Policy is the policy that the task was planned under.
@@ -22,21 +25,56 @@ type Task struct {
 	Degraded bool
 
 	planned time.Time
-	// refusal is a reason to refuse that no counter has a say in.
+	// refusal is a reason to refuse that does not depend on any counter, such as an operator's block
+	// or overload. refusedBy is the rule behind it, if there is one.
 	refusal      subjects.Reason
 	refusedBy    *policy.Rule
 	blockedUntil time.Time
 	// action is what the rules behind that refusal ask for.
 	action string
 
-	// op has a gate for each of the resolution's.
+	// op is what the store is asked. Its gates are those of the Resolution, in the same order.
 	op     store.Op
 	result store.Result
+	// storeless holds the metered gates of a task that was decided without the store, each with the amount
+	// by which the task was to change its counter.
+	storeless []policy.Gate
+	// cooldowns holds the end of each cooldown that the task meets, and adaptations each limit that was
+	// adapted. Both are nil for nearly every task.
+	cooldowns   map[*policy.Rule]time.Time
+	adaptations map[*policy.Rule]Adaptation
 }
 
-var algorithms = map[policy.Algorithm]store.Algorithm{
-	policy.FixedWindow: store.FixedWindow, policy.SlidingWindow: store.SlidingWindow, policy.SlidingLog: store.SlidingLog,
-	policy.TokenBucket: store.TokenBucket, policy.LeakyBucket: store.LeakyBucket, policy.Concurrency: store.Leases,
+var spareTasks = sync.Pool{New: func() any { return new(Task) }}
+
+// Recycle lets a later task use this one's memory, so nothing may refer to the task or its gates
+// afterwards. A task that is not recycled is collected as usual.
+func (t *Task) Recycle() {
+	// The pipeline bounds memory by the gates that a task has, so it must not hold room for many more.
+	const maxSpareGates = 8
+	gates, storeGates, usage := t.Gates[:0], t.op.Gates[:0], t.result.Usage[:0]
+	*t = Task{}
+	if max(cap(gates), cap(storeGates), cap(usage)) <= maxSpareGates {
+		t.Gates, t.op.Gates, t.op.SpareUsage = gates, storeGates, usage
+	}
+	spareTasks.Put(t)
+}
+
+func storeAlgorithm(algorithm policy.Algorithm) store.Algorithm {
+	switch algorithm {
+	case policy.SlidingWindow:
+		return store.SlidingWindow
+	case policy.FixedWindow:
+		return store.FixedWindow
+	case policy.SlidingLog:
+		return store.SlidingLog
+	case policy.TokenBucket:
+		return store.TokenBucket
+	case policy.LeakyBucket:
+		return store.LeakyBucket
+	default:
+		return store.Leases
+	}
 }
 
 func badRequest(message string) error {
@@ -52,7 +90,7 @@ func (e *Engine) Plan(kind store.Kind, request *check.Request) (*Task, error) {
 		return nil, badRequest("cost: a lease always counts as 1")
 	}
 	t, err := e.resolve(kind, request)
-	if err != nil || kind == store.Release {
+	if err != nil || kind == store.Release { // Anyone may give a lease up, even a caller who is blocked.
 		return t, err
 	}
 	if until, blocked := e.Overrides.Blocked(request, t.planned); blocked {
@@ -64,23 +102,27 @@ func (e *Engine) Plan(kind store.Kind, request *check.Request) (*Task, error) {
 				t.action = cmp.Or(t.action, rule.Action)
 			}
 		}
+	} else if at := slices.IndexFunc(t.Gates, notInPlan); at >= 0 {
+		t.refusal, t.refusedBy = subjects.NotInPlan, t.Gates[at].Rule
 	}
 	switch {
 	case t.refusal != "" && kind == store.Renew:
-		t.op.Kind = store.Release
+		t.op.Kind = store.Release // A holder who is now refused loses the lease.
 	case t.refusal != "":
 		t.Bypass, t.Gates, t.op.Gates = nil, nil, nil
-	case kind == store.Check && slices.ContainsFunc(t.op.Gates, hopeless):
-		t.op.Kind = store.Peek // What can never fit starts no block.
+	case kind == store.Check && slices.ContainsFunc(t.op.Gates, refusesForever):
+		t.op.Kind = store.Peek // A check that can never be admitted must not start a block.
 	}
+	e.findCooldowns(t)
 	return t, nil
 }
 
-// PlanShed refuses a check as overloaded, at a fraction of the cost of planning it. A bypass still holds.
+// PlanShed refuses a check as overloaded without looking at the rules, which costs far less than planning
+// it. A check that has a bypass, such as a health check, is still admitted.
 func (e *Engine) PlanShed(request *check.Request) (*Task, error) {
 	t := &Task{Kind: store.Check, Policy: e.Policy(), planned: e.Now()}
 	var err error
-	if t.Resolution, err = t.Policy.Screen(request, e.Overrides, t.planned); err != nil || t.Bypass != nil {
+	if t.Resolution, err = t.Policy.ResolveBypass(request, e.Overrides, t.planned); err != nil || t.Bypass != nil {
 		return e.Plan(store.Check, request)
 	}
 	t.Shed()
@@ -89,7 +131,9 @@ func (e *Engine) PlanShed(request *check.Request) (*Task, error) {
 
 func enforced(rule *policy.Rule) bool { return !rule.Shadow }
 
-func hopeless(gate store.Gate) bool { return !gate.Shadow && gate.NeverFits() }
+func notInPlan(gate policy.Gate) bool { return gate.Limit.NotInPlan && enforced(gate.Rule) }
+
+func refusesForever(gate store.Gate) bool { return !gate.Shadow && gate.NeverFits() }
 
 // PlanSettle resolves a settlement, or a void if the kind says so. Its error is a [*subjects.Error].
 func (e *Engine) PlanSettle(kind store.Kind, s check.Settlement) (*Task, error) {
@@ -101,7 +145,8 @@ func (e *Engine) PlanSettle(kind store.Kind, s check.Settlement) (*Task, error) 
 		return nil, err
 	}
 	for i, gate := range t.Gates {
-		if t.op.Gates[i].Amount = 0; kind == store.Settle {
+		t.op.Gates[i].Amount = 0
+		if kind == store.Settle {
 			t.op.Gates[i].Amount, _ = gate.Rule.Amount(s.Real)
 		}
 	}
@@ -109,45 +154,60 @@ func (e *Engine) PlanSettle(kind store.Kind, s check.Settlement) (*Task, error) 
 }
 
 func (e *Engine) resolve(kind store.Kind, request *check.Request) (*Task, error) {
-	t := &Task{Kind: kind, Policy: e.Policy(), planned: e.Now()}
+	t := spareTasks.Get().(*Task)
+	t.Kind, t.Policy, t.planned = kind, e.Policy(), e.Now()
 	var err error
-	if t.Resolution, err = t.Policy.Resolve(request, kind.OnLeases(), e.Overrides, t.planned); err != nil {
+	if t.Resolution, err = t.Policy.ResolveInto(t.Gates, request, kind.OnLeases(), e.Overrides, t.planned); err != nil {
 		return nil, err
 	}
-	t.result = store.Result{OK: true, Now: t.planned.UnixMilli()}
-	t.op = store.Op{Kind: kind, Gates: make([]store.Gate, len(t.Gates))}
-	for i := range t.Gates {
-		gate := &t.Gates[i]
-		t.op.Gates[i] = store.Gate{Key: gate.Counter, Amount: gate.Amount, Quota: quotaOf(gate, t.Policy.Zone)}
-	}
+	e.prepareOp(t)
+	e.adaptLimits(t)
 	if request.ID != "" {
+		// The store's id is a digest of the whole check, so an id cannot be reused for a different check.
 		digest := request.Digest()
-		t.op.ID, t.op.Keep = base64.RawURLEncoding.EncodeToString(digest[:18]), t.Policy.IDs.Keep.Milliseconds()
+		t.op.ID, t.op.KeepMS = base64.RawURLEncoding.EncodeToString(digest[:18]), t.Policy.IDs.Keep.Milliseconds()
 		if len(request.Units) > 0 {
-			t.op.Keep = t.Policy.IDs.KeepWithUnits.Milliseconds()
+			t.op.KeepMS = t.Policy.IDs.KeepWithUnits.Milliseconds()
 		}
 	}
 	return t, nil
 }
 
-func quotaOf(gate *policy.Gate, zone *time.Location) store.Quota {
-	const day, month = 24 * time.Hour, 30 * 24 * time.Hour
+// prepareOp turns the task's gates into the operation that the store is asked.
+func (e *Engine) prepareOp(t *Task) {
+	tenant := t.Call.Tenant
+	t.result = store.Result{OK: true, Now: t.planned.UnixMilli()}
+	t.op = store.Op{
+		Kind: t.Kind, Tenant: tenant, ReceiptTenant: tenant,
+		Gates: slices.Grow(t.op.Gates[:0], len(t.Gates)), SpareUsage: t.op.SpareUsage,
+	}
+	for i := range t.Gates {
+		t.op.Gates = append(t.op.Gates, e.StoreGate(t.Policy, &t.Gates[i], tenant, t.planned))
+	}
+}
+
+func quotaOf(gate *policy.Gate, p *policy.Policy) store.Quota {
 	rule, limit := gate.Rule, gate.Limit
 	q := store.Quota{
-		Algorithm: algorithms[rule.Algorithm], Shadow: rule.Shadow, Block: rule.Block.Milliseconds(),
-		Limit: limit.Count, Capacity: gate.Capacity,
-		Window: cmp.Or(limit.Window, rule.Limit.Window, rule.TTL).Milliseconds(), // A limit of 0 needs no window.
+		Algorithm: storeAlgorithm(rule.Algorithm), Shadow: rule.Shadow, BlockMS: rule.Block.Milliseconds(),
+		Limit: limit.Count, Capacity: gate.Capacity, Calendar: p.Calendar(gate),
+		WindowMS: cmp.Or(limit.Window, rule.Limit.Window, rule.TTL).Milliseconds(), // A limit of 0 needs no window.
 	}
-	if q.Algorithm == store.FixedWindow && limit.Calendar == policy.Days {
-		q.Calendar = store.Calendar{Zone: zone, Days: int32(limit.Window / day)}
-	} else if q.Algorithm == store.FixedWindow && limit.Calendar == policy.Months {
-		q.Calendar = store.Calendar{Zone: zone, Months: int32(limit.Window / month)}
+	if limit.Unlimited {
+		// To the store it is a shadow gate, so that it cannot refuse even if it should ever fill up.
+		q.Limit, q.Capacity, q.BlockMS, q.Shadow = policy.MaxLimit, store.UnlimitedCapacity, 0, true
+	}
+	if q.Calendar.Cycle != nil {
+		// Under a calendar, WindowMS is not a length but only a marker of change: the script keeps a
+		// key's TTL for as long as the key's stored WindowMS matches. Adding the day to it forces a new
+		// TTL when the cycle day changes.
+		q.WindowMS += int64(q.Calendar.Cycle.Day)
 	}
 	return q
 }
 
-// KeepID makes the check's id last at least so long.
-func (t *Task) KeepID(atLeast time.Duration) { t.op.Keep = max(t.op.Keep, atLeast.Milliseconds()) }
+// KeepID makes the check's receipt last at least as long as given.
+func (t *Task) KeepID(atLeast time.Duration) { t.op.KeepMS = max(t.op.KeepMS, atLeast.Milliseconds()) }
 
 // NeedsStore says whether the task has to be run before it has an answer.
 func (t *Task) NeedsStore() bool { return len(t.op.Gates) > 0 }
@@ -158,16 +218,18 @@ func (t *Task) Shed() {
 	t.result = store.Result{Now: t.planned.UnixMilli()}
 }
 
-func (t *Task) settles() bool { return t.Kind == store.Settle || t.Kind == store.Void }
+func (t *Task) isSettlement() bool { return t.Kind == store.Settle || t.Kind == store.Void }
 
-// keepLocalGates drops the gates that fail open, and refuses the task if one fails closed.
+// keepLocalGates prepares the task to be decided without the store. It refuses the task if a rule fails
+// closed or could never admit it. Otherwise it keeps only the gates whose rules fail local, and those
+// in a cooldown, which needs no store.
 func (t *Task) keepLocalGates() {
 	if t.op.Kind == store.Check || t.op.Kind == store.Peek || t.op.Kind == store.Acquire {
 		for i, gate := range t.Gates {
-			switch closed := gate.Rule.OnStoreFailure == policy.FailClosed && enforced(gate.Rule); {
+			switch closed := gate.Rule.OnStoreFailure == policy.FailClosed && !t.op.Gates[i].Shadow; {
 			case closed && t.refusal == "":
 				t.refusal, t.refusedBy = subjects.StoreUnavailable, gate.Rule
-			case hopeless(t.op.Gates[i]):
+			case refusesForever(t.op.Gates[i]):
 				t.refusal, t.refusedBy = subjects.OverCapacity, gate.Rule
 			case !closed:
 				continue
@@ -175,9 +237,10 @@ func (t *Task) keepLocalGates() {
 			t.action = cmp.Or(t.action, gate.Rule.Action)
 		}
 	}
+	t.noteMeteredGates()
 	kept := 0
 	for i, gate := range t.Gates {
-		if gate.Rule.OnStoreFailure == policy.FailLocal && t.refusal == "" {
+		if (gate.Rule.OnStoreFailure == policy.FailLocal || t.refusesByCooldown(gate.Rule)) && t.refusal == "" {
 			t.Gates[kept], t.op.Gates[kept] = gate, t.op.Gates[i]
 			kept++
 		}
@@ -185,11 +248,46 @@ func (t *Task) keepLocalGates() {
 	t.Gates, t.op.Gates = t.Gates[:kept], t.op.Gates[:kept]
 }
 
-// MissedStore says that a settlement found no receipt in the shared store, so some other replica's
-// local counters may hold its charge.
-func (t *Task) MissedStore() bool {
-	return t.settles() && t.NeedsStore() && (t.Degraded || !t.result.OK)
+// MayBeChargedElsewhere says that a settlement or a void found no receipt in the shared store. Its check
+// may have been admitted during an outage, and charged to another replica's local counters.
+func (t *Task) MayBeChargedElsewhere() bool {
+	return t.isSettlement() && t.NeedsStore() && (t.Degraded || !t.result.OK)
 }
 
-// Refunds says that the task may have given something back to its gates' counters.
-func (t *Task) Refunds() bool { return t.settles() && len(t.result.Charges) > 0 }
+// ChangedCharges says that the task settled or voided a check, and so may have refunded its counters.
+func (t *Task) ChangedCharges() bool { return t.isSettlement() && len(t.result.Charges) > 0 }
+
+// Correction is what a settlement or a void changed in one gate.
+type Correction struct {
+	Gate *policy.Gate
+	// Reserved is what the check was charged, and Real is what it is charged now.
+	Reserved, Real int64
+	// ChargedAt is when the check was charged or, in a leaky bucket, when its slot came. It is the
+	// zero time if Reserved is 0.
+	ChargedAt time.Time
+	// Used is what the gate's counter holds after the correction.
+	Used int64
+}
+
+// Corrections lists what a settlement or a void changed. It is empty for any other task, and for a
+// settlement that is a repeat or whose check is unknown. A degraded one lists only local counters.
+func (t *Task) Corrections() []Correction {
+	if !t.ChangedCharges() {
+		return nil
+	}
+	var corrections []Correction
+	charges := store.ChargesByTag(t.result.Charges)
+	for i := range t.op.Gates {
+		gate := &t.op.Gates[i]
+		charge, found := charges[gate.Tag()]
+		if !found || charge.Amount == gate.Amount {
+			continue
+		}
+		correction := Correction{Gate: &t.Gates[i], Reserved: charge.Amount, Real: gate.Amount, Used: t.result.Usage[i].Used}
+		if charge.Amount > 0 {
+			correction.ChargedAt = time.UnixMilli(charge.At)
+		}
+		corrections = append(corrections, correction)
+	}
+	return corrections
+}

@@ -6,8 +6,8 @@ import (
 	"github.com/weir/weir/limiter/internal/store"
 )
 
-// leases is one gate's leases, in the order in which they expire.
-type leases struct {
+// leaseSet is one gate's leases, in the order in which they expire.
+type leaseSet struct {
 	byID  map[string]*list.Element
 	order list.List
 }
@@ -22,15 +22,16 @@ func leaseOf(element *list.Element) lease {
 	return held
 }
 
-func (l *leases) remove(id string) {
+func (l *leaseSet) remove(id string) {
 	if element := l.byID[id]; element != nil {
 		l.order.Remove(element)
 		delete(l.byID, id)
 	}
 }
 
-// put searches from the back, where a new lease belongs unless the rule's ttl has been shortened.
-func (l *leases) put(held lease) {
+// put adds or renews a lease. It looks for its place from the back, which is where it belongs unless
+// the rule's ttl has been shortened.
+func (l *leaseSet) put(held lease) {
 	l.remove(held.id)
 	before := l.order.Back()
 	for before != nil && leaseOf(before).expires > held.expires {
@@ -43,44 +44,45 @@ func (l *leases) put(held lease) {
 	}
 }
 
-func (l *leases) holding(id string, now int64) store.Holding {
+// stateFor removes the leases that have expired, and describes what is left.
+func (l *leaseSet) stateFor(id string, now int64) store.LeaseSetState {
 	for first := l.order.Front(); first != nil; first = l.order.Front() {
 		if held := leaseOf(first); held.expires > now {
-			return store.Holding{Held: l.byID[id] != nil, Count: int64(len(l.byID)), FirstExpiry: held.expires}
+			return store.LeaseSetState{Held: l.byID[id] != nil, Count: int64(len(l.byID)), FirstExpiry: held.expires}
 		}
 		l.remove(leaseOf(first).id)
 	}
-	return store.Holding{}
+	return store.LeaseSetState{}
 }
 
 func (s *Store) applyToLeases(op *store.Op, now int64) store.Result {
 	entries := s.lookUp(op, now)
-	holdings := make([]store.Holding, len(entries))
+	sets := make([]store.LeaseSetState, len(entries))
 	for i, e := range entries {
 		if e.leases == nil {
-			e.leases = &leases{byID: map[string]*list.Element{}}
+			e.leases = &leaseSet{byID: map[string]*list.Element{}}
 		}
-		holdings[i] = e.leases.holding(op.ID, now)
+		sets[i] = e.leases.stateFor(op.ID, now)
 	}
-	result := store.JudgeLease(op, holdings, now)
-	if op.Kind == store.Acquire && result.OK && !result.Duplicate {
-		// A new lease takes room of its own, even in sets that exist.
-		if !s.makeRoom(append(entries, new(entry)), now, func() bool { return true }) {
-			return store.Result{Err: store.ErrFull}
-		}
+	result := store.JudgeLease(op, sets, now)
+	// A new lease needs room for itself, besides any sets that it is the first to be in.
+	isNew := op.Kind == store.Acquire && result.OK && !result.Duplicate
+	if isNew && !s.makeRoom(op.Tenant, countNew(entries)+1, now) {
+		return store.Result{Err: store.ErrFull}
 	}
 	for i, e := range entries {
 		switch {
 		case op.Kind == store.Release, op.Kind == store.Renew && !result.OK:
 			e.leases.remove(op.ID)
 		case result.OK && result.Usage[i].Allowed:
-			e.leases.put(lease{op.ID, now + op.Gates[i].Window})
+			e.leases.put(lease{op.ID, now + op.Gates[i].WindowMS})
 		}
-		if e.expires = 0; len(e.leases.byID) > 0 {
-			e.expires = leaseOf(e.leases.order.Back()).expires
+		var expires int64
+		if len(e.leases.byID) > 0 {
+			expires = leaseOf(e.leases.order.Back()).expires
 		}
-		e.protectedUntil = e.expires
-		s.table.keep(e, now)
+		e.protectedUntil = expires
+		s.table.save(e, expires, now)
 	}
 	return result
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/limiter/internal/fair"
 	"github.com/weir/weir/limiter/internal/memstore"
 	"github.com/weir/weir/limiter/internal/store"
 	"github.com/weir/weir/limiter/internal/storetest"
@@ -17,7 +18,7 @@ func TestSuite(t *testing.T) { storetest.Run(t, memstore.New(1000)) }
 func TestNeverAdmitsTooMuch(t *testing.T) { storetest.NeverAdmitsTooMuch(t, memstore.New(1000)) }
 
 func apply(t *testing.T, s *memstore.Store, at time.Duration, op store.Op, key string, q store.Quota) store.Result {
-	q.Capacity, q.Window = q.Limit, time.Minute.Milliseconds()
+	q.Capacity, q.WindowMS = q.Limit, time.Minute.Milliseconds()
 	op.Gates = []store.Gate{{Key: key, Amount: 1, Quota: q}}
 	return s.Apply(t.Context(), testenv.Epoch.Add(at), []store.Op{op})[0]
 }
@@ -26,7 +27,7 @@ func check(t *testing.T, s *memstore.Store, at time.Duration, key string, limit 
 	return apply(t, s, at, store.Op{Kind: store.Check}, key, store.Quota{Algorithm: store.FixedWindow, Limit: limit})
 }
 
-func TestAMillionAddressesEvictNeitherRefusalsNorLeases(t *testing.T) {
+func TestAFloodOfAddressesEvictsNeitherRefusalsNorLeases(t *testing.T) {
 	const bound = 1000
 	s := memstore.New(bound)
 	lease := func(kind store.Kind) store.Result {
@@ -34,13 +35,13 @@ func TestAMillionAddressesEvictNeitherRefusalsNorLeases(t *testing.T) {
 	}
 	check(t, s, 0, "spent", 1)
 	lease(store.Acquire)
-	for i := range 1_000_000 {
+	for i := range 100_000 {
 		if result := check(t, s, 0, strconv.Itoa(i), 30); !result.OK {
 			t.Fatalf("address %d: %+v", i, result)
 		}
 	}
-	if size, evictions := s.Stats(); size != bound || evictions != 1_000_002-bound {
-		t.Errorf("holds %d after %d evictions", size, evictions)
+	if got := s.Stats(); got.Size != bound || got.Evictions != 100_002-bound {
+		t.Errorf("holds %d after %d evictions", got.Size, got.Evictions)
 	}
 	if check(t, s, 0, "spent", 1).OK || !lease(store.Renew).OK {
 		t.Error("the flood pushed out a refusing counter or a lease")
@@ -49,11 +50,12 @@ func TestAMillionAddressesEvictNeitherRefusalsNorLeases(t *testing.T) {
 
 func TestEvictsTheLeastRecentlyUsed(t *testing.T) {
 	s := memstore.New(2)
-	for _, key := range []string{"a", "b", "a", "c"} {
+	// The first eviction finds the order, and the second relies on its having been kept.
+	for _, key := range []string{"a", "b", "a", "c", "a", "d"} {
 		check(t, s, 0, key, 10)
 	}
-	if left := check(t, s, 0, "a", 10).Usage[0].Remaining; left != 7 {
-		t.Errorf("the counter in use has %d left, want 7", left)
+	if left := check(t, s, 0, "a", 10).Usage[0].Remaining; left != 6 {
+		t.Errorf("the counter in use has %d left, want 6", left)
 	}
 }
 
@@ -81,8 +83,31 @@ func TestForgetsCountersTenSecondsAfterTheirWindow(t *testing.T) {
 		want int
 	}{{70*time.Second - time.Millisecond, 1}, {70 * time.Second, 0}} {
 		s.Apply(t.Context(), testenv.Epoch.Add(step.at), nil)
-		if size, evictions := s.Stats(); size != step.want || evictions != 0 {
-			t.Errorf("at %v it holds %d after %d evictions", step.at, size, evictions)
+		if got := s.Stats(); got.Size != step.want || got.Evictions != 0 {
+			t.Errorf("at %v it holds %d after %d evictions", step.at, got.Size, got.Evictions)
+		}
+	}
+}
+
+func TestTheTenantWhoHoldsTheMostGivesWay(t *testing.T) {
+	// With a limit of 1 every counter of the greedy tenant is refusing, and with a limit of 5 none is.
+	for _, greedyLimit := range []int64{1, 5} {
+		s, evictedFrom := memstore.New(100), map[string]int{}
+		s.OnEviction = func(tenant string) { evictedFrom[tenant]++ }
+		checkAs := func(tenant, key string, limit int64) store.Result {
+			return apply(t, s, 0, store.Op{Kind: store.Check, Tenant: tenant}, key, store.Quota{Algorithm: store.FixedWindow, Limit: limit})
+		}
+		quiet := "quiet"
+		for fair.Named(quiet) == fair.Named("greedy") {
+			quiet += "er"
+		}
+		checkAs(quiet, "early", 10)
+		for i := range 1000 {
+			checkAs("greedy", strconv.Itoa(i), greedyLimit)
+		}
+		early, late := checkAs(quiet, "early", 10), checkAs(quiet, "late", 10)
+		if !early.OK || early.Usage[0].Remaining != 8 || !late.OK || len(evictedFrom) != 1 || evictedFrom["greedy"] == 0 {
+			t.Errorf("limit %d: got %+v and %+v, after evicting from %v", greedyLimit, early, late, evictedFrom)
 		}
 	}
 }

@@ -1,11 +1,12 @@
-// Package pace holds the waits of a well-behaved caller.
+// Package pace works out how long a well-behaved caller waits: after a refusal that gives no retry
+// time, and when little of a limit is left.
 package pace
 
 import (
 	"context"
 	"time"
 
-	"github.com/cenkalti/backoff/v4"
+	"github.com/weir/weir/internal/retry"
 )
 
 // DefaultAttempts is how many tries a caller makes before it gives up.
@@ -16,22 +17,18 @@ const (
 	maxSlowdown = 5 * time.Second
 )
 
-// Backoff returns a function that gives the next wait: 1 s, doubling, with up to 50% added, and
-// never more than 60 s.
+// Backoff returns a function that gives the next wait each time it is called. The waits start at 1 s
+// and double, each has up to 50% added at random, and none is longer than 60 s.
 func Backoff() func() time.Duration {
-	// The library jitters both ways, and after its cap: 1.25 s ± 20% is 1 s plus up to half.
-	waits := backoff.NewExponentialBackOff(
-		backoff.WithInitialInterval(1250*time.Millisecond),
-		backoff.WithRandomizationFactor(0.2),
-		backoff.WithMultiplier(2),
-		backoff.WithMaxInterval(maxBackoff*5/4),
-		backoff.WithMaxElapsedTime(0),
-	)
-	return func() time.Duration { return min(waits.NextBackOff(), maxBackoff) }
+	// A retry.Policy both adds and takes away jitter, and does so after its cap. So the pauses are a
+	// quarter longer here: 1.25 s, give or take 20%, is the range from 1 s to 1.5 s.
+	next := retry.Policy{First: 1250 * time.Millisecond, Longest: maxBackoff * 5 / 4, Growth: 2, Jitter: 0.2}.Pauses()
+	return func() time.Duration { return min(next(), maxBackoff) }
 }
 
-// Slowdown is the pause, of at most 5 s, that spreads the last tenth of a limit over the time until
-// it resets: with 4 of 100 left and 10 s to go, 2 s. A limit of 10 or less has no such tenth.
+// Slowdown is the pause that spreads the last tenth of a limit over the time until the limit resets.
+// With 4 of 100 left and 10 s to go, it is 2 s. It is never more than 5 s, and it is zero while a
+// tenth or more is left, and for a limit of 10 or less.
 func Slowdown(limit, remaining int64, untilReset time.Duration) time.Duration {
 	if limit <= 10 || remaining < 0 || float64(remaining) >= float64(limit)/10 {
 		return 0
@@ -39,24 +36,11 @@ func Slowdown(limit, remaining int64, untilReset time.Duration) time.Duration {
 	return min(max(untilReset, 0)/time.Duration(remaining+1), maxSlowdown)
 }
 
-// Fits says whether a wait would end before ctx's deadline.
-func Fits(ctx context.Context, wait time.Duration) bool {
+// EndsBeforeDeadline says whether a wait that began now would be over before the deadline of ctx.
+func EndsBeforeDeadline(ctx context.Context, wait time.Duration) bool {
 	deadline, set := ctx.Deadline()
 	return !set || wait < time.Until(deadline)
 }
 
-// Sleep waits, and returns ctx's error if that ends first.
-func Sleep(ctx context.Context, wait time.Duration) error {
-	if wait <= 0 {
-		return nil
-	}
-	select {
-	case <-time.After(wait):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-// Millis converts a wait in a decision.
+// Millis converts a number of milliseconds, which is how a decision gives a wait.
 func Millis(ms int64) time.Duration { return time.Duration(ms) * time.Millisecond }

@@ -17,22 +17,37 @@ func BenchmarkBatch(b *testing.B) {
 	for i := range ops {
 		ops[i] = checkOp(1e9, fmt.Sprintf("ip:%016d", i), fmt.Sprintf("principal:%016d", i), fmt.Sprintf("tenant-total:%016d", i%100))
 	}
-	spent := func() (seconds float64) {
-		cpu := server.Client.InfoMap(b.Context(), "cpu").Val()["CPU"]
-		for _, part := range []string{"used_cpu_user", "used_cpu_sys"} {
-			value, _ := strconv.ParseFloat(cpu[part], 64)
-			seconds += value
-		}
-		return seconds
-	}
 	for _, size := range []int{1, 128} {
 		b.Run(fmt.Sprint("of ", size), func(b *testing.B) {
-			before, next := spent(), 0
+			before, next := cpuSeconds(b, server), 0
 			for b.Loop() {
 				testenv.Must(b, s.Apply(b.Context(), time.Time{}, ops[next:next+size])[0].Err)
 				next = (next + size) % len(ops)
 			}
-			b.ReportMetric((spent()-before)*1e6/float64(b.N*size), "redis-µs/check")
+			b.ReportMetric((cpuSeconds(b, server)-before)*1e6/float64(b.N*size), "redis-µs/check")
 		})
 	}
+}
+
+// BenchmarkLongLog reports the processor time that Redis spends on a check of a log with 900 entries.
+func BenchmarkLongLog(b *testing.B) {
+	server := testenv.StartRedis(b)
+	s, spent := open(b, server.URL, Single, 1), 0.0
+	const users = 512
+	for b.Loop() {
+		ops := storeLogs(b, server, users, 900)
+		before := cpuSeconds(b, server)
+		testenv.Must(b, s.Apply(b.Context(), testenv.Epoch.Add(time.Second), ops)[0].Err)
+		spent += cpuSeconds(b, server) - before
+	}
+	b.ReportMetric(spent*1e6/float64(b.N*users), "redis-µs/check")
+}
+
+func cpuSeconds(b *testing.B, server *testenv.Redis) (seconds float64) {
+	cpu := server.Client.InfoMap(b.Context(), "cpu").Val()["CPU"]
+	for _, part := range []string{"used_cpu_user", "used_cpu_sys"} {
+		value, _ := strconv.ParseFloat(cpu[part], 64)
+		seconds += value
+	}
+	return seconds
 }

@@ -1,26 +1,35 @@
--- Applies one batch of operations to counters. It mirrors store.Ledger, but only as far as state
--- changes: it returns what the keys held before, and Go replays the batch for the figures.
+-- Applies one batch of operations to counters. It follows store.Transaction, but only as far as state
+-- changes. It returns what the keys held before, and Go replays the batch to get the remainders and waits.
 --
--- KEYS[1] is the sender's lane, and the rest are counters and receipts. ARGV holds the batch and its
--- totals, packed as batch.go says. Times are in milliseconds. Redis has one thread for all replicas, so
--- the way of an admitted check is kept short.
+-- KEYS[1] is the sender's key, and the rest are counters and receipts. ARGV holds the batch, its totals
+-- and its inheritances, packed as sender.go says. Times are in milliseconds. Redis has one thread for all
+-- replicas, so the script does as little as it can for a check that is admitted.
 
-local CHECK, SETTLE, VOID, RESET, STRIKE, RECORD, ADJUST = 1, 3, 4, 5, 6, 7, 8
+local CHECK, SETTLE, VOID, RESET, START_BLOCKS, SAVE_RECEIPT, ADJUST = 1, 3, 4, 5, 6, 7, 8
+-- Kind 2 is a peek, which changes nothing and so has no branch below.
 local SLIDING, LOG, TOKEN, LEAKY = 2, 3, 4, 5 -- 1 is a fixed window
-local VERSION, GRACE, CEILING, EXACT_ENTRIES = 1, 10000, 2 ^ 47, 1024
+local VERSION, EXPIRY_GRACE, MAX_VALUE, EXACT_ENTRIES = 1, 10000, 2 ^ 47, 1024
 
--- A counter is its version, generation, at, used, carry and mark; a log's entries follow. The mark is
--- when a block ends or, with no block, the length of the window that the key's TTL was set for.
+-- A stored counter is a version, the fields Generation, At, Used and Carry of store.Counter, and
+-- blockOrWindow. A sliding log's entries follow, each a time and an amount. During a block,
+-- blockOrWindow is when the block ends. Otherwise it is the length of the window that the key's TTL was
+-- set for, which is always smaller than the present time, and so cannot be taken for a block.
 local COUNTER, COUNTER_SIZE, ENTRY, ENTRY_SIZE = '<BI3I6I6I6I6', 28, '<I6I6', 12
-local COUNTER_HEAD, ABSENT = '<BI3I6I6', string.rep('\0', COUNTER_SIZE)
--- A receipt is its version, expiry and whether it is settled; tag, amount, at and generation follow
--- for each charge.
+local ABSENT = string.rep('\0', COUNTER_SIZE)
+-- At and Used are all that a charge changes in a window that is in use. The offset is for SETRANGE.
+local AT_AND_USED, AT_OFFSET = '<I6I6', '4'
+-- A stored receipt is a version, its expiry and whether it is settled. Its charges follow, each with
+-- the fields Tag, Amount, At and Generation of store.Charge.
 local RECEIPT, RECEIPT_SIZE, CHARGE, CHARGE_SIZE = '<BI6B', 8, '<I6I6I6I3', 21
+
+-- An operation in the batch is its kind, its receipt's key, how long to keep that, the number of its
+-- gates and the charges that it brings. Each gate is its key, quota, amount and tag.
+local OPERATION, GATE = '<BI3I6I2I3c0', '<I3I3I6I6'
 
 local call, pack, read, concat = redis.call, struct.pack, struct.unpack, table.concat
 local floor, min, max = math.floor, math.min, math.max
-local keys, batch, totals = KEYS, ARGV[1], ARGV[2]
-local sequence, now, generation, quotaCount, opCount, position = read('<I6I6I3I3I3', batch)
+local keys, batch, totals, inheritances = KEYS, ARGV[1], ARGV[2], ARGV[3]
+local sequence, now, generation, quotaCount, opCount, idCount, position = read('<I6I6I3I3I3I3', batch)
 
 local stored = call('MGET', unpack(keys, 1, min(#keys, 4000)))
 for first = 4001, #keys, 4000 do
@@ -29,7 +38,8 @@ for first = 4001, #keys, 4000 do
   end
 end
 
--- A lane sends one batch at a time and holds the last reply, so a batch sent again is not run again.
+-- The sender's key holds the reply to its last batch, which starts with that batch's number. A batch
+-- that is sent again gets the same reply, and one that arrives after a later batch does nothing.
 if stored[1] then
   local last = read('<I6', stored[1])
   if last == sequence then return stored[1] end
@@ -43,15 +53,15 @@ end
 
 local quotas = {}
 for i = 1, quotaCount do
-  local algorithm, shadow, limit, window, capacity, block, calendar, before, start, finish, after
+  local algorithm, shadow, limit, window, capacity, block, calendar, before, start, finish, after, spare
   algorithm, shadow, limit, window, capacity, block, calendar, position = read('<BBI6I6I6I6B', batch, position)
   if calendar == 1 then -- The sender gives three days or months around its own clock.
-    before, start, finish, after, position = read('<I6I6I6I6', batch, position)
+    before, start, finish, after, spare, position = read('<I6I6I6I6I6', batch, position)
     if now < before or now >= after then return redis.error_reply('ERR the clocks of Weir and Redis are a day apart') end
     if now < start then start, finish = before, start elseif now >= finish then start, finish = finish, after end
   end
   quotas[i] = {algorithm = algorithm, shadow = shadow == 1, limit = limit, window = window, capacity = capacity,
-    block = block, start = start, finish = finish}
+    block = block, start = start, keepUntil = finish and finish + spare}
 end
 
 -- Divides a * b by c exactly, although Lua's numbers are exact only up to 2^53.
@@ -75,11 +85,11 @@ local function mulDiv(a, b, c)
   return quotient, remainder
 end
 
-local function minus(q, whole, part, lessWhole, lessPart)
-  whole, part = whole - lessWhole, part - lessPart
-  if part < 0 then whole, part = whole - 1, part + q.window end
+local function minus(q, whole, fraction, lessWhole, lessFraction)
+  whole, fraction = whole - lessWhole, fraction - lessFraction
+  if fraction < 0 then whole, fraction = whole - 1, fraction + q.window end
   if whole < 0 then return 0, 0 end
-  return whole, part
+  return whole, fraction
 end
 
 local function timeToDrain(q, used, carry)
@@ -88,77 +98,132 @@ local function timeToDrain(q, used, carry)
   return whole + floor((rest + carry + q.limit - 1) / q.limit)
 end
 
--- A view is a counter as it stands now under one quota. It is a list, which is much cheaper to make
--- than a table with named fields. ROOM is what may still be admitted, and is -1 during a block.
--- SAME_TTL says that the key exists and already expires when it should.
-local QUOTA, ROOM, USED, CHANGED, GENERATION, AT, CARRY, MARK, ENTRIES, SAME_TTL = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
+-- A view is a counter as it stands now under one quota. It is a list with the indexes below, which is
+-- much cheaper to make than a table with named fields. ROOM is what may still be admitted, and is -1
+-- during a block. SAME_TTL says that the key holds this window's count, and already expires when it should.
+local QUOTA, ROOM, USED, CHANGED, GENERATION, AT, CARRY, BLOCK_OR_WINDOW, ENTRIES, SAME_TTL = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
 local views = {}
--- What is to be written, and for how long, where it is not in a view.
+-- These hold what is to be written to each key, and its TTL. Changed views are added at the end.
 local values, lifetimes = {}, {}
+-- This holds At and Used for the keys where nothing else changes.
+local patches = {}
 
-local function view(key, q)
-  local value, algorithm, window = values[key] or stored[key], q.algorithm, q.window
-  local version, born, was, used, carry, mark
-  local entries, sameTTL = '', false
-  if value and #value >= COUNTER_SIZE and (#value - COUNTER_SIZE) % ENTRY_SIZE == 0 then
-    version, born, was, used, carry, mark = read(COUNTER, value)
-  end
-  if version ~= VERSION then born, was, used, carry, mark = 0, 0, 0, 0, 0 end
-
-  local at = was > now and was or now
-  local load, part = 0, 0
-  if algorithm <= SLIDING then
-    if was < (q.start or at - at % window) then
-      used, carry = 0, algorithm == SLIDING and was >= at - at % window - window and used or 0
-    else
-      sameTTL = mark == window and not values[key]
+-- A separate counter that does not exist yet may start as a copy of the usual one, as
+-- store.SeparateCounter says.
+for first = 1, #inheritances, 18 do
+  local key, usualKey, inheritUntil, window = read('<I3I3I6I6', inheritances, first)
+  local usual = stored[usualKey]
+  if not stored[key] and usual and #usual >= COUNTER_SIZE then
+    local version, _, at, _, _, blockOrWindow = read(COUNTER, usual)
+    if version == VERSION and (at <= inheritUntil or blockOrWindow == window) then
+      stored[key], values[key], lifetimes[key] = usual, usual, max(1, call('PTTL', keys[usualKey]))
     end
-    if carry > 0 then load, part = mulDiv(carry, window - at % window, window) end
-  elseif algorithm == LOG and version == VERSION then
-    local first = COUNTER_SIZE + 1
-    while first < #value do
-      local admitted, amount = read(ENTRY, value, first)
-      if admitted + window > at then break end
-      used, first = used - amount, first + ENTRY_SIZE
-    end
-    entries = value:sub(first)
-  elseif algorithm >= TOKEN then
-    used, carry = minus(q, used, min(carry, window - 1), mulDiv(at - was, q.limit, window))
-    part = carry
   end
-  local room = q.capacity - used - load - (part > 0 and 1 or 0)
-  if mark > now and q.block > 0 then room = -1 end
-  return {q, room, used, false, born, at, carry, mark, entries, sameTTL}
 end
 
--- Returns what a changed view is stored as, and for how long: 0 for not at all, nil for as before.
-local function stow(v)
-  local q, at, used, carry, mark = v[QUOTA], v[AT], v[USED], v[CARRY], v[MARK]
-  local blocked = mark > now
-  if used + carry == 0 and not blocked then return '', 0 end
-  local value = pack(COUNTER, VERSION, v[GENERATION], at, used, carry, blocked and mark or q.window)
-  if v[SAME_TTL] and not blocked then return value, nil end
-  local idle = at + q.window
-  if q.algorithm <= SLIDING then
-    idle = q.finish or idle - at % q.window + (q.algorithm == SLIDING and q.window or 0)
-  elseif q.algorithm == LOG then
-    value = value .. v[ENTRIES]
-  else
-    idle = at + timeToDrain(q, used, carry)
+-- Every copy of a long string is costly in Lua, so the entries of a log are not cut out of its value
+-- until it is written. They are the bytes of `text` from `first` to `last`, followed by `tail`.
+local function entriesOf(log)
+  return log.text:sub(log.first, log.last) .. log.tail
+end
+
+-- Go needs only the start of a long log to replay the batch, so the reply holds a summary of it. This
+-- has what the summary is made from, by key. It has false for a log that must be returned whole,
+-- because the batch refunds to it or reads it under two quotas.
+local summaries = {}
+local SUMMARY_FROM_SIZE = COUNTER_SIZE + 16 * ENTRY_SIZE
+
+-- Returns the entries of a stored log that are still in the window, and what they add up to.
+local function openLog(key, value, used, oldest)
+  local first = COUNTER_SIZE + 1
+  while first < #value do
+    local admitted, amount = read(ENTRY, value, first)
+    if admitted > oldest then break end
+    used, first = used - amount, first + ENTRY_SIZE
   end
-  return value, max(idle, mark, at) - at + GRACE
+  if summaries[key] == nil and #value > SUMMARY_FROM_SIZE and used >= 0 and not values[key] then
+    summaries[key] = {first = first, used = used, shortfall = 0}
+  end
+  return {text = value, first = first, last = max(#value, COUNTER_SIZE), tail = ''}, used
+end
+
+-- Returns a short log that gives the same answers in this batch as the stored one. A refused check
+-- waits until its shortfall has left the window, so the oldest entries are kept until they cover the
+-- largest shortfall. The rest become one entry, at the time of the last.
+local function summarise(value, summary)
+  local version, itsGeneration, at, _, carry, blockOrWindow = read(COUNTER, value)
+  local head = pack(COUNTER, version, itsGeneration, at, summary.used, carry, blockOrWindow)
+  local lastEntry = #value - ENTRY_SIZE + 1
+  if summary.first > lastEntry then return head end
+  local after, covered = summary.first, 0
+  while covered < summary.shortfall and after < lastEntry do
+    local _, amount = read(ENTRY, value, after)
+    after, covered = after + ENTRY_SIZE, covered + amount
+  end
+  return head .. value:sub(summary.first, after - 1) .. pack(ENTRY, (read(ENTRY, value, lastEntry)), summary.used - covered)
+end
+
+local function newView(key, q)
+  local value, algorithm, window = values[key] or stored[key], q.algorithm, q.window
+  local version, itsGeneration, storedAt, used, carry, blockOrWindow
+  local entries, sameTTL = false, false
+  if value and #value >= COUNTER_SIZE and (#value - COUNTER_SIZE) % ENTRY_SIZE == 0 then
+    version, itsGeneration, storedAt, used, carry, blockOrWindow = read(COUNTER, value)
+  end
+  if version ~= VERSION then itsGeneration, storedAt, used, carry, blockOrWindow = 0, 0, 0, 0, 0 end
+
+  local at = storedAt > now and storedAt or now
+  local load, fraction = 0, 0
+  if algorithm <= SLIDING then
+    if storedAt < (q.start or at - at % window) then
+      used, carry = 0, algorithm == SLIDING and storedAt >= at - at % window - window and used or 0
+    else
+      sameTTL = blockOrWindow == window and used > 0 and not values[key]
+    end
+    if carry > 0 then load, fraction = mulDiv(carry, window - at % window, window) end
+  elseif algorithm == LOG then
+    entries, used = openLog(key, version == VERSION and value or '', used, at - window)
+  else
+    used, carry = minus(q, used, min(carry, window - 1), mulDiv(at - storedAt, q.limit, window))
+    fraction = carry
+  end
+  local room = q.capacity - used - load - (fraction > 0 and 1 or 0)
+  if blockOrWindow > now and q.block > 0 then room = -1 end
+  return {q, room, used, false, itsGeneration, at, carry, blockOrWindow, entries, sameTTL}
+end
+
+-- Returns the value to store for a view, and its TTL. A TTL of 0 deletes the key.
+local function encode(v)
+  local q, at, used, carry, blockOrWindow = v[QUOTA], v[AT], v[USED], v[CARRY], v[BLOCK_OR_WINDOW]
+  local blocked = blockOrWindow > now
+  if used + carry == 0 and not blocked then return '', 0 end
+  local value = pack(COUNTER, VERSION, v[GENERATION], at, used, carry, blocked and blockOrWindow or q.window)
+  local idleAt = at + q.window
+  if q.algorithm <= SLIDING then
+    idleAt = q.keepUntil or idleAt - at % q.window + (q.algorithm == SLIDING and q.window or 0)
+  elseif q.algorithm == LOG then
+    local log = v[ENTRIES]
+    value = value .. log.text:sub(log.first, log.last) .. log.tail -- This copies once less than entriesOf.
+  else
+    idleAt = at + timeToDrain(q, used, carry)
+  end
+  return value, max(idleAt, blockOrWindow, at) - at + EXPIRY_GRACE
 end
 
 local function append(v, amount)
-  local at, entries = v[AT], v[ENTRIES]
-  if #entries > 0 then
-    local lastAt, lastAmount = read(ENTRY, entries, #entries - ENTRY_SIZE + 1)
+  local at, log = v[AT], v[ENTRIES]
+  local size = log.last - log.first + 1 + #log.tail
+  if size > 0 then
+    if log.tail == '' then -- The last entry may change, so it moves to the tail.
+      log.tail, log.last = log.text:sub(log.last - ENTRY_SIZE + 1, log.last), log.last - ENTRY_SIZE
+    end
+    local lastAt, lastAmount = read(ENTRY, log.tail, #log.tail - ENTRY_SIZE + 1)
     local slice = math.ceil(v[QUOTA].window / EXACT_ENTRIES)
-    if lastAt == at or (#entries >= EXACT_ENTRIES * ENTRY_SIZE and floor(lastAt / slice) == floor(at / slice)) then
-      entries, amount = entries:sub(1, -ENTRY_SIZE - 1), amount + lastAmount
+    if lastAt == at or (size >= EXACT_ENTRIES * ENTRY_SIZE and floor(lastAt / slice) == floor(at / slice)) then
+      log.tail, amount = log.tail:sub(1, -ENTRY_SIZE - 1), amount + lastAmount
     end
   end
-  v[ENTRIES] = entries .. pack(ENTRY, at, amount)
+  log.tail = log.tail .. pack(ENTRY, at, amount)
 end
 
 local function add(v, amount)
@@ -168,84 +233,117 @@ local function add(v, amount)
   if v[QUOTA].algorithm == LOG and amount > 0 then append(v, amount) end
 end
 
--- Writes what has changed, and returns the reply: the sequence number, the time, the refused checks,
--- the keys whose values are not the size of a counter, and then what each key held.
+-- Writes what has changed, and returns the reply. That is the batch's number, the time, the numbers of
+-- the refused checks, the sizes of the values that are not plain counters, and then what each key held.
 local function commit(refusals)
-  local odd = {}
+  local sizes = {}
   for key = 2, #keys do
     local value = stored[key]
     if not value then
       stored[key] = ABSENT
     elseif #value ~= COUNTER_SIZE then
-      odd[#odd + 1] = pack('<I3I4', key, #value)
+      if summaries[key] then
+        value = summarise(value, summaries[key])
+        stored[key] = value
+      end
+      sizes[#sizes + 1] = pack('<I3I4', key, #value)
     end
   end
-  stored[1] = pack('<I6I6I3I3', sequence, now, #refusals, #odd) .. concat(refusals) .. concat(odd)
+  stored[1] = pack('<I6I6I3I3', sequence, now, #refusals, #sizes) .. concat(refusals) .. concat(sizes)
   local reply = concat(stored)
 
-  -- The lane is written first: a Redis that is read-only or out of memory refuses a script's first
-  -- write and no later one, so the batch happens whole or not at all.
+  -- The sender's key is written first. A Redis that is read-only or out of memory refuses a
+  -- script's first write and no later one, so the batch happens whole or not at all.
   call('SET', keys[1], reply, 'PX', '60000')
 
   for key, v in next, views do
-    if v[CHANGED] then values[key], lifetimes[key] = stow(v) end
+    if v[CHANGED] and v[SAME_TTL] and v[BLOCK_OR_WINDOW] <= now then
+      patches[key] = pack(AT_AND_USED, v[AT], v[USED])
+    elseif v[CHANGED] then
+      values[key], lifetimes[key] = encode(v)
+    end
   end
-  local inText = {} -- Counters under one quota share a lifetime, and turning a number into text is slow.
+  for key, patch in next, patches do
+    call('SETRANGE', keys[key], AT_OFFSET, patch) -- This keeps the TTL, and costs half as much as a SET.
+  end
+  local lifetimeTexts = {} -- Counters under one quota share a lifetime, and turning a number into text is slow.
   for key, value in next, values do
     local lifetime = lifetimes[key]
-    if not lifetime then
-      call('SETRANGE', keys[key], '0', value) -- In place, at half the cost of a SET.
-    elseif lifetime == 0 then
+    if lifetime == 0 then
       call('DEL', keys[key])
     else
-      inText[lifetime] = inText[lifetime] or string.format('%d', lifetime)
-      call('SET', keys[key], value, 'PX', inText[lifetime])
+      lifetimeTexts[lifetime] = lifetimeTexts[lifetime] or string.format('%d', lifetime)
+      call('SET', keys[key], value, 'PX', lifetimeTexts[lifetime])
     end
   end
   return reply
 end
 
--- A batch of nothing but checks without ids comes with the total that it asks of each key. If every key
--- has room for its total, every check is admitted whatever the order, so none needs judging.
-local function admitAll()
-  local cursor = 1
+local function saveReceipt(key, expires, settled, charges)
+  values[key], lifetimes[key] = pack(RECEIPT, VERSION, expires, settled) .. charges, expires - now
+end
+
+-- A batch of nothing but checks comes with the total that it asks of each key. If every counter has room
+-- for its total and no id has a receipt, every check is admitted whatever the order, so none needs judging.
+-- Returns whether that is so, and the generation of each counter if receipts are to be left.
+local function chargeTotals()
+  local cursor, generations, patchFor = 1, {}, {}
   for key = 2, #keys do
     local value, quota, total = stored[key], nil, nil
     quota, total, cursor = read('<I3I6', totals, cursor)
-    local q, version, born, was, used, carry, mark = quotas[quota], nil, nil, nil, nil, nil, nil
-    if value and #value == COUNTER_SIZE then version, born, was, used, carry, mark = read(COUNTER, value) end
+    local q, version, itsGeneration, storedAt, used, carry, blockOrWindow = quotas[quota], nil, nil, nil, nil, nil, nil
+    if value and #value == COUNTER_SIZE then version, itsGeneration, storedAt, used, carry, blockOrWindow = read(COUNTER, value) end
+    if not q then -- The key is a receipt's.
+      if value then return false end
     -- A window that is in use, and has room even if the whole of the previous one counted, needs no view.
-    if version == VERSION and mark == q.window and q.algorithm <= SLIDING and used > 0 and was <= now
-      and was >= (q.start or now - now % mark) and used + carry + total <= q.capacity then
-      values[key] = pack(COUNTER_HEAD, VERSION, born, now, used + total)
+    elseif version == VERSION and blockOrWindow == q.window and q.algorithm <= SLIDING and used > 0 and storedAt <= now
+      and storedAt >= (q.start or now - now % blockOrWindow) and used + carry + total <= q.capacity then
+      used = used + total -- Many counters reach the same amount, and making a string is slow.
+      local patch = patchFor[used] or pack(AT_AND_USED, now, used)
+      patches[key], patchFor[used] = patch, patch
     else
-      local v = view(key, q)
-      if v[ROOM] < total then return false end
+      local v = newView(key, q)
+      if v[ROOM] < total or v[AT] > now then return false end
       add(v, total)
-      views[key] = v
+      views[key], itsGeneration = v, v[GENERATION]
     end
+    if idCount > 0 then generations[key] = itsGeneration or 0 end
   end
-  return true
+  return true, generations
+end
+
+-- Leaves the receipts of a batch that was admitted by its totals.
+local function saveEveryReceipt(generations)
+  local charges = {}
+  for _ = 1, opCount do
+    local _, id, keep, gateCount, key, amount, tag
+    _, id, keep, gateCount, _, position = read(OPERATION, batch, position)
+    for i = 1, gateCount do
+      key, _, amount, tag, position = read(GATE, batch, position)
+      if id > 0 then charges[i] = pack(CHARGE, tag, amount, now, generations[key]) end
+    end
+    if id > 0 then saveReceipt(id, now + keep, 0, concat(charges, '', 1, gateCount)) end
+  end
 end
 
 if #totals > 0 then
-  if admitAll() then return commit({}) end
-  views, values = {}, {}
+  local admitted, generations = chargeTotals()
+  if admitted and idCount > 0 then saveEveryReceipt(generations) end
+  if admitted then return commit({}) end
+  views, patches, summaries = {}, {}, {}
 end
 
--- Makes a key's view anew: for another quota, or after a change that ROOM does not follow.
-local function review(key, q)
+-- Replaces a key's view. That is needed for another quota, and after a refund, which leaves ROOM wrong.
+local function rebuildView(key, q)
   local old = views[key]
-  if old[CHANGED] then
-    old[SAME_TTL] = false
-    values[key], lifetimes[key] = stow(old)
-  end
-  views[key] = view(key, q)
+  summaries[key] = false
+  if old[CHANGED] then values[key], lifetimes[key] = encode(old) end
+  views[key] = newView(key, q)
   return views[key]
 end
 
 local function refund(v, charged, chargedAt, amount)
-  local q, at, entries = v[QUOTA], v[AT], v[ENTRIES]
+  local q, at = v[QUOTA], v[AT]
   v[CHANGED] = true
   if q.algorithm <= SLIDING then
     local start = q.start or at - at % q.window
@@ -255,20 +353,27 @@ local function refund(v, charged, chargedAt, amount)
       v[CARRY] = max(0, v[CARRY] - amount)
     end
   elseif q.algorithm == TOKEN then
-    local whole, part = minus(q, charged, 0, mulDiv(max(0, at - chargedAt), q.limit, q.window))
-    if whole >= amount then whole, part = amount, 0 end
-    v[USED], v[CARRY] = minus(q, v[USED], v[CARRY], whole, part)
+    local whole, fraction = minus(q, charged, 0, mulDiv(max(0, at - chargedAt), q.limit, q.window))
+    if whole >= amount then whole, fraction = amount, 0 end
+    v[USED], v[CARRY] = minus(q, v[USED], v[CARRY], whole, fraction)
   elseif q.algorithm == LOG and chargedAt + q.window > at then
-    local first = #entries + 1
-    while first > 1 and read(ENTRY, entries, first - ENTRY_SIZE) >= chargedAt do first = first - ENTRY_SIZE end
+    -- A binary search finds the first entry at or after the charge, which is the one that holds it.
+    local entries = entriesOf(v[ENTRIES])
+    local before, atMost = 0, #entries / ENTRY_SIZE
+    while before < atMost do
+      local middle = floor((before + atMost) / 2)
+      if read(ENTRY, entries, middle * ENTRY_SIZE + 1) >= chargedAt then atMost = middle else before = middle + 1 end
+    end
+    local first = before * ENTRY_SIZE + 1
     if first > #entries then return end
     local admitted, held = read(ENTRY, entries, first)
     local rest = held > amount and pack(ENTRY, admitted, held - amount) or ''
-    v[USED], v[ENTRIES] = v[USED] - min(amount, held), entries:sub(1, first - 1) .. rest .. entries:sub(first + ENTRY_SIZE)
+    v[USED] = v[USED] - min(amount, held)
+    v[ENTRIES] = {text = entries, first = 1, last = first - 1, tail = rest .. entries:sub(first + ENTRY_SIZE)}
   end
 end
 
--- Returns when a receipt expires, whether it is settled, and its charges; or nothing.
+-- Returns when a receipt expires, whether it is settled, and its charges. Returns nil if there is none.
 local function receiptOf(key)
   local value = values[key] or stored[key]
   if not value or #value < RECEIPT_SIZE or (#value - RECEIPT_SIZE) % CHARGE_SIZE ~= 0 then return nil end
@@ -277,49 +382,52 @@ local function receiptOf(key)
   return expires, settled == 1, value:sub(RECEIPT_SIZE + 1)
 end
 
-local function keepReceipt(key, expires, settled, charges)
-  values[key], lifetimes[key] = pack(RECEIPT, VERSION, expires, settled) .. charges, expires - now
-end
-
--- The gates of the operation at hand. A gate is open if it has room for its amount, or for 1 if that is 0.
+-- These describe the gates of the operation at hand. A gate is open if it has room for its amount,
+-- or for 1 if the amount is 0.
 local gateKey, gateAmount, gateTag, gateOpen = {}, {}, {}, {}
 
 local function startBlocks(gateCount)
   for i = 1, gateCount do
     local v = views[gateKey[i]]
     local q = v[QUOTA]
-    if not gateOpen[i] and q.block > 0 and v[MARK] <= now and max(gateAmount[i], 1) <= q.capacity then
-      v[MARK], v[ROOM], v[CHANGED] = now + q.block, -1, true
+    if not gateOpen[i] and q.block > 0 and v[BLOCK_OR_WINDOW] <= now and max(gateAmount[i], 1) <= q.capacity then
+      v[BLOCK_OR_WINDOW], v[ROOM], v[CHANGED] = now + q.block, -1, true
     end
   end
 end
 
+-- Every receipt is put together in this one list, since making a table costs more than a gate does.
+local packedCharges = {}
+
 local function chargeWithReceipt(gateCount)
-  local charges = ''
+  local count = 0
   for i = 1, gateCount do
-    local v, amount, at, born = views[gateKey[i]], gateAmount[i], 0, 0
-    if gateOpen[i] and amount > 0 then
-      at = v[AT] + (v[QUOTA].algorithm == LEAKY and timeToDrain(v[QUOTA], v[USED], v[CARRY]) or 0)
-      add(v, amount)
-      born = v[GENERATION]
+    if gateOpen[i] then
+      local v, amount, at, itsGeneration = views[gateKey[i]], gateAmount[i], 0, 0
+      if amount > 0 then
+        at = v[AT] + (v[QUOTA].algorithm == LEAKY and timeToDrain(v[QUOTA], v[USED], v[CARRY]) or 0)
+        add(v, amount)
+        itsGeneration = v[GENERATION]
+      end
+      count = count + 1
+      packedCharges[count] = pack(CHARGE, gateTag[i], amount, at, itsGeneration)
     end
-    if gateOpen[i] then charges = charges .. pack(CHARGE, gateTag[i], amount, at, born) end
   end
-  return charges
+  return concat(packedCharges, '', 1, count)
 end
 
 local function adjust(gateCount, charges)
   local gateOfTag = {}
   for i = 1, gateCount do gateOfTag[gateTag[i]] = i end
   for first = 1, #charges, CHARGE_SIZE do
-    local tag, charged, chargedAt, born = read(CHARGE, charges, first)
+    local tag, charged, chargedAt, itsGeneration = read(CHARGE, charges, first)
     local key, amount = gateKey[gateOfTag[tag]], gateAmount[gateOfTag[tag]]
     local v = views[key]
     if v and amount > charged then
-      add(v, min(amount - charged, CEILING - 1 - v[USED]))
-    elseif v and amount < charged and v[GENERATION] == born and v[USED] + v[CARRY] > 0 then
+      add(v, min(amount - charged, MAX_VALUE - 1 - v[USED]))
+    elseif v and amount < charged and v[GENERATION] == itsGeneration and v[USED] + v[CARRY] > 0 then
       refund(v, charged, chargedAt, charged - amount)
-      review(key, v[QUOTA])
+      rebuildView(key, v[QUOTA])
     end
   end
 end
@@ -327,23 +435,29 @@ end
 local refusals = {}
 for op = 1, opCount do
   local kind, id, keep, gateCount, given
-  kind, id, keep, gateCount, given, position = read('<BI3I6I2I3c0', batch, position)
+  kind, id, keep, gateCount, given, position = read(OPERATION, batch, position)
   local admitted, allOpen = true, true
   for i = 1, gateCount do
     local key, quota, amount
-    key, quota, amount, gateTag[i], position = read('<I3I3I6I6', batch, position)
+    key, quota, amount, gateTag[i], position = read(GATE, batch, position)
     local v, q = views[key], quotas[quota]
     if not v then
-      v = view(key, q)
+      v = newView(key, q)
       views[key] = v
     elseif v[QUOTA] ~= q then
-      v = review(key, q)
+      v = rebuildView(key, q)
     end
     local open = v[ROOM] >= amount and v[ROOM] > 0
-    if not open then admitted, allOpen = admitted and q.shadow, false end
+    if not open then
+      admitted, allOpen = admitted and q.shadow, false
+      local summary = summaries[key]
+      if summary and amount <= q.capacity then
+        summary.shortfall = max(summary.shortfall, v[USED] + max(amount, 1) - q.capacity)
+      end
+    end
     gateKey[i], gateAmount[i], gateOpen[i] = key, amount, open
   end
-  if kind ~= CHECK then generation = (generation + 1) % 2 ^ 24 end -- It may leave a counter idle.
+  if kind ~= CHECK then generation = (generation + 1) % 2 ^ 24 end -- The replay in Go does the same.
   local expires, settled, charges
   if id > 0 then expires, settled, charges = receiptOf(id) end
 
@@ -352,7 +466,7 @@ for op = 1, opCount do
     if not admitted then
       refusals[#refusals + 1] = pack('<I3', op)
     elseif id > 0 then
-      keepReceipt(id, now + keep, 0, chargeWithReceipt(gateCount))
+      saveReceipt(id, now + keep, 0, chargeWithReceipt(gateCount))
     else
       for i = 1, gateCount do
         if gateOpen[i] and gateAmount[i] > 0 then add(views[gateKey[i]], gateAmount[i]) end
@@ -360,15 +474,18 @@ for op = 1, opCount do
     end
   elseif (kind == SETTLE or kind == VOID) and expires then
     if not settled then adjust(gateCount, charges) end
-    keepReceipt(id, kind == VOID and now or expires, 1, '')
-  elseif kind == STRIKE then
+    saveReceipt(id, kind == VOID and now or expires, 1, '')
+  elseif kind == START_BLOCKS then
     startBlocks(gateCount)
   elseif kind == ADJUST then
     adjust(gateCount, given)
-  elseif kind == RECORD and not expires then
-    keepReceipt(id, now + keep, 0, given)
+  elseif kind == SAVE_RECEIPT and not expires then
+    saveReceipt(id, now + keep, 0, given)
   elseif kind == RESET then
-    for i = 1, gateCount do views[gateKey[i]], values[gateKey[i]], lifetimes[gateKey[i]] = nil, '', 0 end
+    for i = 1, gateCount do
+      local key = gateKey[i]
+      views[key], summaries[key], values[key], lifetimes[key] = nil, false, '', 0
+    end
   end
 end
 return commit(refusals)

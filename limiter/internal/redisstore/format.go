@@ -6,11 +6,11 @@ import (
 	"github.com/weir/weir/limiter/internal/store"
 )
 
-// The stored format, which counters.lua writes. Numbers are little-endian, of 3 or 6 bytes.
+// These describe the stored format, whose layout is at the top of counters.lua. Every later release has
+// to read it. Its numbers are little-endian, and most have 3 or 6 bytes.
 const (
-	keyPrefix     = "counter:rate_limit:"
 	receiptPrefix = "_id:"
-	lanePrefix    = "_lane:"
+	senderPrefix  = "_lane:"
 
 	formatVersion = 1
 	counterSize   = 28
@@ -52,14 +52,14 @@ func (u *unpacker) number(size int) (n int64) {
 	return n
 }
 
-// wellFormed says whether a value is a head and whole items in this version. Like the script, the
-// readers take anything else for an absent key, so a damaged value locks nobody out.
-func wellFormed(value string, headSize, itemSize int) bool {
+// isWellFormed says whether a value has this version, and is a head followed by whole items. The script
+// and the readers here treat any other value as an absent key, so that a damaged one locks nobody out.
+func isWellFormed(value string, headSize, itemSize int) bool {
 	return len(value) >= headSize && value[0] == formatVersion && (len(value)-headSize)%itemSize == 0
 }
 
 func readCounter(value string) (c store.Counter) {
-	if !wellFormed(value, counterSize, entrySize) {
+	if !isWellFormed(value, counterSize, entrySize) {
 		return c
 	}
 	u := unpacker(value[1:])
@@ -73,7 +73,7 @@ func readCounter(value string) (c store.Counter) {
 
 func readReceipt(value string) *store.Receipt {
 	r := new(store.Receipt)
-	if !wellFormed(value, receiptSize, chargeSize) {
+	if !isWellFormed(value, receiptSize, chargeSize) {
 		return r
 	}
 	u := unpacker(value[1:])
@@ -89,36 +89,39 @@ type reply struct {
 	now int64
 	// refusals lists the numbers of the checks that were refused.
 	refusals unpacker
-	// held is what each key after the lane held before the batch.
-	held []string
+	// valuesBefore is what each key but the sender's held before the batch. For a long log it is a
+	// summary that gives the same answers.
+	valuesBefore []string
 }
 
-// firstPlace is that of the first key after the lane, as Lua counts.
-const firstPlace = 2
+// firstKeyIndex is the index of the first key after the sender's own, as Lua counts.
+const firstKeyIndex = 2
 
-func readReply(text string, held []string) (r reply, ok bool) {
-	const headSize, refusalSize, oddSize = 18, 3, 7
+// readReply appends the values to buffer. They follow each other with nothing between them. Most have
+// the size of a plain counter, so the reply lists the sizes of only those that may not.
+func readReply(text string, buffer []string) (r reply, ok bool) {
+	const headSize, refusalSize, sizeEntrySize = 18, 3, 7
 	u := unpacker(text)
 	if len(u) < headSize {
 		return r, false
 	}
 	u.number(6) // The sequence number is for the script.
-	r.now, r.held = u.number(6), held
-	refusals, odd := refusalSize*int(u.number(3)), oddSize*int(u.number(3))
-	if refusals+odd > len(u) {
+	r.now, r.valuesBefore = u.number(6), buffer
+	refusals, sizeList := refusalSize*int(u.number(3)), sizeEntrySize*int(u.number(3))
+	if refusals+sizeList > len(u) {
 		return r, false
 	}
 	r.refusals, u = u[:refusals], u[refusals:]
-	sizes, u := u[:odd], u[odd:]
+	sizes, u := u[:sizeList], u[sizeList:]
 	for u != "" || sizes != "" {
 		size := counterSize
-		if next := sizes; next != "" && int(next.number(3)) == firstPlace+len(r.held) {
-			size, sizes = int(next.number(4)), sizes[oddSize:]
+		if next := sizes; next != "" && int(next.number(3)) == firstKeyIndex+len(r.valuesBefore) {
+			size, sizes = int(next.number(4)), sizes[sizeEntrySize:]
 		}
 		if size > len(u) {
 			return r, false
 		}
-		r.held, u = append(r.held, string(u[:size])), u[size:]
+		r.valuesBefore, u = append(r.valuesBefore, string(u[:size])), u[size:]
 	}
 	return r, true
 }

@@ -1,17 +1,48 @@
--- Applies one batch of operations to leases, as store.JudgeLease does. A gate is a sorted set of
--- lease ids, scored by when they expire. Running an operation twice does no harm.
+-- Applies one batch of operations to leases, deciding as store.JudgeLease does. Each gate is a sorted
+-- set of lease ids, scored by when they expire. Running an operation twice does no harm.
 --
--- ARGV[1] is the batch, packed as leases.go says. The reply is the time, and then for each gate what
--- it held before: whether the lease was in it, how many were, and the first expiry.
+-- ARGV[1] is the batch, packed as leases.go says. The reply is the time, and then three numbers for
+-- each gate, as it was before its operation: whether it held the lease, how many leases it held, and
+-- when the first of those expires. Times are in milliseconds.
 
 local ACQUIRE, RENEW, RELEASE = 9, 10, 11
-local GRACE = 10000
+local EXPIRY_GRACE = 10000
 
 local call, read, batch = redis.call, struct.unpack, ARGV[1]
 local now, position = read('<I6', batch)
 if now == 0 then
   local time = call('TIME')
   now = time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+-- When a holder of many leases dies, they all expire together. Removing them at once would stall
+-- Redis, so one script removes only this many, and leaves the rest out of its counts.
+local removalsLeft = 2000
+
+local function expiryAtRank(key, rank)
+  return tonumber(call('ZRANGE', key, rank, rank, 'WITHSCORES')[2])
+end
+
+-- Returns how many leases of a set have not expired, and when the first of those will.
+local function countHeld(key)
+  local firstExpiry = expiryAtRank(key, 0)
+  if not firstExpiry then return 0, 0 end
+  local size = call('ZCARD', key)
+  if firstExpiry > now then return size, firstExpiry end
+
+  -- This is a binary search, because the ACL that deployments have does not allow ZCOUNT.
+  local expired, atMost = 1, size
+  while expired < atMost do
+    local middle = math.floor((expired + atMost) / 2)
+    if expiryAtRank(key, middle) > now then atMost = middle else expired = middle + 1 end
+  end
+  firstExpiry = expiryAtRank(key, expired) or 0
+  local removals = math.min(expired, removalsLeft)
+  if removals > 0 then
+    call('ZREM', key, unpack(call('ZRANGE', key, 0, removals - 1)))
+    removalsLeft = removalsLeft - removals
+  end
+  return size - expired, firstExpiry
 end
 
 local reply = {now}
@@ -23,21 +54,21 @@ while position <= #batch do
     local index, shadow, capacity, ttl
     index, shadow, capacity, ttl, position = read('<I3BI6I6', batch, position)
     local key = KEYS[index]
-    call('ZREMRANGEBYSCORE', key, '-inf', now)
-    local held, count = call('ZSCORE', key, id), call('ZCARD', key)
+    local count, firstExpiry = countHeld(key)
+    local held = (tonumber(call('ZSCORE', key, id)) or 0) > now
     local open = held or (kind == ACQUIRE and count < capacity)
     admitted = admitted and (open or shadow == 1)
     gates[i] = {key = key, ttl = ttl, open = open}
     reply[#reply + 1] = held and 1 or 0
     reply[#reply + 1] = count
-    reply[#reply + 1] = tonumber(call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]) or 0
+    reply[#reply + 1] = firstExpiry
   end
   for _, gate in ipairs(gates) do
     if kind == RELEASE or (kind == RENEW and not admitted) then
       call('ZREM', gate.key, id)
     elseif admitted and gate.open then
       call('ZADD', gate.key, now + gate.ttl, id)
-      call('PEXPIRE', gate.key, math.max(gate.ttl + GRACE, call('PTTL', gate.key)))
+      call('PEXPIRE', gate.key, math.max(gate.ttl + EXPIRY_GRACE, call('PTTL', gate.key)))
     end
   end
 end

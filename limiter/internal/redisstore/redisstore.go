@@ -1,42 +1,46 @@
-// Package redisstore keeps counters in Redis or Valkey, with one atomic script for each batch.
+// Package redisstore keeps counters in Redis or Valkey, with one atomic script call for each batch, or several
+// if the batch is large.
 package redisstore
 
 import (
 	"context"
 	"crypto/tls"
-	"errors"
 	"fmt"
-	"net/url"
-	"strings"
+	"math/bits"
 	"sync"
 	"time"
 
 	"github.com/redis/go-redis/v9"
-	"github.com/redis/go-redis/v9/maintnotifications"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/redisconn"
 	"github.com/weir/weir/limiter/internal/store"
 )
 
 // The ways in which Redis can be deployed.
 const (
-	Single   = "single"
-	Cluster  = "cluster"
-	Sentinel = "sentinel"
+	Single   = redisconn.Single
+	Cluster  = redisconn.Cluster
+	Sentinel = redisconn.Sentinel
 )
 
+// maxPartitions lets a set of partitions fit the bits of a uint64.
 const maxPartitions = 64
 
-// Config says how to reach Redis. Every field but TLS is required.
+// Config says how to reach Redis. Every field but Prefix, Placement and TLS is required.
 type Config struct {
 	URL  string
 	Mode string
+	// Prefix begins every key. The default is [redisconn.DefaultPrefix].
+	Prefix string
 	// Partitions is how many slots of a cluster the keys are spread over.
 	Partitions int
+	// Placement is [ByKey], which is the default, or [Spread].
+	Placement string
 	// TLS replaces the default settings of a rediss:// URL.
 	TLS *tls.Config
-	// Timeout bounds one round trip to a partition.
+	// Timeout bounds one round trip to a partition, unless Redis is known to be busy.
 	Timeout time.Duration
 	Logger  *zap.Logger
 }
@@ -44,9 +48,14 @@ type Config struct {
 // Store is a [store.Store] in Redis.
 type Store struct {
 	client     redis.UniversalClient
+	placement  placement
 	partitions []*partition
-	stop       context.CancelFunc
-	probes     sync.WaitGroup
+	// steps has a queue for each partition, for the operations that span several.
+	steps []*stepQueue
+	// full is nil unless the placement is [Spread].
+	full   *fullCounters
+	stop   context.CancelFunc
+	probes sync.WaitGroup
 }
 
 // Open fails only on a wrong setting. If Redis is down, the store starts with an outage.
@@ -55,26 +64,40 @@ func Open(cfg Config) (*Store, error) {
 	if cfg.Partitions < 1 || cfg.Partitions > maxPartitions || (cfg.Partitions > 1 && cfg.Mode != Cluster) {
 		return nil, fmt.Errorf("redis partitions: must be 1, or up to %d in cluster mode", maxPartitions)
 	}
-	client, err := newClient(cfg)
-	if parse, ok := errors.AsType[*url.Error](err); ok {
-		err = parse.Err // The outer error quotes the URL, password included.
+	placed, err := newPlacement(check.Name(cfg.Placement), cfg.Mode, cfg.Partitions)
+	if err != nil {
+		return nil, err
 	}
+	if placed.spread && cfg.Partitions == 1 {
+		cfg.Logger.Warn("with one partition, one master does all the work; set --redis-partitions to the number of masters")
+	}
+	prefix, err := redisconn.KeyPrefix(cfg.Prefix)
+	if err != nil {
+		return nil, fmt.Errorf("redis settings: %w", err)
+	}
+	// The client's time-outs are no shorter than a partition's, which alone decides how long to wait.
+	client, err := redisconn.New(redisconn.Config{
+		URL: cfg.URL, Mode: cfg.Mode, TLS: cfg.TLS, DialTimeout: cfg.Timeout, CallTimeout: cfg.Timeout * busyTimeoutFactor,
+	})
 	if err != nil {
 		return nil, fmt.Errorf("redis settings: %w", err)
 	}
 
 	ctx, stop := context.WithCancel(context.Background())
-	s := &Store{client: client, stop: stop}
+	s := &Store{client: client, placement: placed, stop: stop}
+	if placed.spread {
+		s.full = newFullCounters()
+	}
 	var probed sync.WaitGroup
-	for i := range cfg.Partitions {
+	for i, tag := range placed.hashTags() {
 		p := &partition{
-			client: client, timeout: cfg.Timeout, log: cfg.Logger,
-			lanes: make(chan *lane, maxIdleLanes), tripped: make(chan struct{}, 1),
+			client: client, prefix: prefix, timeout: cfg.Timeout, log: cfg.Logger,
+			idleSenders: make(chan *sender, maxIdleSenders), outageBegan: make(chan struct{}, 1),
 		}
 		if cfg.Mode == Cluster {
-			p.suffix, p.log = fmt.Sprintf("{%d}", i), cfg.Logger.With(zap.Int("partition", i))
+			p.suffix, p.log = tag, cfg.Logger.With(zap.Int("partition", i))
 		}
-		s.partitions = append(s.partitions, p)
+		s.partitions, s.steps = append(s.partitions, p), append(s.steps, newStepQueue(p))
 		probed.Add(1)
 		s.probes.Go(func() {
 			p.probe(ctx)
@@ -86,66 +109,64 @@ func Open(cfg Config) (*Store, error) {
 	return s, nil
 }
 
-// newClient turns off the library's own retries and time-outs, so that the context alone decides.
-func newClient(cfg Config) (redis.UniversalClient, error) {
-	if !strings.Contains(cfg.URL, "://") {
-		cfg.URL = "redis://" + cfg.URL
-	}
-	if cfg.TLS != nil && !strings.HasPrefix(strings.ToLower(cfg.URL), "rediss://") {
-		return nil, errors.New("certificates are given, but the URL does not start with rediss://")
-	}
-	secure := func(parsed *tls.Config) *tls.Config {
-		if cfg.TLS != nil || parsed == nil {
-			return cfg.TLS
-		}
-		parsed.ServerName = "" // Each node is verified under the name that it is dialled by.
-		return parsed
-	}
-	noNotifications := &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
-	switch cfg.Mode {
-	case Single:
-		o, err := redis.ParseURL(cfg.URL)
-		if err != nil {
-			return nil, err
-		}
-		o.MaxRetries, o.DialerRetries, o.ContextTimeoutEnabled = -1, 1, true
-		o.DialTimeout, o.ReadTimeout, o.WriteTimeout = cfg.Timeout, cfg.Timeout, cfg.Timeout
-		o.TLSConfig, o.MaintNotificationsConfig = secure(o.TLSConfig), noNotifications
-		return redis.NewClient(o), nil
-	case Cluster:
-		o, err := redis.ParseClusterURL(cfg.URL)
-		if err != nil {
-			return nil, err
-		}
-		o.MaxRetries, o.DialerRetries, o.ContextTimeoutEnabled = -1, 1, true
-		o.DialTimeout, o.ReadTimeout, o.WriteTimeout = cfg.Timeout, cfg.Timeout, cfg.Timeout
-		o.TLSConfig, o.MaintNotificationsConfig = secure(o.TLSConfig), noNotifications
-		return redis.NewClusterClient(o), nil
-	case Sentinel:
-		o, err := redis.ParseFailoverURL(cfg.URL)
-		if err != nil {
-			return nil, err
-		}
-		if o.MasterName == "" {
-			return nil, errors.New("a Sentinel URL needs ?master_name=NAME")
-		}
-		o.MaxRetries, o.DialerRetries, o.ContextTimeoutEnabled = -1, 1, true
-		o.DialTimeout, o.ReadTimeout, o.WriteTimeout = cfg.Timeout, cfg.Timeout, cfg.Timeout
-		o.TLSConfig = secure(o.TLSConfig)
-		return redis.NewFailoverClient(o), nil
-	}
-	return nil, fmt.Errorf("the mode %q is none of single, cluster and sentinel", cfg.Mode)
-}
-
 // Apply implements [store.Store].
 func (s *Store) Apply(ctx context.Context, at time.Time, ops []store.Op) []store.Result {
 	if len(s.partitions) == 1 {
 		return s.partitions[0].Apply(ctx, at, ops)
 	}
-	return s.applyAcross(ctx, at, ops)
+	var needed uint64
+	for i := range ops {
+		needed |= s.partitionsOf(&ops[i])
+	}
+	if bits.OnesCount64(needed) == 1 {
+		return s.partitions[bits.TrailingZeros64(needed)].Apply(ctx, at, ops)
+	}
+	if err := ctx.Err(); err != nil { // Once begun, the steps are seen through, so that none is left half done.
+		return store.Failed(ops, err)
+	}
+	return s.applyAcross(at, ops)
 }
 
-// Outage is the oldest failure among the partitions, or nil if all are well.
+// Partitions implements [store.Store].
+func (s *Store) Partitions() int { return len(s.partitions) }
+
+// PartitionOf implements [store.Store].
+func (s *Store) PartitionOf(op *store.Op) int {
+	needed := s.partitionsOf(op)
+	if bits.OnesCount64(needed) > 1 {
+		return len(s.partitions)
+	}
+	return max(0, bits.Len64(needed)-1)
+}
+
+// IsDownFor implements [store.Store].
+func (s *Store) IsDownFor(op *store.Op) bool { return s.outageFor(op) != nil }
+
+// outageFor returns the outage of a partition that the operation needs, or nil if none has one.
+func (s *Store) outageFor(op *store.Op) *Outage {
+	for i, p := range s.partitions {
+		if outage := p.outage.Load(); outage != nil && s.partitionsOf(op)&(1<<i) != 0 {
+			return outage
+		}
+	}
+	return nil
+}
+
+// partitionsOf returns the partitions that hold an operation's keys, as a bit for each.
+func (s *Store) partitionsOf(op *store.Op) (needed uint64) {
+	if len(s.partitions) == 1 {
+		return 1
+	}
+	for i := range op.Gates {
+		needed |= 1 << s.placement.ofGate(&op.Gates[i])
+	}
+	if op.ID != "" && !op.Kind.OnLeases() {
+		needed |= 1 << s.placement.ofReceipt(op)
+	}
+	return needed
+}
+
+// Outage returns the oldest outage among the partitions, or nil if all of them work.
 func (s *Store) Outage() *Outage {
 	var oldest *Outage
 	for _, p := range s.partitions {
@@ -158,7 +179,11 @@ func (s *Store) Outage() *Outage {
 
 // Close stops probing and closes the connections.
 func (s *Store) Close() error {
+	s.stopProbing()
+	return s.client.Close()
+}
+
+func (s *Store) stopProbing() {
 	s.stop()
 	s.probes.Wait()
-	return s.client.Close()
 }

@@ -16,6 +16,9 @@ import (
 	"github.com/weir/weir/limiter/internal/storetest"
 )
 
+// keyPrefix is spelled out here, because it is a stored format.
+const keyPrefix = "counter:rate_limit:"
+
 func init() { logging.Disable() }
 
 func open(t testing.TB, url, mode string, partitions int) *Store {
@@ -30,7 +33,7 @@ func checkOp(limit int64, keys ...string) store.Op {
 	op := store.Op{Kind: store.Check}
 	for _, key := range keys {
 		op.Gates = append(op.Gates, store.Gate{Key: key, Amount: 1, Quota: store.Quota{
-			Algorithm: store.SlidingWindow, Limit: limit, Capacity: limit, Window: time.Minute.Milliseconds(),
+			Algorithm: store.SlidingWindow, Limit: limit, Capacity: limit, WindowMS: time.Minute.Milliseconds(),
 		}})
 	}
 	return op
@@ -98,7 +101,7 @@ func TestALengthenedWindowLengthensTheTTL(t *testing.T) {
 	server, op := testenv.StartRedis(t), checkOp(5, "rule:a")
 	s := open(t, server.URL, Single, 1)
 	one(t, s, testenv.Epoch, op)
-	op.Gates[0].Window = time.Hour.Milliseconds()
+	op.Gates[0].WindowMS = time.Hour.Milliseconds()
 	one(t, s, testenv.Epoch, op)
 	if ttl := server.Client.PTTL(t.Context(), keyPrefix+"rule:a").Val(); ttl < time.Hour {
 		t.Errorf("the TTL is %v", ttl)
@@ -109,8 +112,7 @@ func TestALostReplyChargesOnce(t *testing.T) {
 	t.Parallel()
 	link := testenv.StartLink(t, testenv.StartRedis(t).Address)
 	s, op := open(t, "redis://"+link.Address, Single, 1), checkOp(100, "rule:a")
-	s.stop() // A probe must not be the one to lose its reply.
-	s.probes.Wait()
+	s.stopProbing() // A probe must not be the one to lose its reply.
 	for want := int64(99); want > 95; want-- {
 		link.LoseNextReply()
 		if left := one(t, s, testenv.Epoch, op).Usage[0].Remaining; left != want || !link.ReplyWasLost() {
@@ -121,7 +123,7 @@ func TestALostReplyChargesOnce(t *testing.T) {
 
 func TestABatchThatArrivesAfterItsSuccessorDoesNothing(t *testing.T) {
 	t.Parallel()
-	server, l, ops := testenv.StartRedis(t), newLane(""), []store.Op{checkOp(10, "rule:a")}
+	server, l, ops := testenv.StartRedis(t), newSender(keyPrefix, ""), []store.Op{checkOp(10, "rule:a")}
 	l.sequence = 5
 	_, err := l.apply(t.Context(), server.Client, testenv.Epoch, ops)
 	testenv.Must(t, err)
@@ -140,7 +142,9 @@ func TestABatchWithMoreKeysThanLuaUnpacksAtOnce(t *testing.T) {
 	for i := range keys {
 		keys[i] = fmt.Sprint("rule:", i)
 	}
-	if !one(t, s, testenv.Epoch, checkOp(1, keys...)).OK {
+	withReceipt := checkOp(1, keys...)
+	withReceipt.ID, withReceipt.KeepMS = "id", 1000
+	if !one(t, s, testenv.Epoch, withReceipt).OK {
 		t.Fatal("refused")
 	}
 	for i, usage := range one(t, s, testenv.Epoch, checkOp(1, keys...)).Usage {
@@ -173,7 +177,7 @@ func FuzzReadStoredValue(f *testing.F) {
 	f.Add("\x01" + strings.Repeat("\x07", counterSize+entrySize-1))
 	f.Add("\x01" + strings.Repeat("\xff", receiptSize+chargeSize-1))
 	f.Fuzz(func(t *testing.T, value string) {
-		if r, ok := readReply(value, nil); ok && len(strings.Join(r.held, ""))+len(r.refusals) > len(value) {
+		if r, ok := readReply(value, nil); ok && len(strings.Join(r.valuesBefore, ""))+len(r.refusals) > len(value) {
 			t.Errorf("read the reply %+v", r)
 		}
 		counter, receipt := readCounter(value), readReceipt(value)
@@ -186,10 +190,13 @@ func FuzzReadStoredValue(f *testing.F) {
 func TestWrongSettingsAreNamedWithoutThePassword(t *testing.T) {
 	url := "redis://" + testenv.FreeAddress(t)
 	for want, cfg := range map[string]Config{
-		"none of single":  {URL: url, Mode: "clustr", Partitions: 1},
-		"in cluster mode": {URL: url, Mode: Single, Partitions: 2},
-		"master_name":     {URL: url, Mode: Sentinel, Partitions: 1},
-		"invalid port":    {URL: "redis://:hunter2@127.0.0.1:x", Mode: Single, Partitions: 1},
+		"none of single":   {URL: url, Mode: "clustr", Partitions: 1},
+		"in cluster mode":  {URL: url, Mode: Single, Partitions: 2},
+		"the prefix":       {URL: url, Mode: Single, Partitions: 1, Prefix: "{app}"},
+		"neither key nor":  {URL: url, Mode: Cluster, Partitions: 3, Placement: "even"},
+		"only for cluster": {URL: url, Mode: Single, Partitions: 1, Placement: Spread},
+		"master_name":      {URL: url, Mode: Sentinel, Partitions: 1},
+		"HOST:PORT":        {URL: "redis://:hunter2@127.0.0.1:x", Mode: Single, Partitions: 1},
 	} {
 		if _, err := Open(cfg); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("got %v, want %q", err, want)

@@ -1,79 +1,85 @@
 package redisstore
 
 import (
-	"context"
-	"hash/crc32"
 	"iter"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/weir/weir/limiter/internal/fair"
 	"github.com/weir/weir/limiter/internal/store"
 )
 
-// An operation whose keys lie in several partitions cannot be atomic. It goes in steps instead:
-// look, charge each partition, then give back on a refusal, and write ids and blocks last. Between
-// the steps others may be refused too much, but nobody is admitted who would not be on one primary.
-
-// piece is the part of a step that goes to one partition.
-type piece struct {
+// part is the share of one step that goes to one partition.
+type part struct {
 	partition int
 	op        store.Op
-	// gates is where the piece's gates are in the whole operation.
-	gates  []int
-	result store.Result
+	// gates holds the index, in the whole operation, of each of the part's gates.
+	gates []int
+	// mayBeShed marks the first step of a request for room, which can be refused for waiting too long.
+	mayBeShed bool
+	owner     fair.Owner
+	result    store.Result
 }
 
-// span carries one operation through its steps.
-type span struct {
-	partitions int
-	// send returns once the pieces have their results.
-	send func([]*piece) bool
+// spanningOp runs an operation whose keys may be in several partitions, where it cannot be atomic.
+//
+// It goes in steps instead. A check looks at every counter unless it is likely to be admitted. It then
+// charges each partition, gives the charges back if one of them refused, and writes its receipt and blocks
+// last. Between the steps, other checks may be refused that a single partition would admit, but never the
+// other way round.
+type spanningOp struct {
+	*Store
+	// send returns once the parts have their results.
+	send func([]*part) bool
+	// mayBeShed and owner are passed on to the parts of the next step.
+	mayBeShed bool
+	owner     fair.Owner
 }
 
-// applyAcross runs the operations side by side, so that each round takes one script per partition.
-func (s *Store) applyAcross(ctx context.Context, at time.Time, ops []store.Op) []store.Result {
+// applyAcross runs each operation as a coroutine that pauses at every step. The steps that all of them
+// have reached make up a round, whose parts go to all their partitions at the same time.
+func (s *Store) applyAcross(at time.Time, ops []store.Op) []store.Result {
 	results := make([]store.Result, len(ops))
-	running := make([]func() ([]*piece, bool), len(ops))
+	running := make([]func() ([]*part, bool), 0, len(ops))
 	for i, op := range ops {
+		// An operation that is bound to fail does not wait for the partitions that work. The exception
+		// is one that gives something back, which is worth doing in part.
+		if outage := s.outageFor(&op); outage != nil && op.Kind != store.Release && op.Kind != store.Reset {
+			results[i].Err = outage.Err
+			continue
+		}
 		// Every sequence is pulled to its end, so none needs stopping.
-		running[i], _ = iter.Pull(func(yield func([]*piece) bool) {
-			results[i] = span{len(s.partitions), yield}.run(op)
+		next, _ := iter.Pull(func(yield func([]*part) bool) {
+			results[i] = (&spanningOp{Store: s, send: yield, owner: fair.Named(op.Tenant)}).run(op)
 		})
+		running = append(running, next)
 	}
 	for len(running) > 0 {
-		round := make([][]*piece, len(s.partitions))
-		running = slices.DeleteFunc(running, func(next func() ([]*piece, bool)) bool {
-			pieces, more := next()
-			for _, p := range pieces {
+		round := make([][]*part, len(s.partitions))
+		running = slices.DeleteFunc(running, func(next func() ([]*part, bool)) bool {
+			parts, more := next()
+			for _, p := range parts {
 				round[p.partition] = append(round[p.partition], p)
 			}
 			return !more
 		})
-		var scripts sync.WaitGroup
-		for i, pieces := range round {
-			if len(pieces) > 0 {
-				scripts.Go(func() { applyPieces(ctx, s.partitions[i], at, pieces) })
+		var answered sync.WaitGroup
+		for i, parts := range round {
+			if len(parts) > 0 {
+				s.steps[i].put(parts, at, &answered)
 			}
 		}
-		scripts.Wait()
+		answered.Wait()
 	}
 	return results
 }
 
-func applyPieces(ctx context.Context, to *partition, at time.Time, pieces []*piece) {
-	ops := make([]store.Op, len(pieces))
-	for i, p := range pieces {
-		ops[i] = p.op
-	}
-	for i, result := range to.Apply(ctx, at, ops) {
-		pieces[i].result = result
-	}
-}
-
-func (s span) run(op store.Op) store.Result {
+func (s *spanningOp) run(op store.Op) store.Result {
+	spans := s.PartitionOf(&op) == len(s.partitions)
+	s.mayBeShed = spans && (op.Kind == store.Check || op.Kind == store.Peek || op.Kind == store.Acquire)
 	switch {
-	case len(s.split(op)) == 1:
+	case !spans:
 		result, _ := s.step(op)
 		return result
 	case op.Kind == store.Check:
@@ -83,80 +89,133 @@ func (s span) run(op store.Op) store.Result {
 	case op.Kind == store.Acquire:
 		return s.acquire(op)
 	}
-	result, pieces := s.step(op)
+	result, parts := s.step(op)
 	switch {
 	case op.Kind == store.Release:
-		result.OK = slices.ContainsFunc(pieces, func(p *piece) bool { return p.result.OK })
+		result.OK = slices.ContainsFunc(parts, func(p *part) bool { return p.result.OK })
 	case op.Kind == store.Renew && !result.OK && result.Err == nil:
 		s.step(store.Op{Kind: store.Release, ID: op.ID, Gates: op.Gates})
 	}
 	return result
 }
 
-func (s span) check(op store.Op) store.Result {
-	// Looking first keeps a flood that one gate refuses from taking room in the others.
-	result, _ := s.step(store.Op{Kind: store.Peek, ID: op.ID, Gates: op.Gates})
-	if result.Err != nil || result.Duplicate {
+func (s *spanningOp) check(op store.Op) store.Result {
+	var result store.Result
+	if s.needsLook(&op) {
+		result, _ = s.step(store.Op{Kind: store.Peek, ID: op.ID, ReceiptTenant: op.ReceiptTenant, Gates: op.Gates})
+		if result.Err != nil || result.Duplicate {
+			return result
+		}
+		if result.OK {
+			result = s.charge(op, result.Usage)
+		}
+	} else {
+		result = s.charge(op, nil)
+	}
+	if result.Err != nil {
 		return result
 	}
-	if result.OK {
-		result = s.charge(op, result.Usage)
+	if s.full != nil {
+		s.full.learn(op.Gates, result.Usage)
 	}
-	for i, gate := range op.Gates {
-		if result.Err != nil || gate.Block == 0 || result.Usage[i].Allowed || result.Usage[i].Blocked {
-			continue
-		}
-		// The gate is judged again, now that any passing charges have been given back.
-		if struck, _ := s.step(store.Op{Kind: store.Strike, Gates: op.Gates[i : i+1]}); struck.Err == nil && !struck.Usage[0].Allowed {
-			result.Usage[i] = struck.Usage[0]
-		}
+	if !result.OK && !result.Duplicate {
+		s.startBlocks(op.Gates, result.Usage)
 	}
 	return result
 }
 
-func (s span) charge(op store.Op, before []store.Usage) store.Result {
+// needsLook says whether a check must look at its counters before it charges any. The look doubles the
+// work of Redis, so under the placement that is meant for scale it is left out wherever it can be.
+func (s *spanningOp) needsLook(op *store.Op) bool {
+	if s.full == nil || op.ID != "" { // Only the look finds a receipt before the check is charged again.
+		return true
+	}
+	for i := range op.Gates {
+		gate := &op.Gates[i]
+		switch {
+		case gate.Algorithm != store.FixedWindow && gate.Algorithm != store.SlidingWindow:
+			return true // Only a window is left just as it was when its charge is given back.
+		case gate.BlockMS > 0 && !gate.Shadow:
+			return true // Only the look finds a block.
+		case s.full.has(gate):
+			return true // A flood that one gate refuses would keep taking room in the others for a moment.
+		}
+	}
+	return false
+}
+
+// startBlocks starts the blocks of the gates that refused, and updates their usage. Each is judged again
+// first, since it may have been full only of charges that other checks were about to give back.
+func (s *spanningOp) startBlocks(gates []store.Gate, usage []store.Usage) {
+	for i := range gates {
+		if gates[i].BlockMS == 0 || usage[i].Allowed || usage[i].Blocked {
+			continue
+		}
+		again, _ := s.step(store.Op{Kind: store.StartBlocks, Gates: gates[i : i+1]})
+		if again.Err == nil && !again.Usage[0].Allowed {
+			usage[i] = again.Usage[0]
+		}
+	}
+}
+
+// charge charges every partition, and gives the charges back unless all admit. before is what the look at
+// each gate found, or nil if there was none. It starts only the blocks of shadow gates, which refuse
+// nobody, so that an admitted check needs no further step for them.
+func (s *spanningOp) charge(op store.Op, before []store.Usage) store.Result {
 	gates := slices.Clone(op.Gates)
 	for i := range gates {
-		gates[i].Block = 0
-		if before[i].Blocked { // A shadow gate, which must stay shut without its block.
-			gates[i].Capacity = 0
+		if !gates[i].Shadow {
+			gates[i].BlockMS = 0
 		}
 	}
 	result, _ := s.step(store.Op{Kind: store.Check, Gates: gates})
-	charges := store.Charges(gates, result.Usage)
-	if result.OK && op.ID != "" {
-		recorded, _ := s.step(store.Op{Kind: store.Record, ID: op.ID, Keep: op.Keep, Charges: charges})
-		result.Duplicate, result.Err = recorded.Duplicate, recorded.Err
+	if result.OK && op.ID == "" {
+		return result
 	}
-	givenBack := !result.OK || result.Duplicate
-	for i := range gates {
-		if gates[i].Amount = 0; before[i].Blocked || (givenBack && result.Usage[i].Allowed) {
-			result.Usage[i] = before[i]
+	charges := store.Charges(gates, result.Usage)
+	if result.OK {
+		recorded, _ := s.step(store.Op{Kind: store.SaveReceipt, ID: op.ID, ReceiptTenant: op.ReceiptTenant, KeepMS: op.KeepMS, Charges: charges})
+		result.Duplicate, result.Err = recorded.Duplicate, recorded.Err
+		if !result.Duplicate {
+			return result
 		}
 	}
-	if givenBack {
-		s.step(store.Op{Kind: store.Adjust, Gates: gates, Charges: charges})
+	var charged []store.Gate
+	for i, gate := range gates {
+		usage := &result.Usage[i]
+		amount := usage.Charge.Amount
+		if amount == 0 {
+			continue
+		}
+		gate.Amount = 0
+		charged = append(charged, gate)
+		if before != nil {
+			*usage = before[i]
+		} else {
+			usage.Used, usage.Remaining, usage.Charge = usage.Used-amount, usage.Remaining+amount, store.Charge{}
+		}
 	}
+	s.step(store.Op{Kind: store.Adjust, Gates: charged, Charges: charges})
 	return result
 }
 
-// settle claims the receipt first, so that of two who settle at once only one adjusts.
-func (s span) settle(op store.Op) store.Result {
-	claimed, _ := s.step(store.Op{Kind: op.Kind, ID: op.ID})
+// settle marks the receipt as settled first, so that if two settle at once, only one adjusts the counters.
+func (s *spanningOp) settle(op store.Op) store.Result {
+	claimed, _ := s.step(store.Op{Kind: op.Kind, ID: op.ID, ReceiptTenant: op.ReceiptTenant})
 	if len(claimed.Charges) > 0 {
 		adjusted, _ := s.step(store.Op{Kind: store.Adjust, Gates: op.Gates, Charges: claimed.Charges})
-		claimed.Err = adjusted.Err
+		claimed.Usage, claimed.Err = adjusted.Usage, adjusted.Err
 	}
 	return claimed
 }
 
-func (s span) acquire(op store.Op) store.Result {
-	result, pieces := s.step(op)
+func (s *spanningOp) acquire(op store.Op) store.Result {
+	result, parts := s.step(op)
 	if result.OK {
 		return result
 	}
 	undo := store.Op{Kind: store.Release, ID: op.ID}
-	for _, p := range pieces {
+	for _, p := range parts {
 		if p.result.OK && !p.result.Duplicate {
 			undo.Gates = append(undo.Gates, p.op.Gates...)
 		}
@@ -167,16 +226,18 @@ func (s span) acquire(op store.Op) store.Result {
 }
 
 // step sends an operation to its partitions and joins their results.
-func (s span) step(op store.Op) (store.Result, []*piece) {
-	pieces := s.split(op)
-	s.send(pieces)
+func (s *spanningOp) step(op store.Op) (store.Result, []*part) {
+	parts := s.split(op)
+	s.send(parts)
+	s.mayBeShed = false
 	whole := store.Result{OK: true, Usage: make([]store.Usage, len(op.Gates))}
-	for _, p := range pieces {
+	for _, p := range parts {
 		if p.result.Err != nil {
 			whole.Err = p.result.Err
 		}
 		whole.OK, whole.Duplicate = whole.OK && p.result.OK, whole.Duplicate || p.result.Duplicate
 		whole.Now, whole.Charges = max(whole.Now, p.result.Now), append(whole.Charges, p.result.Charges...)
+		whole.ReceiptExpires = max(whole.ReceiptExpires, p.result.ReceiptExpires)
 		for i, usage := range p.result.Usage {
 			whole.Usage[p.gates[i]] = usage
 		}
@@ -184,32 +245,33 @@ func (s span) step(op store.Op) (store.Result, []*piece) {
 	if whole.Duplicate && !op.Kind.OnLeases() {
 		whole.OK = whole.Err == nil
 		for i := range whole.Usage {
-			whole.Usage[i].Allowed, whole.Usage[i].Blocked, whole.Usage[i].Wait = true, false, 0
+			whole.Usage[i].Allowed, whole.Usage[i].Blocked, whole.Usage[i].WaitMS = true, false, 0
 		}
 	}
-	return whole, pieces
+	return whole, parts
 }
 
-// split gives each partition its gates. A receipt lives in one partition, and a lease in all.
-func (s span) split(op store.Op) []*piece {
-	var pieces []*piece
-	pieceFor := func(key string) *piece {
-		partition := int(crc32.ChecksumIEEE([]byte(key)) % uint32(s.partitions))
-		at := slices.IndexFunc(pieces, func(p *piece) bool { return p.partition == partition })
+// split gives each partition its gates. The ID of a check goes only to the partition that holds its
+// receipt. The ID of a lease goes to all, since each gate's set has to hold it.
+func (s *spanningOp) split(op store.Op) []*part {
+	var parts []*part
+	partFor := func(partition int) *part {
+		at := slices.IndexFunc(parts, func(p *part) bool { return p.partition == partition })
 		if at < 0 {
-			at, pieces = len(pieces), append(pieces, &piece{partition: partition, op: store.Op{Kind: op.Kind, Keep: op.Keep, Charges: op.Charges}})
+			share := store.Op{Kind: op.Kind, KeepMS: op.KeepMS, Charges: op.Charges}
+			at, parts = len(parts), append(parts, &part{partition: partition, op: share, mayBeShed: s.mayBeShed, owner: s.owner})
 		}
-		return pieces[at]
+		return parts[at]
 	}
 	for i, gate := range op.Gates {
-		p := pieceFor(gate.Key)
+		p := partFor(s.placement.ofGate(&op.Gates[i]))
 		p.op.Gates, p.gates = append(p.op.Gates, gate), append(p.gates, i)
 		if op.Kind.OnLeases() {
 			p.op.ID = op.ID
 		}
 	}
 	if op.ID != "" && !op.Kind.OnLeases() {
-		pieceFor(op.ID).op.ID = op.ID
+		partFor(s.placement.ofReceipt(&op)).op.ID = op.ID
 	}
-	return pieces
+	return parts
 }

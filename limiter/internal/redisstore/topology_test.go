@@ -28,7 +28,6 @@ func TestCluster(t *testing.T) {
 		t.Run(fmt.Sprint(partitions, " partitions"), func(t *testing.T) {
 			s := open(t, nodes[0].URL, Cluster, partitions)
 			storetest.Run(t, s)
-			t.Run("never admits too much", func(t *testing.T) { storetest.NeverAdmitsTooMuch(t, s) })
 			t.Run("three gates, limit three", func(t *testing.T) {
 				op := checkOp(3, t.Name()+"ip", t.Name()+"user", t.Name()+"tenant")
 				for i := range 4 {
@@ -40,6 +39,8 @@ func TestCluster(t *testing.T) {
 			t.Run("racing callers", func(t *testing.T) { raceToTheLimit(t, s, partitions == 1) })
 			if partitions == 1 {
 				t.Run("agrees with the memory store", func(t *testing.T) { storetest.Agree(t, memstore.New(1e6), s, 8) })
+			} else {
+				t.Run("never admits too much", func(t *testing.T) { storetest.NeverAdmitsTooMuch(t, s) })
 			}
 		})
 	}
@@ -61,7 +62,7 @@ func raceToTheLimit(t *testing.T, s *Store, exact bool) {
 				ops := make([]store.Op, 20)
 				for i := range ops {
 					ops[i] = checkOp(10, fmt.Sprint(t.Name(), i))
-					ops[i].Gates, ops[i].ID, ops[i].Keep = append(ops[i].Gates, tenant.Gates...), fmt.Sprint(t.Name(), caller/2, "/", round, "/", i), 60_000
+					ops[i].Gates, ops[i].ID, ops[i].KeepMS = append(ops[i].Gates, tenant.Gates...), fmt.Sprint(t.Name(), caller/2, "/", round, "/", i), 60_000
 				}
 				for _, result := range s.Apply(t.Context(), testenv.Epoch, ops) {
 					if result.OK && !result.Duplicate {
@@ -140,7 +141,10 @@ func TestOneMastersOutageLeavesOtherPartitionsExact(t *testing.T) {
 	}
 	s.Apply(t.Context(), testenv.Epoch, ops)
 	failed := 0
-	for _, result := range s.Apply(t.Context(), testenv.Epoch, ops) {
+	for i, result := range s.Apply(t.Context(), testenv.Epoch, ops) {
+		if down := s.partitions[s.PartitionOf(&ops[i])].outage.Load() != nil; down != (result.Err != nil) || down != s.IsDownFor(&ops[i]) {
+			t.Errorf("check %d got %v, and its partition is down: %v", i, result.Err, down)
+		}
 		if result.Err != nil {
 			failed++
 		} else if result.OK {
@@ -162,7 +166,7 @@ func TestAHungMasterDoesNotUseUpTheOthersTime(t *testing.T) {
 	testenv.Eventually(t, "every partition to answer", func() bool { return s.Outage() == nil })
 	var spanning []store.Op
 	for i := range 100 {
-		if op := checkOp(1, fmt.Sprint("user:", i), fmt.Sprint("tenant:", i*i)); len(span{partitions: partitions}.split(op)) > 1 {
+		if op := checkOp(1, fmt.Sprint("user:", i), fmt.Sprint("tenant:", i*i)); s.PartitionOf(&op) == partitions {
 			spanning = append(spanning, op)
 		}
 	}

@@ -3,27 +3,25 @@ package service
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
-	"encoding/json"
 	"fmt"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 
+	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/limiteradmin"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/rpc"
 	"github.com/weir/weir/limiter/internal/engine"
 	"github.com/weir/weir/limiter/internal/store"
-	"github.com/weir/weir/subjects"
 )
 
+// subscribeAdmin starts answering operators' requests, and passes each subscription to add.
 func (s *service) subscribeAdmin(add func(*nats.Subscription, error)) {
 	for _, kind := range []overrides.Kind{overrides.Tier, overrides.Limit, overrides.Block} {
 		add(rpc.Handle(s.NATS, kind.SetSubject(), func(ctx context.Context, r overrides.Request) (overrides.Change, error) {
@@ -36,45 +34,86 @@ func (s *service) subscribeAdmin(add func(*nats.Subscription, error)) {
 			return s.Overrides.List(kind, r.After, s.Engine.Now()), nil
 		}))
 	}
+	add(rpc.Handle(s.NATS, overrides.GrantSubject, s.grant))
 	add(rpc.Handle(s.NATS, limiteradmin.ResetSubject, s.reset))
-	add(rpc.Handle(s.NATS, limiteradmin.ExplainSubject, s.explain))
-	add(rpc.Handle(s.NATS, limiteradmin.PolicySubject, func(context.Context, struct{}) (policy.Document, error) {
-		return s.Engine.Policy().Document(), nil
+
+	currentPager := s.cachedPager()
+	add(rpc.Handle(s.NATS, limiteradmin.ExplainSubject, func(ctx context.Context, r limiteradmin.Explain) (limiteradmin.Explained, error) {
+		pager := currentPager()
+		explained, err := s.explain(ctx, pager.Policy, r)
+		if err != nil {
+			return explained, err
+		}
+		return pager.ExplainedPage(explained, r.After, int(s.NATS.MaxPayload()))
 	}))
-	add(s.NATS.Subscribe(limiteradmin.StatusSubject, s.statusHandler()))
+	add(rpc.Handle(s.NATS, limiteradmin.PolicySubject, func(_ context.Context, r limiteradmin.PolicyRequest) (limiteradmin.PolicyPage, error) {
+		return currentPager().PolicyPage(r.After, int(s.NATS.MaxPayload()))
+	}))
+	add(s.NATS.Subscribe(limiteradmin.StatusSubject, func(msg *nats.Msg) {
+		rpc.Reply(msg, s.status(currentPager()), nil)
+	}))
 }
 
+// set stores a change and returns the one now in force. An automatic block is not stored if a longer
+// block exists, and then there is nothing to audit.
 func (s *service) set(ctx context.Context, kind overrides.Kind, r overrides.Request) (overrides.Change, error) {
 	change, err := r.Change(kind, s.Engine.Policy(), s.Engine.Now())
-	if err == nil {
+	if err != nil {
+		return change, err
+	}
+	if r.CycleDay != nil {
+		if err := s.Overrides.SetCycleDay(ctx, change.Tenant, *r.CycleDay); err != nil {
+			return change, err
+		}
+	}
+	stored := true
+	if change.Automatic() {
+		change, stored, err = s.Overrides.PutAutomatic(ctx, change)
+	} else {
 		err = s.Overrides.Put(ctx, change)
 	}
-	if err == nil {
-		s.auditChange("set", change, r.By)
+	if kind == overrides.Tier {
+		change.CycleDay = s.Overrides.OwnCycleDay(change.Tenant)
+	}
+	if err == nil && stored {
+		s.auditChange("set", change, r.Setting)
+		s.notePlanChange(change)
 	}
 	return change, err
 }
 
 func (s *service) unset(ctx context.Context, kind overrides.Kind, r overrides.Request) (overrides.Change, error) {
 	change, err := r.Target(kind)
-	if err == nil {
-		change, err = s.Overrides.Delete(ctx, change)
+	if err != nil {
+		return change, err
 	}
+	change, err = s.Overrides.Remove(ctx, change)
 	if err == nil {
-		s.auditChange("unset", change, r.By)
+		s.auditChange("unset", change, r.Setting)
+		s.notePlanChange(change)
 	}
 	return change, err
 }
 
-func (s *service) auditChange(verb string, change overrides.Change, by string) {
-	event := events.Event{
-		Act: string(change.Kind) + "." + verb, By: by,
-		Tenant: change.Tenant, User: change.User, Rule: change.Rule, Detail: change.Tier + change.Limit,
+func (s *service) notePlanChange(change overrides.Change) {
+	if change.Kind != overrides.Block {
+		s.Meter.PlanChanged(change.Tenant)
 	}
-	if change.IP != "" {
-		event.Detail = "a network"
-	} else if change.Fingerprint != "" {
+}
+
+func (s *service) auditChange(verb string, change overrides.Change, asked overrides.Setting) {
+	event := events.OperatorAct(string(change.Kind)+"."+verb, asked.By, asked.Reason)
+	event.Tenant, event.User, event.Rule, event.Detail = change.Tenant, change.User, change.Rule, change.Tier+change.Limit
+	switch {
+	case change.IP != "": // The audit log holds no addresses. The service log has this one.
+		event.Detail, event.AddressFingerprint = "a network", events.AddressFingerprint(change.IP)
+	case change.Fingerprint != "":
 		event.Detail, event.Principal = "a token", check.Token+":"+change.Fingerprint
+	case change.User != "":
+		event.Principal = check.User + ":" + change.User
+	}
+	if change.CycleDay != 0 {
+		event.Detail += fmt.Sprintf(" (cycle day %d)", change.CycleDay)
 	}
 	if change.Anonymous {
 		event.Detail += " (anonymous only)"
@@ -91,61 +130,20 @@ func (s *service) audit(event events.Event, more ...zap.Field) {
 	s.Logger.Info("operator act", append(more,
 		zap.String("act", event.Act), zap.String("by", event.By), zap.String("tenant", event.Tenant),
 		zap.String("subject", cmp.Or(event.Principal, event.User)), zap.String("rule", event.Rule), zap.String("detail", event.Detail),
+		zap.String("reason", string(event.Reason)),
 	)...)
 }
 
-func (s *service) reset(ctx context.Context, r limiteradmin.Reset) (limiteradmin.ResetDone, error) {
-	request, rules, err := s.resetCounters(ctx, r, false)
-	if request != nil {
-		text, _ := json.Marshal(r) // It was decoded a moment ago.
-		s.tellPeers(peerReset, text)
-	}
-	if err == nil {
-		s.audit(events.Event{
-			Act: "reset", By: r.By, Rule: check.Name(r.Rule), Detail: fmt.Sprintf("counters: %d", len(rules)),
-			Tenant: request.Tenant, User: request.User, Principal: request.PrincipalLabel(),
-		})
-	}
-	return limiteradmin.ResetDone{Rules: rules}, err
-}
-
-// resetCounters returns no request if that was wrong.
-func (s *service) resetCounters(ctx context.Context, r limiteradmin.Reset, local bool) (*check.Request, []string, error) {
-	rule := check.Name(r.Rule)
-	if rule != "" {
-		if err := s.Engine.Policy().CheckRule(rule); err != nil {
-			return nil, nil, rpc.Errorf(subjects.BadRequest, "rule: %v", err)
-		}
-	}
-	if len(r.By) > check.MaxIDBytes {
-		return nil, nil, rpc.Errorf(subjects.TooLarge, "by: is up to %d bytes", check.MaxIDBytes)
-	}
-	named := r.Check.Resource
-	r.Check.Resource = cmp.Or(named, "any")
-	text, _ := json.Marshal(r.Check) // It was decoded a moment ago.
-	request, err := check.Parse(text)
-	if err != nil {
-		return nil, nil, err
-	}
-	request.Resource = named
-
-	rules, err := s.Engine.Reset(ctx, request, rule, local)
-	if err == nil && len(rules) == 0 {
-		return nil, nil, rpc.Errorf(subjects.BadRequest, "check: no counter is kept by these fields alone; give all that the rule's per names")
-	}
-	s.refusals.forgetAll()
-	return request, rules, err
-}
-
-func (s *service) explain(ctx context.Context, r limiteradmin.Explain) (explained limiteradmin.Explained, err error) {
+// explain says which rules apply, and adds the decision that the check would get. Nothing is charged.
+func (s *service) explain(ctx context.Context, p *policy.Policy, r limiteradmin.Explain) (explained limiteradmin.Explained, err error) {
 	if len(r.Check) == 0 {
-		return explained, rpc.Errorf(subjects.BadRequest, "check: is required")
+		return explained, rpc.BadRequest("check: is required")
 	}
 	request, err := check.Parse(r.Check)
 	if err != nil {
 		return explained, err
 	}
-	explained.Explanation, err = s.Engine.Policy().Explain(request, r.Lease, s.Overrides, s.Engine.Now())
+	explained.Explanation, err = p.Explain(request, r.Lease, s.Overrides, s.Engine.Now())
 	if err != nil || r.Lease {
 		return explained, err
 	}
@@ -154,6 +152,7 @@ func (s *service) explain(ctx context.Context, r limiteradmin.Explain) (explaine
 	if err != nil {
 		return explained, err
 	}
+	s.addNotes(&explained.Explanation, task)
 	if task.NeedsStore() {
 		s.Engine.Run(ctx, []*engine.Task{task})
 	}
@@ -161,17 +160,24 @@ func (s *service) explain(ctx context.Context, r limiteradmin.Explain) (explaine
 	return explained, nil
 }
 
-func (s *service) statusHandler() nats.MsgHandler {
-	var digested *policy.Policy
-	var digest string
-	return func(msg *nats.Msg) {
-		if current := s.Engine.Policy(); current != digested {
-			text, _ := json.Marshal(current.Document()) // Plain fields always encode.
-			sum := sha256.Sum256(text)
-			digested, digest = current, hex.EncodeToString(sum[:4])
+func (s *service) status(pager *limiteradmin.Pager) limiteradmin.Status {
+	return limiteradmin.Status{
+		Replica: s.Replica, Started: s.started.UTC(), Policy: pager.Digest, Store: s.StoreStatus(), Services: s.Tallies(),
+		Adaptive: s.Adaptations(), Cooldowns: s.CooldownsInForce(),
+	}
+}
+
+// cachedPager returns a function that gives the pager of the policy in force, and makes a new one
+// only after a reload.
+func (s *service) cachedPager() func() *limiteradmin.Pager {
+	var mu sync.Mutex
+	var pager *limiteradmin.Pager
+	return func() *limiteradmin.Pager {
+		mu.Lock()
+		defer mu.Unlock()
+		if current := s.Engine.Policy(); pager == nil || pager.Policy != current {
+			pager = limiteradmin.NewPager(current)
 		}
-		rpc.Reply(msg, limiteradmin.Status{
-			Replica: s.replica, Started: s.started.UTC(), Policy: digest, Store: s.StoreStatus(), Services: s.metrics.byService(),
-		}, nil)
+		return pager
 	}
 }

@@ -6,27 +6,31 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+
+	"github.com/weir/weir/internal/retry"
 )
 
 const (
-	// A request is overdue once it has lain unread from one look to the next, so for 200 to 400 ms.
-	// With maxQueueWait that stays under the second for which the clients wait.
+	// backlogInterval is the time between two looks at a subscription. A request is overdue if it is
+	// unread at two looks in a row, which means for 200 to 400 ms. Together with the wait in the
+	// pipeline's queue, that stays under the one second for which the clients wait.
 	backlogInterval = 200 * time.Millisecond
-	// A backlog of up to smallBacklog bytes is a burst, which is soon read.
-	smallBacklog = 1 << 20
+	// A backlog of up to smallBacklogBytes is only a burst, which will soon be read.
+	smallBacklogBytes = 1 << 20
 )
 
-// backlog finds the requests that have waited too long in a subscription, where a flood that comes
-// faster than it can be planned piles up before the queue sees it. NATS does not say when a message
-// arrived, so they are numbered instead.
+// backlog finds the requests that have waited too long in a subscription. That is where a flood piles
+// up if it comes faster than it can be parsed, before the pipeline's queue can see it. NATS does not say
+// when a message arrived, so the requests are told apart by their number in the subscription.
 type backlog struct {
-	// read belongs to the subscription's handler.
-	read        int64
+	// read counts the requests that the subscription's handler has reached. Only the handler uses it.
+	read int64
+	// lastOverdue is the number of the newest request that is overdue.
 	lastOverdue atomic.Int64
 }
 
-// next counts a request that the handler has reached.
-func (b *backlog) next() (overdue bool) {
+// nextIsOverdue counts a request that the handler has reached, and says whether it waited too long.
+func (b *backlog) nextIsOverdue() bool {
 	b.read++
 	return b.read <= b.lastOverdue.Load()
 }
@@ -34,16 +38,11 @@ func (b *backlog) next() (overdue bool) {
 // watch looks at the subscription until ctx ends.
 func (b *backlog) watch(ctx context.Context, sub *nats.Subscription) {
 	var lastSeen int64
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(backlogInterval):
-		}
+	for retry.Sleep(ctx, backlogInterval) == nil {
 		b.lastOverdue.Store(lastSeen)
-		delivered, _ := sub.Delivered() // Pending reports a closed subscription too.
-		if unread, bytes, err := sub.Pending(); err == nil && bytes > smallBacklog {
-			lastSeen = delivered + int64(unread) - 1 // The one being handled counts as both.
+		delivered, _ := sub.Delivered() // It fails only on a closed subscription, and then Pending does too.
+		if unread, bytes, err := sub.Pending(); err == nil && bytes > smallBacklogBytes {
+			lastSeen = delivered + int64(unread) - 1 // The request being handled is in both counts.
 		}
 	}
 }

@@ -6,15 +6,17 @@ import (
 	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/limiteradmin"
-	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/limiter/internal/engine"
+	"github.com/weir/weir/limiter/internal/pipeline"
 	"github.com/weir/weir/limiter/internal/store"
 	"github.com/weir/weir/subjects"
 )
 
-// Replicas pass on what concerns the counters and refusals that each keeps for itself. The last
-// token of the subject names the sender, which has done its own part already.
+// Each replica keeps some state of its own: the counters that it uses while Redis fails, and the
+// refusals that it remembers. A request that concerns such state is passed on to the other replicas
+// on one of these subjects. The last token of the subject names the sender, which ignores it.
 const (
 	peerSettle = rpc.InternalPrefix + "peer.settle."
 	peerVoid   = rpc.InternalPrefix + "peer.void."
@@ -30,13 +32,8 @@ func (s *service) subscribePeers(add func(*nats.Subscription, error)) {
 			}
 		}))
 	}
-	settleLocally := func(it item) {
-		if it.err == nil {
-			s.Engine.RunLocally(context.Background(), []*engine.Task{it.task})
-		}
-	}
-	listen(peerSettle, func(text []byte) { settleLocally(s.planSettle(text)) })
-	listen(peerVoid, func(text []byte) { settleLocally(s.planVoid(text)) })
+	listen(peerSettle, func(text []byte) { s.settleLocally(pipeline.Settle, text) })
+	listen(peerVoid, func(text []byte) { s.settleLocally(pipeline.Void, text) })
 	listen(peerReset, func(text []byte) {
 		request, err := rpc.Decode[limiteradmin.Reset](text)
 		if err == nil {
@@ -48,21 +45,27 @@ func (s *service) subscribePeers(add func(*nats.Subscription, error)) {
 	})
 }
 
-func (s *service) peerSubject(prefix string) string { return prefix + subjects.Escape(s.replica) }
-
-func (s *service) tellPeers(prefix string, text []byte) {
-	if err := s.NATS.Publish(s.peerSubject(prefix), text); err != nil {
-		s.sampled.Warn("cannot tell the other replicas", zap.Error(err))
+// settleLocally bypasses the pipeline, since the replica that was asked has told its observers.
+func (s *service) settleLocally(kind pipeline.Kind, text []byte) {
+	if task, err := pipeline.PlanTask(s.Engine, kind, text); err == nil {
+		s.Engine.RunLocally(context.Background(), []*engine.Task{task})
 	}
 }
 
-func (s *service) afterSettling(msg *nats.Msg, task *engine.Task) {
-	if task.Refunds() {
-		s.refusals.refunded(task)
-	}
-	if task.MissedStore() && task.Kind == store.Void {
-		s.tellPeers(peerVoid, msg.Data)
-	} else if task.MissedStore() {
-		s.tellPeers(peerSettle, msg.Data)
+func (s *service) peerSubject(prefix string) string { return prefix + subjects.Escape(s.Replica) }
+
+func (s *service) tellPeers(prefix string, text []byte) { s.publish(s.peerSubject(prefix), text) }
+
+// settlementForwarder passes on each settlement or void whose check Redis does not know. Another
+// replica may have admitted that check during an outage, and charged it to its own counters.
+type settlementForwarder struct{ service *service }
+
+func (f settlementForwarder) Observe(outcome *pipeline.Outcome) {
+	switch task := outcome.Task; {
+	case task == nil || !task.MayBeChargedElsewhere():
+	case task.Kind == store.Void:
+		f.service.tellPeers(peerVoid, outcome.Text)
+	default:
+		f.service.tellPeers(peerSettle, outcome.Text)
 	}
 }

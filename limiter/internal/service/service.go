@@ -1,33 +1,48 @@
-// Package service answers the limiter's NATS subjects: it parses requests, runs all that are waiting
-// as one batch, replies, and reports what was decided.
+// Package service connects the limiter to NATS. It passes callers' requests to the pipeline and
+// publishes the replies, answers operators' requests, and keeps the other replicas informed.
 package service
 
 import (
 	"context"
-	"crypto/rand"
 	"fmt"
-	"os"
-	"strings"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
+	"golang.org/x/time/rate"
 
+	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/compact"
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/limiteradmin"
 	"github.com/weir/weir/internal/overrides"
-	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/internal/tracing"
 	"github.com/weir/weir/limiter/internal/engine"
+	"github.com/weir/weir/limiter/internal/meter"
+	"github.com/weir/weir/limiter/internal/pipeline"
+	"github.com/weir/weir/limiter/internal/recording"
 	"github.com/weir/weir/subjects"
 )
 
-const (
-	// workers is enough to keep Redis busy: one prepares or answers while the other's script runs.
-	workers      = 2
-	drainTimeout = 10 * time.Second
-)
+// drainTimeout is how long a stopping replica waits for NATS to deliver its last requests and replies.
+const drainTimeout = 10 * time.Second
+
+// requestKinds holds the subjects whose requests go through the pipeline.
+var requestKinds = map[string]pipeline.Kind{
+	subjects.CheckSubject:        pipeline.Check,
+	subjects.BatchSubject:        pipeline.Batch,
+	subjects.PeekSubject:         pipeline.Peek,
+	subjects.UsageSubject:        pipeline.Usage,
+	subjects.SettleSubject:       pipeline.Settle,
+	subjects.LeaseAcquireSubject: pipeline.Acquire,
+	subjects.LeaseRenewSubject:   pipeline.Renew,
+	subjects.LeaseReleaseSubject: pipeline.Release,
+	rpc.ChargeSubject:            pipeline.Charge,
+	rpc.VoidSubject:              pipeline.Void,
+}
 
 // Config is what the service needs. Every field is required.
 type Config struct {
@@ -35,68 +50,66 @@ type Config struct {
 	Engine    *engine.Engine
 	Overrides *overrides.Live
 	Events    *events.Publisher
+	Meter     *meter.Meter
 	Logger    *zap.Logger
 	Metrics   prometheus.Registerer
-	// StoreStatus is asked several times a second.
-	StoreStatus func() limiteradmin.StoreStatus
-	// BudgetInterval is how often tenants' budget levels are reported.
-	BudgetInterval time.Duration
-	Ready          func()
+	// Replica is this replica's name, which no other has.
+	Replica string
+	// Observers are told the outcome of each request.
+	Observers []pipeline.Observer
+	// These supply the reply to an operator's status request.
+	StoreStatus      func() limiteradmin.StoreStatus
+	Tallies          func() map[string]limiteradmin.Tally
+	Adaptations      func() []limiteradmin.Adaptation
+	CooldownsInForce func() int
+	// Ready is called once requests are being answered.
+	Ready func()
 }
 
 type service struct {
 	Config
-	replica  string
 	started  time.Time
-	queue    *queue
-	refusals *refusals
-	metrics  *metrics
-	budgets  budgets
-
-	unreadChecks, unreadBatches backlog
-	// sampled is the log for what a flood repeats.
-	sampled *zap.Logger
+	pipeline *pipeline.Pipeline
+	// recordings holds the calls that wait for `weir record`.
+	recordings *recording.Recordings
+	// publishFailures keeps a flood of failed publishes from flooding the log too.
+	publishFailures rate.Sometimes
 }
 
 // Run answers until ctx ends. It then answers what it has accepted, and returns.
 func Run(ctx context.Context, cfg Config) error {
-	host, _ := os.Hostname() // The suffix alone tells replicas apart.
-	s := &service{
-		Config: cfg, replica: host + "-" + strings.ToLower(rand.Text()[:6]), started: time.Now(),
-		queue: newQueue(), refusals: newRefusals(), sampled: sample(cfg.Logger),
+	s := &service{Config: cfg, started: time.Now(), publishFailures: rate.Sometimes{Interval: time.Second}}
+	s.recordings = recording.New(cfg.Engine)
+	if tracing.IsOn() {
+		cfg.Observers = append(slices.Clip(cfg.Observers), spanRecorder{})
 	}
-	s.metrics = newMetrics(cfg.Metrics, s.queue, cfg.StoreStatus)
-	s.budgets.emit = cfg.Events.Emit
-
-	var running sync.WaitGroup
-	for range workers {
-		running.Go(func() { s.work(context.WithoutCancel(ctx)) })
-	}
-	subs, err := s.subscribe()
+	s.pipeline = pipeline.Start(pipeline.Config{
+		Engine: cfg.Engine, Observers: append([]pipeline.Observer{settlementForwarder{s}, s.recordings}, cfg.Observers...),
+		Reply: s.publish, MaxReplyBytes: cfg.NATS.MaxPayload, Metrics: cfg.Metrics,
+	})
+	watching, stopWatching := context.WithCancel(ctx)
+	var watchers sync.WaitGroup
+	subs, err := s.subscribe(watching, &watchers)
 	if err == nil {
-		backlogs := map[string]*backlog{subjects.CheckSubject: &s.unreadChecks, subjects.BatchSubject: &s.unreadBatches}
-		for _, sub := range subs {
-			if unread := backlogs[sub.Subject]; unread != nil {
-				running.Go(func() { unread.watch(ctx, sub) })
-			}
-		}
 		cfg.Ready()
-		s.keepHouse(ctx)
+		<-ctx.Done()
 	}
+	stopWatching()
+	watchers.Wait()
 
 	draining, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTimeout)
 	defer cancel()
 	rpc.Drain(draining, subs...)
-	s.queue.close()
-	running.Wait()
-	s.budgets.flush()
+	s.pipeline.Close()
 	if s.NATS.IsConnected() {
-		_ = s.NATS.FlushWithContext(draining) // An embedded NATS stops next, and has to have read the last replies.
+		_ = s.NATS.FlushWithContext(draining) // An embedded NATS stops next, and must have read the last replies.
 	}
 	return err
 }
 
-func (s *service) subscribe() ([]*nats.Subscription, error) {
+// subscribe returns the subscriptions that were made, even if one failed. Until ctx ends, watchers
+// look for a backlog in those that can be flooded.
+func (s *service) subscribe(ctx context.Context, watchers *sync.WaitGroup) ([]*nats.Subscription, error) {
 	var subs []*nats.Subscription
 	var failure error
 	add := func(sub *nats.Subscription, err error) {
@@ -106,66 +119,34 @@ func (s *service) subscribe() ([]*nats.Subscription, error) {
 			subs = append(subs, sub)
 		}
 	}
-	for subject, handle := range s.requestHandlers() {
-		add(s.NATS.QueueSubscribe(subject, rpc.QueueGroup, handle))
+	for subject, kind := range requestKinds {
+		unread := new(backlog)
+		sub, err := s.NATS.QueueSubscribe(subject, rpc.QueueGroup, func(msg *nats.Msg) {
+			s.pipeline.Submit(pipeline.Request{
+				Kind: kind, Text: msg.Data, ReplyTo: msg.Reply, Overdue: unread.nextIsOverdue(), Trace: tracing.Receive(msg),
+				WantsCompact: msg.Header.Get(compact.Header) == compact.Version,
+			})
+		})
+		add(sub, err)
+		if err == nil && (kind == pipeline.Check || kind == pipeline.Batch) {
+			watchers.Go(func() { unread.watch(ctx, sub) })
+		}
 	}
 	s.subscribeAdmin(add)
 	s.subscribePeers(add)
+	add(s.NATS.Subscribe(limiteradmin.RecordSubject, s.serveRecorder))
 	if failure != nil {
 		return subs, failure
 	}
 	return subs, s.NATS.Flush()
 }
 
-// work takes whatever is waiting, with no timer: a lone check goes at once, and under load the
-// checks that arrive during one round trip share the next.
-func (s *service) work(ctx context.Context) {
-	var jobs []*job
-	var tasks []*engine.Task
-	for {
-		if jobs = s.queue.take(jobs[:0]); len(jobs) == 0 {
-			return
-		}
-		asked := time.Now()
-		for _, j := range jobs {
-			// A wait behind a hung store is no overload, and the breaker now answers at once.
-			if asked.Sub(j.received) > maxQueueWait && s.StoreStatus().Up {
-				j.shed()
-			}
-			tasks = j.appendWaiting(tasks)
-		}
-		stamp := s.refusals.stamp(s.Engine.Now())
-		s.Engine.Run(ctx, tasks)
-		s.metrics.batchSize.Observe(float64(len(tasks)))
-		stamp.answered = s.Engine.Now()
-		for _, j := range jobs {
-			s.refusals.learn(j, stamp)
-			s.compose(j)
-		}
-		for _, j := range jobs { // Sent back to back, the replies share a write.
-			s.send(j)
-		}
-		clear(jobs)
-		clear(tasks)
-		tasks = tasks[:0]
+// publish does nothing without a subject, which is the case for a request that wants no reply.
+func (s *service) publish(subject string, text []byte) {
+	if subject == "" {
+		return
 	}
-}
-
-// keepHouse does what is due by the clock, until ctx ends.
-func (s *service) keepHouse(ctx context.Context) {
-	const healthInterval = 100 * time.Millisecond
-	health, budgets, sweep := time.Tick(healthInterval), time.Tick(s.BudgetInterval), time.Tick(maxRefusalAge)
-	reported := s.reportStore(storeReport{})
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-health:
-			reported = s.reportStore(reported)
-		case <-budgets:
-			s.budgets.flush()
-		case <-sweep:
-			s.refusals.sweep(s.Engine.Now())
-		}
+	if err := s.NATS.Publish(subject, text); err != nil {
+		s.publishFailures.Do(func() { s.Logger.Warn("cannot send a reply, or a message to the other replicas", zap.Error(err)) })
 	}
 }

@@ -5,114 +5,132 @@ import (
 	"slices"
 )
 
-// Counter is the state of one key. Its zero value has nothing used. All its arithmetic is in whole
-// numbers, and counters.lua repeats the part of it that changes state.
+// Counter is the state of one key. Its zero value has nothing used. counters.lua repeats those of its
+// methods that change state, and the tests hold the two equal.
 type Counter struct {
-	// Generation changes when an idle counter is charged, so a refund from before a reset finds nothing.
+	// Generation is replaced whenever an idle counter is charged. A refund is made only to the
+	// generation that was charged, so it cannot free what was counted after a reset.
 	Generation uint32
-	// At is the time that Used, Carry and Log are true of.
+	// At is the moment that Used, Carry and Log describe.
 	At int64
-	// Used is the current window's amount, the log's total, or the whole tokens missing from a bucket.
+	// Used is the amount in the current window, the sum of the log, or the whole tokens that a bucket lacks.
 	Used int64
-	// Carry is a sliding window's previous amount, or a further Carry/Window of a token.
+	// Carry is, for a sliding window, the amount in the previous window. For a bucket it is the
+	// fraction of a token that it lacks besides Used, in units of 1/WindowMS.
 	Carry        int64
 	BlockedUntil int64
-	Log          []LogEntry
+	// Log holds a sliding log's entries, oldest first.
+	Log []LogEntry
 }
 
 // LogEntry is an amount that a sliding log admitted.
 type LogEntry struct{ At, Amount int64 }
 
-// exactEntries is how many entries a log keeps to the millisecond. Past that, charges within
-// 1/1024 of the window share an entry and leave with its last, so a log never exceeds 2,050 entries.
-const exactEntries = 1024
+const (
+	// exactEntries is how many entries a log keeps to the millisecond. Past that, the charges that fall
+	// in the same 1/1024 of the window share an entry, which has the time of the last of them. That
+	// bounds the log, and errs on the side of refusing.
+	exactEntries = 1024
+	// MaxLogEntries is the most entries that a sliding log can hold.
+	MaxLogEntries = 2*exactEntries + 2
+	// expiryGraceMS is how long a counter is kept after it has stopped mattering.
+	expiryGraceMS = 10_000
+)
 
-// Grace is how long a counter outlives its last use.
-const Grace = 10_000
+// asOf returns a copy of the counter that has been advanced to a moment.
+func (c Counter) asOf(q *Quota, now int64) Counter {
+	c.advance(q, now)
+	return c
+}
 
-// advanced is the counter as it stands now. Time never runs backwards for a counter.
-func (c Counter) advanced(q *Quota, now int64) Counter {
+// advance brings the counter to a moment, and takes out what has left its window or drained from its
+// bucket. A moment before the counter's own is taken as that, so a clock that jumps back frees nothing.
+func (c *Counter) advance(q *Quota, now int64) {
 	now = max(now, c.At)
 	switch q.Algorithm {
 	case FixedWindow, SlidingWindow:
 		if start, _ := q.WindowAt(now); c.At < start {
-			if c.Carry = 0; q.Algorithm == SlidingWindow && c.At >= start-q.Window {
+			c.Carry = 0
+			if q.Algorithm == SlidingWindow && c.At >= start-q.WindowMS {
 				c.Carry = c.Used
 			}
 			c.Used = 0
 		}
 	case SlidingLog:
-		for len(c.Log) > 0 && c.Log[0].At+q.Window <= now {
+		for len(c.Log) > 0 && c.Log[0].At+q.WindowMS <= now {
 			c.Used, c.Log = c.Used-c.Log[0].Amount, c.Log[1:]
 		}
 	default:
-		c.Used, c.Carry = q.drained(c.Used, min(c.Carry, q.Window-1), now-c.At)
+		c.Used, c.Carry = q.drained(c.Used, min(c.Carry, q.WindowMS-1), now-c.At)
 	}
 	c.At = now
-	return c
 }
 
-// drained is what is left of an amount in a bucket after a time.
-func (q *Quota) drained(whole, part, elapsed int64) (int64, int64) {
-	lessWhole, lessPart := mulDiv(elapsed, q.Limit, q.Window)
-	return q.minus(whole, part, lessWhole, lessPart)
+// drained returns what is left of an amount in a bucket after some time. Both kinds of bucket are
+// counted as the amount that has been used, which drains at the rate of the limit.
+func (q *Quota) drained(whole, fraction, elapsedMS int64) (int64, int64) {
+	lessWhole, lessFraction := mulDiv(elapsedMS, q.Limit, q.WindowMS)
+	return q.minus(whole, fraction, lessWhole, lessFraction)
 }
 
-// minus subtracts amounts that are whole + part/Window, and stops at zero.
-func (q *Quota) minus(whole, part, lessWhole, lessPart int64) (int64, int64) {
-	if whole, part = whole-lessWhole, part-lessPart; part < 0 {
-		whole, part = whole-1, part+q.Window
+// minus subtracts one amount from another, and stops at zero. Each is whole + fraction/WindowMS.
+func (q *Quota) minus(whole, fraction, lessWhole, lessFraction int64) (int64, int64) {
+	whole, fraction = whole-lessWhole, fraction-lessFraction
+	if fraction < 0 {
+		whole, fraction = whole-1, fraction+q.WindowMS
 	}
 	if whole < 0 {
 		return 0, 0
 	}
-	return whole, part
+	return whole, fraction
 }
 
-// timeToDrain is how long a bucket takes to come down to a level.
+// timeToDrain is how many milliseconds a bucket takes to drain to a level.
 func (c *Counter) timeToDrain(q *Quota, level int64) int64 {
 	if c.Used < level || q.Limit == 0 {
 		return 0
 	}
-	whole, rest := mulDiv(c.Used-level, q.Window, q.Limit)
+	whole, rest := mulDiv(c.Used-level, q.WindowMS, q.Limit)
 	return whole + (rest+c.Carry+q.Limit-1)/q.Limit
 }
 
-// load is the amount that counts against the capacity. Rounding it up loses nothing, since what is
-// compared with it is whole.
+// load is the amount that counts against the capacity. A sliding window counts the previous window's
+// amount in proportion to how much of that window it still covers. The result is rounded up, which
+// changes no decision, since it is only compared with whole numbers.
 func (c *Counter) load(q *Quota) int64 {
-	whole, part := int64(0), c.Carry
-	if q.Algorithm == SlidingWindow {
-		whole, part = mulDiv(c.Carry, q.Window-c.At%q.Window, q.Window)
+	whole, fraction := int64(0), c.Carry
+	if q.Algorithm == SlidingWindow && c.Carry > 0 {
+		whole, fraction = mulDiv(c.Carry, q.WindowMS-c.At%q.WindowMS, q.WindowMS)
 	}
-	return c.Used + whole + min(part, 1)
+	return c.Used + whole + min(fraction, 1)
 }
 
-// timeToFit is how long until the load has come down to a level that it is above now.
+// timeToFit is how many milliseconds it takes for the load to fall to a level that it is above now.
 //
-// A sliding window of 10 a minute, all spent at 0:30, has room for one at 1:06, when the previous
-// window's weight has fallen to 9/10.
+// For example, a sliding window of 10 a minute that is all spent at 0:30 has room for one at 1:06.
+// By then it covers only 9/10 of the previous window.
 func (c *Counter) timeToFit(q *Quota, level int64) int64 {
 	switch q.Algorithm {
 	case FixedWindow:
 		_, end := q.WindowAt(c.At)
 		return end - c.At
 	case SlidingWindow:
-		untilEnd := q.Window - c.At%q.Window
+		untilEnd := q.WindowMS - c.At%q.WindowMS
 		if c.Used <= level {
-			overlap, _ := mulDiv(level-c.Used, q.Window, c.Carry)
+			overlap, _ := mulDiv(level-c.Used, q.WindowMS, c.Carry)
 			return untilEnd - overlap
 		}
-		overlap, _ := mulDiv(level, q.Window, c.Used)
-		return untilEnd + q.Window - overlap
+		overlap, _ := mulDiv(level, q.WindowMS, c.Used)
+		return untilEnd + q.WindowMS - overlap
 	case SlidingLog:
 		left := c.Used
 		for _, entry := range c.Log {
-			if left -= entry.Amount; left <= level {
-				return entry.At + q.Window - c.At
+			left -= entry.Amount
+			if left <= level {
+				return entry.At + q.WindowMS - c.At
 			}
 		}
-		return q.Window
+		return q.WindowMS
 	default:
 		return c.timeToDrain(q, level)
 	}
@@ -128,7 +146,7 @@ func (c *Counter) resetAt(q *Quota) int64 {
 		if len(c.Log) == 0 {
 			return c.At
 		}
-		return c.Log[len(c.Log)-1].At + q.Window
+		return c.Log[len(c.Log)-1].At + q.WindowMS
 	default:
 		return c.At + c.timeToDrain(q, 0)
 	}
@@ -136,11 +154,11 @@ func (c *Counter) resetAt(q *Quota) int64 {
 
 // ExpiresAt is when a counter that was just changed can be forgotten.
 func (c *Counter) ExpiresAt(q *Quota) int64 {
-	idle := c.resetAt(q)
+	idle := c.resetAt(q) + q.SpareLifetimeMS()
 	if q.Algorithm == SlidingWindow {
-		idle += q.Window
+		idle += q.WindowMS
 	}
-	return max(idle, c.BlockedUntil) + Grace
+	return max(idle, c.BlockedUntil) + expiryGraceMS
 }
 
 // Idle says that the counter holds nothing.
@@ -150,13 +168,13 @@ func (c *Counter) add(q *Quota, amount int64, generation uint32) {
 	if c.Idle() {
 		c.Generation = generation
 	}
-	amount = min(amount, ceiling-1-c.Used)
+	amount = min(amount, maxValue-1-c.Used)
 	c.Used += amount
 	if q.Algorithm != SlidingLog || amount == 0 {
 		return
 	}
 	if n := len(c.Log); n > 0 {
-		last, slice := &c.Log[n-1], (q.Window+exactEntries-1)/exactEntries
+		last, slice := &c.Log[n-1], (q.WindowMS+exactEntries-1)/exactEntries
 		if last.At == c.At || (n >= exactEntries && last.At/slice == c.At/slice) {
 			*last = LogEntry{c.At, last.Amount + amount}
 			return
@@ -165,32 +183,34 @@ func (c *Counter) add(q *Quota, amount int64, generation uint32) {
 	c.Log = append(c.Log, LogEntry{c.At, amount})
 }
 
-// refund returns up to amount of a charge, as far as the counter still holds it. A leaky bucket
-// returns nothing, since later calls have been given the slots behind it.
+// refund gives back up to amount of a charge, as far as the counter still holds it. A leaky bucket
+// gives nothing back, since later calls have already been told when their turns come.
 func (c *Counter) refund(q *Quota, charge Charge, amount int64) {
 	switch q.Algorithm {
 	case FixedWindow, SlidingWindow:
 		if start, _ := q.WindowAt(c.At); charge.At >= start {
 			c.Used = max(0, c.Used-amount)
-		} else if charge.At >= start-q.Window {
+		} else if charge.At >= start-q.WindowMS {
 			c.Carry = max(0, c.Carry-amount)
 		}
 	case SlidingLog:
 		i, _ := slices.BinarySearchFunc(c.Log, charge.At, func(e LogEntry, at int64) int { return cmp.Compare(e.At, at) })
-		if i == len(c.Log) || charge.At+q.Window <= c.At {
+		if i == len(c.Log) || charge.At+q.WindowMS <= c.At {
 			return
 		}
 		amount = min(amount, c.Log[i].Amount)
 		c.Used -= amount
-		if c.Log[i].Amount -= amount; c.Log[i].Amount == 0 {
+		c.Log[i].Amount -= amount
+		if c.Log[i].Amount == 0 {
 			c.Log = slices.Delete(c.Log, i, i+1)
 		}
 	case TokenBucket:
-		// What has been refilled since is already back, and may have been spent by others.
-		whole, part := q.drained(charge.Amount, 0, max(0, c.At-charge.At))
+		// The part of the charge that has drained since is already back in the bucket, and others may
+		// have spent it. Only the rest can be refunded.
+		whole, fraction := q.drained(charge.Amount, 0, max(0, c.At-charge.At))
 		if whole >= amount {
-			whole, part = amount, 0
+			whole, fraction = amount, 0
 		}
-		c.Used, c.Carry = q.minus(c.Used, c.Carry, whole, part)
+		c.Used, c.Carry = q.minus(c.Used, c.Carry, whole, fraction)
 	}
 }

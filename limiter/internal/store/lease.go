@@ -1,7 +1,7 @@
 package store
 
-// Holding is what a gate's set of leases holds before an operation, once expired leases are gone.
-type Holding struct {
+// LeaseSetState is what a gate's set of leases holds before an operation, not counting expired leases.
+type LeaseSetState struct {
 	// Held says whether the operation's own lease is among them.
 	Held  bool
 	Count int64
@@ -9,25 +9,25 @@ type Holding struct {
 	FirstExpiry int64
 }
 
-// JudgeLease decides an operation on leases, as leases.lua does. After an Acquire or a Renew that
-// is OK, the lease belongs in every gate whose usage is Allowed. After a Renew that is not, and
-// after a Release, it belongs in none.
-func JudgeLease(op *Op, holdings []Holding, now int64) Result {
+// JudgeLease decides an operation on leases, as leases.lua does, and leaves the changes to the caller.
+// After an Acquire or a Renew that is OK, the caller must put the lease in every gate whose usage is
+// Allowed. After a Renew that is not OK, and after a Release, it must remove the lease from every gate.
+func JudgeLease(op *Op, sets []LeaseSetState, now int64) Result {
 	result := Result{Now: now, OK: true, Usage: make([]Usage, len(op.Gates))}
 	anyHeld := false
-	for i, holding := range holdings {
+	for i, set := range sets {
 		gate := &op.Gates[i]
-		allowed := holding.Held || (op.Kind == Acquire && holding.Count < gate.Capacity)
-		result.Usage[i] = Usage{Allowed: allowed, Used: holding.Count, Reset: now + gate.Window}
+		allowed := set.Held || (op.Kind == Acquire && set.Count < gate.Capacity)
+		result.Usage[i] = Usage{Allowed: allowed, Used: set.Count, ResetAt: now + gate.WindowMS}
 		if !allowed && !gate.NeverFits() {
-			result.Usage[i].Wait = max(0, holding.FirstExpiry-now)
+			result.Usage[i].WaitMS = max(0, set.FirstExpiry-now)
 		}
 		result.OK = result.OK && (allowed || gate.Shadow)
-		anyHeld = anyHeld || holding.Held
+		anyHeld = anyHeld || set.Held
 	}
 	for i := range result.Usage {
 		usage := &result.Usage[i]
-		if result.OK && usage.Allowed && !holdings[i].Held {
+		if result.OK && usage.Allowed && !sets[i].Held {
 			usage.Used++
 		}
 		usage.Remaining = max(0, op.Gates[i].Capacity-usage.Used)

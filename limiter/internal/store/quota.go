@@ -2,10 +2,11 @@ package store
 
 import (
 	"math/bits"
-	"time"
+
+	"github.com/weir/weir/internal/calendar"
 )
 
-// Algorithm is how a counter counts. The Lua script knows these numbers.
+// Algorithm is how a counter counts. The Lua scripts have the same numbers.
 type Algorithm uint8
 
 // The algorithms.
@@ -18,83 +19,58 @@ const (
 	Leases
 )
 
-// Quota is what a counter is held to. It is no part of the stored state, so changing it keeps what was used.
+// Quota is what a counter is held to. It is not stored with the counter, so changing a limit keeps
+// what was used.
 type Quota struct {
 	Algorithm Algorithm
 	// A Shadow gate is judged and charged as if it were enforced, but never refuses the operation.
 	Shadow bool
-	// Limit is the amount per Window. For leases, Window is how long one lasts.
-	Limit, Window int64
+	// Limit is the amount allowed in each WindowMS. For leases, WindowMS is how long one lasts.
+	Limit, WindowMS int64
 	// Capacity is the most that the counter holds: the limit, a token bucket's burst, or one more
 	// than a leaky bucket's queue.
 	Capacity int64
-	// Block is how long a refusal keeps the gate shut.
-	Block int64
+	// BlockMS is how long the gate goes on refusing once it has refused.
+	BlockMS int64
 	// Calendar makes fixed windows follow days or months.
-	Calendar Calendar
+	Calendar calendar.Calendar
 }
 
-// Calendar is a window of so many Days or Months in a Zone. Its zero value is no calendar.
-type Calendar struct {
-	Zone         *time.Location
-	Days, Months int32
-}
-
-// WindowAt is the window around a time: start is in it, and end is not.
+// WindowAt returns the window that holds a moment. Its start is in the window, and its end is not.
 func (q *Quota) WindowAt(now int64) (start, end int64) {
-	if q.Calendar.Zone == nil {
-		start = now - now%q.Window
-		return start, start + q.Window
+	if q.Calendar.Zone != nil {
+		return q.Calendar.WindowAt(now)
 	}
-	start, end = q.Calendar.around(now, 0)
-	if now >= end { // Clocks went back across midnight, so the date has been here before.
-		return q.Calendar.around(now, 1)
-	}
-	return start, end
+	start = now - now%q.WindowMS
+	return start, start + q.WindowMS
 }
 
-// around is the window that holds now's date, or one that many windows later.
-func (c Calendar) around(now int64, later int) (start, end int64) {
-	year, month, day := time.UnixMilli(now).In(c.Zone).Date()
-	if length := int(c.Months); length > 0 {
-		first := (year*12+int(month)-1)/length*length + later*length
-		return c.midnight(0, first+1, 1), c.midnight(0, first+length+1, 1)
+// SpareLifetimeMS is how long a counter is kept past the end of its window, in case that end moves. A
+// new cycle day can put it off by up to one window, and the tenant may make no call before the old end.
+func (q *Quota) SpareLifetimeMS() int64 {
+	const longestMonthMS = 31*24*60*60*1000 + 60*60*1000 // The hour is for daylight saving.
+	if q.Calendar.Cycle == nil {
+		return 0
 	}
-	// Days are counted from Monday 29 December 1969, so that weeks begin on Mondays.
-	const monday, secondsPerDay = -2, 24 * 60 * 60
-	length := int(c.Days)
-	days := int(time.Date(year, month, day, 0, 0, 0, 0, time.UTC).Unix()/secondsPerDay) + 1 - monday
-	first := monday + days/length*length + later*length
-	return c.midnight(1970, 1, first), c.midnight(1970, 1, first+length)
+	return int64(q.Calendar.Months) * longestMonthMS
 }
 
-// midnight is the first instant of a date, also where daylight saving skips or repeats 00:00.
-func (c Calendar) midnight(year, month, day int) int64 {
-	date := time.Date(year, time.Month(month), day, 0, 0, 0, 0, time.UTC)
-	guess := time.Date(year, time.Month(month), day, 0, 0, 0, 0, c.Zone)
-	zoneStart, zoneEnd := guess.ZoneBounds()
-	if guess.Day() != date.Day() {
-		return zoneEnd.UnixMilli()
-	}
-	if before := zoneStart.Add(-time.Second); !zoneStart.IsZero() && before.YearDay() == guess.YearDay() && guess.Sub(before) < 24*time.Hour {
-		_, offset := before.Zone()
-		return (date.Unix() - int64(offset)) * 1000
-	}
-	return guess.UnixMilli()
-}
+// UnlimitedCapacity is the capacity of a gate that only counts. No real use comes near it.
+const UnlimitedCapacity = maxValue / 2
 
-// ceiling is where amounts and waits stop growing. Lua's numbers are exact well beyond it.
-const ceiling = 1 << 47
+// maxValue caps amounts and waits, so that they fit the 6 bytes that Redis stores and stay exact in
+// Lua's floating-point numbers.
+const maxValue = 1 << 47
 
-// mulDiv divides a × b by c without overflow. A quotient past the ceiling is the ceiling.
+// mulDiv divides a × b by c without overflow. The quotient is capped at maxValue.
 func mulDiv(a, b, c int64) (quotient, remainder int64) {
 	high, low := bits.Mul64(uint64(a), uint64(b))
 	if high >= uint64(c) {
-		return ceiling, 0
+		return maxValue, 0
 	}
 	q, r := bits.Div64(high, low, uint64(c))
-	if q >= ceiling {
-		return ceiling, 0
+	if q >= maxValue {
+		return maxValue, 0
 	}
 	return int64(q), int64(r)
 }

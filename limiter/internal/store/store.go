@@ -1,49 +1,63 @@
-// Package store says what a counter store does, and holds the arithmetic that every store shares.
-// Times and durations are in milliseconds.
+// Package store says what a counter store does, and holds the arithmetic that all stores share.
+//
+// The Lua scripts that Redis runs repeat this arithmetic, so it uses only whole numbers. A field whose
+// name ends in MS is a length of time in milliseconds. Every moment is in Unix milliseconds.
 package store
 
 import (
 	"context"
 	"errors"
 	"hash/fnv"
+	"slices"
 	"time"
 )
 
 // Store applies operations to counters.
 type Store interface {
-	// Apply runs the operations in order, each atomically, and returns a result for each. A zero
-	// time means the store's own clock.
+	// Apply runs the operations in order, each atomically, and returns a result for each. If at is the
+	// zero time, the store uses its own clock. It keeps none of the operations' gates once it has returned.
 	Apply(ctx context.Context, at time.Time, ops []Op) []Result
+	// Partitions is how many parts the store has. Each can be slow, or fail, apart from the others.
+	Partitions() int
+	// PartitionOf returns the number of the partition that holds all of an operation's keys, counted
+	// from 0. If the keys are in several, it returns the number of partitions.
+	PartitionOf(op *Op) int
+	// IsDownFor says whether a partition that the operation needs is known to be failing.
+	IsDownFor(op *Op) bool
 }
 
 // ErrFull means that a bounded store has no room for a new counter.
 var ErrFull = errors.New("every counter in memory is refusing, so none can make room")
 
-// Kind is what an operation does. The Lua scripts know these numbers.
+// ErrBusy means that a partition had no room or no time for an operation, which was not carried out.
+var ErrBusy = errors.New("the store is too busy")
+
+// Kind is what an operation does. The Lua scripts have the same numbers.
 type Kind uint8
 
-// The operations.
+// The kinds of operation.
 const (
-	// Check charges every gate or none. With an ID it leaves a receipt, and a repeat is a duplicate.
+	// Check charges every gate or none. If it has an ID and is admitted, it leaves a receipt, and a
+	// later Check with that ID is a duplicate, which is admitted without a charge.
 	Check Kind = iota + 1
 	// Peek is a Check that changes nothing.
 	Peek
-	// Settle replaces the charges on the ID's receipt by the gates' amounts, once.
+	// Settle replaces the charges on the ID's receipt with the gates' amounts. It does so only once.
 	Settle
-	// Void is a Settle that then forgets the ID.
+	// Void is a Settle that also removes the receipt, so that the ID can be used again.
 	Void
 	// Reset forgets the gates' counters.
 	Reset
 
-	// Strike is a Check that starts blocks but never charges. It and the next two are the steps of
-	// an operation that spans partitions.
-	Strike
-	// Record leaves a receipt for the Charges, unless the ID has one.
-	Record
-	// Adjust replaces the Charges by the gates' amounts.
+	// StartBlocks is a Check that charges nothing, but still starts the blocks of the gates that
+	// refuse. It and the next two kinds are the steps of an operation that spans partitions.
+	StartBlocks
+	// SaveReceipt leaves a receipt for the operation's Charges, unless the ID has one already.
+	SaveReceipt
+	// Adjust replaces the operation's Charges with the gates' amounts.
 	Adjust
 
-	// Acquire takes a lease under the ID in every gate or none, or renews it.
+	// Acquire takes a lease under the ID in every gate or none. If the lease is held, it renews it.
 	Acquire
 	// Renew extends a lease that is still held.
 	Renew
@@ -57,84 +71,124 @@ func (k Kind) OnLeases() bool { return k >= Acquire }
 // Op is one operation.
 type Op struct {
 	Kind Kind
+	// Tenant is whose share of a bounded store the operation's new keys take. It may be empty.
+	Tenant string
 	// ID names a receipt or a lease.
 	ID string
-	// Keep is how long a receipt lasts.
-	Keep    int64
-	Gates   []Gate
+	// ReceiptTenant is the tenant with whose counters a store may keep the receipt. It may be empty, but
+	// must be the same in every operation with that ID.
+	ReceiptTenant string
+	// KeepMS is how long a new receipt lasts.
+	KeepMS int64
+	Gates  []Gate
+	// Charges is for SaveReceipt and Adjust.
 	Charges []Charge
+	// SpareUsage is memory that the store may use for the Usage of the result. It may be nil.
+	SpareUsage []Usage
 }
 
-// Gate is one counter's part in an operation. An operation names a counter at most once.
+// Gate is a rule as it applies to one operation, reduced to the numbers that a store needs. An
+// operation names each counter at most once.
 type Gate struct {
-	Key    string
+	// Key names the rule's usual counter. It also decides the gate's tag and, with Tenant, its partition.
+	Key string
+	// Tenant is set if the rule counts per tenant, so that a store can keep a tenant's counters together.
+	Tenant string
+	// Separate, if set, is the counter to use instead of the usual one.
+	Separate *SeparateCounter
+	// Amount is what to charge. An amount of 0 only asks whether any room is left.
 	Amount int64
 	Quota
 }
 
-// Tag stands for the gate in a receipt. It has 48 bits.
+// SeparateCounter is a counter that is kept beside a rule's usual one, for a limit with another window.
+// When it does not exist yet, it starts as a copy of the usual counter, provided that what that holds
+// belongs to it. Otherwise it starts empty, so that use under one window is not charged to the other.
+type SeparateCounter struct {
+	Key string
+	// InheritUntil is when the limit was set. A usual counter that has not changed since then is copied.
+	InheritUntil int64
+	// InheritWindowMS is the limit's window. A usual counter that was last charged under that window
+	// is copied too: an earlier release, which had no separate counters, left it in Redis.
+	InheritWindowMS int64
+}
+
+// CounterKey names the counter that the gate is charged to.
+func (g *Gate) CounterKey() string {
+	if g.Separate != nil {
+		return g.Separate.Key
+	}
+	return g.Key
+}
+
+// Tag is a hash of 48 bits that identifies the gate's charge in a receipt.
 func (g *Gate) Tag() int64 {
 	hash := fnv.New64a()
 	hash.Write([]byte(g.Key))
 	return int64(hash.Sum64() & (1<<48 - 1))
 }
 
-// need is the room that the gate asks for. An amount of 0 asks whether any is left.
-func (g *Gate) need() int64 { return max(g.Amount, 1) }
+func (g *Gate) roomNeeded() int64 { return max(g.Amount, 1) }
 
-// NeverFits says that no amount of waiting would make room.
-func (g *Gate) NeverFits() bool { return g.need() > g.Capacity }
+// NeverFits says that the gate would refuse its amount even if its counter were empty.
+func (g *Gate) NeverFits() bool { return g.roomNeeded() > g.Capacity }
 
 // Charge records what a check took from one counter, so that a refund returns that and no more.
 type Charge struct {
 	Tag, Amount int64
-	// At is when it was taken; for a leaky bucket, when its slot comes.
-	At         int64
+	// At is when the amount was taken. For a leaky bucket it is when the call's turn comes.
+	At int64
+	// Generation is that of the counter when it was charged.
 	Generation uint32
 }
 
-// Receipt is what is remembered of an admitted check. Its zero value is no receipt.
+// Receipt is what an admitted check with an ID was charged. Its zero value is no receipt.
 type Receipt struct {
 	Expires int64
 	Settled bool
 	Charges []Charge
 }
 
-// Result is the outcome of an operation. A refusal is a result; Err means that the store failed.
+// Result is the outcome of an operation.
 type Result struct {
+	// Err means that the store failed. A refusal is not an error.
 	Err error
-	// OK means admitted; for Settle and Void, that the ID was known; for a lease, that it is or was held.
+	// OK means that a check was admitted, that a Settle or a Void found its receipt, or that a lease
+	// is held. For a Release it means that the lease was held.
 	OK        bool
 	Duplicate bool
 	// Now is the store's time.
 	Now int64
-	// Usage has an entry for each gate of a Check, Peek, Strike or Acquire.
+	// Usage has an entry for each gate of a Check, Peek, StartBlocks or Acquire. It also has one for
+	// each gate of an Adjust, and of a Settle or Void that found Charges, but then only
+	// Used and Generation are meaningful.
 	Usage []Usage
-	// Charges are what a Settle or Void found still to settle.
+	// Charges are those that a Settle or a Void replaced.
 	Charges []Charge
+	// ReceiptExpires is when the receipt that held those Charges expires.
+	ReceiptExpires int64
 }
 
 // Usage is a gate's state after an operation.
 type Usage struct {
+	// Allowed says that this gate had room. Another gate may still have refused the operation.
 	Allowed bool
 	// Blocked means that a block was already in force.
 	Blocked         bool
 	Used, Remaining int64
-	// Reset is when the window ends or the bucket is full again.
-	Reset int64
-	// Wait is how long until a refusing gate would admit. It is zero if the amount never fits.
-	Wait int64
-	// Delay is how long an admitted call has to wait for its slot in a leaky bucket.
-	Delay int64
+	// ResetAt is when the window ends, the log is empty or the bucket is full again.
+	ResetAt int64
+	// WaitMS is how long until a refusing gate would admit. It is zero if the amount never fits.
+	WaitMS int64
+	// DelayMS is how long an admitted call has to wait for its turn in a leaky bucket.
+	DelayMS int64
+	// Generation is the counter's. It means nothing while Used is 0.
+	Generation uint32
 	// Charge is what was taken, if anything.
 	Charge Charge
 }
 
-// Failed is the results of operations that all met the same error.
+// Failed returns the results of operations that all met the same error.
 func Failed(ops []Op, err error) []Result {
-	results := make([]Result, len(ops))
-	for i := range results {
-		results[i].Err = err
-	}
-	return results
+	return slices.Repeat([]Result{{Err: err}}, len(ops))
 }

@@ -3,6 +3,7 @@ package storetest
 import (
 	"time"
 
+	"github.com/weir/weir/internal/calendar"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter/internal/store"
 )
@@ -72,11 +73,11 @@ var algorithmCases = map[string]func(*timeline){
 		g := l.gate("a", store.LeakyBucket, 100, minute)
 		g.Capacity = 4
 		for slot := range int64(4) {
-			equal(l.t, "the delay", l.admit(1, g).Usage[0].Delay, 600*slot)
+			equal(l.t, "the delay", l.admit(1, g).Usage[0].DelayMS, 600*slot)
 		}
 		l.refuse(600*ms, g)
 		l.at(700 * ms)
-		equal(l.t, "the delay", l.admit(1, g).Usage[0].Delay, 1700)
+		equal(l.t, "the delay", l.admit(1, g).Usage[0].DelayMS, 1700)
 	},
 	"the largest amounts are exact": func(l *timeline) {
 		const limit, month = 1_000_000_000_000 - 1, 720 * hour
@@ -97,7 +98,7 @@ var algorithmCases = map[string]func(*timeline){
 		zone, err := time.LoadLocation("Europe/Bratislava")
 		testenv.Must(l.t, err)
 		g := l.gate("a", store.FixedWindow, 1, 24*hour)
-		g.Calendar = store.Calendar{Zone: zone, Days: 1}
+		g.Calendar = calendar.Calendar{Zone: zone, Days: 1}
 		l.now = time.Date(2027, time.March, 28, 0, 0, 0, 0, zone)
 		l.admit(1, g)
 		l.refuse(23*hour, g)
@@ -157,7 +158,7 @@ var gateCases = map[string]func(*timeline){
 	"what can never fit has no wait, charge or block": func(l *timeline) {
 		for _, algorithm := range counting {
 			g := l.gate(string('a'+rune(algorithm)), algorithm, 10, minute)
-			g.Block = 1000
+			g.BlockMS = 1000
 			l.refuse(0, costing(11, g))
 			l.admit(1, costing(10, g))
 		}
@@ -170,9 +171,9 @@ var gateCases = map[string]func(*timeline){
 	},
 	"a block outlasts the window and is not extended": func(l *timeline) {
 		g, other := l.gate("a", store.FixedWindow, 1, 10*second), l.gate("b", store.FixedWindow, 9, hour)
-		g.Block = 30_000
+		g.BlockMS = 30_000
 		l.admit(1, g, other)
-		equal(l.t, "a peek's wait", l.do(store.Peek, "", g, other).Usage[0].Wait, 10_000)
+		equal(l.t, "a peek's wait", l.do(store.Peek, "", g, other).Usage[0].WaitMS, 10_000)
 		l.at(second)
 		equal(l.t, "blocked", l.refuse(30*second, g, other).Usage[0].Blocked, false)
 		l.at(20 * second)
@@ -190,7 +191,7 @@ var gateCases = map[string]func(*timeline){
 	},
 	"a reset forgets counts and blocks": func(l *timeline) {
 		g := l.gate("a", store.SlidingLog, 1, minute)
-		g.Block = 90_000
+		g.BlockMS = 90_000
 		l.admit(1, g)
 		l.refuse(90*second, g)
 		l.do(store.Reset, "", g)

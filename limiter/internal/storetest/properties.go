@@ -21,7 +21,8 @@ type scenario struct {
 	prefix string
 	gates  []store.Gate
 	now    time.Time
-	mixed  bool
+	// twoTiers makes callers with different limits share each counter.
+	twoTiers bool
 }
 
 func pick[T any](s *scenario, choices ...T) T { return choices[s.IntN(len(choices))] }
@@ -32,7 +33,7 @@ func newScenario(seed uint64) *scenario {
 		limit := pick[int64](s, 1, 2, 3, 7, 10, 100, 999_999_999_989)
 		s.gates = append(s.gates, store.Gate{Key: fmt.Sprint(s.prefix, i), Quota: store.Quota{
 			Algorithm: pick(s, counting...), Limit: limit, Capacity: pick(s, limit, limit, limit/2+1),
-			Window: pick[int64](s, 1000, 7001, 60_000, 2_592_000_000), Block: pick[int64](s, 0, 0, 0, 1500),
+			WindowMS: pick[int64](s, 1000, 7001, 60_000, 2_592_000_000), BlockMS: pick[int64](s, 0, 0, 0, 1500),
 		}})
 		if g := &s.gates[i]; g.Algorithm < store.TokenBucket {
 			g.Capacity = limit
@@ -42,15 +43,18 @@ func newScenario(seed uint64) *scenario {
 }
 
 func (s *scenario) passTime() {
-	window := pick(s, s.gates...).Window
+	window := pick(s, s.gates...).WindowMS
 	s.now = s.now.Add(time.Duration(pick(s, 0, 0, 1, s.Int64N(50), s.Int64N(window/4), s.Int64N(window*5/4))) * ms)
 }
 
 func (s *scenario) someGates() (gates []store.Gate) {
 	for _, i := range s.Perm(len(s.gates))[:1+s.IntN(3)] {
 		g := s.gates[i]
-		if s.mixed && s.IntN(4) == 0 && g.Limit < 1000 { // Callers of two tiers share the counter.
-			if g.Capacity *= 5; g.Algorithm < store.TokenBucket { // A bucket's rate decides when it is forgotten.
+		if s.twoTiers && s.IntN(4) == 0 && g.Limit < 1000 { // Callers of two tiers share the counter.
+			// A bucket keeps its rate, because the rate decides when the memory store forgets it, and
+			// Redis, whose TTLs follow the real clock, would not forget it at the same moment.
+			g.Capacity *= 5
+			if g.Algorithm < store.TokenBucket {
 				g.Limit *= 5
 			}
 		}
@@ -61,7 +65,7 @@ func (s *scenario) someGates() (gates []store.Gate) {
 }
 
 func (s *scenario) anyOp() store.Op {
-	op := store.Op{Gates: s.someGates(), Keep: pick[int64](s, 2000, 3_600_000)}
+	op := store.Op{Gates: s.someGates(), KeepMS: pick[int64](s, 2000, 3_600_000)}
 	op.Kind = pick(s, store.Check, store.Check, store.Check, store.Check, store.Check, store.Peek, store.Settle, store.Settle, store.Void)
 	switch s.IntN(30) {
 	case 0:
@@ -71,7 +75,7 @@ func (s *scenario) anyOp() store.Op {
 		op.Kind = pick(s, store.Acquire, store.Acquire, store.Renew, store.Release)
 		for i := range op.Gates {
 			g := &op.Gates[i]
-			g.Key, g.Algorithm, g.Amount, g.Block = g.Key+"-leases", store.Leases, 1, 0
+			g.Key, g.Algorithm, g.Amount, g.BlockMS = g.Key+"-leases", store.Leases, 1, 0
 		}
 	}
 	if op.Kind > store.Peek || s.IntN(2) == 0 {
@@ -84,7 +88,7 @@ func (s *scenario) anyOp() store.Op {
 func Agree(t *testing.T, reference, other store.Store, maxBatch int) {
 	for seed := range uint64(60) {
 		s := newScenario(seed)
-		s.gates[0].Shadow, s.mixed = seed%3 == 0, seed%2 == 0
+		s.gates[0].Shadow, s.twoTiers = seed%3 == 0, seed%2 == 0
 		for step := range 60 {
 			s.passTime()
 			if g := &s.gates[s.IntN(len(s.gates))]; s.IntN(15) == 0 && g.Limit < 1000 {
@@ -92,8 +96,12 @@ func Agree(t *testing.T, reference, other store.Store, maxBatch int) {
 			}
 			ops := make([]store.Op, 1+s.IntN(maxBatch))
 			for i := range ops {
-				if ops[i] = s.anyOp(); step%3 == 0 { // A store may treat a batch of plain checks apart.
+				ops[i] = s.anyOp()
+				if step%3 == 0 { // The Redis store has a faster way for a batch of nothing but checks.
 					ops[i] = store.Op{Kind: store.Check, Gates: s.someGates()}
+				}
+				if step%6 == 0 && s.IntN(2) == 0 {
+					ops[i].ID, ops[i].KeepMS = fmt.Sprint(s.prefix, "-", s.IntN(6)), 3_600_000
 				}
 			}
 			want, got := reference.Apply(context.Background(), s.now, ops), other.Apply(context.Background(), s.now, ops)
@@ -108,12 +116,12 @@ func Agree(t *testing.T, reference, other store.Store, maxBatch int) {
 
 // visible is the part of a result that a caller's answer is made from.
 func visible(op store.Op, result store.Result) store.Result {
-	result.Charges = nil
+	result.Charges, result.ReceiptExpires = nil, 0
 	if op.Kind != store.Check && op.Kind != store.Peek && op.Kind != store.Acquire {
 		result.Usage = nil
 	}
 	for i := range result.Usage {
-		result.Usage[i].Charge = store.Charge{}
+		result.Usage[i].Charge, result.Usage[i].Generation = store.Charge{}, 0
 	}
 	return result
 }
@@ -136,7 +144,7 @@ func NeverAdmitsTooMuch(t *testing.T, under store.Store) {
 			gates, now := s.someGates(), s.now.UnixMilli()
 			result := apply(store.Check, s.now, gates)
 			for i, g := range gates {
-				with := append(slices.Clip(history[g.Key]), admission{now, max(g.Amount, 1), now + result.Usage[i].Delay})
+				with := append(slices.Clip(history[g.Key]), admission{now, max(g.Amount, 1), now + result.Usage[i].DelayMS})
 				if usage := result.Usage[i]; !usage.Blocked && usage.Allowed != within(g.Quota, with) {
 					t.Fatalf("seed %d, step %d: %+v answered %+v after %v", seed, step, g, usage, history[g.Key])
 				}
@@ -164,18 +172,18 @@ func within(q store.Quota, history []admission) bool {
 	now, load := history[len(history)-1].at, new(big.Rat)
 	for i, a := range history {
 		weight := new(big.Rat)
-		switch windowsAgo := now/q.Window - a.at/q.Window; {
+		switch windowsAgo := now/q.WindowMS - a.at/q.WindowMS; {
 		case q.Algorithm >= store.TokenBucket:
 			if weight.SetInt64(1); i > 0 {
-				refill := big.NewRat(a.at-history[i-1].at, q.Window)
+				refill := big.NewRat(a.at-history[i-1].at, q.WindowMS)
 				if load.Sub(load, refill.Mul(refill, big.NewRat(q.Limit, 1))).Sign() < 0 {
 					load.SetInt64(0)
 				}
 			}
-		case q.Algorithm == store.SlidingLog && now-a.at < q.Window, q.Algorithm != store.SlidingLog && windowsAgo == 0:
+		case q.Algorithm == store.SlidingLog && now-a.at < q.WindowMS, q.Algorithm != store.SlidingLog && windowsAgo == 0:
 			weight.SetInt64(1)
 		case q.Algorithm == store.SlidingWindow && windowsAgo == 1:
-			weight.SetFrac64(q.Window-now%q.Window, q.Window)
+			weight.SetFrac64(q.WindowMS-now%q.WindowMS, q.WindowMS)
 		}
 		load.Add(load, weight.Mul(weight, big.NewRat(a.amount, 1)))
 	}
@@ -189,7 +197,7 @@ func requireSpacing(t *testing.T, q store.Quota, history []admission) {
 		return
 	}
 	before, last := history[len(history)-2], history[len(history)-1]
-	if gap := float64(before.amount) * float64(q.Window) / float64(q.Limit); float64(last.goesAt-before.goesAt+1) < gap {
+	if gap := float64(before.amount) * float64(q.WindowMS) / float64(q.Limit); float64(last.goesAt-before.goesAt+1) < gap {
 		t.Fatalf("%+v follows %+v by less than %v ms", last, before, gap)
 	}
 }

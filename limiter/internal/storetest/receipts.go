@@ -95,7 +95,7 @@ var receiptCases = map[string]func(*timeline){
 		g := l.gate("a", store.LeakyBucket, 10, 10*second)
 		l.expect(true, store.Check, "id", g)
 		l.expect(true, store.Settle, "id", costing(0, g))
-		equal(l.t, "the delay", l.admit(1, g).Usage[0].Delay, 1000)
+		equal(l.t, "the delay", l.admit(1, g).Usage[0].DelayMS, 1000)
 	},
 	"a void refunds and forgets the id": func(l *timeline) {
 		a, b := l.gate("a", store.SlidingWindow, 3, minute), l.gate("b", store.SlidingLog, 3, minute)
@@ -123,7 +123,7 @@ var leaseCases = map[string]func(*timeline){
 		l.at(50 * second)
 		equal(l.t, "duplicate", l.expect(true, store.Acquire, "a", g).Duplicate, true)
 		l.at(100 * second)
-		equal(l.t, "the wait", l.expect(false, store.Acquire, "b", g).Usage[0].Wait, 10_000)
+		equal(l.t, "the wait", l.expect(false, store.Acquire, "b", g).Usage[0].WaitMS, 10_000)
 	},
 	"an abandoned lease expires while others are renewed": func(l *timeline) {
 		g := l.gate("a", store.Leases, 3, minute)

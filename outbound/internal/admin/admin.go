@@ -1,150 +1,197 @@
-// Package admin answers the operator's requests about webhooks. It works on the streams alone, so any
-// replica answers for the whole deployment.
+// Package admin answers the operator's requests about webhooks, and a sender's requests about one webhook.
+// Any worker can answer for the whole deployment: it reads JetStream, and asks other workers what only they know.
 package admin
 
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
 
+	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/rpc"
 	"github.com/weir/weir/internal/suggest"
-	"github.com/weir/weir/internal/webhookadmin"
 	"github.com/weir/weir/outbound/internal/field"
-	"github.com/weir/weir/outbound/internal/pacer"
+	"github.com/weir/weir/outbound/internal/lookup"
 	"github.com/weir/weir/outbound/internal/queue"
+	"github.com/weir/weir/outbound/internal/requests"
 	"github.com/weir/weir/outbound/internal/secret"
 	"github.com/weir/weir/subjects"
 )
 
-const (
-	defaultGrace = 24 * time.Hour
-	stopTimeout  = 5 * time.Second
-)
+const defaultGrace = 24 * time.Hour
 
-type desk struct{ pacer.Config }
+// Service answers the admin requests. Every exported field is required.
+type Service struct {
+	NATS    *nats.Conn
+	Queues  *queue.Queues
+	Secrets *secret.Store
+	Policy  *policy.Source
+	Events  *events.Publisher
+	Finder  *lookup.Finder
+	Now     func() time.Time
 
-// Start begins to answer.
-func Start(nc *nats.Conn, cfg pacer.Config) (stop func(), err error) {
-	d := &desk{cfg}
-	var subs []*nats.Subscription
-	keep := func(sub *nats.Subscription, failure error) {
-		if err = cmp.Or(err, failure); failure == nil {
-			subs = append(subs, sub)
-		}
-	}
-	keep(rpc.Handle(nc, webhookadmin.QueuesSubject, d.queues))
-	keep(rpc.Handle(nc, webhookadmin.DeadSubject, d.dead))
-	keep(rpc.Handle(nc, webhookadmin.ReplaySubject, d.replay))
-	keep(rpc.Handle(nc, webhookadmin.PurgeSubject, d.purge))
-	keep(rpc.Handle(nc, webhookadmin.SecretSubject, d.secret))
+	lookups, withdrawals perTenantLimit
+}
+
+// Start begins to answer. The returned function answers what has been received, and stops.
+func (s *Service) Start() (stop func(), err error) {
+	var stops []func()
 	stop = func() {
-		ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
-		defer cancel()
-		rpc.Drain(ctx, subs...)
+		var stopping sync.WaitGroup
+		for _, stopOne := range stops {
+			stopping.Go(stopOne)
+		}
+		stopping.Wait()
 	}
-	if err != nil {
-		stop()
+	for _, route := range []struct {
+		subject string
+		atOnce  int
+		handle  requests.Handler
+	}{
+		{webhookadmin.QueuesSubject, 1, answering(s.queues)},
+		{webhookadmin.DeadSubject, 1, answering(s.dead)},
+		{webhookadmin.ReplaySubject, 1, answering(s.replay)},
+		{webhookadmin.PurgeSubject, 1, answering(s.purge)},
+		{webhookadmin.SecretSubject, 1, answering(s.secret)},
+		{webhookadmin.EncryptSubject, 1, answering(s.encrypt)},
+		{webhookadmin.FindSubject, 1, answering(s.findTenants)},
+		{webhookadmin.StatusSubject, maxRequests, answering(s.status)},
+		{webhookadmin.CancelSubject, maxRequests, answering(s.cancelForOperator)},
+		{webhookadmin.RedeliverSubject, maxRequests, answering(s.redeliver)},
+		// Permissions that were written for the first release deny these two. NATS then reports that on
+		// the connection, and all else works.
+		{subjects.WebhookStatusSubject, maxRequests, answering(s.status)},
+		{subjects.WebhookCancelSubject, maxRequests, answering(s.cancelForSender)},
+	} {
+		stopOne, err := requests.Serve(s.NATS, route.subject, route.atOnce, route.handle)
+		if err != nil {
+			stop()
+			return nil, err
+		}
+		stops = append(stops, stopOne)
 	}
-	return stop, err
+	return stop, nil
 }
 
-func badRequest(format string, args ...any) error {
-	return rpc.Errorf(subjects.BadRequest, format, args...)
-}
-
-func (d *desk) key(filter webhookadmin.Filter) (queue.Key, error) {
-	key, queues := queue.Key{Queue: check.Name(filter.Queue), Tenant: filter.Tenant}, d.Policy.Current().Outbound.Queues
-	if _, known := queues[key.Queue]; key.Queue != "" && !known && !d.Queues.Has(key.Queue) {
-		return key, badRequest("queue: none is named %.64q%s", key.Queue, suggest.Hint(key.Queue, slices.Sorted(maps.Keys(queues))))
+func answering[In, Out any](handle func(context.Context, In) (Out, error)) requests.Handler {
+	return func(ctx context.Context, msg *nats.Msg) func() {
+		return func() { rpc.Answer(ctx, msg, handle) }
 	}
-	return key, field.ID(key.Tenant).Bound("tenant")
 }
 
-func rows(limit int) (int, error) {
+func (s *Service) parseFilter(filter webhookadmin.Filter) (queue.Key, error) {
+	key, queues := queue.Key{Queue: check.Name(filter.Queue), Tenant: filter.Tenant}, s.Policy.Current().Outbound.Queues
+	if _, known := queues[key.Queue]; key.Queue != "" && !known && !s.Queues.Has(key.Queue) {
+		return key, rpc.BadRequest("queue: none is named %.64q%s", key.Queue, suggest.Hint(key.Queue, slices.Sorted(maps.Keys(queues))))
+	}
+	return key, field.ID(key.Tenant).Optional("tenant")
+}
+
+func parseLimit(limit int) (int, error) {
 	if limit < 0 || limit > webhookadmin.MaxLimit {
-		return 0, badRequest("limit: must be from 1 to %d", webhookadmin.MaxLimit)
+		return 0, rpc.BadRequest("limit: must be from 1 to %d", webhookadmin.MaxLimit)
 	}
 	return cmp.Or(limit, webhookadmin.DefaultLimit), nil
 }
 
-func (d *desk) audit(subject string, key queue.Key, by, detail string) {
-	d.Events.Emit(events.Event{
-		Type: events.Admin, Act: strings.TrimPrefix(subject, subjects.AdminPrefix), Tenant: key.Tenant, Queue: key.Queue, By: by, Detail: detail,
-	})
+func (s *Service) audit(subject string, key queue.Key, by, reason, detail string) {
+	s.Events.Emit(act(subject, key, by, reason, detail))
 }
 
-func (d *desk) purge(ctx context.Context, r webhookadmin.PurgeRequest) (reply webhookadmin.Purged, err error) {
-	key, err := d.key(r.Filter)
-	switch err = cmp.Or(err, field.ID(r.By).Bound("by")); {
+func act(subject string, key queue.Key, by, reason, detail string) events.Event {
+	event := events.OperatorAct(strings.TrimPrefix(subject, subjects.AdminPrefix), by, reason)
+	event.Tenant, event.Queue, event.Detail = key.Tenant, key.Queue, detail
+	return event
+}
+
+func (s *Service) purge(ctx context.Context, r webhookadmin.PurgeRequest) (reply webhookadmin.Purged, err error) {
+	key, err := s.parseFilter(r.Filter)
+	err = cmp.Or(err, events.CheckByAndReason(r.By, r.Reason))
+	switch {
 	case err != nil:
 		return reply, err
 	case key == queue.Key{} && !r.All:
-		return reply, badRequest("tenant, queue or all: one is required")
+		return reply, rpc.BadRequest("tenant, queue or all: one is required")
 	case !r.Backlog && !r.Dead:
-		return reply, badRequest("backlog or dead: say what to purge")
+		return reply, rpc.BadRequest("backlog or dead: say what to purge")
 	}
 	counts := &reply.Purged
 	if r.Backlog {
-		if counts.Pending, err = d.Queues.Purge(ctx, queue.Pending, key); err == nil {
-			counts.Retrying, err = d.Queues.Purge(ctx, queue.Retrying, key)
-		}
+		counts.Pending, err = s.Queues.Purge(ctx, queue.Pending, key)
+	}
+	if r.Backlog && err == nil {
+		counts.Retrying, err = s.Queues.Purge(ctx, queue.Retrying, key)
 	}
 	if r.Dead && err == nil {
-		counts.Dead, err = d.Queues.Purge(ctx, queue.Dead, key)
+		counts.Dead, err = s.Queues.Purge(ctx, queue.Dead, key)
 	}
-	d.audit(webhookadmin.PurgeSubject, key, r.By, counts.String())
+	// A purge that failed part of the way is audited too, since it may have deleted webhooks.
+	s.audit(webhookadmin.PurgeSubject, key, r.By, r.Reason, counts.String())
 	return reply, err
 }
 
-func (d *desk) secret(ctx context.Context, r webhookadmin.SecretRequest) (reply webhookadmin.Secret, err error) {
-	if err := cmp.Or(field.ID(r.Tenant).Require("tenant"), field.ID(r.By).Bound("by")); err != nil {
+func (s *Service) secret(ctx context.Context, r webhookadmin.SecretRequest) (reply webhookadmin.Secret, err error) {
+	if err := cmp.Or(field.ID(r.Tenant).Required("tenant"), events.CheckByAndReason(r.By, r.Reason)); err != nil {
 		return reply, err
 	}
-	next, grace, err := rotation(r)
+	next, grace, err := parseRotation(r)
 	if err != nil {
 		return reply, err
 	}
 	var keys secret.Keys
 	detail := "shown"
 	if next == nil {
-		keys, err = d.Secrets.Read(ctx, r.Tenant)
+		keys, err = s.Secrets.Read(ctx, r.Tenant)
 	} else {
-		keys, err = d.Secrets.Rotate(ctx, r.Tenant, next, d.Now(), grace)
+		keys, err = s.Secrets.Rotate(ctx, r.Tenant, next, s.Now(), grace)
 		detail = "rotated with a grace of " + policy.FormatDuration(grace)
 	}
 	if err != nil {
 		return reply, err
 	}
-	d.audit(webhookadmin.SecretSubject, queue.Key{Tenant: r.Tenant}, r.By, detail)
-	return webhookadmin.Secret{Tenant: r.Tenant, Secret: keys.Current.Text(), GraceUntil: keys.GraceUntil(d.Now())}, nil
+	s.audit(webhookadmin.SecretSubject, queue.Key{Tenant: r.Tenant}, r.By, r.Reason, detail)
+	return webhookadmin.Secret{Tenant: r.Tenant, Secret: keys.Current.Text(), GraceUntil: keys.GraceUntil(s.Now())}, nil
 }
 
-// rotation returns no key if the request only asks for the secret.
-func rotation(r webhookadmin.SecretRequest) (next secret.Key, grace time.Duration, err error) {
+func (s *Service) encrypt(ctx context.Context, r webhookadmin.EncryptRequest) (reply webhookadmin.Encrypted, err error) {
+	if err := events.CheckByAndReason(r.By, r.Reason); err != nil {
+		return reply, err
+	}
+	reply.Encrypted, reply.Next, err = s.Secrets.Encrypt(ctx, r.After, time.Now().Add(scanTime))
+	if reply.Encrypted > 0 {
+		s.audit(webhookadmin.EncryptSubject, queue.Key{}, r.By, r.Reason, fmt.Sprintf("%d secrets encrypted", reply.Encrypted))
+	}
+	return reply, err
+}
+
+// parseRotation returns the new key and the old one's grace. It returns no key if the request only asks to see the
+// secret.
+func parseRotation(r webhookadmin.SecretRequest) (next secret.Key, grace time.Duration, err error) {
 	switch {
 	case r.Set != "":
 		if next, err = secret.Parse(r.Set); err != nil {
-			return nil, 0, badRequest("set: %v", err)
+			return nil, 0, rpc.BadRequest("set: %v", err)
 		}
 	case r.Rotate:
 		next = secret.Random()
 	case r.Grace != "":
-		return nil, 0, badRequest("grace: goes only with rotate or set")
+		return nil, 0, rpc.BadRequest("grace: goes only with rotate or set")
 	}
 	if r.Grace == "" {
 		return next, defaultGrace, nil
 	}
 	if grace, err = policy.ParseDuration(r.Grace); err != nil {
-		return nil, 0, badRequest("grace: %.200v", err)
+		return nil, 0, rpc.BadRequest("grace: %.200v", err)
 	}
 	return next, grace, nil
 }

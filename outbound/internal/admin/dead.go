@@ -7,93 +7,103 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/weir/weir/internal/webhookadmin"
+	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/outbound/internal/field"
-	"github.com/weir/weir/outbound/internal/inflow"
 	"github.com/weir/weir/outbound/internal/queue"
+	"github.com/weir/weir/outbound/internal/requests"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
 )
 
 const (
-	// scanTime is how long one request reads dead letters before it hands back a cursor.
-	scanTime     = 2 * time.Second
+	// scanTime is how long one request reads dead letters or secrets before it hands back a cursor.
+	scanTime = 2 * time.Second
+	// maxPageResponseBytes ends a page early, so that it fits in a message even if JSON escapes every
+	// byte of the receivers' responses as six.
+	maxPageResponseBytes = 100 << 10
+	// cursorFormat holds two sequence numbers: the last that has been visited, and the last to visit.
 	cursorFormat = "%d-%d"
 )
 
-// scan visits the selected dead letters until visit has had enough or time is up, and returns the
-// cursor for the rest. It leaves out letters that died after the first page, so a replay ends even if
-// the replayed die again.
-func (d *desk) scan(ctx context.Context, key queue.Key, s webhookadmin.Selection, visit func(*queue.Message) (enough bool, err error)) (next string, err error) {
+// scanDead visits the selected dead letters until visit has had enough or the time is up, and returns the cursor
+// for the rest. It leaves out letters that died after the first page was asked for. Otherwise a replay would never
+// end if the replayed webhooks kept dying again.
+func (s *Service) scanDead(ctx context.Context, key queue.Key, selection webhookadmin.Selection, visit func(*queue.Webhook) (enough bool, err error)) (next string, err error) {
 	var after, through uint64
-	if s.After == "" {
-		through, err = d.Queues.NewestDead(ctx, key)
-	} else if _, err = fmt.Sscanf(s.After, cursorFormat, &after, &through); err != nil {
-		err = badRequest("after: must be the next of an earlier reply")
+	if selection.After == "" {
+		through, err = s.Queues.LastDeadSeq(ctx, key)
+	} else if _, err = fmt.Sscanf(selection.After, cursorFormat, &after, &through); err != nil {
+		err = rpc.BadRequest("after: must be the next of an earlier reply")
 	}
-	for deadline, enough := time.Now().Add(scanTime), false; err == nil && after < through; {
-		m, err := d.Queues.Next(ctx, queue.Dead, key, after)
+	deadline, enough := time.Now().Add(scanTime), false
+	for err == nil && after < through {
+		hook, err := s.Queues.Next(ctx, queue.Dead, key, after)
 		switch {
-		case errors.Is(err, store.ErrNotFound) || (m != nil && m.Seq > through):
+		case errors.Is(err, store.ErrNotFound) || (hook != nil && hook.Seq > through):
 			return "", nil
-		case errors.Is(err, store.ErrUnreadable):
+		case errors.Is(err, store.ErrUnreadable): // It is skipped.
 		case err != nil:
 			return "", err
 		case enough || time.Now().After(deadline):
-			return fmt.Sprintf(cursorFormat, m.Seq-1, through), nil
-		case s.ID == "" || s.ID == m.ID:
-			if enough, err = visit(m); err != nil {
+			return fmt.Sprintf(cursorFormat, hook.Seq-1, through), nil
+		case selection.ID == "" || selection.ID == hook.ID:
+			if enough, err = visit(hook); err != nil {
 				return "", err
 			}
 		}
-		after = m.Seq
+		after = hook.Seq
 	}
 	return "", err
 }
 
-func (d *desk) dead(ctx context.Context, r webhookadmin.DeadRequest) (reply webhookadmin.DeadLetters, err error) {
-	key, keyErr := d.key(r.Filter)
-	limit, limitErr := rows(r.Limit)
+func (s *Service) dead(ctx context.Context, r webhookadmin.DeadRequest) (reply webhookadmin.DeadLetters, err error) {
+	key, keyErr := s.parseFilter(r.Filter)
+	limit, limitErr := parseLimit(r.Limit)
 	if err := cmp.Or(keyErr, limitErr); err != nil {
 		return reply, err
 	}
 	reply.Letters = []webhookadmin.DeadLetter{}
-	reply.Next, err = d.scan(ctx, key, r.Selection, func(m *queue.Message) (bool, error) {
+	responseBytes := 0
+	reply.Next, err = s.scanDead(ctx, key, r.Selection, func(hook *queue.Webhook) (bool, error) {
 		reply.Letters = append(reply.Letters, webhookadmin.DeadLetter{
-			ID: m.ID, Tenant: m.Tenant, Queue: m.Queue, Host: m.Host(), Accepted: m.Accepted, Died: m.Died,
-			Reason: m.Reason, Attempts: m.Attempts, Error: m.Error, HTTPStatus: m.HTTPStatus,
+			ID: hook.ID, Tenant: hook.Tenant, Queue: hook.Queue, Host: hook.Host(), Accepted: hook.Accepted, Died: hook.Died,
+			Reason: hook.Reason, Attempts: hook.Attempts, Error: hook.Error, HTTPStatus: hook.HTTPStatus, Response: hook.Response,
 		})
-		return len(reply.Letters) == limit, nil
+		responseBytes += len(hook.Response)
+		return len(reply.Letters) == limit || responseBytes >= maxPageResponseBytes, nil
 	})
 	return reply, err
 }
 
-func (d *desk) replay(ctx context.Context, r webhookadmin.ReplayRequest) (reply webhookadmin.Replayed, err error) {
-	key, err := d.key(r.Filter)
-	if err := cmp.Or(err, field.ID(r.By).Bound("by"), field.ID(r.ID).Bound("id")); err != nil {
+func (s *Service) replay(ctx context.Context, r webhookadmin.ReplayRequest) (reply webhookadmin.Replayed, err error) {
+	key, err := s.parseFilter(r.Filter)
+	if err := cmp.Or(err, events.CheckByAndReason(r.By, r.Reason), field.ID(r.ID).Optional("id")); err != nil {
 		return reply, err
 	}
 	if key == (queue.Key{}) && r.ID == "" && !r.All {
-		return reply, badRequest("tenant, queue, id or all: one is required")
+		return reply, rpc.BadRequest("tenant, queue, id or all: one is required")
 	}
-	queues := d.Policy.Current().Outbound.Queues
-	reply.Next, err = d.scan(ctx, key, r.Selection, func(m *queue.Message) (bool, error) {
-		settings, known := queues[m.Queue]
+	queues := s.Policy.Current().Outbound.Queues
+	reply.Next, err = s.scanDead(ctx, key, r.Selection, func(hook *queue.Webhook) (bool, error) {
+		settings, known := queues[hook.Queue]
 		if !known {
 			reply.Skipped++
 			return false, nil
 		}
-		if err := d.Queues.Replay(ctx, settings, m, d.Now().UTC().Truncate(time.Millisecond)); err == nil {
+		switch err := s.Queues.Replay(ctx, settings, hook); {
+		case err == nil:
 			reply.Replayed++
-		} else if inflow.Code(err) == subjects.QueueFull {
+		case requests.ErrorCode(err) == subjects.QueueFull:
 			reply.Skipped++
-		} else {
+		default:
 			return false, err
 		}
 		return false, nil
 	})
 	if reply.Replayed > 0 {
-		d.audit(webhookadmin.ReplaySubject, key, r.By, fmt.Sprintf("%d replayed", reply.Replayed))
+		s.audit(webhookadmin.ReplaySubject, key, r.By, r.Reason, fmt.Sprintf("%d replayed", reply.Replayed))
 	}
 	return reply, err
 }

@@ -10,65 +10,136 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/weir/weir/internal/admin/webhookadmin"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/webhookadmin"
 	"github.com/weir/weir/outbound/internal/pacer"
 	"github.com/weir/weir/outbound/internal/queue"
 	"github.com/weir/weir/outbound/internal/store"
 )
 
-// lookups of a bucket's oldest webhook run at once.
-const lookups = 8
+// maxLookups is how many buckets have their oldest webhook read at once.
+const maxLookups = 8
 
-func (d *desk) queues(ctx context.Context, r webhookadmin.QueuesRequest) (reply webhookadmin.Queues, err error) {
-	key, keyErr := d.key(r.Filter)
-	limit, limitErr := rows(r.Limit)
-	if err := cmp.Or(keyErr, limitErr); err != nil {
+// survey is what is known of the buckets that one request selects.
+type survey struct {
+	*Service
+	policy *policy.Policy
+	filter queue.Key
+	counts map[queue.Key]webhookadmin.Counts
+
+	answers pacer.Delays
+	delays  map[queue.Key]pacer.Delay
+}
+
+func (s *Service) queues(ctx context.Context, r webhookadmin.QueuesRequest) (reply webhookadmin.Queues, err error) {
+	filter, filterErr := s.parseFilter(r.Filter)
+	limit, limitErr := parseLimit(r.Limit)
+	if err := cmp.Or(filterErr, limitErr); err != nil {
 		return reply, err
 	}
-	p := d.Policy.Current()
-	counts, err := d.Queues.Census(ctx, key, func(k queue.Key) queue.Key { return pacer.BucketOf(p, k) })
-	if err != nil {
+	v := &survey{Service: s, policy: s.Policy.Current(), filter: filter}
+	if v.counts, err = s.Queues.Count(ctx, filter); err != nil {
 		return reply, err
 	}
-	keys := slices.SortedFunc(maps.Keys(counts), func(a, b queue.Key) int {
-		x, y := counts[a], counts[b]
+	for _, c := range v.counts {
+		reply.Total = reply.Total.Plus(c)
+	}
+	largest := slices.SortedFunc(maps.Keys(v.counts), func(a, b queue.Key) int {
+		x, y := v.counts[a], v.counts[b]
 		return cmp.Or(cmp.Compare(y.Pending+y.Retrying, x.Pending+x.Retrying), cmp.Compare(y.Dead, x.Dead),
 			cmp.Compare(a.Queue, b.Queue), cmp.Compare(a.Tenant, b.Tenant))
 	})
-	for _, c := range counts {
-		reply.Total.Pending += c.Pending
-		reply.Total.Retrying += c.Retrying
-		reply.Total.Dead += c.Dead
-	}
-	reply.Buckets, reply.Omitted = make([]webhookadmin.Bucket, min(len(keys), limit)), max(len(keys)-limit, 0)
-	var all errgroup.Group
-	all.SetLimit(lookups)
-	for i := range reply.Buckets {
-		row := &reply.Buckets[i]
-		if *row = d.describe(p, keys[i], counts[keys[i]]); row.Pending > 0 {
-			all.Go(func() error { return d.findOldest(ctx, row, cmp.Or(row.Tenant, key.Tenant)) })
+	listed := largest[:min(len(largest), limit)]
+	paused, dead := rank(largest, v.pausedWebhooks), rank(largest, func(key queue.Key) int64 { return v.counts[key].Dead })
+	if reply.Total.Pending+reply.Total.Retrying > 0 {
+		if err := v.askWorkers(ctx, slices.Concat(listed, worst(paused), worst(dead))); err != nil {
+			return reply, err
 		}
 	}
-	return reply, all.Wait()
+	parked := rank(largest, func(key queue.Key) int64 { return v.delays[key].Parked.Webhooks })
+
+	var lookups errgroup.Group
+	lookups.SetLimit(maxLookups)
+	problem := func(keys []queue.Key, count int) webhookadmin.Problem {
+		if len(keys) == 0 {
+			return webhookadmin.Problem{}
+		}
+		return webhookadmin.Problem{Count: count, Buckets: v.rows(ctx, &lookups, worst(keys))}
+	}
+	reply.Buckets, reply.Omitted = v.rows(ctx, &lookups, listed), len(largest)-len(listed)
+	reply.Problems = webhookadmin.Problems{
+		Paused: problem(paused, len(paused)), Dead: problem(dead, len(dead)), Parked: problem(parked, max(len(parked), v.answers.ParkedBuckets)),
+	}
+	return reply, lookups.Wait()
 }
 
-func (d *desk) describe(p *policy.Policy, key queue.Key, counts webhookadmin.Counts) webhookadmin.Bucket {
-	rate := d.Rate(p, key)
-	row := webhookadmin.Bucket{Queue: key.Queue, Tenant: key.Tenant, Counts: counts, Paused: rate.Count == 0}
+// rank returns the buckets that have affected webhooks, those with the most first.
+func rank(keys []queue.Key, affected func(queue.Key) int64) (ranked []queue.Key) {
+	amounts := map[queue.Key]int64{}
+	for _, key := range keys {
+		if amount := affected(key); amount > 0 {
+			ranked, amounts[key] = append(ranked, key), amount
+		}
+	}
+	slices.SortStableFunc(ranked, func(a, b queue.Key) int { return cmp.Compare(amounts[b], amounts[a]) })
+	return ranked
+}
+
+func worst(ranked []queue.Key) []queue.Key {
+	return ranked[:min(len(ranked), webhookadmin.MaxProblemBuckets)]
+}
+
+func (v *survey) pausedWebhooks(key queue.Key) int64 {
+	if v.Queues.Rate(v.policy, key).Count > 0 {
+		return 0
+	}
+	return v.counts[key].Pending + v.counts[key].Retrying
+}
+
+func (v *survey) askWorkers(ctx context.Context, wanted []queue.Key) (err error) {
+	v.answers, err = pacer.AskDelays(ctx, v.NATS, pacer.DelaysRequest{Filter: v.filter, Wanted: wanted})
+	v.delays = map[queue.Key]pacer.Delay{}
+	for _, delay := range v.answers.Buckets {
+		v.delays[delay.Key] = delay
+	}
+	return err
+}
+
+// rows describes buckets. Their ages are filled in once lookups has finished.
+func (v *survey) rows(ctx context.Context, lookups *errgroup.Group, keys []queue.Key) []webhookadmin.Bucket {
+	rows := make([]webhookadmin.Bucket, len(keys))
+	for i, key := range keys {
+		if rows[i] = v.describe(key); rows[i].Pending > 0 {
+			lookups.Go(func() error { return v.findOldest(ctx, &rows[i]) })
+		}
+	}
+	return rows
+}
+
+func (v *survey) describe(key queue.Key) webhookadmin.Bucket {
+	rate, delay := v.Queues.Rate(v.policy, key), v.delays[key]
+	row := webhookadmin.Bucket{Queue: key.Queue, Tenant: key.Tenant, Counts: v.counts[key], Paused: rate.Count == 0, Parked: delay.Parked}
 	if rate.Window > 0 {
 		row.Rate = rate.String()
 	}
-	if !row.Paused {
-		row.DrainMS = int64(math.Ceil(float64(counts.Pending+counts.Retrying) * float64(rate.Window.Milliseconds()) / float64(rate.Count)))
+	backlog := row.Pending + row.Retrying
+	if row.Paused || backlog == 0 {
+		return row
 	}
+	row.DrainMS = int64(math.Ceil(float64(backlog) * float64(rate.Window.Milliseconds()) / float64(rate.Count)))
+	// One tenant's part of a shared bucket also waits for the other tenants' webhooks.
+	partOfShared := key.Tenant == "" && v.filter.Tenant != ""
+	if !partOfShared {
+		row.DrainMS = max(row.DrainMS, delay.Parked.Until.Sub(v.Now()).Milliseconds(), delay.FirstRetry.Sub(v.Now()).Milliseconds())
+	}
+	row.DrainAtLeast = partOfShared || row.Retrying > 0 || row.Parked.Webhooks > 0 || !v.answers.Covers(key)
 	return row
 }
 
-func (d *desk) findOldest(ctx context.Context, row *webhookadmin.Bucket, tenant string) error {
-	m, err := d.Queues.Next(ctx, queue.Pending, queue.Key{Queue: row.Queue, Tenant: tenant}, 0)
+func (v *survey) findOldest(ctx context.Context, row *webhookadmin.Bucket) error {
+	hook, err := v.Queues.Next(ctx, queue.Pending, queue.Key{Queue: row.Queue, Tenant: cmp.Or(row.Tenant, v.filter.Tenant)}, 0)
 	if err == nil {
-		row.Oldest = m.Accepted
+		row.Oldest = hook.Accepted
 	} else if !errors.Is(err, store.ErrNotFound) && !errors.Is(err, store.ErrUnreadable) {
 		return err
 	}

@@ -10,8 +10,10 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/rpc"
-	"github.com/weir/weir/outbound/internal/inflow"
+	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/tracing"
+	"github.com/weir/weir/outbound/internal/fairshare"
+	"github.com/weir/weir/outbound/internal/requests"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
 )
@@ -19,11 +21,13 @@ import (
 const limiterTimeout = 5 * time.Second
 
 func (s *Service) answer(ctx context.Context, msg *nats.Msg) {
+	ctx, span := tracing.Serve(ctx, msg)
 	decision, err := s.accept(ctx, msg.Data)
+	tracing.End(span, err)
 	result := "admitted"
 	switch {
 	case err != nil:
-		result = string(inflow.Code(err))
+		result = string(requests.ErrorCode(err))
 	case !decision.Allowed:
 		result = "refused"
 	case decision.Duplicate:
@@ -33,43 +37,49 @@ func (s *Service) answer(ctx context.Context, msg *nats.Msg) {
 	rpc.Reply(msg, decision, err)
 }
 
-// accept asks JetStream, not the limiter, whether the broadcast is a repeat: a degraded or bypassed
-// decision remembers no id.
+// accept charges the publisher and stores the job, unless the same broadcast was accepted before. It asks
+// JetStream about that and not the limiter, which remembers no id for a degraded or bypassed decision.
 func (s *Service) accept(ctx context.Context, data []byte) (decision subjects.Decision, err error) {
-	o, err := parse(data)
+	b, err := parse(data)
 	if err != nil {
 		return decision, err
 	}
-	earlier, err := s.find(ctx, o.key)
+	earlier, err := s.findEarlier(ctx, b.key)
 	if err != nil {
 		return decision, rpc.Errorf(subjects.Unavailable, "nothing was charged or sent, since JetStream did not answer: %v", err)
 	}
 	if earlier != nil {
-		return earlier.repeated(), nil
+		return earlier.asDuplicate(), nil
 	}
-	decision, err = askLimiter[subjects.Decision](ctx, s.Store.NATS, rpc.ChargeSubject, o.charge)
+	if s.jobs.MustGiveWay(fairshare.Holder{Tenant: b.Tenant}, "New broadcasts of the tenant that has the most waiting are refused.") {
+		return decision, rpc.Errorf(subjects.Unavailable, "nothing was charged or sent, since this tenant has too many broadcasts waiting; send it again later")
+	}
+	decision, err = askLimiter[subjects.Decision](ctx, s.Store.NATS, rpc.ChargeSubject, b.charge)
 	if err != nil || !decision.Allowed {
 		return decision, err
 	}
-	// The limiter's duplicate means only that an earlier sending was charged, not that it was stored.
-	decision.Recipients, decision.Duplicate = len(o.Recipients), false
-	o.admission = admission{s.Now().UTC(), decision}
+	// If the limiter says "duplicate", an earlier request was charged. That request may not have been stored.
+	decision.Recipients, decision.Duplicate = len(b.Recipients), false
+	b.admission = admission{s.Now().UTC(), decision}
 
-	// The id settles a race between two sendings that both found nothing.
-	ack, err := s.jobs.Publish(ctx, jobPrefix+o.key, store.Encode(o.job, o.payload), jetstream.WithMsgID(o.key))
+	// If two copies of a request both got this far, the message id lets JetStream store only one.
+	subject, stored := jobPrefix+b.key, store.Encode(b.job, b.payload)
+	ack, err := s.jobs.Publish(ctx, subject, stored, jetstream.WithMsgID(b.key))
 	switch {
 	case err == nil && ack.Duplicate:
-		return o.repeated(), nil
+		return b.asDuplicate(), nil
 	case err == nil:
+		s.jobTenants.remember(subject, storedJob{b.Tenant, ack.Sequence})
+		s.jobs.Stored(subject, len(stored))
 		return decision, nil
-	case store.Rejected(err):
-		return s.withdraw(ctx, o, err)
+	case store.IsRejected(err):
+		return s.refundCharge(ctx, b, err)
 	default:
 		return decision, unknownOutcome(err)
 	}
 }
 
-func (a admission) repeated() subjects.Decision {
+func (a admission) asDuplicate() subjects.Decision {
 	a.Decision.Duplicate = true
 	return a.Decision
 }
@@ -78,17 +88,21 @@ func unknownOutcome(cause error) error {
 	return rpc.Errorf(subjects.Unavailable, "the broadcast may or may not be stored; send it again, which charges nothing more: %v", cause)
 }
 
-// withdraw gives back the charge for a job that JetStream refused, unless another sending stored it.
-func (s *Service) withdraw(ctx context.Context, o *order, cause error) (decision subjects.Decision, err error) {
-	if earlier, err := s.find(ctx, o.key); earlier != nil {
-		return earlier.repeated(), nil
-	} else if err != nil {
+// refundCharge gives back the charge for a job that JetStream refused, unless another copy of the request has
+// stored it.
+func (s *Service) refundCharge(ctx context.Context, b *validBroadcast, cause error) (decision subjects.Decision, err error) {
+	earlier, err := s.findEarlier(ctx, b.key)
+	if err != nil {
 		return decision, unknownOutcome(cause)
 	}
+	if earlier != nil {
+		return earlier.asDuplicate(), nil
+	}
 	refund := "the charge was given back"
-	// A charge that the limiter does not know is one that it never kept.
-	if _, err := askLimiter[subjects.Settled](ctx, s.Store.NATS, rpc.VoidSubject, o.charge); err != nil && inflow.Code(err) != subjects.UnknownID {
-		s.Logger.Warn("cannot give back a broadcast's charge", zap.String("tenant", o.Tenant), zap.Error(err))
+	// The limiter answers unknown_id if it never kept the charge, and then there is nothing to give back.
+	_, err = askLimiter[subjects.Settled](ctx, s.Store.NATS, rpc.VoidSubject, b.charge)
+	if err != nil && requests.ErrorCode(err) != subjects.UnknownID {
+		s.Logger.Warn("cannot give back a broadcast's charge", zap.String("tenant", b.Tenant), zap.Error(err))
 		refund = "the charge stands for a resend"
 	}
 	if errors.Is(cause, nats.ErrMaxPayload) {
@@ -107,21 +121,17 @@ func askLimiter[Reply any](ctx context.Context, nc *nats.Conn, subject string, c
 	return reply, err
 }
 
-// find returns the admission of the same broadcast, if it is still to be fanned out or was accepted
-// within the hour.
-func (s *Service) find(ctx context.Context, key string) (*admission, error) {
-	msg, err := s.jobs.Last(ctx, jobPrefix+key)
-	finished := errors.Is(err, store.ErrNotFound)
-	if finished {
-		msg, err = s.receipts.Last(ctx, receiptPrefix+key)
+// findEarlier returns the admission of the same broadcast, if that is still to be fanned out or was accepted
+// within the hour. Otherwise it returns nil.
+func (s *Service) findEarlier(ctx context.Context, key string) (*admission, error) {
+	earlier, seq, err := store.ReadLast[admission](ctx, s.jobs.Stream, jobPrefix+key)
+	if err == nil && seq != 0 {
+		return &earlier, nil
 	}
-	if errors.Is(err, store.ErrNotFound) {
-		return nil, nil
-	} else if err != nil {
-		return nil, err
+	if err == nil {
+		earlier, seq, err = store.ReadLast[admission](ctx, s.receipts, receiptPrefix+key)
 	}
-	earlier, _, err := store.Decode[admission](msg.Data)
-	if err != nil || (finished && s.Now().Sub(earlier.Accepted) >= duplicateWindow) {
+	if err != nil || seq == 0 || s.Now().Sub(earlier.Accepted) >= duplicateWindow {
 		return nil, err
 	}
 	return &earlier, nil

@@ -1,5 +1,8 @@
-// Package broadcast charges a publisher once and notifies every recipient. A broadcast is stored whole,
-// as one job, before it is answered; a worker then fans it out, and another resumes if that one dies.
+// Package broadcast charges a publisher once and notifies every recipient.
+//
+// An accepted broadcast is stored whole, as one job, before it is answered (accept.go). A worker then fans the job
+// out: it stores one notification for each recipient (fanout.go). It notes its progress in a receipt, so that
+// another worker can resume if it dies.
 package broadcast
 
 import (
@@ -15,8 +18,10 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/rpc"
-	"github.com/weir/weir/outbound/internal/inflow"
+	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/role"
+	"github.com/weir/weir/outbound/internal/fairshare"
+	"github.com/weir/weir/outbound/internal/requests"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
 )
@@ -24,9 +29,9 @@ import (
 const (
 	jobPrefix     = rpc.InternalPrefix + "broadcast.job."
 	receiptPrefix = rpc.InternalPrefix + "broadcast.receipt."
-	// duplicateWindow is how long the same broadcast is recognised.
+	// duplicateWindow is how long a broadcast that is sent again is recognised as the same one.
 	duplicateWindow = time.Hour
-	// maxUnanswered requests are worked on at once.
+	// maxUnanswered is how many requests are worked on at once.
 	maxUnanswered = 64
 )
 
@@ -46,13 +51,15 @@ var (
 	}
 )
 
-// admission is the answer that a broadcast got, kept for its resends.
+// admission is the answer that a broadcast got. It is stored, so that the same broadcast sent again gets the same
+// answer.
 type admission struct {
 	Accepted time.Time         `json:"accepted"`
 	Decision subjects.Decision `json:"decision"`
 }
 
-// job is a broadcast that has been charged. It is stored with its payload after it.
+// job is a broadcast that has been charged and is still to be fanned out. Its payload is stored as the record's
+// body.
 type job struct {
 	admission
 	ID         string   `json:"id"`
@@ -61,26 +68,31 @@ type job struct {
 	payload    json.RawMessage
 }
 
-// receipt outlives its job. It is written before the job is removed, so one of the two always exists.
-type receipt struct {
+// broadcastReceipt says how far a job has been fanned out, and stays after the job is deleted. It is written
+// before that deletion, so an accepted broadcast can always be found as one or the other.
+type broadcastReceipt struct {
 	admission
-	// Job is the job's sequence number. The first Notified of its recipients have their notification.
+	// Job is the job's sequence number. Notified counts its recipients, from the first, who have their
+	// notification.
 	Job      uint64 `json:"job"`
 	Notified int    `json:"notified"`
 }
 
 // Config is what [Open] needs. Every field is required.
 type Config struct {
-	Store   *store.Client
-	Logger  *zap.Logger
-	Metrics prometheus.Registerer
-	Now     func() time.Time
+	Store    *store.Client
+	Logger   *zap.Logger
+	Metrics  prometheus.Registerer
+	Now      func() time.Time
+	Problems *role.Problems
 }
 
 // Service accepts broadcasts and fans them out.
 type Service struct {
 	Config
-	jobs, receipts, notifications *store.Stream
+	jobs, notifications *fairshare.Stream
+	receipts            *store.Stream
+	jobTenants          jobTenants
 
 	answered *prometheus.CounterVec
 	notified prometheus.Counter
@@ -88,15 +100,17 @@ type Service struct {
 
 // Open creates the streams that are missing.
 func Open(ctx context.Context, cfg Config) (*Service, error) {
-	s := &Service{Config: cfg}
-	var errs [3]error
-	s.jobs, errs[0] = cfg.Store.Open(ctx, jobStream)
-	s.receipts, errs[1] = cfg.Store.Open(ctx, receiptStream)
-	s.notifications, errs[2] = cfg.Store.Open(ctx, notifyStream)
-	return s, errors.Join(errs[:]...)
+	jobs, jobsErr := cfg.Store.Open(ctx, jobStream)
+	receipts, receiptsErr := cfg.Store.Open(ctx, receiptStream)
+	notifications, notificationsErr := cfg.Store.Open(ctx, notifyStream)
+	s := &Service{Config: cfg, receipts: receipts, jobTenants: jobTenants{bySubject: map[string]storedJob{}}}
+	s.jobs = fairshare.New(jobs, fairshare.Layout{Filter: jobPrefix + "*", HolderOf: s.jobTenants.holderOf})
+	s.notifications = fairshare.New(notifications, notificationLayout)
+	return s, errors.Join(jobsErr, receiptsErr, notificationsErr)
 }
 
-// Start begins to work. Stop answers what has been received, and leaves unfinished fan-outs to others.
+// Start begins to accept and fan out broadcasts. The returned function answers the requests that have been
+// received, leaves unfinished jobs to other workers, and stops.
 func (s *Service) Start() (stop func(), err error) {
 	s.answered = promauto.With(s.Metrics).NewCounterVec(prometheus.CounterOpts{
 		Name: "weir_broadcasts_total", Help: "Broadcast requests, by their answer.",
@@ -104,18 +118,19 @@ func (s *Service) Start() (stop func(), err error) {
 	s.notified = promauto.With(s.Metrics).NewCounter(prometheus.CounterOpts{
 		Name: "weir_notifications_total", Help: "Notifications stored for recipients.",
 	})
-	stopIntake, err := inflow.Serve(s.Store.NATS, subjects.BroadcastSubject, maxUnanswered, func(ctx context.Context, msg *nats.Msg) func() {
+	stopIntake, err := requests.Serve(s.Store.NATS, subjects.BroadcastSubject, maxUnanswered, func(ctx context.Context, msg *nats.Msg) func() {
 		return func() { s.answer(ctx, msg) }
 	})
 	if err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	var fanning sync.WaitGroup
-	fanning.Go(func() { s.keepFanningOut(ctx) })
+	var background sync.WaitGroup
+	background.Go(func() { s.keepCheckingStreams(ctx) })
+	background.Go(func() { s.keepFanningOut(ctx) })
 	return func() {
 		stopIntake()
 		cancel()
-		fanning.Wait()
+		background.Wait()
 	}, nil
 }

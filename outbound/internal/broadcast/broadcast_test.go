@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/outbound/internal/golden"
+	"github.com/weir/weir/outbound/internal/formattest"
 	"github.com/weir/weir/subjects"
 )
 
@@ -14,16 +14,16 @@ func TestStoredFormOfABroadcast(t *testing.T) {
 	a := admission{testenv.Epoch, subjects.Decision{
 		Allowed: true, Rule: "message-send", Resource: "broadcast.send", Limit: 60, Remaining: 59, Reset: 1799020860, DelayMS: 600, Recipients: 2,
 	}}
-	golden.Expect(t, job{admission: a, ID: "b1", Tenant: "slovan", Recipients: []string{"ana", "bo"}}, `{ "a": 1 }`,
+	formattest.Expect(t, job{admission: a, ID: "b1", Tenant: "slovan", Recipients: []string{"ana", "bo"}}, `{ "a": 1 }`,
 		admitted+`,"id":"b1","tenant":"slovan","recipients":["ana","bo"]}`+"\n"+`{ "a": 1 }`)
-	golden.Expect(t, receipt{admission: a, Job: 7, Notified: 2}, "", admitted+`,"job":7,"notified":2}`+"\n")
+	formattest.Expect(t, broadcastReceipt{admission: a, Job: 7, Notified: 2}, "", admitted+`,"job":7,"notified":2}`+"\n")
 }
 
 // With another key, a resend across an upgrade would be charged and delivered again.
 func TestReleasesAgreeOnABroadcastsKey(t *testing.T) {
-	o, err := parse([]byte(`{"check":{"resource":"r","tenant":"t","user":"u","id":"1"},"recipients":["b","a"],"payload":{"z": 1, "a": "é"}}`))
+	b, err := parse([]byte(`{"check":{"resource":"r","tenant":"t","user":"u","id":"1"},"recipients":["b","a"],"payload":{"z": 1, "a": "é"}}`))
 	testenv.Must(t, err)
-	if want := "22be57c6651e86bf99d5878a8d415d65"; o.key != want {
-		t.Errorf("the key is %s, want %s", o.key, want)
+	if want := "22be57c6651e86bf99d5878a8d415d65"; b.key != want {
+		t.Errorf("the key is %s, want %s", b.key, want)
 	}
 }

@@ -13,54 +13,59 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
+	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/outbound/internal/field"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
 )
 
 const (
-	// A step of a fan-out has at most this many notifications and bytes in flight, and ends in a receipt.
-	stepNotifications = 500
-	stepBytes         = 4 << 20
-	// pullTime is how long one request for a job waits. After it, the consumer is looked for again.
+	// A job is fanned out in batches of at most this many notifications and bytes. A receipt is written after
+	// each.
+	maxBatchNotifications = 500
+	maxBatchBytes         = 4 << 20
+	// envelopeBytes is about what a notification adds to its payload.
+	envelopeBytes = 128
+	// pullTime is how long one request for a job waits. Then the consumer is looked up again, in case NATS has
+	// lost it.
 	pullTime     = 2 * time.Second
 	failurePause = time.Second
 )
 
 var fanOutConsumer = jetstream.ConsumerConfig{
 	Durable: "fanout", AckPolicy: jetstream.AckExplicitPolicy,
-	// AckWait is how long after a worker's last step another takes over.
+	// AckWait is how long after a worker's last batch another worker takes its job over.
 	AckWait: 10 * time.Second,
-	// Jobs that wait out a leaky bucket's delay count as pending, and must not stop the others.
+	// Jobs that wait out a leaky bucket's delay count as unacknowledged. With a limit, they could stop all other
+	// jobs.
 	MaxAckPending: -1,
 }
 
 // keepFanningOut takes one job at a time, so one worker's broadcasts reach a recipient in order.
 func (s *Service) keepFanningOut(ctx context.Context) {
 	for ctx.Err() == nil {
-		if err := s.drain(ctx); err != nil && ctx.Err() == nil {
+		if err := s.fanOutUntilIdle(ctx); err != nil && ctx.Err() == nil {
 			s.Logger.Warn("broadcasts are waiting for JetStream", zap.Error(err))
-			select {
-			case <-ctx.Done():
-			case <-time.After(failurePause):
-			}
+			_ = retry.Sleep(ctx, failurePause)
 		}
 	}
 }
 
-// drain returns when no job has come for a while.
-func (s *Service) drain(ctx context.Context) error {
+// fanOutUntilIdle fans out one job after another, until none has come for a while.
+func (s *Service) fanOutUntilIdle(ctx context.Context) error {
 	consumer, err := s.jobs.Consumer(ctx, fanOutConsumer)
 	for err == nil {
 		pull, cancel := context.WithTimeout(ctx, pullTime)
-		msg, idle := consumer.Next(jetstream.FetchContext(pull))
-		if cancel(); errors.Is(idle, nats.ErrTimeout) || errors.Is(idle, context.DeadlineExceeded) {
+		msg, pullErr := consumer.Next(jetstream.FetchContext(pull))
+		cancel()
+		if errors.Is(pullErr, nats.ErrTimeout) || errors.Is(pullErr, context.DeadlineExceeded) {
 			return nil
-		} else if idle != nil {
-			return idle
+		} else if pullErr != nil {
+			return pullErr
 		}
-		if err = s.fanOut(ctx, msg); ctx.Err() != nil {
-			_ = msg.Nak() // If this is lost, the job's AckWait runs out.
+		err = s.fanOut(ctx, msg)
+		if ctx.Err() != nil {
+			_ = msg.Nak() // This hands the job to another worker at once. If it is lost, that takes AckWait.
 		} else if err != nil {
 			_ = msg.NakWithDelay(failurePause)
 		}
@@ -68,52 +73,42 @@ func (s *Service) drain(ctx context.Context) error {
 	return err
 }
 
-// fanOut resumes after the last receipt. The step that a crash cut short is sent again, and the stream
-// drops by their ids the notifications that it has.
+// fanOut notifies the recipients of one job, starting after those that its receipt counts. A batch that a crash
+// cut short is sent again, and the stream drops the notifications whose ids it already has.
 func (s *Service) fanOut(ctx context.Context, msg jetstream.Msg) error {
-	place, err := msg.Metadata()
+	metadata, err := msg.Metadata()
 	if err != nil {
 		return err
 	}
 	j, payload, err := store.Decode[job](msg.Data())
 	if err != nil {
-		s.Logger.Error("passing over a stored broadcast", zap.Uint64("seq", place.Sequence.Stream), zap.Error(err))
+		s.Logger.Error("passing over a stored broadcast", zap.Uint64("seq", metadata.Sequence.Stream), zap.Error(err))
 		return msg.NakWithDelay(time.Minute) // A newer release may be able to read it.
 	}
 	j.payload = payload
-	if wait := time.Until(place.Timestamp.Add(time.Duration(j.Decision.DelayMS) * time.Millisecond)); j.Decision.DelayMS > 0 && wait > 0 {
+	delay := time.Duration(j.Decision.DelayMS) * time.Millisecond
+	if wait := time.Until(metadata.Timestamp.Add(delay)); delay > 0 && wait > 0 {
 		return msg.NakWithDelay(wait)
 	}
 	subject := receiptPrefix + strings.TrimPrefix(msg.Subject(), jobPrefix)
-	progress, err := s.resume(ctx, subject, receipt{admission: j.admission, Job: place.Sequence.Stream})
-	if err != nil {
+	progress, _, err := store.ReadLast[broadcastReceipt](ctx, s.receipts, subject)
+	if err != nil && !errors.Is(err, store.ErrUnreadable) {
 		return err
 	}
-	for step := range slices.Chunk(j.Recipients[progress.Notified:], min(stepNotifications, stepBytes/len(payload))) {
-		if err := s.notify(ctx, &j, step, progress); err != nil {
+	if err != nil || progress.Job != metadata.Sequence.Stream { // A receipt may be left from an earlier, identical broadcast.
+		progress = broadcastReceipt{admission: j.admission, Job: metadata.Sequence.Stream}
+	}
+	for batch := range slices.Chunk(j.Recipients[progress.Notified:], min(maxBatchNotifications, maxBatchBytes/len(payload))) {
+		if err := s.notify(ctx, &j, batch, progress); err != nil {
 			return err
 		}
-		progress.Notified += len(step)
+		progress.Notified += len(batch)
 		if _, err := s.receipts.Publish(ctx, subject, store.Encode(progress, nil)); err != nil {
 			return err
 		}
-		_ = msg.InProgress() // If this is lost, a second worker joins in, harmlessly.
+		_ = msg.InProgress() // If this is lost, a second worker takes the job too, and its copies are dropped.
 	}
 	return msg.Ack()
-}
-
-// resume returns the job's latest receipt, or else the fresh one.
-func (s *Service) resume(ctx context.Context, subject string, fresh receipt) (receipt, error) {
-	msg, err := s.receipts.Last(ctx, subject)
-	if errors.Is(err, store.ErrNotFound) {
-		return fresh, nil
-	} else if err != nil {
-		return fresh, err
-	}
-	if last, _, err := store.Decode[receipt](msg.Data); err == nil && last.Job == fresh.Job {
-		return last, nil
-	}
-	return fresh, nil
 }
 
 // envelope is a [subjects.Notification] without its payload.
@@ -123,20 +118,28 @@ type envelope struct {
 	Recipient string `json:"recipient"`
 }
 
-func (s *Service) notify(ctx context.Context, j *job, recipients []string, progress receipt) error {
-	writes := make([]store.Write, len(recipients))
+// notify stores one batch of notifications, and waits until JetStream has them all.
+func (s *Service) notify(ctx context.Context, j *job, recipients []string, progress broadcastReceipt) error {
+	const effect = "The oldest notifications of the tenant that has the most are deleted, read or not."
+	size := len(j.payload) + envelopeBytes
+	if err := s.notifications.MakeRoom(ctx, len(recipients)*size, effect); err != nil && ctx.Err() == nil {
+		// Notifying matters more than fairness, and the stream makes its own room by dropping the oldest.
+		s.Logger.Warn("cannot make room for notifications fairly", zap.Error(err))
+	}
+	writes := make([]store.PendingWrite, len(recipients))
 	for i, recipient := range recipients {
 		data, _ := json.Marshal(envelope{j.ID, j.Tenant, recipient}) // Strings always encode.
 		id := fmt.Sprint(progress.Job, "-", progress.Notified+i)
-		writes[i] = s.notifications.Begin(subjects.Notify(j.Tenant, recipient), field.WithPayload(data, j.payload), jetstream.WithMsgID(id))
+		writes[i] = s.notifications.PublishAsync(subjects.Notify(j.Tenant, recipient), field.WithPayload(data, j.payload), jetstream.WithMsgID(id))
 	}
-	for _, write := range writes {
+	for i, write := range writes {
 		ack, err := write(ctx)
 		if err != nil {
 			return err
 		}
 		if !ack.Duplicate {
 			s.notified.Inc()
+			s.notifications.Stored(subjects.Notify(j.Tenant, recipients[i]), size)
 		}
 	}
 	return nil

@@ -11,8 +11,8 @@ import (
 
 	"github.com/go-json-experiment/json/jsontext"
 
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/internal/rpc"
 	"github.com/weir/weir/outbound/internal/field"
 	"github.com/weir/weir/subjects"
 )
@@ -22,52 +22,52 @@ const (
 	maxPayloadBytes = 64 << 10
 )
 
-// request is a [subjects.Broadcast] as any language may write it.
+// request is a [subjects.Broadcast] in the looser form that is accepted, where a recipient may be an integer.
 type request struct {
 	Check      json.RawMessage `json:"check"`
 	Recipients []field.ID      `json:"recipients"`
 	Payload    json.RawMessage `json:"payload"`
 }
 
-// order is a valid broadcast.
-type order struct {
+// validBroadcast is a request that has been checked, but not yet charged.
+type validBroadcast struct {
 	job
-	// key is the same for every sending of the same broadcast.
+	// key is the same each time the same broadcast is sent.
 	key string
-	// charge is the caller's check with the key for its id. Its other fields are as they were written,
-	// since a cost of 0 would not survive a [subjects.Check].
+	// charge is the caller's check, with the key as its id. It is kept as raw JSON, because a [subjects.Check]
+	// cannot tell a cost of 0 from no cost.
 	charge map[string]json.RawMessage
 }
 
-func parse(data []byte) (*order, error) {
+func parse(data []byte) (*validBroadcast, error) {
 	r, err := rpc.Decode[request](data)
 	if err != nil {
 		return nil, err
 	}
 	if field.Absent(r.Check) {
-		return nil, rpc.Errorf(subjects.BadRequest, "check: is required")
+		return nil, rpc.BadRequest("check: is required")
 	}
 	publisher, err := check.Parse(r.Check)
 	if fault, ok := errors.AsType[*subjects.Error](err); ok {
 		return nil, rpc.Errorf(fault.Code, "in the check, %s", fault.Message)
 	}
 	recipients, recipientsErr := distinct(r.Recipients)
-	if err := cmp.Or(field.ID(publisher.ID).Require("check.id"), field.ID(publisher.Tenant).Require("check.tenant"),
-		recipientsErr, field.Bound("payload", len(r.Payload), maxPayloadBytes)); err != nil {
+	if err := cmp.Or(field.ID(publisher.ID).Required("check.id"), field.ID(publisher.Tenant).Required("check.tenant"),
+		recipientsErr, field.CheckSize("payload", len(r.Payload), maxPayloadBytes)); err != nil {
 		return nil, err
 	}
 	if field.Absent(r.Payload) {
-		return nil, rpc.Errorf(subjects.BadRequest, "payload: is required")
+		return nil, rpc.BadRequest("payload: is required")
 	}
-	o := &order{job: job{ID: publisher.ID, Tenant: publisher.Tenant, Recipients: recipients, payload: r.Payload}}
-	if o.key, err = identify(publisher, &o.job); err != nil {
+	b := &validBroadcast{job: job{ID: publisher.ID, Tenant: publisher.Tenant, Recipients: recipients, payload: r.Payload}}
+	if b.key, err = broadcastKey(publisher, &b.job); err != nil {
 		return nil, err
 	}
-	if err := json.Unmarshal(r.Check, &o.charge); err != nil {
+	if err := json.Unmarshal(r.Check, &b.charge); err != nil {
 		return nil, err
 	}
-	o.charge["id"] = json.RawMessage(`"broadcast-` + o.key + `"`)
-	return o, nil
+	b.charge["id"] = json.RawMessage(`"broadcast-` + b.key + `"`)
+	return b, nil
 }
 
 // distinct sorts the recipients and drops the repeats.
@@ -75,26 +75,27 @@ func distinct(written []field.ID) ([]string, error) {
 	recipients := make([]string, len(written))
 	for i, recipient := range written {
 		if recipient == "" || len(recipient) > check.MaxIDBytes {
-			return nil, recipient.Require(fmt.Sprintf("recipients[%d]", i))
+			return nil, recipient.Required(fmt.Sprintf("recipients[%d]", i))
 		}
 		recipients[i] = string(recipient)
 	}
 	slices.Sort(recipients)
-	switch recipients = slices.Compact(recipients); {
+	recipients = slices.Compact(recipients)
+	switch {
 	case len(recipients) == 0:
-		return nil, rpc.Errorf(subjects.BadRequest, "recipients: name at least one")
+		return nil, rpc.BadRequest("recipients: name at least one")
 	case len(recipients) > maxRecipients:
 		return nil, rpc.Errorf(subjects.TooLarge, "recipients: %d is more than the %d allowed", len(recipients), maxRecipients)
 	}
 	return recipients, nil
 }
 
-// identify leaves out what a resend may change without meaning to: the publisher's address and node,
-// and the payload's spacing and order of members.
-func identify(publisher *check.Request, j *job) (string, error) {
+// broadcastKey hashes what makes a broadcast the same as another. It leaves out what may change by accident when
+// one is sent again: the publisher's address and node, and the payload's spacing and order of members.
+func broadcastKey(publisher *check.Request, j *job) (string, error) {
 	payload := jsontext.Value(j.payload).Clone()
 	if err := payload.Format(jsontext.ReorderRawObjects(true)); err != nil {
-		return "", rpc.Errorf(subjects.BadRequest, "payload: %.200v", err)
+		return "", rpc.BadRequest("payload: %.200v", err)
 	}
 	kind, principal := publisher.Principal()
 	var framed []byte

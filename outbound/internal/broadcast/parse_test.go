@@ -21,12 +21,12 @@ func TestDifferentBroadcastsHaveDifferentKeys(t *testing.T) {
 		`{"check":{"resource":"r","tenant":"t","user":"v","id":"1"},"recipients":["a","bc"],"payload":9007199254740992}`,
 		`{"check":{"resource":"r","tenant":"s","user":"u","id":"1"},"recipients":["a","bc"],"payload":9007199254740992}`,
 	} {
-		o, err := parse([]byte(request))
+		b, err := parse([]byte(request))
 		testenv.Must(t, err)
-		if other, taken := seen[o.key]; taken {
+		if other, taken := seen[b.key]; taken {
 			t.Errorf("one key for\n%s\n%s", other, request)
 		}
-		seen[o.key] = request
+		seen[b.key] = request
 	}
 }
 
@@ -35,20 +35,20 @@ func FuzzParse(f *testing.F) {
 	f.Add([]byte(`{"check":{"resource":"r","tenant":1,"id":"i","cost":0,"units":{"a":1}},"recipients":["a",2],"payload":{"b":[1],"a":"\n"}}`))
 	f.Add([]byte(`{"check":[],"recipients":[null],"payload":null}`))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		o, err := parse(data)
+		b, err := parse(data)
 		if err != nil {
 			if _, coded := errors.AsType[*subjects.Error](err); !coded {
 				t.Fatalf("an error without a code: %v", err)
 			}
 			return
 		}
-		text, err := json.Marshal(o.charge)
+		text, err := json.Marshal(b.charge)
 		testenv.Must(t, err)
 		charge, err := check.Parse(text)
 		testenv.Must(t, err)
-		stored, payload, err := store.Decode[job](store.Encode(o.job, o.payload))
+		stored, payload, err := store.Decode[job](store.Encode(b.job, b.payload))
 		testenv.Must(t, err)
-		if charge.ID != "broadcast-"+o.key || stored.Tenant != charge.Tenant || string(payload) != string(o.payload) {
+		if charge.ID != "broadcast-"+b.key || stored.Tenant != charge.Tenant || string(payload) != string(b.payload) {
 			t.Fatalf("charged as %+v, stored as %+v %s", charge, stored, payload)
 		}
 	})

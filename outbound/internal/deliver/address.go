@@ -6,15 +6,16 @@ import (
 )
 
 var (
-	// specialIPv4 is what IANA's special-purpose registry marks as not globally reachable, multicast,
-	// and the address at which Azure's hosts answer their guests.
+	// specialIPv4 lists what IANA's special-purpose registry marks as not globally reachable. It adds multicast,
+	// and the address at which Azure serves its virtual machines.
 	specialIPv4 = prefixes(
 		"0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "168.63.129.16/32", "169.254.0.0/16", "172.16.0.0/12",
 		"192.0.0.0/24", "192.0.2.0/24", "192.88.99.0/24", "192.168.0.0/16", "198.18.0.0/15", "198.51.100.0/24",
 		"203.0.113.0/24", "224.0.0.0/3",
 	)
 	globalIPv6 = netip.MustParsePrefix("2000::/3")
-	// specialIPv6 lies inside globalIPv6: protocol assignments (Teredo among them), documentation and 6to4.
+	// specialIPv6 lists the parts of globalIPv6 that are not public: protocol assignments such as Teredo,
+	// documentation and 6to4.
 	specialIPv6 = prefixes("2001::/23", "2001:db8::/32", "2002::/16", "3fff::/20")
 	// nat64 addresses lead to the IPv4 address in their last four bytes.
 	nat64 = netip.MustParsePrefix("64:ff9b::/96")
@@ -27,7 +28,7 @@ func prefixes(texts ...string) (parsed []netip.Prefix) {
 	return parsed
 }
 
-// reachable says whether a webhook may connect to the address: it is public, or an allowed network has it.
+// reachable says whether a webhook may connect to the address, because it is public or in an allowed network.
 func reachable(addr netip.Addr, allowed []netip.Prefix) bool {
 	addr = addr.Unmap().WithZone("")
 	within := func(networks []netip.Prefix) bool {

@@ -1,7 +1,6 @@
 package deliver
 
 import (
-	"net/http"
 	"net/netip"
 	"strings"
 	"testing"
@@ -35,41 +34,22 @@ func TestOnlyPublicAndAllowedAddressesAreReachable(t *testing.T) {
 	}
 }
 
-func TestRetryAfterAsReceiversWriteIt(t *testing.T) {
-	now := time.Date(2027, 1, 4, 12, 0, 0, 0, time.UTC)
-	for _, c := range []struct {
-		value, date string
-		want        time.Duration
-	}{
-		{"120", "", 2 * time.Minute},
-		{"0.5", "", 500 * time.Millisecond},
-		{"99999999999999999999", "", maxRetryAfter},
-		{"1e999", "", maxRetryAfter},
-		{"Mon, 04 Jan 2027 12:05:00 GMT", "", 5 * time.Minute},
-		{"Mon, 04 Jan 2027 09:05:00 GMT", "Mon, 04 Jan 2027 09:00:00 GMT", 5 * time.Minute},
-		{"Mon, 04 Jan 2027 11:00:00 GMT", "", 0},
-		{"Fri, 31 Dec 9999 23:59:59 GMT", "", maxRetryAfter},
-		{"", "", 0}, {"-5", "", 0}, {"NaN", "", 0}, {"soon", "", 0},
-	} {
-		if got := retryAfter(http.Header{"Retry-After": {c.value}, "Date": {c.date}}, now); got != c.want {
-			t.Errorf("%q is %v, want %v", c.value, got, c.want)
-		}
-	}
-}
-
 func TestPausesFollowTheScheduleWithJitter(t *testing.T) {
 	now, settings := time.Now(), &policy.Outbound{Retry: []time.Duration{5 * time.Second, 10 * time.Hour}}
 	for i, pause := range settings.Retry {
 		shortest, longest := 2*pause, time.Duration(0)
 		for range 500 {
-			due, _ := Judge(&queue.Message{Attempts: i + 1}, Result{Status: 500}, settings, now)
+			due, _ := planRetry(&queue.Webhook{Attempts: i + 1}, attemptResult{status: 500}, settings, now)
 			shortest, longest = min(shortest, due.Sub(now)), max(longest, due.Sub(now))
 		}
 		if shortest < pause*8/10 || shortest > pause*9/10 || longest < pause*11/10 || longest > pause*12/10+1 {
 			t.Errorf("a pause of %v ranges from %v to %v", pause, shortest, longest)
 		}
 	}
-	if due, _ := Judge(&queue.Message{Attempts: 1}, Result{Status: 429, RetryAfter: time.Minute}, settings, now); due.Sub(now) != time.Minute {
+	if due, _ := planRetry(&queue.Webhook{Attempts: 1}, attemptResult{status: 429, retryAfter: time.Minute}, settings, now); due.Sub(now) != time.Minute {
 		t.Errorf("with Retry-After, the pause is %v", due.Sub(now))
+	}
+	if due, _ := planRetry(&queue.Webhook{Attempts: 1}, attemptResult{status: 429, retryAfter: 1000 * time.Hour}, settings, now); due.Sub(now) != maxRetryAfter {
+		t.Errorf("with a very long Retry-After, the pause is %v", due.Sub(now))
 	}
 }

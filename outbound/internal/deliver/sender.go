@@ -1,4 +1,3 @@
-// Package deliver makes one attempt at a webhook, and says what should follow from its result.
 package deliver
 
 import (
@@ -22,135 +21,150 @@ import (
 	standardwebhooks "github.com/standard-webhooks/standard-webhooks/libraries/go"
 
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/outbound/internal/queue"
-	"github.com/weir/weir/outbound/internal/secret"
+	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/internal/traceparent"
 	"github.com/weir/weir/subjects"
 )
 
 const (
-	// maxResponseBytes of a response's headers are read, and as many of its body.
+	// maxResponseBytes is how much is read of a response's headers, and also of its body.
 	maxResponseBytes = 64 << 10
-	// bodyTimeout bounds the reading of a body, which serves only to keep the connection.
+	// keptResponseBytes is how much of a failing response's body is kept. The rest is read only so that the
+	// connection can be used again.
+	keptResponseBytes = 1 << 10
+	// bodyTimeout bounds the reading of a body.
 	bodyTimeout = time.Second
 )
 
 var errNotPublic = errors.New("the address is not public, and allow_networks does not list it")
 
-// Result is how an attempt ended.
-type Result struct {
-	// Status is 0 if no response came.
-	Status int
-	// Error is empty for a 2xx. It never holds the URL's path, query or credentials.
-	Error string
-	// Forbidden means that the address may not be dialled.
-	Forbidden  bool
-	RetryAfter time.Duration
+// attemptResult is how an attempt ended.
+type attemptResult struct {
+	// status is the HTTP status, or 0 if no response came.
+	status int
+	// failure is empty for a 2xx. It never holds the URL's path, query or credentials.
+	failure string
+	// response is the start of a failing response's body, as valid UTF-8.
+	response         string
+	forbiddenAddress bool
+	retryAfter       time.Duration
 }
 
-// Sender sends webhooks over a shared pool of connections. Its zero value is ready for use.
-type Sender struct {
+// connectionPool is the HTTP transport that all attempts share, and the settings that it was made with.
+type connectionPool struct {
 	mu        sync.Mutex
 	transport *http.Transport
 	allowed   []netip.Prefix
 	timeout   time.Duration
+	proxy     string
 }
 
 // Close closes the idle connections.
-func (s *Sender) Close() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.transport != nil {
-		s.transport.CloseIdleConnections()
+func (d *Deliverer) Close() {
+	d.connections.mu.Lock()
+	defer d.connections.mu.Unlock()
+	if d.connections.transport != nil {
+		d.connections.transport.CloseIdleConnections()
 	}
 }
 
-// pool starts afresh when the settings change, so no connection outlives its permission.
-func (s *Sender) pool(settings *policy.Outbound) *http.Transport {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.transport != nil {
-		if slices.Equal(s.allowed, settings.AllowNetworks) && s.timeout == settings.Timeout {
-			return s.transport
+// transportFor returns the shared transport. It makes a new one when the settings have changed, so that a
+// connection is not used again once its address is no longer allowed.
+func (p *connectionPool) transportFor(settings *policy.Outbound) *http.Transport {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.transport != nil {
+		if slices.Equal(p.allowed, settings.AllowNetworks) && p.timeout == settings.Timeout && p.proxy == settings.Proxy {
+			return p.transport
 		}
-		s.transport.CloseIdleConnections()
+		p.transport.CloseIdleConnections()
 	}
-	s.allowed, s.timeout = settings.AllowNetworks, settings.Timeout
-	// Control sees the very address that is dialled, so no DNS answer can slip past the rule.
-	dialer := &net.Dialer{Timeout: s.timeout, Control: func(_, address string, _ syscall.RawConn) error {
+	p.allowed, p.timeout, p.proxy = settings.AllowNetworks, settings.Timeout, settings.Proxy
+	// Control is given the address that is about to be dialled, after DNS, so no DNS answer can get round the
+	// check.
+	dialer := &net.Dialer{Timeout: p.timeout, Control: func(_, address string, _ syscall.RawConn) error {
 		if target, err := netip.ParseAddrPort(address); err != nil || !reachable(target.Addr(), settings.AllowNetworks) {
 			return errNotPublic
 		}
 		return nil
 	}}
-	s.transport = &http.Transport{
-		DialContext: dialer.DialContext, TLSHandshakeTimeout: s.timeout, ForceAttemptHTTP2: true,
+	p.transport = &http.Transport{
+		DialContext: dialer.DialContext, TLSHandshakeTimeout: p.timeout, ForceAttemptHTTP2: true,
 		MaxIdleConns: 2048, MaxIdleConnsPerHost: 256, IdleConnTimeout: 30 * time.Second,
 		DisableCompression: true, MaxResponseHeaderBytes: maxResponseBytes,
 	}
-	return s.transport
+	if settings.Proxy != "" {
+		dialer.Control = nil // Only the proxy is dialled, and it is usually at a private address.
+		p.transport.Proxy = throughProxy(settings, net.DefaultResolver.LookupNetIP)
+	}
+	return p.transport
 }
 
-// Attempt is one try at a webhook.
-type Attempt struct {
-	Message  *queue.Message
-	Keys     secret.Keys
-	Settings *policy.Outbound
-	Now      func() time.Time
-	// Starting is called once, when the request is signed and about to leave.
-	Starting func()
-}
-
-// Send makes the attempt. It follows no redirect and uses no proxy.
-func (s *Sender) Send(ctx context.Context, a Attempt) Result {
-	ctx, cancel := context.WithTimeout(ctx, a.Settings.Timeout)
+// send makes the HTTP request. It follows no redirect, and uses no proxy but that of the policy.
+func (d *Deliverer) send(ctx context.Context, a Attempt, leaving func()) attemptResult {
+	ctx, cancel := context.WithTimeout(ctx, a.settings.Timeout)
 	defer cancel()
-	request, err := a.request(ctx)
-	transport := s.pool(a.Settings)
-	if a.Starting(); err != nil {
-		return Result{Error: "the stored webhook makes no valid request"}
+	request, err := a.signedRequest(ctx, d.Now())
+	transport := d.connections.transportFor(a.settings)
+	leaving()
+	if err != nil {
+		return attemptResult{failure: "the stored webhook makes no valid request"}
 	}
 	response, err := transport.RoundTrip(request)
 	if err != nil {
-		return failure(err, request.URL, a.Settings.Timeout)
+		return describeFailure(err, request.URL, a.settings.Timeout)
 	}
 	defer response.Body.Close()
+	result := attemptResult{status: response.StatusCode}
+	if result.status/100 != 2 {
+		result.failure = strings.TrimSpace(fmt.Sprint("HTTP ", result.status, " ", http.StatusText(result.status)))
+		result.retryAfter, _ = retry.After(response.Header, d.Now())
+	}
 	// After a 101 the body is the bare connection, which no context would interrupt.
-	if response.StatusCode != http.StatusSwitchingProtocols {
-		defer time.AfterFunc(bodyTimeout, cancel).Stop()
-		_, _ = io.CopyN(io.Discard, response.Body, maxResponseBytes) // The status has decided already.
+	if result.status == http.StatusSwitchingProtocols {
+		return result
 	}
-
-	result := Result{Status: response.StatusCode}
-	if result.Status/100 != 2 {
-		result.Error = strings.TrimSpace(fmt.Sprint("HTTP ", result.Status, " ", http.StatusText(result.Status)))
-		result.RetryAfter = retryAfter(response.Header, a.Now())
+	// The status has decided the attempt, so a failure to read the body changes nothing.
+	defer time.AfterFunc(bodyTimeout, cancel).Stop()
+	body := io.LimitReader(response.Body, maxResponseBytes)
+	if result.failure != "" {
+		start, _ := io.ReadAll(io.LimitReader(body, keptResponseBytes))
+		result.response = strings.ToValidUTF8(string(start), "?")
 	}
+	_, _ = io.Copy(io.Discard, body)
 	return result
 }
 
-func (a Attempt) request(ctx context.Context) (*http.Request, error) {
-	m, now := a.Message, a.Now()
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, m.URL, bytes.NewReader(m.Body))
+func (a Attempt) signedRequest(ctx context.Context, now time.Time) (*http.Request, error) {
+	target, err := NormalizeURL(a.Webhook.URL) // An earlier release stored URLs as they were typed.
+	if err != nil {
+		return nil, err
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, target, bytes.NewReader(a.Webhook.Body))
 	if err != nil {
 		return nil, err
 	}
 	header := request.Header
 	header.Set("User-Agent", "Weir")
-	if header.Set("Content-Type", "application/json"); !json.Valid(m.Body) {
+	header.Set("Content-Type", "application/json")
+	if !json.Valid(a.Webhook.Body) {
 		header.Set("Content-Type", "text/plain; charset=utf-8")
 	}
 	if user := request.URL.User; user != nil {
 		password, _ := user.Password()
 		request.SetBasicAuth(user.Username(), password)
 	}
-	for name, value := range m.Headers {
+	if parent := traceparent.Of(ctx); parent != "" {
+		header.Set(traceparent.Name, parent)
+	}
+	for name, value := range a.Webhook.Headers {
 		header.Set(name, value)
 	}
 	if header["Idempotency-Key"] != nil || header["X-Idempotency-Key"] != nil {
-		request.GetBody = nil // Or net/http would resend by itself, outside the pace.
+		request.GetBody = nil // With such a header, net/http would otherwise resend by itself, outside the pace.
 	}
-	id := headerSafe(m.ID)
-	signature, err := a.Keys.Sign(id, now, m.Body)
+	id := headerSafe(a.Webhook.ID)
+	signature, err := a.keys.Sign(id, now, a.Webhook.Body)
 	header.Set(standardwebhooks.HeaderWebhookID, id)
 	header.Set(standardwebhooks.HeaderWebhookTimestamp, strconv.FormatInt(now.Unix(), 10))
 	header.Set(standardwebhooks.HeaderWebhookSignature, signature)
@@ -165,14 +179,14 @@ func headerSafe(id string) string {
 	return id
 }
 
-func failure(err error, target *url.URL, timeout time.Duration) Result {
+func describeFailure(err error, target *url.URL, timeout time.Duration) attemptResult {
 	if network, ok := errors.AsType[net.Error](err); ok && network.Timeout() {
-		return Result{Error: "no answer within " + policy.FormatDuration(timeout)}
+		return attemptResult{failure: "no answer within " + policy.FormatDuration(timeout)}
 	}
-	// net/http quotes a malformed response, and that may echo the request.
+	// For a malformed response, net/http quotes what it received. That may echo the request, so it is cut off.
 	text, _, _ := strings.Cut(err.Error(), ` "`)
 	if uri := target.RequestURI(); len(uri) > 1 {
 		text = strings.ReplaceAll(text, uri, "/…")
 	}
-	return Result{Error: fmt.Sprintf("%.200s", text), Forbidden: errors.Is(err, errNotPublic)}
+	return attemptResult{failure: fmt.Sprintf("%.200s", text), forbiddenAddress: errors.Is(err, errNotPublic)}
 }

@@ -1,4 +1,4 @@
-// Package field reads the fields that webhooks and broadcasts share.
+// Package field reads and checks the kinds of field that webhook, broadcast and admin requests have in common.
 package field
 
 import (
@@ -6,15 +6,15 @@ import (
 	"errors"
 	"strings"
 
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/internal/rpc"
 	"github.com/weir/weir/subjects"
 )
 
 // ID is a tenant, a recipient or a message's id: a JSON string, or an integer as its digits.
 type ID string
 
-// UnmarshalJSON takes null as no id.
+// UnmarshalJSON reads a string or an integer. It leaves the id empty for null.
 func (id *ID) UnmarshalJSON(data []byte) error {
 	switch text := string(data); {
 	case text == "null" || text[0] == '"':
@@ -27,19 +27,19 @@ func (id *ID) UnmarshalJSON(data []byte) error {
 	}
 }
 
-// Require returns the error for an id that is empty or too long.
-func (id ID) Require(name string) error {
+// Required returns an error that names the field if the id is empty or too long.
+func (id ID) Required(name string) error {
 	if id == "" {
-		return rpc.Errorf(subjects.BadRequest, "%s: is required", name)
+		return rpc.BadRequest("%s: is required", name)
 	}
-	return id.Bound(name)
+	return id.Optional(name)
 }
 
-// Bound returns the error for an id that is too long.
-func (id ID) Bound(name string) error { return Bound(name, len(id), check.MaxIDBytes) }
+// Optional returns an error that names the field if the id is too long.
+func (id ID) Optional(name string) error { return CheckSize(name, len(id), check.MaxIDBytes) }
 
-// Bound returns the error for a field of more than maxBytes.
-func Bound(name string, size, maxBytes int) error {
+// CheckSize returns an error that names the field if its size is more than maxBytes.
+func CheckSize(name string, size, maxBytes int) error {
 	if size > maxBytes {
 		return rpc.Errorf(subjects.TooLarge, "%s: %d bytes is more than the %d allowed", name, size, maxBytes)
 	}
@@ -49,8 +49,8 @@ func Bound(name string, size, maxBytes int) error {
 // Absent says whether a JSON field was left out or is null.
 func Absent(value json.RawMessage) bool { return len(value) == 0 || string(value) == "null" }
 
-// WithPayload adds a last member, "payload", to an encoded object that has others. An encoder would
-// respace and escape it; this keeps its bytes.
+// WithPayload adds a last member, "payload", to an encoded JSON object that has at least one member. It keeps the
+// payload's exact bytes, whose spacing and escapes an encoder would change.
 func WithPayload(object []byte, payload json.RawMessage) []byte {
 	object = append(object[:len(object)-1], `,"payload":`...)
 	return append(append(object, payload...), '}')

@@ -9,19 +9,22 @@ import (
 	"github.com/nats-io/nuid"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+	"go.opentelemetry.io/otel/trace"
 
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/rpc"
-	"github.com/weir/weir/outbound/internal/inflow"
+	"github.com/weir/weir/internal/traceparent"
+	"github.com/weir/weir/internal/tracing"
 	"github.com/weir/weir/outbound/internal/queue"
+	"github.com/weir/weir/outbound/internal/requests"
 	"github.com/weir/weir/subjects"
 )
 
-// maxWrites wait for JetStream at once: at most 64 MiB of bodies.
+// maxWrites is how many webhooks may wait for JetStream at once. Their bodies come to at most 64 MiB.
 const maxWrites = 256
 
-// Config is what [Start] needs. Every field is required.
-type Config struct {
+// Service accepts webhooks. Every field is required.
+type Service struct {
 	NATS    *nats.Conn
 	Queues  *queue.Queues
 	Policy  *policy.Source
@@ -29,36 +32,40 @@ type Config struct {
 	Now     func() time.Time
 }
 
-// Start begins to accept webhooks. They are stored in the order in which this worker receives them,
-// even if the sender does not wait for replies. Stop answers what has been received.
-func Start(cfg Config) (stop func(), err error) {
-	received := promauto.With(cfg.Metrics).NewCounterVec(prometheus.CounterOpts{
+// Start begins to accept webhooks. They are stored in the order in which this worker receives them, even if the
+// sender does not wait for replies. The returned function answers what has been received, and stops.
+func (s *Service) Start() (stop func(), err error) {
+	received := promauto.With(s.Metrics).NewCounterVec(prometheus.CounterOpts{
 		Name: "weir_webhook_received_total", Help: "Requests to send a webhook, by their answer.",
 	}, []string{"result"})
-	reply := func(msg *nats.Msg, queued subjects.Queued, err error) {
+	reply := func(msg *nats.Msg, span trace.Span, queued subjects.Queued, err error) {
 		result := "queued"
 		if err != nil {
-			result = string(inflow.Code(err))
+			result = string(requests.ErrorCode(err))
 		} else if queued.Duplicate {
 			result = "duplicate"
 		}
 		received.WithLabelValues(result).Inc()
+		tracing.End(span, err)
 		rpc.Reply(msg, queued, err)
 	}
-	return inflow.Serve(cfg.NATS, subjects.WebhookSendSubject, maxWrites, func(ctx context.Context, msg *nats.Msg) func() {
-		p := cfg.Policy.Current()
-		m, err := parse(msg.Data, p)
+	return requests.Serve(s.NATS, subjects.WebhookSendSubject, maxWrites, func(ctx context.Context, msg *nats.Msg) func() {
+		ctx, span := tracing.Serve(ctx, msg)
+		p := s.Policy.Current()
+		hook, err := parse(msg.Data, p)
 		if err != nil {
-			return func() { reply(msg, subjects.Queued{}, err) }
+			return func() { reply(msg, span, subjects.Queued{}, err) }
 		}
-		chosen := m.ID != ""
-		if m.Accepted = cfg.Now().UTC().Truncate(time.Millisecond); !chosen {
-			m.ID = "msg_" + nuid.Next()
+		hook.Accepted = s.Now().UTC().Truncate(time.Millisecond)
+		hook.Traceparent = traceparent.Of(ctx)
+		senderChoseID := hook.ID != ""
+		if !senderChoseID {
+			hook.ID = "msg_" + nuid.Next()
 		}
-		added := cfg.Queues.Add(ctx, p.Outbound.Queues[m.Queue], m, chosen)
+		awaitStored := s.Queues.Add(ctx, p.Outbound.Queues[hook.Queue], hook, senderChoseID)
 		return func() {
-			duplicate, err := added(ctx)
-			reply(msg, subjects.Queued{ID: m.ID, Duplicate: duplicate}, err)
+			duplicate, err := awaitStored(ctx)
+			reply(msg, span, subjects.Queued{ID: hook.ID, Duplicate: duplicate}, err)
 		}
 	})
 }

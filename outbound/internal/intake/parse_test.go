@@ -13,6 +13,7 @@ import (
 
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/outbound/internal/deliver"
 	"github.com/weir/weir/outbound/internal/queue"
 	"github.com/weir/weir/subjects"
 )
@@ -40,7 +41,7 @@ var refusals = map[string]string{
 	withURL("https://:80/hush"):                                                      "bad_request: url: has no host",
 	withURL("https://example.com:65536/hush"):                                        "bad_request: url: the port",
 	withURL("https://example.com/hush%zz"):                                           "bad_request: url: is malformed",
-	withURL("https://example.com/?hush=a b"):                                         "bad_request: url: has a space",
+	withURL("https://example.com/?hush=a\nb"):                                        "bad_request: url: has a line break",
 	withURL("https://example.com/" + strings.Repeat("x", 4096)):                      "too_large: url",
 	with(`"payload":null`):                                                           "bad_request: payload or body",
 	with(`"payload":{},"body":"x"`):                                                  "bad_request: payload and body",
@@ -74,8 +75,8 @@ func TestUntidyWebhookIsReadAsMeant(t *testing.T) {
 	got, err := parse([]byte(`{"tenant": 12, "id": null, "url": " HTTPS://Example.com/a\r\n", "payload": [1, 2] , "body": "",
 		"queue": " Payments", "ttl_ms": 6e4, "headers": {"x-kind ": " goal\n"}}`), platform(t))
 	testenv.Must(t, err)
-	want := &queue.Message{
-		Key: queue.Key{Queue: "payments", Tenant: "12"}, URL: "HTTPS://Example.com/a", Body: []byte("[1, 2]"),
+	want := &queue.Webhook{
+		Key: queue.Key{Queue: "payments", Tenant: "12"}, URL: "https://example.com/a", Body: []byte("[1, 2]"),
 		TTLMS: 60_000, Headers: map[string]string{"X-Kind": "goal"},
 	}
 	if diff := cmp.Diff(want, got); diff != "" {
@@ -90,6 +91,7 @@ func FuzzParse(f *testing.F) {
 			f.Add([]byte(request))
 		}
 	}
+	f.Add([]byte(withURL("https://rené:x@Bücher.example:443/a/../gól b?q='é'#top")))
 	f.Add([]byte(with(`"payload":{"a":1},"id":7,"headers":{"a":"b"},"ttl_ms":5`)))
 	p := platform(f)
 	f.Fuzz(func(t *testing.T, data []byte) {
@@ -100,12 +102,16 @@ func FuzzParse(f *testing.F) {
 			}
 			return
 		}
+		// The URL is normalized once more as it is sent, which must change nothing.
+		if again, err := deliver.NormalizeURL(m.URL); again != m.URL {
+			t.Fatalf("%s is sent as %s, %v", m.URL, again, err)
+		}
 		request, err := http.NewRequest(http.MethodPost, m.URL, bytes.NewReader(m.Body))
 		testenv.Must(t, err)
 		for name, value := range m.Headers {
 			request.Header.Set(name, value)
 		}
-		if err := request.Write(io.Discard); err != nil && !strings.HasPrefix(err.Error(), "idna") {
+		if err := request.Write(io.Discard); err != nil {
 			t.Fatal(err)
 		}
 	})

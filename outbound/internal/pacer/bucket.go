@@ -13,170 +13,217 @@ import (
 )
 
 const (
-	// pollInterval is the longest a bucket sleeps, and so how soon it notices a new rate.
-	pollInterval = 500 * time.Millisecond
-	// failurePause is the wait after JetStream fails, or while the lease or a connection is lacking.
-	failurePause = 100 * time.Millisecond
-	// linger is how long an empty bucket that knows of failing URLs stays.
-	linger = time.Minute
+	// longestSleep is the longest that a bucket sleeps, and so how soon it notices a new rate.
+	longestSleep = 500 * time.Millisecond
+	// prepareAhead is how long before a slot the bucket begins the calls to JetStream that the start needs.
+	prepareAhead = time.Second
+	// blockedPause is how long a bucket sleeps while its shard's lease is not valid, or while there is
+	// no room for another attempt in flight.
+	blockedPause = 100 * time.Millisecond
+	// inFlightElsewherePause is how long a webhook is put off while an earlier attempt at it may be running.
+	inFlightElsewherePause = time.Second
+	// rememberFailuresFor is how long an empty bucket keeps running so as not to forget its failing URLs.
+	rememberFailuresFor = time.Minute
 )
 
-// bucket is one leaky bucket: a goroutine that reads a key's webhooks and starts them at its pace.
+// bucket is a goroutine that starts the webhooks of one key at their rate. Other goroutines touch
+// only its inbox and its atomic fields.
 type bucket struct {
 	worker *Worker
-	shard  *shard
+	shard  *ownedShard
 	key    queue.Key
 	inbox  inbox
-	// oldest and parked are what the bucket last knew, for reports.
-	oldest, parked atomic.Int64
+	// oldestAccepted and delay are copies of what the scheduler knows, for reports. delay is never nil.
+	oldestAccepted atomic.Int64
+	delay          atomic.Pointer[Delay]
 
 	reader
-	// newest is the last pending webhook that was read, by this reader or by one before it.
-	newest uint64
-	// last is when the latest start counted as made. It is zero until this bucket has made one.
-	last time.Time
-	// inherited is the latest start that a slow bucket found stamped, once it has looked.
-	inherited *time.Time
-	flying    int
+	// newestPendingSeq is the highest sequence number of a pending webhook that the bucket has read.
+	// It is not part of the reader, because it must outlast the reader's being reset.
+	newestPendingSeq uint64
+	// lastStart is when the bucket's latest attempt counts as started, and lastPace is the pace that it had
+	// then. Both are zero before the first.
+	lastStart time.Time
+	lastPace  pace
+	// inheritedStart is what a slow bucket found in JetStream about earlier starts, once it has looked.
+	inheritedStart *time.Time
+	// storedStart is the time that a slow bucket has stored for its next start. It is zero if it has stored none.
+	storedStart time.Time
+	// inFlight counts the bucket's running attempts, and inFlightBytes is the memory they are charged.
+	inFlight, inFlightBytes int
+	// withdrawals are the requests to cancel or requeue a webhook that it has still to answer.
+	withdrawals []withdrawal
 }
 
+// run works until the shard is given up or the bucket has nothing left to do.
 func (b *bucket) run(ctx context.Context) {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
+	defer func() { time.Sleep(time.Until(b.lastPace.handOverAfter(b.lastStart))) }()
 	for ctx.Err() == nil {
 		p := b.worker.Policy.Current()
-		b.absorb(p)
-		if shared(p, b.key.Queue) != (b.key.Tenant == "") {
-			return // The queue's "per" has changed, and other buckets take over.
+		b.applyUpdates(p.Outbound.Retry)
+		if queue.Shared(p, b.key.Queue) != (b.key.Tenant == "") {
+			return // The policy has changed the queue's "per", so other buckets take these webhooks over.
 		}
+		b.answerOneWithdrawal(ctx, p)
 		wait, err := b.step(ctx, p)
 		if err != nil && ctx.Err() == nil {
-			b.worker.complain(err)
-			wait = pollInterval
+			b.worker.Reporter.JetStreamFailed(err)
+			wait = longestSleep
 		}
-		b.oldest.Store(int64(b.line.oldest()))
-		b.parked.Store(int64(b.line.parked))
-		if wait <= 0 {
+		b.shareOldestAccepted()
+		b.shareDelay()
+		if wait <= 0 || len(b.withdrawals) > 0 {
 			continue
 		}
-		if b.idle(p) && b.worker.retire(b) {
+		if b.idle(p) && b.worker.removeIdleBucket(b) {
 			return
 		}
-		timer.Reset(min(wait, pollInterval))
+		timer.Reset(min(wait, longestSleep))
 		select {
 		case <-ctx.Done():
 		case <-timer.C:
-		case <-b.inbox.signal:
+		case <-b.inbox.arrived:
 		}
 	}
 }
 
-// idle says whether a new bucket would do just as this one.
+// idle says whether the bucket can stop without losing anything: it has no webhooks, no recent
+// knowledge of a failing URL, and no gap to wait out before its next start.
 func (b *bucket) idle(p *policy.Policy) bool {
-	if !b.caughtUp() || b.line.size() > 0 || b.flying > 0 {
+	if !b.hasReadEverything() || b.scheduler.size() > 0 || b.inFlight > 0 {
 		return false
 	}
-	if len(b.line.failing) > 0 && (time.Since(b.last) < linger || b.line.held(b.worker.now())) {
+	if len(b.scheduler.failing) > 0 && (time.Since(b.lastStart) < rememberFailuresFor || b.scheduler.waitsForRetryAfter(b.worker.now())) {
 		return false
 	}
-	rate := b.worker.Rate(p, b.key)
-	return rate.Count == 0 || time.Now().After(paceOf(rate).slot(b.last))
+	rate := b.worker.Queues.Rate(p, b.key)
+	// A start may have been stored and then not made. A bucket that began afresh would wait a gap for it.
+	return rate.Count == 0 || time.Now().After(paceOf(rate).slotAfter(latest(b.lastStart, b.storedStart)))
 }
 
-// step does one round of work, and says how long there is then nothing to do.
-func (b *bucket) step(ctx context.Context, p *policy.Policy) (time.Duration, error) {
-	if !b.shard.tenure.Valid() {
-		return failurePause, nil
+// step does a little of each of the bucket's jobs, and returns how long the bucket may then sleep.
+func (b *bucket) step(ctx context.Context, p *policy.Policy) (wait time.Duration, err error) {
+	if !b.shard.lease.Valid() {
+		return blockedPause, nil
 	}
-	if err := b.read(ctx); err != nil {
+	if wait := time.Until(b.lastPace.readAfter(b.lastStart)); wait > 0 && b.inFlight > 0 {
+		return wait, nil
+	}
+	if err := b.readMore(ctx); err != nil {
 		return 0, err
 	}
-	if err := b.buryOverdue(ctx); err != nil {
+	if err := b.giveUpOneOverdue(ctx); err != nil {
 		return 0, err
 	}
-	now := b.worker.now()
-	next, ok, ready := b.line.next(now)
-	wait := pollInterval
-	var err error
-	if rate := b.worker.Rate(p, b.key); ok && rate.Count > 0 {
-		wait, err = b.serve(ctx, p, next, paceOf(rate))
-	} else if !ok {
-		wait = min(ready, now.add(pollInterval)).since(now)
+	now, rate := b.worker.now(), b.worker.Queues.Rate(p, b.key)
+	switch next, found, readyAt := b.scheduler.next(now); {
+	case !found:
+		wait = min(readyAt, now.add(longestSleep)).since(now)
+	case rate.Count == 0: // The bucket is paused.
+		wait = longestSleep
+	default:
+		wait, err = b.startWhenDue(ctx, p, next, paceOf(rate))
 	}
-	if b.wantsFirst() || b.retries.unread || len(b.line.overdue) > 0 {
-		wait = 0
+	b.dropLoadedIfStaleAt(time.Now())
+	if b.needsPending() || b.needsMark() || len(b.marks.spent) > 0 || b.retryCursor.mayHaveMore || len(b.scheduler.overdue) > 0 {
+		return 0, err
 	}
-	b.dropStale()
 	return wait, err
 }
 
-// serve gets the turn's webhook ready ahead of its slot, and starts it if the slot has come.
-func (b *bucket) serve(ctx context.Context, p *policy.Policy, next turn, pace pace) (time.Duration, error) {
-	last, err := b.lastStart(ctx, pace)
-	slot := pace.slot(last)
-	if wait := time.Until(slot); err != nil || wait > pollInterval || (wait > 0 && b.wantsFirst()) {
-		return wait, err
+// startWhenDue starts the chosen webhook if its slot has come, and otherwise returns how long to wait.
+// It makes its calls to JetStream shortly before the slot, so that the start is on time.
+func (b *bucket) startWhenDue(ctx context.Context, p *policy.Policy, next choice, pace pace) (time.Duration, error) {
+	lastStart, err := b.findLastStart(ctx, pace)
+	if err != nil {
+		return 0, err
 	}
-	if b.underWay(next.entry) {
-		b.line.remove(next)
-		b.line.postpone(next.entry, b.worker.now().add(time.Second))
+	slot := pace.slotAfter(lastStart)
+	switch wait := time.Until(slot); {
+	case wait > prepareAhead:
+		return wait - prepareAhead, nil
+	case wait > 0 && b.needsPending(): // The choice may still change, so loading would be wasted.
+		return wait, nil
+	}
+	if b.inFlightElsewhere(next.entry) {
+		b.scheduler.remove(next)
+		b.scheduler.postpone(next.entry, b.worker.now().add(inFlightElsewherePause))
 		return 0, nil
 	}
-	m, err := b.load(ctx, next.entry)
+	b.dropLoadedIfStaleAt(slot)
+	hook, err := b.load(ctx, next.entry)
 	if errors.Is(err, store.ErrNotFound) {
-		b.line.remove(next)
+		b.scheduler.remove(next)
+		b.marks.release(next.entry)
 		return 0, nil
 	} else if err != nil {
 		return 0, err
 	}
-	keys, err := b.worker.Secrets.Cached(ctx, m.Tenant)
-	if wait := time.Until(slot); err != nil || wait > 0 {
+	attempt, err := b.worker.Deliverer.Prepare(ctx, hook, &p.Outbound)
+	if wait := time.Until(slot); err != nil || (wait > 0 && !pace.storesAhead()) {
 		return wait, err
 	}
-	if m.ExpiredAt(b.worker.Now()) {
-		b.line.remove(next)
-		b.line.overdue = append(b.line.overdue, next.entry)
+	if hook.ExpiredAt(b.worker.Now()) {
+		b.scheduler.remove(next)
+		b.scheduler.overdue = append(b.scheduler.overdue, next.entry)
 		return 0, nil
 	}
-	if !b.worker.flights.hasRoom(b.flying) {
-		return failurePause, nil
+	if !b.hasRoomInFlight() {
+		return blockedPause, nil
 	}
-	if err := b.stamp(ctx, pace); err != nil || !b.shard.tenure.Valid() {
-		return failurePause, err
+	if b.mustStoreStart(pace, slot) {
+		// A start that is due follows its write at once. While JetStream is overloaded, the calls of another
+		// step could outlast the stored time again and again.
+		if err := b.storeStart(ctx, slot); err != nil || b.mustStoreStart(pace, slot) {
+			return 0, err
+		}
 	}
-	b.line.spend(next)
-	b.held = nil
-	b.flying++
-	b.worker.launch(b, next, deliver.Attempt{Message: m, Keys: keys, Settings: &p.Outbound})
-	b.last = pace.counted(slot, time.Now())
+	if wait := time.Until(slot); wait > 0 {
+		return wait, nil
+	}
+	// The calls to JetStream above took time, so the lease is checked again at the last moment.
+	if !b.shard.lease.Valid() {
+		return blockedPause, nil
+	}
+	b.scheduler.takeForAttempt(next)
+	b.marks.release(next.entry)
+	b.loaded = nil
+	b.startAttempt(next, attempt)
+	// A slow bucket that had nothing to send at its slot was not late, so it catches up only from the stored time.
+	b.lastStart = pace.countedStart(latest(slot, b.storedStart), time.Now())
+	b.lastPace, b.storedStart = pace, time.Time{}
 	return 0, nil
 }
 
-// underWay says whether an attempt that this bucket did not start may still be running.
-func (b *bucket) underWay(e entry) bool {
-	return b.shard.tenure.Unfinished(e.seq) || b.worker.flights.has(flight{b.key.Queue, e.retry, e.seq})
-}
-
-// buryOverdue makes one overdue webhook a dead letter, which takes no slot.
-func (b *bucket) buryOverdue(ctx context.Context) error {
-	if len(b.line.overdue) == 0 {
+// giveUpOneOverdue makes a dead letter of one webhook that has expired or was parked for too long.
+// That sends nothing, so it needs no slot.
+func (b *bucket) giveUpOneOverdue(ctx context.Context) error {
+	if len(b.scheduler.overdue) == 0 {
 		return nil
 	}
-	e := b.line.overdue[0]
-	if b.underWay(e) {
-		e.expires = b.worker.now().add(time.Second)
-		b.line.postpone(e, e.expires)
-	} else if m, err := b.load(ctx, e); err == nil {
-		reason := deliver.Parked
-		if m.ExpiredAt(b.worker.Now()) {
-			reason = deliver.Expired
-		}
-		if err := b.worker.bury(ctx, m, reason); err != nil {
+	e := b.scheduler.overdue[0]
+	if b.inFlightElsewhere(e) { // That attempt may yet deliver it.
+		e.expires = b.worker.now().add(inFlightElsewherePause)
+		b.scheduler.postpone(e, e.expires)
+	} else {
+		if err := b.giveUp(ctx, e); err != nil && !errors.Is(err, store.ErrNotFound) {
 			return err
 		}
-	} else if !errors.Is(err, store.ErrNotFound) {
+		b.marks.release(e)
+	}
+	b.scheduler.overdue = b.scheduler.overdue[1:]
+	return nil
+}
+
+func (b *bucket) giveUp(ctx context.Context, e entry) error {
+	hook, err := b.load(ctx, e)
+	if err != nil {
 		return err
 	}
-	b.line.overdue = b.line.overdue[1:]
-	return nil
+	if hook.ExpiredAt(b.worker.Now()) {
+		return b.worker.Deliverer.GiveUp(ctx, hook, deliver.Expired)
+	}
+	return b.worker.Deliverer.GiveUp(ctx, hook, deliver.ParkedTooLong)
 }

@@ -6,34 +6,66 @@ import (
 	"github.com/weir/weir/internal/policy"
 )
 
-// pace is a rate as the gaps between starts.
+const (
+	// A bucket whose gap is under shortGap catches up by at most maxFastCatchUp, and a slow one by at most maxSlowCatchUp.
+	shortGap       = 100 * time.Millisecond
+	maxFastCatchUp = 5 * time.Millisecond
+	maxSlowCatchUp = 300 * time.Millisecond
+	// maxMargin is the most that is added to a window for the network's sake.
+	maxMargin = 20 * time.Millisecond
+)
+
+// pace is a rate expressed as the gap between two starts.
 //
-// No half-open window holds more starts than the rate allows: Count gaps add up to the window plus a
-// margin, so that a receiver which counts arrivals agrees despite some jitter on the way. At 100 a
-// minute the gap is 600.2 ms; at 80 a second it is 12.8 ms.
+// No window ever holds more starts than the rate allows. The gaps of one window add up to slightly
+// more than the window, so that a receiver which counts arrivals agrees even if the network bunches
+// them a little. At 100 a minute the gap is 600.2 ms, and at 80 a second it is 12.8 ms.
 type pace struct {
 	gap time.Duration
-	// catchUp is how much of a late start the next gap may make up. Timers fire about a millisecond
-	// late, which would otherwise cost a fast bucket much of its rate. The gap has paid for it.
+	// catchUp is how much shorter a gap may be after a late start. The gaps of a window are longer by this
+	// much in all, so catching up never breaks the rate, and lateness costs once in a window and not at every start.
 	catchUp time.Duration
 }
 
-// paceOf needs a rate that is not paused.
+// paceOf returns the pace of a rate, whose count must be above zero.
 func paceOf(rate policy.Limit) pace {
-	const fast, maxCatchUp, maxMargin = 100 * time.Millisecond, 5 * time.Millisecond, 20 * time.Millisecond
-	var p pace
 	count := time.Duration(rate.Count)
-	if rate.Window/count < fast {
-		p.catchUp = min(rate.Window/100, maxCatchUp)
+	withCatchUp := func(catchUp time.Duration) pace {
+		allGaps := rate.Window + catchUp + min(rate.Window/50, maxMargin)
+		return pace{gap: (allGaps + count - 1) / count, catchUp: catchUp} // The gap is rounded up.
 	}
-	p.gap = (rate.Window + p.catchUp + min(rate.Window/50, maxMargin) + count - 1) / count
-	return p
+	switch plain := withCatchUp(0); {
+	case rate.Window/count < shortGap:
+		// Timers fire about a millisecond late, which is much of such a gap.
+		return withCatchUp(min(rate.Window/100, maxFastCatchUp))
+	case plain.slow() && count > 1:
+		// A worker can run many thousands of slow buckets, and those whose slots coincide make each other late.
+		return withCatchUp(min(rate.Window/200, maxSlowCatchUp))
+	default:
+		return plain
+	}
 }
 
-// slot is the earliest start after one that counted as made at last.
-func (p pace) slot(last time.Time) time.Time { return last.Add(p.gap) }
+// slotAfter returns the earliest moment for the start that follows the given one.
+func (p pace) slotAfter(lastStart time.Time) time.Time { return lastStart.Add(p.gap) }
 
-// counted is when a start counts as made: at its slot if it was only a little late.
-func (p pace) counted(slot, start time.Time) time.Time {
+// countedStart returns the time from which the next gap is measured. A start that was late by no more
+// than catchUp counts as made at its slot.
+func (p pace) countedStart(slot, start time.Time) time.Time {
 	return start.Add(-min(max(start.Sub(slot), 0), p.catchUp))
+}
+
+// handOverAfter returns the earliest moment at which another worker may take the bucket over. That worker may be
+// of the first release, whose slow gaps do not make up for a catch-up, so it is waited out here.
+func (p pace) handOverAfter(lastStart time.Time) time.Time { return lastStart.Add(p.catchUp) }
+
+// readAfter returns until when a bucket puts off reading its next webhook while an attempt is running.
+//
+// To find a tenant's next webhook, JetStream has to pass all those of other tenants that lie in between. It does
+// that several times faster once the tenant's earlier one is deleted. A fast bucket has no time to wait for that.
+func (p pace) readAfter(lastStart time.Time) time.Time {
+	if p.gap < shortGap {
+		return lastStart
+	}
+	return lastStart.Add(min(p.gap/4, time.Second))
 }

@@ -12,11 +12,11 @@ import (
 func saturate(rate policy.Limit, count int, late func() time.Duration) []time.Time {
 	p, starts, last := paceOf(rate), make([]time.Time, count), time.Unix(0, 0)
 	for i := range starts {
-		slot := p.slot(last)
+		slot := p.slotAfter(last)
 		if starts[i] = slot.Add(late()); i > 0 && starts[i].Before(starts[i-1]) {
 			starts[i] = starts[i-1]
 		}
-		last = p.counted(slot, starts[i])
+		last = p.countedStart(slot, starts[i])
 	}
 	return starts
 }
@@ -37,18 +37,22 @@ func TestNoWindowHoldsMoreThanTheRateHoweverLateStartsAre(t *testing.T) {
 	}
 }
 
-func TestTimersThatFireLateCostLittleOfTheRate(t *testing.T) {
+func TestLateStartsCostLittleOfTheRate(t *testing.T) {
 	for _, c := range []struct {
 		rate  policy.Limit
+		late  time.Duration
 		least float64
 	}{
-		{policy.Limit{Count: 100, Window: time.Minute}, 99.5},
-		{policy.Limit{Count: 80, Window: time.Second}, 78},
-		{policy.Limit{Count: 1000, Window: time.Second}, 975},
+		{policy.Limit{Count: 100, Window: time.Minute}, 2 * time.Millisecond, 99.5},
+		{policy.Limit{Count: 80, Window: time.Second}, 2 * time.Millisecond, 78},
+		{policy.Limit{Count: 1000, Window: time.Second}, 2 * time.Millisecond, 975},
+		{policy.Limit{Count: 12, Window: time.Minute}, 300 * time.Millisecond, 11.9},
+		{policy.Limit{Count: 6, Window: time.Minute}, 300 * time.Millisecond, 5.95},
+		{policy.Limit{Count: 1, Window: time.Minute}, 2 * time.Millisecond, 0.999},
 	} {
-		starts := saturate(c.rate, 1001, func() time.Duration { return 2 * time.Millisecond })
+		starts := saturate(c.rate, 1001, func() time.Duration { return c.late })
 		if got := 1000 * c.rate.Window.Seconds() / starts[1000].Sub(starts[0]).Seconds(); got < c.least {
-			t.Errorf("%v achieves %.1f, want at least %v", c.rate, got, c.least)
+			t.Errorf("%v achieves %.3f, want at least %v", c.rate, got, c.least)
 		}
 	}
 }

@@ -3,158 +3,160 @@ package pacer
 import (
 	"container/heap"
 	"maps"
-	"net/http"
 	"time"
-
-	"github.com/weir/weir/outbound/internal/deliver"
 )
+
+// This file is the part of the scheduler that deals with a URL which keeps failing. Sending to such a
+// URL would use up the bucket's slots and each webhook's attempts for nothing. So its webhooks are
+// parked: they wait in lists of their own while the bucket's other URLs go ahead. Now and then one of
+// them is sent as a probe, and when an attempt succeeds, or fails in a way that is not the URL's
+// fault, they all return in their old order.
+//
+// Parking happens only in memory. The webhooks stay where they are stored, so it costs no write, and
+// a bucket that is started afresh simply learns again which URLs are failing.
 
 const (
-	// parkAfter failures in a row, a URL's webhooks are parked.
-	parkAfter = 5
-	// maxFailing URLs are followed in one bucket. Further ones are retried, but not parked.
-	maxFailing = 1024
-	maxRest    = time.Minute
-	// maxProbed retries parked for one URL, its probes make no more out of first attempts.
-	maxProbed = 100
-	// maxHold is how long one Retry-After can hold back a URL's other webhooks.
-	maxHold = time.Hour
+	// failuresToPark is how many attempts at a URL must fail in a row before its webhooks are parked.
+	failuresToPark = 5
+	// maxFailingURLs is how many failing URLs a bucket tracks. Webhooks to further ones are retried, but not parked.
+	maxFailingURLs = 1024
+	// firstProbePause is the first pause between probes if the policy has no retry pauses.
+	// longestProbePause caps the pause under any policy.
+	firstProbePause, longestProbePause = 5 * time.Second, time.Minute
+	// Once a failing URL has probeWithRetriesAt retries parked, Weir probes with one of them and not
+	// with a new webhook, so that new ones keep all their attempts.
+	probeWithRetriesAt = 100
+	// maxRetryAfterParking is the longest that one Retry-After header parks a URL's other webhooks.
+	maxRetryAfterParking = time.Hour
+	// maxParkedTime is how long a webhook waits for its URL to recover before it becomes a dead letter.
+	maxParkedTime = 24 * time.Hour
 )
 
-// endpoint is a URL whose last attempt failed. Parking costs no write: its webhooks stay where they
-// are stored, which also keeps their order across a restart.
-type endpoint struct {
-	failures int
-	// shut means that only probes go out: one at a time, and not before probeAt.
-	shut, probing bool
-	probeAt       instant
-	heldUntil     instant
-	rest          time.Duration
+// failingURL is a URL whose latest attempt failed.
+type failingURL struct {
+	failuresInARow int
+	// host and lastError are for telling operators why its webhooks are parked.
+	host, lastError string
+	// isParked means that only probes are sent to it: one at a time, and none before nextProbeAt.
+	isParked, probeInFlight bool
+	nextProbeAt             unixMS
+	probePause              time.Duration
+	// retryAfterEnds is the end of the wait that the receiver has asked for, if it has.
+	retryAfterEnds unixMS
 
-	first, retries []entry
+	// untried and retries are its parked webhooks, in order.
+	untried, retries []entry
 }
 
-// waiting is the list that the next probe comes from. An untried webhook is the better probe: the fault
-// may lie in those that failed, and trying them again would keep a healthy URL shut.
-func (e *endpoint) waiting() *[]entry {
-	if len(e.first) > 0 && len(e.retries) < maxProbed {
-		return &e.first
+// probeCandidates returns the list whose first entry is the next probe. An untried webhook is the better
+// probe: the fault may lie in the webhooks that failed, and trying those again would keep a healthy URL parked.
+func (u *failingURL) probeCandidates() *[]entry {
+	if len(u.untried) > 0 && len(u.retries) < probeWithRetriesAt {
+		return &u.untried
 	}
-	return &e.retries
+	return &u.retries
 }
 
-// health is what an attempt showed about its URL.
-type health struct {
-	url    uint64
-	probe  bool
-	failed bool
-	// hold is how long the receiver asked to be left alone.
-	hold  time.Duration
-	ended instant
-}
-
-// faultsURL says whether a failed attempt counts against its URL, and not only against its webhook.
-func faultsURL(status int, reason string) bool {
-	switch status {
-	case http.StatusConflict, http.StatusRequestEntityTooLarge, http.StatusUnprocessableEntity:
-		return false
-	default:
-		return reason != deliver.FinalStatus && reason != deliver.Forbidden
+// recordOutcome parks or unparks a URL according to how an attempt ended. The pause between probes
+// starts at the first of the policy's retry pauses and doubles, up to the last of them or a minute.
+func (s *scheduler) recordOutcome(attempt finishedAttempt, retryPauses []time.Duration, now unixMS) {
+	url := s.failing[attempt.urlHash]
+	if url != nil && attempt.wasProbe {
+		url.probeInFlight = false
 	}
-}
-
-// learn parks or releases a URL's webhooks. The rest between probes starts at the schedule's first
-// pause and doubles, up to its last pause or a minute.
-func (l *line) learn(h health, schedule []time.Duration, now instant) {
-	url := l.failing[h.url]
-	if url != nil && h.probe {
-		url.probing = false
-	}
-	if !h.failed {
-		if url != nil && url.heldUntil <= now {
-			l.release(h.url, now)
+	if !attempt.URLFailed {
+		if url != nil && url.retryAfterEnds <= now {
+			s.unpark(attempt.urlHash, now)
 		}
 		return
 	}
+	url = s.trackFailingURL(attempt.urlHash)
 	if url == nil {
-		if url = l.follow(h.url); url == nil {
-			return
-		}
+		return
 	}
-	shortest, longest := 5*time.Second, maxRest
-	if len(schedule) > 0 {
-		shortest, longest = schedule[0], min(schedule[len(schedule)-1], maxRest)
+	shortest, longest := firstProbePause, longestProbePause
+	if len(retryPauses) > 0 {
+		shortest, longest = retryPauses[0], min(retryPauses[len(retryPauses)-1], longestProbePause)
 	}
-	if url.failures++; url.failures >= parkAfter && (h.probe || url.rest == 0) {
-		url.rest = min(max(2*url.rest, shortest), longest)
-		url.shut, url.probeAt = true, now.add(url.rest)
+	url.failuresInARow++
+	url.host, url.lastError = attempt.Host, attempt.Error
+	// Attempts that were in flight when the URL was parked fail too, but only a failed probe doubles the pause.
+	if url.failuresInARow >= failuresToPark && (attempt.wasProbe || url.probePause == 0) {
+		url.probePause = min(max(2*url.probePause, shortest), longest)
+		url.isParked, url.nextProbeAt = true, now.add(url.probePause)
 	}
-	if h.hold > 0 {
-		url.shut, url.heldUntil = true, max(url.heldUntil, now.add(min(h.hold, maxHold)))
+	if attempt.URLRetryAfter > 0 {
+		url.isParked = true
+		url.retryAfterEnds = max(url.retryAfterEnds, now.add(min(attempt.URLRetryAfter, maxRetryAfterParking)))
 	}
-	url.probeAt = max(url.probeAt, url.heldUntil)
+	url.nextProbeAt = max(url.nextProbeAt, url.retryAfterEnds)
 }
 
-// follow returns nil if there is no room for another URL.
-func (l *line) follow(hash uint64) *endpoint {
-	if len(l.failing) >= maxFailing {
-		maps.DeleteFunc(l.failing, func(_ uint64, url *endpoint) bool { return len(*url.waiting()) == 0 })
+// trackFailingURL returns the record of a URL, which it adds if need be, or nil if there is no room.
+// To make room it forgets the URLs that have nothing parked.
+func (s *scheduler) trackFailingURL(urlHash uint64) *failingURL {
+	if s.failing[urlHash] == nil && len(s.failing) >= maxFailingURLs {
+		maps.DeleteFunc(s.failing, func(_ uint64, url *failingURL) bool { return len(*url.probeCandidates()) == 0 })
 	}
-	if len(l.failing) < maxFailing {
-		l.failing[hash] = new(endpoint)
+	if s.failing[urlHash] == nil && len(s.failing) < maxFailingURLs {
+		s.failing[urlHash] = new(failingURL)
 	}
-	return l.failing[hash]
+	return s.failing[urlHash]
 }
 
-func (l *line) release(hash uint64, now instant) {
-	url := l.failing[hash]
-	delete(l.failing, hash)
-	l.parked -= len(url.first) + len(url.retries)
-	for _, e := range url.first {
+// unpark forgets that a URL was failing, and returns its webhooks to their places among the others.
+func (s *scheduler) unpark(urlHash uint64, now unixMS) {
+	url := s.failing[urlHash]
+	delete(s.failing, urlHash)
+	s.parked -= len(url.untried) + len(url.retries)
+	for _, e := range url.untried {
 		e.parkedAt = 0
-		l.add(e, now)
+		s.add(e, now)
 	}
 	for _, e := range url.retries {
-		l.postpone(e, e.due)
+		s.postpone(e, e.due)
 	}
 }
 
-// parkFront parks entries until the front of the heap may go, or is not due by the given time.
-func (l *line) parkFront(waiting *entries, dueBy, now instant) {
+// parkFront parks the entries at the front of a heap for as long as their URL is parked and they are
+// due by the given time. So a webhook is parked only when it would otherwise have been chosen.
+func (s *scheduler) parkFront(waiting *entryHeap, dueBy, now unixMS) {
 	for waiting.Len() > 0 && waiting.list[0].due <= dueBy {
 		e := waiting.list[0]
-		url := l.failing[e.url]
-		if url == nil || !url.shut {
+		url := s.failing[e.urlHash]
+		if url == nil || !url.isParked {
 			return
 		}
 		heap.Pop(waiting)
-		if e.parkedAt = now; waiting == &l.first {
-			url.first = append(url.first, e)
+		e.parkedAt = now
+		if untried, _ := s.heapsFor(e); waiting == untried {
+			url.untried = append(url.untried, e)
 		} else {
 			url.retries = append(url.retries, e)
 		}
-		l.parked++
-		l.soonest = min(l.soonest, e.deadline())
+		s.parked++
+		s.earliestDeadline = min(s.earliestDeadline, e.deadline())
 	}
 }
 
-// nextProbe is the URL that is probed next, and when.
-func (l *line) nextProbe() (next *endpoint, at instant) {
-	if at = never; l.parked == 0 {
-		return nil, at
+// nextProbe returns the URL that is to be probed first and the time for it, or nil and never.
+func (s *scheduler) nextProbe() (next *failingURL, at unixMS) {
+	if s.parked == 0 {
+		return nil, never
 	}
-	for _, url := range l.failing {
-		if !url.probing && url.probeAt < at && len(*url.waiting()) > 0 {
-			next, at = url, url.probeAt
+	at = never
+	for _, url := range s.failing {
+		if !url.probeInFlight && url.nextProbeAt < at && len(*url.probeCandidates()) > 0 {
+			next, at = url, url.nextProbeAt
 		}
 	}
 	return next, at
 }
 
-// held says whether a receiver's Retry-After is still running.
-func (l *line) held(now instant) bool {
-	for _, url := range l.failing {
-		if url.heldUntil > now {
+// waitsForRetryAfter says whether some receiver has asked for a wait that is not yet over.
+func (s *scheduler) waitsForRetryAfter(now unixMS) bool {
+	for _, url := range s.failing {
+		if url.retryAfterEnds > now {
 			return true
 		}
 	}

@@ -13,118 +13,167 @@ import (
 )
 
 const (
-	// maxRetries waiting in one bucket, it makes no first attempts until there are fewer.
+	// maxRetries is how many retries may wait in one bucket. With that many, it makes no first attempts.
 	maxRetries = 100_000
-	// crowdedRetries takes its place while the stream of retries, which all buckets share, is crowded.
-	crowdedRetries = 100
-	// heldLife is how long a webhook that was read ahead is trusted not to have been purged.
-	heldLife = 2 * time.Second
+	// trustLoadedFor is how long a webhook in memory may be sent without reading it again. After that
+	// it may have been purged without the bucket's hearing of it.
+	trustLoadedFor = 2 * time.Second
 )
 
 var urlSeed = maphash.MakeSeed()
 
-// reader is a bucket's view of its stored webhooks. It lists every retry, since they go by due time,
-// but reads pending webhooks only until it has one that may go: a backlog costs no memory.
+// reader is everything that a bucket has learned by reading its stored webhooks. Replacing it with a
+// new one makes the bucket read them all again.
+//
+// It reads every retry, because the one that is due first can be anywhere among them. It reads pending
+// webhooks only until it has one that may be sent, so a long backlog costs no memory. The exception
+// is a parked backlog, which it must read past, keeping a small entry for each webhook.
 type reader struct {
-	line             *line
-	pending, retries cursor
-	// held is the one webhook whose body is in memory, ahead of its slot.
-	held   *queue.Message
-	heldAt time.Time
-	// doubted is set when a survey counted more webhooks than the bucket knows, until it finds one.
-	doubted bool
-	// unreadable webhooks were passed over, and are left for a release that can read them.
+	scheduler                  *scheduler
+	pendingCursor, retryCursor cursor
+	marks                      highMarks
+	// unreadSince is about when the first pending webhook past the cursor was accepted, at the earliest.
+	unreadSince unixMS
+	// loaded is the one webhook whose body is in memory, waiting for its slot.
+	loaded   *queue.Webhook
+	loadedAt time.Time
+	// lastRecountWasHigher says that a recount found more webhooks than the bucket knew of, and that
+	// the bucket has neither read one nor finished an attempt since.
+	lastRecountWasHigher bool
+	// unreadable counts the webhooks that were skipped, and left for a release that can decode them.
 	unreadable int
 }
 
+// cursor is how far a bucket has read its webhooks in one stream.
 type cursor struct {
-	after  uint64
-	unread bool
+	lastSeq     uint64
+	mayHaveMore bool
 }
 
 func newReader() reader {
-	return reader{line: newLine(), pending: cursor{unread: true}, retries: cursor{unread: true}}
+	return reader{scheduler: newScheduler(), pendingCursor: cursor{mayHaveMore: true}, retryCursor: cursor{mayHaveMore: true}, unreadSince: never}
 }
 
-func (r *reader) caughtUp() bool { return !r.pending.unread && !r.retries.unread }
-
-func (b *bucket) wantsFirst() bool {
-	if !b.pending.unread || b.line.first.Len() > 0 {
-		return false
-	}
-	retries := b.line.later.Len()
-	return retries < crowdedRetries || (retries < maxRetries && !b.worker.Queues.RetriesCrowded())
+// readAgain forgets all that the bucket has read.
+func (r *reader) readAgain() {
+	*r = newReader()
+	r.marks.mayHaveMore = true
 }
 
-func (r *reader) dropStale() {
-	if r.held != nil && time.Since(r.heldAt) > heldLife {
-		r.held = nil
-	}
+func (r *reader) hasReadEverything() bool {
+	return !r.pendingCursor.mayHaveMore && !r.retryCursor.mayHaveMore
 }
 
-// read takes at most one webhook from each lane, so that a long scan holds up no slot.
-func (b *bucket) read(ctx context.Context) error {
-	if b.wantsFirst() {
-		if err := b.advance(ctx, queue.Pending, &b.pending); err != nil {
+// needsPending says whether the bucket should read another pending webhook.
+func (b *bucket) needsPending() bool {
+	return b.pendingCursor.mayHaveMore && b.scheduler.untried.Len() == 0 && b.hasRoomForRetries()
+}
+
+// hasRoomForRetries says whether the bucket may make first attempts, each of which could add a retry.
+func (b *bucket) hasRoomForRetries() bool {
+	retries := b.scheduler.retryCount()
+	return retries == 0 || (retries < maxRetries && !b.worker.Queues.TooManyRetries(b.key))
+}
+
+// readMore reads at most one webhook of each kind, so that a long read makes no start late.
+func (b *bucket) readMore(ctx context.Context) error {
+	b.followMarks(ctx)
+	if b.needsPending() {
+		if err := b.readNext(ctx, queue.Pending, &b.pendingCursor); err != nil {
 			return err
 		}
 	}
-	if b.retries.unread {
-		return b.advance(ctx, queue.Retrying, &b.retries)
+	if b.retryCursor.mayHaveMore {
+		return b.readNext(ctx, queue.Retrying, &b.retryCursor)
 	}
 	return nil
 }
 
-func (b *bucket) advance(ctx context.Context, lane queue.Lane, c *cursor) error {
-	m, err := b.worker.Queues.Next(ctx, lane, b.key, c.after)
+// readNext gives the scheduler the webhook that follows the cursor.
+func (b *bucket) readNext(ctx context.Context, state queue.State, c *cursor) error {
+	hook, err := b.worker.Queues.Next(ctx, state, b.key, c.lastSeq)
 	switch {
 	case errors.Is(err, store.ErrNotFound):
-		c.unread = false
+		c.mayHaveMore = false
 		return nil
 	case errors.Is(err, store.ErrUnreadable):
-		b.worker.Logger.Error("passing over a stored webhook", zap.String("queue", m.Queue), zap.Uint64("seq", m.Seq), zap.Error(err))
-		c.after = m.Seq
+		b.worker.Reporter.Logger.Error("passing over a stored webhook", zap.String("queue", hook.Queue), zap.Uint64("seq", hook.Seq), zap.Error(err))
+		c.lastSeq = hook.Seq
 		b.unreadable++
 		return nil
 	case err != nil:
 		return err
 	}
-	c.after, b.doubted = m.Seq, false
-	e := entry{seq: m.Seq, url: maphash.String(urlSeed, m.URL), due: instantOf(m.Accepted), expires: never, retry: lane == queue.Retrying}
-	if m.TTLMS != 0 {
-		e.expires = instantOf(m.Expires())
+	c.lastSeq, b.lastRecountWasHigher = hook.Seq, false
+	e := entryOf(hook)
+	if !e.isRetry {
+		b.unreadSince = e.due
 	}
-	if e.retry {
-		e.due = instantOf(m.Due) + 1 // Rounded up, so that no retry is early.
-	} else if b.firstSight(e) {
-		b.held, b.heldAt = m, time.Now()
+	if e.isHigh && !e.isRetry {
+		b.addHigh(e)
+		return nil
 	}
-	b.line.add(e, b.worker.now())
+	if !e.isRetry && e.seq > b.newestPendingSeq {
+		b.newestPendingSeq = e.seq
+		// Keeping the body saves reading it again at its slot. That is safe only if no attempt at it can
+		// have begun, since such an attempt may have delivered and deleted it during this read.
+		if !b.shard.inFlightAtStart[e.seq] && !b.inFlightElsewhere(e) {
+			b.loaded, b.loadedAt = hook, time.Now()
+		}
+	}
+	b.scheduler.add(e, b.worker.now())
 	return nil
 }
 
-// firstSight says whether no attempt can have begun on a pending webhook that was just read. If one
-// may have, it may also have ended during the read, so the webhook is read again before it is sent.
-func (b *bucket) firstSight(e entry) bool {
-	if e.seq <= b.newest {
-		return false
+// shareOldestAccepted lets other goroutines see how long the backlog has waited. The scheduler alone would show no
+// backlog while the bucket reads none, as when it has too many retries.
+func (b *bucket) shareOldestAccepted() {
+	oldest := b.scheduler.oldestAccepted()
+	if b.pendingCursor.mayHaveMore {
+		oldest = min(oldest, b.unreadSince)
+	} else {
+		b.unreadSince = b.worker.now()
 	}
-	b.newest = e.seq
-	return !b.shard.leftovers[e.seq] && !b.underWay(e)
+	b.oldestAccepted.Store(int64(oldest))
 }
 
-// load returns an entry's webhook, or [store.ErrNotFound] if it has been deleted.
-func (b *bucket) load(ctx context.Context, e entry) (*queue.Message, error) {
-	lane := queue.Pending
-	if e.retry {
-		lane = queue.Retrying
+func entryOf(hook *queue.Webhook) entry {
+	e := entry{
+		seq: hook.Seq, urlHash: maphash.String(urlSeed, hook.URL), due: toUnixMS(hook.Accepted), expires: never,
+		isRetry: hook.State == queue.Retrying, isHigh: hook.IsHigh(),
 	}
-	if b.dropStale(); b.held == nil || b.held.Seq != e.seq || b.held.Lane != lane {
-		m, err := b.worker.Queues.Get(ctx, lane, b.key.Queue, e.seq)
+	if hook.TTLMS != 0 {
+		e.expires = toUnixMS(hook.Expires())
+	}
+	if e.isRetry {
+		e.due = toUnixMS(hook.Due) + 1 // Rounded up, so that no retry is early.
+	}
+	return e
+}
+
+// load returns an entry's whole webhook, or [store.ErrNotFound] if it has been deleted.
+func (b *bucket) load(ctx context.Context, e entry) (*queue.Webhook, error) {
+	b.dropLoadedIfStaleAt(time.Now())
+	if b.loaded == nil || b.loaded.Seq != e.seq || b.loaded.State != e.state() {
+		hook, err := b.worker.Queues.Get(ctx, e.state(), b.key.Queue, e.seq)
 		if err != nil {
 			return nil, err
 		}
-		b.held, b.heldAt = m, time.Now()
+		b.loaded, b.loadedAt = hook, time.Now()
 	}
-	return b.held, nil
+	return b.loaded, nil
+}
+
+func (r *reader) dropLoadedIfStaleAt(then time.Time) {
+	if r.loaded != nil && then.Sub(r.loadedAt) > trustLoadedFor {
+		r.loaded = nil
+	}
+}
+
+// state says which stream holds the entry's webhook.
+func (e entry) state() queue.State {
+	if e.isRetry {
+		return queue.Retrying
+	}
+	return queue.Pending
 }

@@ -1,5 +1,19 @@
-// Package pacer sends stored webhooks at their bucket's pace. A bucket belongs to one shard, and so to
-// one worker, which keeps its pace in memory and takes each slot just before it sends.
+// Package pacer decides when each stored webhook is sent.
+//
+// A bucket is the webhooks that share one rate: one tenant's in one queue, or a whole queue's if the
+// queue is not per tenant. Each bucket belongs to one shard, and each shard to one [Worker] at a time
+// (see package shard). So a bucket's pace can be kept in the memory of one goroutine, with no lock
+// between processes.
+//
+// That goroutine (bucket.go) repeats three things. It reads stored webhooks (reader.go). It chooses
+// which goes next (scheduler.go), leaving out those whose URL keeps failing (parking.go). And it starts
+// an attempt at that one when the next slot has come (pace.go). A slot is a moment at which the rate
+// allows one attempt to start. The attempt runs in a goroutine of its own (inflight.go), which tells
+// the bucket how it ended (inbox.go). Between starts it also finds high-priority webhooks deep in its
+// backlog (priority.go), and cancels webhooks on request (withdraw.go).
+//
+// A worker hears of new webhooks by notices, which can be lost. So it also recounts the stored webhooks
+// now and then, to find those that no notice announced (recount.go).
 package pacer
 
 import (
@@ -9,206 +23,185 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-	"go.uber.org/zap"
+	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/outbound/internal/deliver"
-	"github.com/weir/weir/outbound/internal/lease"
 	"github.com/weir/weir/outbound/internal/queue"
-	"github.com/weir/weir/outbound/internal/secret"
+	"github.com/weir/weir/outbound/internal/report"
+	"github.com/weir/weir/outbound/internal/shard"
 	"github.com/weir/weir/outbound/internal/store"
 )
 
 const (
-	// maxBuckets are active on one worker. Further ones wait for a survey that finds room.
+	// maxBuckets is how many buckets one worker runs. A further one starts at a recount that finds room.
 	maxBuckets = 100_000
 	// stopGrace is how long the attempts in flight may go on when the worker stops.
-	stopGrace         = 5 * time.Second
-	complaintInterval = 5 * time.Second
+	stopGrace = 5 * time.Second
 )
 
-// Config is what the parts of the outbound role share. Every field is required.
+// Config is what a [Worker] needs. Every field is required.
 type Config struct {
-	Queues  *queue.Queues
-	Secrets *secret.Vault
-	Policy  *policy.Source
-	Live    *overrides.Live
-	Events  *events.Publisher
-	Logger  *zap.Logger
-	Metrics prometheus.Registerer
-	Now     func() time.Time
+	// Queues holds the webhooks, and says at what rate each bucket sends.
+	Queues *queue.Queues
+	// Deliverer makes each attempt, and stores its result.
+	Deliverer *deliver.Deliverer
+	Reporter  *report.Reporter
+	Policy    *policy.Source
+	Now       func() time.Time
 }
 
-// Rate is a bucket's pace. Its count is zero if the bucket is paused, or the policy has lost its queue.
-func (c *Config) Rate(p *policy.Policy, bucket queue.Key) policy.Limit {
-	settings, known := p.Outbound.Queues[bucket.Queue]
-	if !known {
-		return policy.Limit{}
-	}
-	return c.Live.Rate(p, settings, bucket.Tenant, c.Now())
-}
-
-// BucketOf is the bucket that a tenant's webhooks are in. One that all tenants share names none.
-func BucketOf(p *policy.Policy, key queue.Key) queue.Key {
-	if shared(p, key.Queue) {
-		key.Tenant = ""
-	}
-	return key
-}
-
-func shared(p *policy.Policy, name string) bool {
-	settings, known := p.Outbound.Queues[name]
-	return known && !settings.PerTenant
-}
-
-// Worker runs the buckets of the shards that it holds.
+// Worker runs the buckets of the shards that this process owns.
 type Worker struct {
 	Config
-	keeper  *lease.Keeper
-	stamps  *store.Stream
-	sender  deliver.Sender
-	flights flights
-	metrics *metrics
-	// sending ends when the attempts in flight must be abandoned.
-	sending    context.Context
-	stopping   atomic.Bool
-	complained atomic.Int64
-	resurvey   chan struct{}
+	nc         *nats.Conn
+	balancer   *shard.Balancer
+	lastStarts *store.Stream
+	inFlight   attemptsInFlight
+	// attemptsCtx ends when the attempts in flight must be abandoned.
+	attemptsCtx context.Context
+	stopping    atomic.Bool
+	recountNow  chan struct{}
 
 	mu      sync.Mutex
-	shards  [lease.Shards]*shard
+	shards  [shard.Count]*ownedShard
 	buckets map[queue.Key]*bucket
 }
 
-// shard is the buckets of one tenure.
-type shard struct {
-	tenure  *lease.Tenure
+// ownedShard is a shard for as long as this worker holds its lease.
+type ownedShard struct {
+	lease *shard.Lease
+	// ctx ends when the shard's buckets must stop.
 	ctx     context.Context
 	cancel  context.CancelFunc
-	running sync.WaitGroup
-	// leftovers were in flight from this worker's last tenure when this one began.
-	leftovers map[uint64]bool
+	buckets sync.WaitGroup
+	// inFlightAtStart has the sequence numbers of the webhooks that this worker was still sending, from
+	// an earlier lease of the same shard, when this lease began.
+	inFlightAtStart map[uint64]bool
 }
 
 // Open creates the worker's own streams if they are missing.
 func Open(ctx context.Context, client *store.Client, cfg Config) (w *Worker, err error) {
-	w = &Worker{Config: cfg, buckets: map[queue.Key]*bucket{}, resurvey: make(chan struct{}, 1)}
-	w.flights.shards = map[flight]int{}
-	if w.stamps, err = client.Open(ctx, stampStream); err != nil {
+	w = &Worker{Config: cfg, nc: client.NATS, buckets: map[queue.Key]*bucket{}, recountNow: make(chan struct{}, 1)}
+	w.inFlight.shardOf = map[attemptID]int{}
+	if w.lastStarts, err = client.Open(ctx, lastStartStream); err != nil {
 		return nil, err
 	}
-	w.keeper, err = lease.Open(ctx, client, cfg.Logger)
+	w.balancer, err = shard.Open(ctx, client, cfg.Reporter.Logger)
 	return w, err
 }
 
-// Start begins to send. Stop hands the shards over at once, and then waits for the attempts in flight.
+// Start begins to send. The returned function hands the shards to other workers at once, and then
+// waits for the attempts in flight.
 func (w *Worker) Start() (stop func(), err error) {
-	w.metrics = newMetrics(w.Metrics, &w.flights)
-	stopWatching, err := w.Queues.Watch(w.notice)
+	stopWatching, err := w.Queues.Watch(w.handleNotice)
 	if err != nil {
 		return nil, err
 	}
-	var abandon context.CancelFunc
-	w.sending, abandon = context.WithCancel(context.Background())
-	release, err := w.keeper.Start(w)
+	var abandonAttempts context.CancelFunc
+	w.attemptsCtx, abandonAttempts = context.WithCancel(context.Background())
+	releaseShards, err := w.balancer.Start(w)
 	if err != nil {
 		stopWatching()
-		abandon()
+		abandonAttempts()
 		return nil, err
 	}
-	var surveying sync.WaitGroup
-	surveying.Go(func() { w.keepSurveying(w.sending) })
+	var recounting sync.WaitGroup
+	recounting.Go(func() { w.keepRecounting(w.attemptsCtx) })
 	return func() {
 		w.stopping.Store(true)
-		release()
+		releaseShards()
 		stopWatching()
-		grace := time.AfterFunc(stopGrace, abandon)
-		w.flights.running.Wait()
-		grace.Stop()
-		abandon()
-		surveying.Wait()
-		w.sender.Close()
+		defer time.AfterFunc(stopGrace, abandonAttempts).Stop()
+		w.inFlight.running.Wait()
+		abandonAttempts()
+		recounting.Wait()
 	}, nil
 }
 
-// Take implements [lease.Owner].
-func (w *Worker) Take(tenure *lease.Tenure) {
-	s := &shard{tenure: tenure, leftovers: map[uint64]bool{}}
-	for _, seq := range w.flights.inShard(tenure.Shard) {
-		s.leftovers[seq] = true
-	}
-	s.ctx, s.cancel = context.WithCancel(w.sending)
+// StartShard implements [shard.Owner]. The recount that it asks for finds the shard's buckets.
+func (w *Worker) StartShard(lease *shard.Lease) {
+	owned := &ownedShard{lease: lease, inFlightAtStart: w.inFlight.inShard(lease.Shard)}
+	owned.ctx, owned.cancel = context.WithCancel(w.attemptsCtx)
+	w.acceptWithdrawals(owned)
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.shards[tenure.Shard] = s
-	w.metrics.shards.Inc()
-	select {
-	case w.resurvey <- struct{}{}:
-	default:
-	}
+	w.shards[lease.Shard] = owned
+	w.Reporter.Shards.Inc()
+	wake(w.recountNow)
 }
 
-// Yield implements [lease.Owner].
-func (w *Worker) Yield(tenure *lease.Tenure) (unfinished []uint64, within time.Duration) {
+// StopShard implements [shard.Owner].
+func (w *Worker) StopShard(lease *shard.Lease) (inFlight map[uint64]bool, endsWithin time.Duration) {
 	w.mu.Lock()
-	s := w.shards[tenure.Shard]
-	w.shards[tenure.Shard] = nil
+	owned := w.shards[lease.Shard]
+	w.shards[lease.Shard] = nil
 	w.mu.Unlock()
-	w.metrics.shards.Dec()
-	s.cancel()
-	s.running.Wait()
-	if within = w.Policy.Current().Outbound.Timeout; w.stopping.Load() {
-		within = min(within, stopGrace)
+	w.Reporter.Shards.Dec()
+	owned.cancel()
+	owned.buckets.Wait()
+	attemptTime := w.Policy.Current().Outbound.Timeout
+	if w.stopping.Load() {
+		attemptTime = min(attemptTime, stopGrace)
 	}
-	return w.flights.inShard(tenure.Shard), within + store.CallTimeout
+	return w.inFlight.inShard(lease.Shard), attemptTime + store.CallTimeout
 }
 
-func (w *Worker) notice(notice queue.Notice) {
+// handleNotice tells the buckets concerned that some worker has stored or purged webhooks.
+func (w *Worker) handleNotice(notice queue.Notice) {
 	if !notice.Purged {
-		w.post(BucketOf(w.Policy.Current(), notice.Key), func(n *news) {
-			n.pending, n.retries = n.pending || notice.Lane == queue.Pending, n.retries || notice.Lane == queue.Retrying
+		w.tellBucket(queue.BucketOf(w.Policy.Current(), notice.Key), func(u *updates) {
+			u.newPending = u.newPending || notice.State == queue.Pending
+			u.newRetries = u.newRetries || notice.State == queue.Retrying
+			u.newMarks = u.newMarks || notice.High
 		})
 		return
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for key, b := range w.buckets {
+		// A bucket that all tenants share names no tenant, and is touched by the purge of any.
 		if notice.Covers(queue.Key{Queue: key.Queue, Tenant: cmp.Or(key.Tenant, notice.Tenant)}) {
-			b.inbox.post(func(n *news) { n.purged = true })
+			b.inbox.add(func(u *updates) { u.purged = true })
 		}
 	}
 }
 
-// post gives news to a bucket, which it starts if need be, unless its shard is another worker's.
-func (w *Worker) post(key queue.Key, add func(*news)) {
+// tellBucket puts an update in a bucket's inbox, and starts the bucket if it is not running. It does
+// nothing if the bucket's shard belongs to another worker.
+func (w *Worker) tellBucket(key queue.Key, update func(*updates)) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	b := w.buckets[key]
-	if b == nil {
-		s := w.shards[lease.ShardOf(key.Tokens())]
-		if s == nil || len(w.buckets) >= maxBuckets {
-			return
-		}
-		b = &bucket{worker: w, shard: s, key: key, inbox: inbox{signal: make(chan struct{}, 1)}, reader: newReader()}
-		b.oldest.Store(int64(never))
-		w.buckets[key] = b
-		s.running.Go(func() {
-			b.run(s.ctx)
-			w.mu.Lock()
-			defer w.mu.Unlock()
-			if w.buckets[key] == b {
-				delete(w.buckets, key)
-			}
-		})
+	if b := w.buckets[key]; b != nil {
+		b.inbox.add(update)
+		return
 	}
-	b.inbox.post(add)
+	owned := w.shards[shard.Of(key.Tokens())]
+	if owned == nil {
+		return
+	}
+	if len(w.buckets) >= maxBuckets {
+		w.Reporter.Full("buckets", "", "Further tenants' webhooks wait. Run more outbound workers.")
+		return
+	}
+	b := &bucket{worker: w, shard: owned, key: key, inbox: inbox{arrived: make(chan struct{}, 1)}, reader: newReader()}
+	b.oldestAccepted.Store(int64(never))
+	b.delay.Store(&Delay{})
+	b.inbox.add(update)
+	w.buckets[key] = b
+	owned.buckets.Go(func() {
+		b.run(owned.ctx)
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		if w.buckets[key] == b {
+			delete(w.buckets, key)
+		}
+	})
 }
 
-// retire removes an idle bucket, unless news has come for it.
-func (w *Worker) retire(b *bucket) bool {
+// removeIdleBucket forgets a bucket that has nothing to do, and says whether it did. It does not if an
+// update has just arrived, which would otherwise be lost.
+func (w *Worker) removeIdleBucket(b *bucket) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if !b.inbox.empty() {
@@ -218,12 +211,4 @@ func (w *Worker) retire(b *bucket) bool {
 	return true
 }
 
-func (w *Worker) now() instant { return instantOf(w.Now()) }
-
-// complain logs a JetStream failure, but not once for each of thousands of buckets.
-func (w *Worker) complain(err error) {
-	now, last := time.Now().UnixNano(), w.complained.Load()
-	if now-last > int64(complaintInterval) && w.complained.CompareAndSwap(last, now) {
-		w.Logger.Warn("webhooks are waiting for JetStream", zap.Error(err))
-	}
-}
+func (w *Worker) now() unixMS { return toUnixMS(w.Now()) }

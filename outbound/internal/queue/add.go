@@ -6,114 +6,143 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/rpc"
+	"github.com/weir/weir/outbound/internal/fairshare"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
 )
 
-const (
-	unlimited = -1
-	// crowdedPending is a tenant's cap once its queue's stream is crowded.
-	crowdedPending = 100
-)
+// unlimited is how JetStream writes a limit that is not set.
+const unlimited = -1
 
-// Added waits until JetStream has a webhook. Its error is a queue_full if there was no room.
-type Added func(context.Context) (duplicate bool, err error)
+// PendingAdd is a webhook on its way to JetStream. Calling it waits until the webhook is stored, or is found to be
+// a duplicate. If there was no room, its error has the code queue_full.
+type PendingAdd func(context.Context) (duplicate bool, err error)
 
-// Add begins to store a new webhook. Webhooks are stored in the order of these calls. Only an id that
-// the sender chose is worth remembering.
-func (q *Queues) Add(ctx context.Context, queue policy.Queue, m *Message, rememberID bool) Added {
+// Add begins to store a new webhook. Webhooks are stored in the order of these calls. With rememberID, another
+// webhook of the tenant with the same id is a duplicate for an hour. That is of use only for an id that the sender
+// chose.
+func (q *Queues) Add(ctx context.Context, queue policy.Queue, hook *Webhook, rememberID bool) PendingAdd {
 	if !rememberID {
-		return q.add(ctx, queue, m, "")
+		return q.add(ctx, queue, hook, "")
 	}
-	return q.add(ctx, queue, m, subjects.Escape(m.Tenant)+"."+subjects.Escape(m.ID))
+	return q.add(ctx, queue, hook, subjects.Escape(hook.Tenant)+"."+subjects.Escape(hook.ID))
 }
 
-// Replay puts a dead letter at the end of its queue, with its attempts and time to live renewed.
-func (q *Queues) Replay(ctx context.Context, queue policy.Queue, dead *Message, now time.Time) error {
-	fresh := &Message{Key: dead.Key, ID: dead.ID, URL: dead.URL, Headers: dead.Headers, Body: dead.Body, Accepted: now, TTLMS: dead.TTLMS}
-	if _, err := q.add(ctx, queue, fresh, dead.place())(ctx); err != nil {
+// Replay puts a stored webhook at the end of its queue, with its attempts and time to live renewed, and then
+// deletes it where it was. It goes to the URL that it has now. Only the bucket that sends a pending or a
+// retrying webhook may replay it, since only that one knows whether an attempt is running.
+func (q *Queues) Replay(ctx context.Context, queue policy.Queue, old *Webhook) error {
+	fresh := &Webhook{
+		Key: old.Key, ID: old.ID, URL: old.URL, Headers: old.Headers, Body: old.Body, TTLMS: old.TTLMS, Priority: old.Priority,
+		Accepted: q.Now().UTC().Truncate(time.Millisecond), FirstAccepted: old.Origin(), State: old.State, Seq: old.Seq, Traceparent: old.Traceparent,
+	}
+	if _, err := q.add(ctx, queue, fresh, old.moveID())(ctx); err != nil {
 		return err
 	}
-	return q.Delete(ctx, dead)
+	return q.Delete(ctx, old)
 }
 
-func (q *Queues) add(ctx context.Context, queue policy.Queue, m *Message, id string) Added {
-	write, limit := q.begin(ctx, queue, m, id)
+// add stores the webhook under a JetStream message id, unless that is empty.
+func (q *Queues) add(ctx context.Context, queue policy.Queue, hook *Webhook, messageID string) PendingAdd {
+	stream, err := q.openPending(ctx, queue)
+	if err == nil {
+		err = raiseCaps(ctx, stream, pendingStream(queue))
+	}
+	if err != nil {
+		return failed(err)
+	}
+	subject := Pending.subject(hook.Key)
+	if stream.MustGiveWay(q.holder(Pending, hook.Key), "New webhooks of the tenant that has the most waiting are refused.") {
+		return refuseUnlessStored(stream, subject, messageID, rpc.Errorf(subjects.QueueFull,
+			"queue: %s is nearly full, and this tenant has more than its share of it; the queue holds %d MiB", queue.Name, stream.CachedInfo().Config.MaxBytes>>20))
+	}
+	var options []jetstream.PublishOpt
+	if messageID != "" {
+		options = append(options, jetstream.WithMsgID(messageID))
+	}
+	data := hook.encode()
+
+	// The stream enforces max_pending itself where it can. But its cap is only ever raised, since
+	// lowering it would delete messages. So a lower max_pending is enforced by counting first.
+	bucket, streamCap := Key{Queue: queue.Name}, stream.CachedInfo().Config.MaxMsgs
+	if queue.PerTenant {
+		bucket, streamCap = hook.Key, stream.CachedInfo().Config.MaxMsgsPerSubject
+	}
+	var write store.PendingWrite
+	if queue.MaxPending == streamCap {
+		write = stream.PublishAsync(subject, data, options...)
+	} else {
+		info, err := stream.Info(ctx, Pending.subject(bucket))
+		if err != nil {
+			return failed(err)
+		}
+		if store.MessageCount(info) >= queue.MaxPending {
+			return refuseUnlessStored(stream, subject, messageID, noRoom(queue, stream))
+		}
+		// The next webhook's count must include this one, so the write is awaited here.
+		ack, err := stream.Publish(ctx, subject, data, options...)
+		write = func(context.Context) (*jetstream.PubAck, error) { return ack, err }
+	}
 	return func(ctx context.Context) (bool, error) {
 		ack, err := write(ctx)
 		switch {
-		case store.Full(err):
-			return false, rpc.Errorf(subjects.QueueFull, "queue: %s has no room; a bucket holds up to %d webhooks, and the queue %d MiB",
-				queue.Name, limit, q.stream(Pending, queue.Name).Known().Config.MaxBytes>>20)
+		case store.IsFull(err):
+			return false, noRoom(queue, stream)
 		case err != nil:
 			return false, err
-		case !ack.Duplicate:
-			q.notify(Notice{Key: m.Key, Lane: Pending})
+		}
+		// A duplicate is marked too, since the worker that stored it may have died before it could.
+		marked := hook.IsHigh() && q.markHigh(ctx, hook.Key, ack.Sequence)
+		if marked || !ack.Duplicate {
+			q.notify(Notice{Key: hook.Key, State: Pending, High: marked})
+		}
+		if !ack.Duplicate {
+			stream.Stored(subject, len(data))
+			q.record(ctx, hook, Pending.at(ack.Sequence))
 		}
 		return ack.Duplicate, nil
 	}
 }
 
-// begin leaves it to the stream to enforce the bucket's cap, where it can. But a stream's cap is only
-// ever raised, since lowering it deletes messages; a lower one is enforced by counting first.
-func (q *Queues) begin(ctx context.Context, queue policy.Queue, m *Message, id string) (write store.Write, limit int64) {
-	stream, err := q.open(ctx, queue)
-	if err == nil {
-		err = raiseCaps(ctx, stream, pendingStream(queue))
+func failed(err error) PendingAdd {
+	return func(context.Context) (bool, error) { return false, err }
+}
+
+func noRoom(queue policy.Queue, stream *fairshare.Stream) error {
+	return rpc.Errorf(subjects.QueueFull, "queue: %s has no room; a bucket holds up to %d webhooks, and the queue %d MiB",
+		queue.Name, queue.MaxPending, stream.CachedInfo().Config.MaxBytes>>20)
+}
+
+// refuseUnlessStored refuses a webhook, unless it repeats one that was stored. It waits for JetStream
+// only when its result is called, so a tenant that is being refused holds up no other.
+func refuseUnlessStored(stream *fairshare.Stream, subject, messageID string, refusal error) PendingAdd {
+	if messageID == "" {
+		return failed(refusal)
 	}
-	if err != nil {
-		return finished(nil, err), 0
-	}
-	var options []jetstream.PublishOpt
-	if id != "" {
-		options = append(options, jetstream.WithMsgID(id))
-	}
-	known, bucket := stream.Known(), Key{Queue: queue.Name}
-	limit, enforced := queue.MaxPending, known.Config.MaxMsgs
-	if queue.PerTenant {
-		bucket, enforced = m.Key, known.Config.MaxMsgsPerSubject
-		if crowded(known) {
-			limit = min(limit, crowdedPending)
+	return func(ctx context.Context) (bool, error) {
+		stored, err := stream.HasID(ctx, subject, messageID)
+		if stored || err != nil {
+			return stored, err
 		}
+		return false, refusal
 	}
-	if limit == enforced {
-		return stream.Begin(Pending.subject(m.Key), m.encode(), options...), limit
-	}
-	info, err := stream.Info(ctx, Pending.subject(bucket))
-	if err != nil {
-		return finished(nil, err), limit
-	}
-	if store.Total(info) >= limit {
-		return finished(stream.Refuse(ctx, Pending.subject(m.Key), id)), limit
-	}
-	return finished(stream.Publish(ctx, Pending.subject(m.Key), m.encode(), options...)), limit
 }
 
-// crowded says whether a stream is three quarters full. The last quarter is kept for the tenants that
-// did not fill it.
-func crowded(stream *jetstream.StreamInfo) bool {
-	room := stream.Config.MaxBytes
-	return room > 0 && int64(stream.State.Bytes) > room/4*3
-}
-
-func finished(ack *jetstream.PubAck, err error) store.Write {
-	return func(context.Context) (*jetstream.PubAck, error) { return ack, err }
-}
-
-func raiseCaps(ctx context.Context, stream *store.Stream, want jetstream.StreamConfig) error {
-	has := &stream.Known().Config
-	if larger(has.MaxMsgs, want.MaxMsgs) == has.MaxMsgs && larger(has.MaxMsgsPerSubject, want.MaxMsgsPerSubject) == has.MaxMsgsPerSubject {
+// raiseCaps raises the stream's limits on its number of messages to the wanted ones. It never lowers them.
+func raiseCaps(ctx context.Context, stream *fairshare.Stream, want jetstream.StreamConfig) error {
+	has := &stream.CachedInfo().Config
+	if higherCap(has.MaxMsgs, want.MaxMsgs) == has.MaxMsgs && higherCap(has.MaxMsgsPerSubject, want.MaxMsgsPerSubject) == has.MaxMsgsPerSubject {
 		return nil
 	}
 	return stream.Update(ctx, func(config *jetstream.StreamConfig) {
-		config.MaxMsgs = larger(config.MaxMsgs, want.MaxMsgs)
-		config.MaxMsgsPerSubject = larger(config.MaxMsgsPerSubject, want.MaxMsgsPerSubject)
+		config.MaxMsgs = higherCap(config.MaxMsgs, want.MaxMsgs)
+		config.MaxMsgsPerSubject = higherCap(config.MaxMsgsPerSubject, want.MaxMsgsPerSubject)
 	})
 }
 
-func larger(a, b int64) int64 {
+func higherCap(a, b int64) int64 {
 	if a == unlimited || b == unlimited {
 		return unlimited
 	}

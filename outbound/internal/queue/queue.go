@@ -1,27 +1,36 @@
-// Package queue keeps webhooks in JetStream. Each queue has a stream of pending webhooks with a
-// subject for each tenant; retries and dead letters have one stream each. Messages are read by
-// subject and deleted when they are done with, so no tenant waits behind another.
+// Package queue keeps webhooks in JetStream. Each queue of the policy has a stream for its pending webhooks. All
+// queues share one stream for retries and one for dead letters.
+//
+// In every stream each tenant has a subject of its own. Webhooks are read by subject and deleted one by one, with
+// no JetStream consumer, so no tenant waits behind another.
 package queue
 
 import (
 	"context"
-	"fmt"
+	"errors"
+	"maps"
+	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
+	"golang.org/x/time/rate"
 
+	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/webhookadmin"
+	"github.com/weir/weir/outbound/internal/fairshare"
+	"github.com/weir/weir/outbound/internal/history"
 	"github.com/weir/weir/outbound/internal/store"
 )
 
 const (
 	pendingStreamPrefix = "WEIR_WEBHOOKS_"
-	// DuplicateWindow is how long a webhook's id is remembered.
-	DuplicateWindow = time.Hour
-	// moveWindow is how long a move from one lane to another is safe to repeat.
+	// duplicateWindow is how long a webhook's id is remembered.
+	duplicateWindow = time.Hour
+	// moveWindow is how long a move from one stream to another can be repeated without making a second copy.
 	moveWindow = 10 * time.Minute
 )
 
@@ -42,7 +51,7 @@ func pendingStream(queue policy.Queue) jetstream.StreamConfig {
 	config := jetstream.StreamConfig{
 		Name: pendingStreamPrefix + queue.Name, Description: "Weir: webhooks that wait for a first attempt",
 		Subjects: []string{Pending.subject(Key{Queue: queue.Name})},
-		Discard:  jetstream.DiscardNew, DiscardNewPerSubject: true, MaxBytes: 1 << 30, Duplicates: DuplicateWindow,
+		Discard:  jetstream.DiscardNew, DiscardNewPerSubject: true, MaxBytes: 1 << 30, Duplicates: duplicateWindow,
 		MaxMsgsPerSubject: queue.MaxPending, MaxMsgs: queue.MaxPending,
 	}
 	if queue.PerTenant {
@@ -51,58 +60,75 @@ func pendingStream(queue policy.Queue) jetstream.StreamConfig {
 	return config
 }
 
-// Queues is every stored webhook.
-type Queues struct {
-	client        *store.Client
-	retries, dead *store.Stream
-
-	mu      sync.RWMutex
-	pending map[string]*store.Stream
+// Config is what [Queues] needs. Every field is required.
+type Config struct {
+	Client *store.Client
+	// OptionalClient is for the streams that webhooks can be sent without. It is a client of its own so that
+	// their failures neither hold up other writes nor make the role unready.
+	OptionalClient *store.Client
+	History        *history.Log
+	Policy         *policy.Source
+	Live           *overrides.Live
+	Logger         *zap.Logger
+	Now            func() time.Time
 }
 
-// Open creates the streams that are missing. It also finds the queues that the policy no longer
-// has, so that their webhooks can be seen and purged.
-func Open(ctx context.Context, client *store.Client, p *policy.Policy) (*Queues, error) {
-	q := &Queues{client: client, pending: map[string]*store.Stream{}}
+// Queues stores, reads, moves and counts the webhooks of all queues. It is safe for concurrent use.
+type Queues struct {
+	Config
+	retries, dead *fairshare.Stream
+	failureLog    rate.Sometimes
+
+	mu      sync.RWMutex
+	pending map[string]*fairshare.Stream
+	// optional has those of the optional streams that are open, by name.
+	optional map[string]*fairshare.Stream
+	// refused has the others. Only [Queues.openOptional] uses it.
+	refused map[string]*store.Optional
+}
+
+// Open creates the streams that are missing. It also opens those of queues that are no longer in the policy, so
+// that their webhooks can be seen and purged.
+func Open(ctx context.Context, cfg Config) (*Queues, error) {
+	q := &Queues{Config: cfg, pending: map[string]*fairshare.Stream{}, optional: map[string]*fairshare.Stream{}, refused: map[string]*store.Optional{}}
+	q.failureLog.Interval = time.Minute
 	var err error
-	if q.retries, err = client.Open(ctx, retryStream); err != nil {
+	if q.retries, err = q.openStream(ctx, Retrying, retryStream); err != nil {
 		return nil, err
 	}
-	if q.dead, err = client.Open(ctx, deadStream); err != nil {
+	if q.dead, err = q.openStream(ctx, Dead, deadStream); err != nil {
 		return nil, err
 	}
-	if err := q.Follow(ctx, p); err != nil {
+	if err := q.EnsureStreams(ctx); err != nil {
 		return nil, err
 	}
 	listing, cancel := context.WithTimeout(ctx, store.CallTimeout)
 	defer cancel()
-	names := client.JetStream.StreamNames(listing, jetstream.WithStreamListSubject(Pending.subject(Key{})))
+	names := q.Client.JetStream.StreamNames(listing, jetstream.WithStreamListSubject(Pending.subject(Key{})))
 	for stream := range names.Name() {
 		if name, ours := strings.CutPrefix(stream, pendingStreamPrefix); ours && err == nil {
-			_, err = q.open(ctx, policy.Queue{Name: name, PerTenant: true, MaxPending: 1})
+			// The stream exists and keeps its own limits, so these are only placeholders.
+			_, err = q.openPending(ctx, policy.Queue{Name: name, PerTenant: true, MaxPending: 1})
 		}
 	}
-	if err != nil {
-		return nil, err
-	}
-	return q, names.Err()
+	return q, errors.Join(err, names.Err())
 }
 
-// Follow makes sure that each of the policy's queues has its stream.
-func (q *Queues) Follow(ctx context.Context, p *policy.Policy) error {
-	for _, queue := range p.Outbound.Queues {
-		if _, err := q.open(ctx, queue); err != nil {
+// EnsureStreams creates the stream of each queue that has been added to the policy.
+func (q *Queues) EnsureStreams(ctx context.Context) error {
+	for _, queue := range q.Policy.Current().Outbound.Queues {
+		if _, err := q.openPending(ctx, queue); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (q *Queues) open(ctx context.Context, queue policy.Queue) (*store.Stream, error) {
+func (q *Queues) openPending(ctx context.Context, queue policy.Queue) (*fairshare.Stream, error) {
 	if stream := q.stream(Pending, queue.Name); stream != nil {
 		return stream, nil
 	}
-	stream, err := q.client.Open(ctx, pendingStream(queue))
+	stream, err := q.openStream(ctx, Pending, pendingStream(queue))
 	if err != nil {
 		return nil, err
 	}
@@ -112,13 +138,42 @@ func (q *Queues) open(ctx context.Context, queue policy.Queue) (*store.Stream, e
 	return stream, nil
 }
 
-// stream is nil for the pending lane of a queue that has not been opened.
-func (q *Queues) stream(lane Lane, queue string) *store.Stream {
-	switch lane {
+func (q *Queues) openStream(ctx context.Context, state State, config jetstream.StreamConfig) (*fairshare.Stream, error) {
+	stream, err := q.Client.Open(ctx, config)
+	if err != nil {
+		return nil, err
+	}
+	return q.shareFairly(stream, state, config.Subjects[0]), nil
+}
+
+func (q *Queues) shareFairly(stream *store.Stream, state State, filter string) *fairshare.Stream {
+	holderOf := func(subject string) fairshare.Holder { return q.holder(state, state.keyOf(subject)) }
+	return fairshare.New(stream, fairshare.Layout{Filter: filter, HolderOf: holderOf, Sample: true})
+}
+
+// holder says who is charged for the room that a key's webhooks take. Retries are charged to their
+// bucket, because it is the bucket that slows down when they take too much. Dead letters are charged
+// to their tenant, whichever queue they came from.
+func (q *Queues) holder(state State, key Key) fairshare.Holder {
+	switch state {
+	case Retrying:
+		key = BucketOf(q.Policy.Current(), key)
+	case Dead:
+		key.Queue = ""
+	}
+	return fairshare.Holder{Tenant: key.Tenant, Filter: state.subject(key)}
+}
+
+// stream returns the stream for a queue's webhooks in a state. It returns nil for the pending webhooks of an
+// unknown queue, and for delivered ones that are not kept.
+func (q *Queues) stream(state State, queue string) *fairshare.Stream {
+	switch state {
 	case Retrying:
 		return q.retries
 	case Dead:
 		return q.dead
+	case Delivered:
+		return q.optionalStream(keptStreamPrefix + queue)
 	default:
 		q.mu.RLock()
 		defer q.mu.RUnlock()
@@ -129,17 +184,36 @@ func (q *Queues) stream(lane Lane, queue string) *store.Stream {
 // Has says whether the queue is, or once was, in the policy.
 func (q *Queues) Has(queue string) bool { return q.stream(Pending, queue) != nil }
 
-// RetriesCrowded says whether the stream of retries was nearly full at the last census.
-func (q *Queues) RetriesCrowded() bool { return crowded(q.retries.Known()) }
+// Names lists the queues that are, or once were, in the policy.
+func (q *Queues) Names() []string {
+	q.mu.RLock()
+	defer q.mu.RUnlock()
+	return slices.Sorted(maps.Keys(q.pending))
+}
 
-// streams lists where a lane keeps the webhooks of a key.
-func (q *Queues) streams(lane Lane, key Key) []*store.Stream {
-	if lane != Pending {
-		return []*store.Stream{q.stream(lane, "")}
+// Rate returns the rate at which a bucket sends, with the tenant's tier and live changes applied. Its
+// count is zero if the bucket is paused, or if its queue is no longer in the policy.
+func (q *Queues) Rate(p *policy.Policy, bucket Key) policy.Limit {
+	settings, known := p.Outbound.Queues[bucket.Queue]
+	if !known {
+		return policy.Limit{}
+	}
+	return q.Live.Rate(p, settings, bucket.Tenant, q.Now())
+}
+
+// TooManyRetries says whether the bucket has more than its share of the stream of retries.
+func (q *Queues) TooManyRetries(bucket Key) bool {
+	return q.retries.MustGiveWay(q.holder(Retrying, bucket), "The bucket with the most retries makes no first attempts until it has fewer.")
+}
+
+// streams lists the streams that may hold the key's webhooks in a state.
+func (q *Queues) streams(state State, key Key) []*fairshare.Stream {
+	if state != Pending {
+		return []*fairshare.Stream{q.stream(state, "")}
 	}
 	q.mu.RLock()
 	defer q.mu.RUnlock()
-	var found []*store.Stream
+	var found []*fairshare.Stream
 	for name, stream := range q.pending {
 		if key.Queue == "" || key.Queue == name {
 			found = append(found, stream)
@@ -148,82 +222,74 @@ func (q *Queues) streams(lane Lane, key Key) []*store.Stream {
 	return found
 }
 
-// Next reads the key's first message past a sequence number, or returns [store.ErrNotFound]. With
-// [store.ErrUnreadable] it returns the message's place.
-func (q *Queues) Next(ctx context.Context, lane Lane, key Key, after uint64) (*Message, error) {
-	stream := q.stream(lane, key.Queue)
+// Next reads the key's first webhook after a sequence number, or returns [store.ErrNotFound]. With
+// [store.ErrUnreadable] it also returns a webhook that has only its key, state and sequence number.
+func (q *Queues) Next(ctx context.Context, state State, key Key, after uint64) (*Webhook, error) {
+	stream := q.stream(state, key.Queue)
 	if stream == nil {
 		return nil, store.ErrNotFound
 	}
-	raw, err := stream.Next(ctx, lane.subject(key), after)
+	raw, err := stream.Next(ctx, state.subject(key), after)
 	if err != nil {
 		return nil, err
 	}
-	return decode(lane, raw)
+	return decode(state, raw)
 }
 
-// Get reads a message that Next once returned, or returns [store.ErrNotFound].
-func (q *Queues) Get(ctx context.Context, lane Lane, queue string, seq uint64) (*Message, error) {
-	raw, err := q.stream(lane, queue).Get(ctx, seq)
+// Get reads a webhook that Next once returned, or returns [store.ErrNotFound].
+func (q *Queues) Get(ctx context.Context, state State, queue string, seq uint64) (*Webhook, error) {
+	stream := q.stream(state, queue)
+	if stream == nil {
+		return nil, store.ErrNotFound
+	}
+	raw, err := stream.Get(ctx, seq)
 	if err != nil {
 		return nil, err
 	}
-	return decode(lane, raw)
+	return decode(state, raw)
 }
 
-// Delete removes a message from where it was read.
-func (q *Queues) Delete(ctx context.Context, m *Message) error {
-	return q.stream(m.Lane, m.Queue).Delete(ctx, m.Seq)
+// Delete removes a webhook from the stream where it was read.
+func (q *Queues) Delete(ctx context.Context, hook *Webhook) error {
+	return q.stream(hook.State, hook.Queue).Delete(ctx, hook.Seq)
 }
 
-// Move writes a message to the Retrying or Dead lane, and only then deletes it where it was read.
-// Repeating a move that was cut short makes no second copy.
-func (q *Queues) Move(ctx context.Context, m *Message, to Lane) error {
-	if _, err := q.stream(to, m.Queue).Publish(ctx, to.subject(m.Key), m.encode(), jetstream.WithMsgID(m.place())); err != nil {
-		return err
-	}
-	if to == Retrying {
-		q.notify(Notice{Key: m.Key, Lane: Retrying})
-	}
-	return q.Delete(ctx, m)
-}
-
-func (m *Message) place() string { return fmt.Sprintf("%s/%s/%d", m.Lane, m.Queue, m.Seq) }
-
-// Census counts the webhooks that the key covers, in the buckets that bucketOf puts them in. If a
-// stream does not answer, it returns the error with the counts of the others.
-func (q *Queues) Census(ctx context.Context, key Key, bucketOf func(Key) Key) (census map[Key]webhookadmin.Counts, failure error) {
-	census = map[Key]webhookadmin.Counts{}
-	for _, lane := range []Lane{Pending, Retrying, Dead} {
-		for _, stream := range q.streams(lane, key) {
-			info, err := stream.Info(ctx, lane.subject(key))
+// Count counts the webhooks that the key selects, by bucket. If a stream does not answer, it returns the error
+// together with the counts of the other streams.
+func (q *Queues) Count(ctx context.Context, key Key) (byBucket map[Key]webhookadmin.Counts, failure error) {
+	byBucket = map[Key]webhookadmin.Counts{}
+	p := q.Policy.Current()
+	for _, state := range []State{Pending, Retrying, Dead} {
+		for _, stream := range q.streams(state, key) {
+			info, err := countSubjects(ctx, stream, state, key)
 			if err != nil {
 				failure = err
 				continue
 			}
 			for subject, count := range info.State.Subjects {
-				bucket := bucketOf(lane.key(subject))
-				census[bucket] = lane.add(census[bucket], int64(count))
+				bucket := BucketOf(p, state.keyOf(subject))
+				byBucket[bucket] = byBucket[bucket].Plus(state.counts(int64(count)))
 			}
 		}
 	}
-	return census, failure
+	return byBucket, failure
 }
 
-func (l Lane) add(counts webhookadmin.Counts, more int64) webhookadmin.Counts {
-	switch l {
-	case Pending:
-		counts.Pending += more
-	case Retrying:
-		counts.Retrying += more
-	case Dead:
-		counts.Dead += more
+// countSubjects also lets the stream correct its estimate of each tenant's share, when all are counted.
+func countSubjects(ctx context.Context, stream *fairshare.Stream, state State, key Key) (*jetstream.StreamInfo, error) {
+	if key == (Key{}) {
+		return stream.Count(ctx)
 	}
-	return counts
+	return stream.Info(ctx, state.subject(key))
 }
 
-// NewestDead is the sequence number of the newest dead letter, or 0 if the key has none.
-func (q *Queues) NewestDead(ctx context.Context, key Key) (uint64, error) {
+// counts returns n webhooks in this state.
+func (s State) counts(n int64) webhookadmin.Counts {
+	return map[State]webhookadmin.Counts{Pending: {Pending: n}, Retrying: {Retrying: n}, Dead: {Dead: n}}[s]
+}
+
+// LastDeadSeq returns a sequence number that none of the key's present dead letters is above, or 0 if it has none.
+func (q *Queues) LastDeadSeq(ctx context.Context, key Key) (uint64, error) {
 	info, err := q.dead.Info(ctx, Dead.subject(key))
 	if err != nil || len(info.State.Subjects) == 0 {
 		return 0, err
@@ -231,13 +297,17 @@ func (q *Queues) NewestDead(ctx context.Context, key Key) (uint64, error) {
 	return info.State.LastSeq, nil
 }
 
-// Purge deletes a lane's webhooks that the key covers, and counts them.
-func (q *Queues) Purge(ctx context.Context, lane Lane, key Key) (purged int64, err error) {
-	if lane != Dead {
-		defer q.notify(Notice{Key: key, Lane: lane, Purged: true})
+// Purge deletes the key's webhooks in one state, and returns how many there were.
+func (q *Queues) Purge(ctx context.Context, state State, key Key) (purged int64, err error) {
+	if state != Dead {
+		defer q.notify(Notice{Key: key, State: state, Purged: true})
 	}
-	for _, stream := range q.streams(lane, key) {
-		count, err := stream.Purge(ctx, lane.subject(key))
+	if marks := q.optionalStream(markStream.Name); state == Pending && marks != nil {
+		_, err := marks.Purge(ctx, highMark.subject(key))
+		q.logOptionalFailure(ctx, err)
+	}
+	for _, stream := range q.streams(state, key) {
+		count, err := stream.Purge(ctx, state.subject(key))
 		if err != nil {
 			return purged, err
 		}

@@ -14,7 +14,7 @@ import (
 
 const (
 	textPrefix = "whsec_"
-	// maxRetired secrets sign beside the current one.
+	// maxRetired is how many replaced secrets may still sign beside the current one.
 	maxRetired = 4
 )
 
@@ -46,12 +46,14 @@ type Keys struct {
 	Retired []retired `json:"retired,omitempty"`
 }
 
+// retired is a replaced secret, and the time at which it stops signing.
 type retired struct {
 	Key   Key       `json:"key"`
 	Until time.Time `json:"until"`
 }
 
-// rotated lets no older secret outlast the grace, so a grace of zero revokes them all.
+// rotated returns the keys with next as the current one. No older secret signs for longer than the grace, so a
+// grace of zero revokes them all.
 func (k Keys) rotated(next Key, now time.Time, grace time.Duration) Keys {
 	result, end := Keys{Current: next}, now.Add(grace).UTC().Truncate(time.Millisecond)
 	for _, old := range slices.Insert(slices.Clone(k.Retired), 0, retired{k.Current, end}) {
@@ -65,7 +67,7 @@ func (k Keys) rotated(next Key, now time.Time, grace time.Duration) Keys {
 	return result
 }
 
-// GraceUntil is when the last replaced secret stops signing, or zero if it has.
+// GraceUntil returns when the last replaced secret stops signing, or zero if none signs any more.
 func (k Keys) GraceUntil(now time.Time) time.Time {
 	if len(k.Retired) > 0 && k.Retired[0].Until.After(now) {
 		return k.Retired[0].Until

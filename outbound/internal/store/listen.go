@@ -2,8 +2,9 @@ package store
 
 import "github.com/nats-io/nats.go"
 
-// Listen passes on what workers tell each other on a subject. Nothing stores it, so it can be lost.
+// Listen calls receive with each message that workers send each other on a subject. Such messages are not stored,
+// so they can be lost.
 func Listen(nc *nats.Conn, subject string, receive func(data []byte)) (stop func(), err error) {
 	sub, err := nc.Subscribe(subject, func(msg *nats.Msg) { receive(msg.Data) })
-	return func() { _ = sub.Unsubscribe() }, err // That fails only on a closed connection.
+	return func() { _ = sub.Unsubscribe() }, err // Unsubscribing fails only on a closed connection.
 }

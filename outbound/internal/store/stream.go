@@ -1,5 +1,5 @@
-// Package store is how the outbound roles use JetStream: every call is bounded in time and number,
-// every read goes to the stream's leader, and a stream that NATS has lost is made again.
+// Package store is how the outbound roles use JetStream. Every call has a time limit, only so many run at once,
+// every read goes to the stream's leader, and a stream that NATS has lost is created again.
 package store
 
 import (
@@ -12,16 +12,20 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/weir/weir/internal/streams"
+	"github.com/weir/weir/internal/bus/streams"
+	"github.com/weir/weir/internal/heartbeat"
 )
 
 const (
-	// CallTimeout bounds one call, and before it the wait for a turn. During an election a call gets no answer at all.
+	// CallTimeout bounds one call, and separately the wait for its turn. During an election a call gets no answer
+	// at all.
 	CallTimeout = 2 * time.Second
-	// ackTimeout bounds the wait for a pipelined write, which may stand behind many others.
+	// ackTimeout bounds the wait for an asynchronous write, which may be queued behind many others.
 	ackTimeout = 5 * time.Second
-	// maxCalls reads run at once on one stream, and as many other calls. The server drops its whole API
-	// queue at 10,000.
+	// slowCallTimeout bounds a call that has to go through a whole stream.
+	slowCallTimeout = 30 * time.Second
+	// maxCalls is how many reads run at once on one stream, and also how many other calls. The server drops every
+	// queued API request once there are 10,000.
 	maxCalls = 64
 )
 
@@ -34,36 +38,41 @@ var errBusy = errors.New("too many calls are waiting for it")
 type Client struct {
 	NATS      *nats.Conn
 	JetStream jetstream.JetStream
+	// Heartbeat is told when a stream is full. It may be nil.
+	Heartbeat *heartbeat.Sender
 	replicas  int
+	// failedWrites maps the name of each stream whose latest write failed to a failedWrite.
+	failedWrites sync.Map
 }
 
 // NewClient makes a client whose streams have this many copies.
 func NewClient(nc *nats.Conn, replicas int) (*Client, error) {
 	js, err := jetstream.New(nc, jetstream.WithPublishAsyncTimeout(ackTimeout))
-	return &Client{nc, js, replicas}, err
+	return &Client{NATS: nc, JetStream: js, replicas: replicas}, err
 }
 
-// Stream is a stream that is safe for concurrent use.
+// Stream is one JetStream stream. It is safe for concurrent use.
 //
-// Its sequence numbers start at the microsecond of its creation. So if NATS loses the stream, a
-// number remembered from the old one never names a message of the new one, and cursors stay valid.
+// Its sequence numbers start at the microsecond of its creation. So if NATS loses the stream, every message of the
+// new one has a higher number than any that a worker remembers. A remembered number then deletes no wrong message,
+// and reading on from it skips none.
 type Stream struct {
-	client  *Client
-	config  jetstream.StreamConfig
-	handle  jetstream.Stream
-	healing sync.Mutex
-	// Thousands of buckets can want to read at once. Finishing an attempt, counting and purging do not
-	// wait behind them.
-	reads, others turns
+	client     *Client
+	config     jetstream.StreamConfig
+	handle     jetstream.Stream
+	recreating sync.Mutex
+	// Thousands of buckets can want to read at once. Reads have a limit of their own, so that storing an attempt's
+	// result, counting and purging do not wait behind them.
+	reads, otherCalls semaphore
 }
 
-// turns bounds the calls that run at once.
-type turns chan struct{}
+// semaphore holds one element for each running call, and so bounds their number.
+type semaphore chan struct{}
 
 // Open returns the stream, creating it if it is missing.
 func (c *Client) Open(ctx context.Context, config jetstream.StreamConfig) (*Stream, error) {
 	config.Replicas = c.replicas
-	s := &Stream{client: c, config: config, reads: make(turns, maxCalls), others: make(turns, maxCalls)}
+	s := &Stream{client: c, config: config, reads: make(semaphore, maxCalls), otherCalls: make(semaphore, maxCalls)}
 	var err error
 	if s.handle, err = s.ensure(ctx); err != nil {
 		return nil, err
@@ -85,14 +94,14 @@ func (s *Stream) ensure(ctx context.Context) (jetstream.Stream, error) {
 }
 
 func (s *Stream) call(ctx context.Context, request func(context.Context) error) error {
-	return s.callIn(ctx, s.others, request)
+	return s.callLimited(ctx, s.otherCalls, request)
 }
 
-// callIn runs one request. If it finds the stream missing, it makes the stream and runs once more.
-func (s *Stream) callIn(ctx context.Context, line turns, request func(context.Context) error) error {
-	err := s.callOnce(ctx, line, request)
-	if missing(err) && s.heal(ctx) == nil {
-		err = s.callOnce(ctx, line, request)
+// callLimited runs one request. If the stream is missing, it creates the stream and runs the request once more.
+func (s *Stream) callLimited(ctx context.Context, limit semaphore, request func(context.Context) error) error {
+	err := s.callOnce(ctx, limit, request)
+	if isMissing(err) && s.recreate(ctx) == nil {
+		err = s.callOnce(ctx, limit, request)
 	}
 	if err != nil {
 		return fmt.Errorf("stream %s: %w", s.config.Name, err)
@@ -100,55 +109,55 @@ func (s *Stream) callIn(ctx context.Context, line turns, request func(context.Co
 	return nil
 }
 
-func (s *Stream) callOnce(ctx context.Context, line turns, request func(context.Context) error) error {
+func (s *Stream) callOnce(ctx context.Context, limit semaphore, request func(context.Context) error) error {
 	if !s.client.NATS.IsConnected() {
 		return nats.ErrDisconnected // The request would wait in the reconnect buffer, and act late.
 	}
 	select {
-	case line <- struct{}{}:
-		defer func() { <-line }()
+	case limit <- struct{}{}:
+		defer func() { <-limit }()
 	case <-time.After(CallTimeout):
 		return errBusy
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	// The time starts only now. Otherwise, in a long line, every call would get its turn too late to finish.
+	// The time limit starts only now. Otherwise, when many calls wait, each would get its turn too late to finish.
 	ctx, cancel := context.WithTimeout(ctx, CallTimeout)
 	defer cancel()
 	return request(ctx)
 }
 
-func missing(err error) bool {
+func isMissing(err error) bool {
 	return errors.Is(err, jetstream.ErrStreamNotFound) || errors.Is(err, jetstream.ErrNoStreamResponse)
 }
 
-// heal makes the stream again. Callers that find another at it wait for that one instead.
-func (s *Stream) heal(ctx context.Context) error {
-	if !s.healing.TryLock() {
-		s.healing.Lock()
-		defer s.healing.Unlock()
+// recreate creates the stream again. If another goroutine is doing so, it only waits for that one.
+func (s *Stream) recreate(ctx context.Context) error {
+	if !s.recreating.TryLock() {
+		s.recreating.Lock()
+		defer s.recreating.Unlock()
 		return nil
 	}
-	defer s.healing.Unlock()
+	defer s.recreating.Unlock()
 	if _, err := s.ensure(ctx); err != nil {
 		return err
 	}
-	return s.callOnce(ctx, s.others, func(ctx context.Context) error {
-		_, err := s.handle.Info(ctx) // Known must describe the new stream.
+	return s.callOnce(ctx, s.otherCalls, func(ctx context.Context) error {
+		_, err := s.handle.Info(ctx) // CachedInfo must describe the new stream.
 		return err
 	})
 }
 
 // Get reads one message.
 func (s *Stream) Get(ctx context.Context, seq uint64, options ...jetstream.GetMsgOpt) (msg *jetstream.RawStreamMsg, err error) {
-	err = s.callIn(ctx, s.reads, func(ctx context.Context) (err error) {
+	err = s.callLimited(ctx, s.reads, func(ctx context.Context) (err error) {
 		msg, err = s.handle.GetMsg(ctx, seq, options...)
 		return err
 	})
 	return msg, err
 }
 
-// Next reads the first message past a sequence number whose subject fits the filter.
+// Next reads the first message after a sequence number whose subject fits the filter.
 func (s *Stream) Next(ctx context.Context, filter string, after uint64) (*jetstream.RawStreamMsg, error) {
 	return s.Get(ctx, after+1, jetstream.WithGetMsgSubject(filter))
 }
@@ -165,7 +174,7 @@ func (s *Stream) Last(ctx context.Context, subject string) (msg *jetstream.RawSt
 // Delete removes a message. One that is gone already is no error.
 func (s *Stream) Delete(ctx context.Context, seq uint64) error {
 	err := s.call(ctx, func(ctx context.Context) error { return s.handle.DeleteMsg(ctx, seq) })
-	if errors.Is(err, jetstream.ErrMsgDeleteUnsuccessful) { // The library keeps only the cause's text.
+	if errors.Is(err, jetstream.ErrMsgDeleteUnsuccessful) { // This error hides its cause, so look whether the message is gone.
 		if _, lookup := s.Get(ctx, seq); errors.Is(lookup, ErrNotFound) {
 			return nil
 		}
@@ -182,8 +191,29 @@ func (s *Stream) Info(ctx context.Context, filter string) (info *jetstream.Strea
 	return info, err
 }
 
-// Known is what the latest Info said, without the subjects.
-func (s *Stream) Known() *jetstream.StreamInfo { return s.handle.CachedInfo() }
+// SlowInfo is [Stream.Info] for a stream that may have millions of subjects.
+func (s *Stream) SlowInfo(ctx context.Context, filter string) (*jetstream.StreamInfo, error) {
+	ctx, cancel := context.WithTimeout(ctx, slowCallTimeout)
+	defer cancel()
+	return s.handle.Info(ctx, jetstream.WithSubjectFilter(filter))
+}
+
+// KeepNewest deletes all but the newest messages whose subject fits the filter.
+func (s *Stream) KeepNewest(ctx context.Context, filter string, keep int64) error {
+	ctx, cancel := context.WithTimeout(ctx, slowCallTimeout)
+	defer cancel()
+	return s.handle.Purge(ctx, jetstream.WithPurgeSubject(filter), jetstream.WithPurgeKeep(uint64(keep)))
+}
+
+// DeleteThrough deletes the messages whose subject fits the filter, up to and including a sequence number.
+func (s *Stream) DeleteThrough(ctx context.Context, filter string, seq uint64) error {
+	ctx, cancel := context.WithTimeout(ctx, slowCallTimeout)
+	defer cancel()
+	return s.handle.Purge(ctx, jetstream.WithPurgeSubject(filter), jetstream.WithPurgeSequence(seq+1))
+}
+
+// CachedInfo returns what the latest call to Info said, without the subjects. It makes no request.
+func (s *Stream) CachedInfo() *jetstream.StreamInfo { return s.handle.CachedInfo() }
 
 // Purge deletes the messages whose subject fits the filter, and returns how many it found.
 func (s *Stream) Purge(ctx context.Context, filter string) (int64, error) {
@@ -191,13 +221,13 @@ func (s *Stream) Purge(ctx context.Context, filter string) (int64, error) {
 	if err != nil || len(info.State.Subjects) == 0 {
 		return 0, err
 	}
-	return Total(info), s.call(ctx, func(ctx context.Context) error {
+	return MessageCount(info), s.call(ctx, func(ctx context.Context) error {
 		return s.handle.Purge(ctx, jetstream.WithPurgeSubject(filter), jetstream.WithPurgeSequence(info.State.LastSeq+1))
 	})
 }
 
-// Total adds up the subjects that Info counted.
-func Total(info *jetstream.StreamInfo) (total int64) {
+// MessageCount adds up the messages of the subjects that Info counted.
+func MessageCount(info *jetstream.StreamInfo) (total int64) {
 	for _, count := range info.State.Subjects {
 		total += int64(count)
 	}

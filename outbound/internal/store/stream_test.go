@@ -10,7 +10,7 @@ import (
 	"github.com/weir/weir/internal/testenv"
 )
 
-func streamWithNoTurnToRead(t *testing.T) *Stream {
+func streamWithAllReadsTaken(t *testing.T) *Stream {
 	client, err := NewClient(testenv.StartNATS(t).Connect(), 1)
 	testenv.Must(t, err)
 	s, err := client.Open(t.Context(), jetstream.StreamConfig{Name: "S", Subjects: []string{"s"}})
@@ -22,7 +22,7 @@ func streamWithNoTurnToRead(t *testing.T) *Stream {
 }
 
 func TestOtherCallsDoNotWaitBehindReads(t *testing.T) {
-	s := streamWithNoTurnToRead(t)
+	s := streamWithAllReadsTaken(t)
 	_, err := s.Publish(t.Context(), "s", nil)
 	testenv.Must(t, err)
 	if purged, err := s.Purge(t.Context(), "s"); err != nil || purged != 1 {
@@ -31,7 +31,7 @@ func TestOtherCallsDoNotWaitBehindReads(t *testing.T) {
 }
 
 func TestWaitingForATurnTakesNoneOfACallsTime(t *testing.T) {
-	s := streamWithNoTurnToRead(t)
+	s := streamWithAllReadsTaken(t)
 	freed := make(chan time.Time, 1)
 	time.AfterFunc(50*time.Millisecond, func() {
 		freed <- time.Now()

@@ -10,32 +10,35 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 )
 
-// JetStream's error codes that the library does not name.
+// These are JetStream's error codes that the library does not name.
 const (
-	noStorageLeft      = 10023
 	accountLimit       = 10002
+	noStorageLeft      = 10023
+	messageTooLarge    = 10054
 	storeFailed        = 10077
-	rollupRejected     = 10111
 	duplicateInProcess = 10158
 	subjectInProcess   = 10164
 )
 
-var errNoRoom = &jetstream.APIError{ErrorCode: storeFailed, Description: "maximum messages exceeded"}
+// errIDReserved means that JetStream knows a message's id, but has no stored message for it.
+var errIDReserved = errors.New("NATS holds this id for a message that it has not stored; send it again. " +
+	"A cluster older than 2.12.15 holds the id of a refused message for up to an hour")
 
-// Publish stores a message.
+// Publish stores a message. An acknowledgement that says "duplicate" always means that a message
+// with the same id was stored.
 func (s *Stream) Publish(ctx context.Context, subject string, data []byte, options ...jetstream.PublishOpt) (ack *jetstream.PubAck, err error) {
 	err = s.call(ctx, func(ctx context.Context) (err error) {
 		ack, err = s.client.JetStream.Publish(ctx, subject, data, append(options, jetstream.WithRetryAttempts(0))...)
 		return err
 	})
-	return ack, err
+	return s.finishWrite(ack, err)
 }
 
-// Write is a message on its way to a stream. Calling it waits for the acknowledgement.
-type Write func(context.Context) (*jetstream.PubAck, error)
+// PendingWrite is a message on its way to a stream. Calling it waits for the acknowledgement.
+type PendingWrite func(context.Context) (*jetstream.PubAck, error)
 
-// Begin sends a message without waiting. Messages are stored in the order of these calls.
-func (s *Stream) Begin(subject string, data []byte, options ...jetstream.PublishOpt) Write {
+// PublishAsync is [Stream.Publish] without the wait. Messages are stored in the order of these calls.
+func (s *Stream) PublishAsync(subject string, data []byte, options ...jetstream.PublishOpt) PendingWrite {
 	var future jetstream.PubAckFuture
 	err := nats.ErrDisconnected
 	if s.client.NATS.IsConnected() {
@@ -45,64 +48,75 @@ func (s *Stream) Begin(subject string, data []byte, options ...jetstream.Publish
 		if err == nil {
 			select {
 			case ack := <-future.Ok():
-				return ack, nil
+				return s.finishWrite(ack, nil)
 			case err = <-future.Err():
 			case <-ctx.Done():
 				err = ctx.Err()
 			}
 		}
-		if missing(err) {
+		if isMissing(err) {
 			return s.Publish(ctx, subject, data, options...)
 		}
-		return nil, fmt.Errorf("stream %s: %w", s.config.Name, err)
+		return s.finishWrite(nil, fmt.Errorf("stream %s: %w", s.config.Name, err))
 	}
 }
 
-// Swap stores a subject's next message only if its newest has this sequence number, or if it has
-// none and the number is 0. Otherwise the error is a [Conflict].
-func (s *Stream) Swap(ctx context.Context, subject string, data []byte, last uint64) (uint64, error) {
-	ack, err := s.Publish(ctx, subject, data, jetstream.WithExpectLastSequencePerSubject(last))
-	if err != nil {
-		return 0, err
+// finishWrite checks the outcome of every write, and records what it shows about the stream.
+func (s *Stream) finishWrite(ack *jetstream.PubAck, err error) (*jetstream.PubAck, error) {
+	// A cluster reserves a message's id before it stores the message. Some versions answer a second
+	// message with that id as a duplicate with no sequence number, even if the first was then refused.
+	if errorCode(err) == duplicateInProcess || (err == nil && ack.Duplicate && ack.Sequence == 0) {
+		return nil, fmt.Errorf("stream %s: %w", s.config.Name, errIDReserved)
 	}
-	return ack.Sequence, nil
-}
-
-// Refuse answers as a stream without room would: with a duplicate's acknowledgement if it remembers
-// the id, and otherwise with an error that is [Full]. It stores nothing.
-func (s *Stream) Refuse(ctx context.Context, subject, id string) (ack *jetstream.PubAck, err error) {
-	if id == "" {
-		return nil, errNoRoom
+	if IsFull(err) && !strings.Contains(err.Error(), "per subject") {
+		s.ReportFull("", "New messages are refused, whoever they belong to.")
 	}
-	// A rollup of no known kind is always rejected, but only after the search for a duplicate.
-	probe := &nats.Msg{Subject: subject, Header: nats.Header{jetstream.MsgIDHeader: {id}, jetstream.MsgRollup: {"none"}}}
-	err = s.call(ctx, func(ctx context.Context) (err error) {
-		ack, err = s.client.JetStream.PublishMsg(ctx, probe, jetstream.WithRetryAttempts(0))
-		return err
-	})
-	if api, ok := errors.AsType[*jetstream.APIError](err); ok && api.ErrorCode == rollupRejected {
-		return nil, errNoRoom
-	}
+	s.recordWrite(err)
 	return ack, err
 }
 
-// Conflict says whether a write expected a sequence number that was not the last.
-func Conflict(err error) bool {
-	api, ok := errors.AsType[*jetstream.APIError](err)
-	return ok && (api.ErrorCode == jetstream.JSErrCodeStreamWrongLastSequence || api.ErrorCode == subjectInProcess)
-}
-
-// Full says whether a write was refused for want of room.
-func Full(err error) bool {
-	api, ok := errors.AsType[*jetstream.APIError](err)
-	return ok && (api.ErrorCode == noStorageLeft || api.ErrorCode == accountLimit ||
-		api.ErrorCode == storeFailed && strings.HasPrefix(api.Description, "maximum "))
-}
-
-// Rejected says whether a failed write is certain not to be stored. After a time-out it may be.
-func Rejected(err error) bool {
-	if api, ok := errors.AsType[*jetstream.APIError](err); ok {
-		return api.ErrorCode != duplicateInProcess
+// HasID says whether JetStream confirms that it has stored a message with this id. It stores nothing.
+//
+// JetStream can be asked only with a write, so this sends one that it must refuse: a rollup of a kind
+// that does not exist. Only the acknowledgement of a stored duplicate counts as a yes. A server that
+// refuses the write without looking at its id makes the answer no, which callers must take as "not confirmed".
+func (s *Stream) HasID(ctx context.Context, subject, id string) (bool, error) {
+	question := &nats.Msg{Subject: subject, Header: nats.Header{jetstream.MsgIDHeader: {id}, jetstream.MsgRollup: {"none"}}}
+	var ack *jetstream.PubAck
+	err := s.call(ctx, func(ctx context.Context) (err error) {
+		ack, err = s.client.JetStream.PublishMsg(ctx, question, jetstream.WithRetryAttempts(0))
+		return err
+	})
+	if errorCode(err) != 0 {
+		return false, nil
 	}
-	return missing(err) || errors.Is(err, nats.ErrMaxPayload)
+	return err == nil && ack.Duplicate && ack.Sequence != 0, err
+}
+
+// IsConflict says whether a conditional write was refused because another write came first.
+func IsConflict(err error) bool {
+	return errorCode(err) == jetstream.JSErrCodeStreamWrongLastSequence || errorCode(err) == subjectInProcess
+}
+
+// IsFull says whether a write was refused for want of room, in the stream or in all of JetStream.
+func IsFull(err error) bool {
+	return atStreamLimit(err) || errorCode(err) == noStorageLeft || errorCode(err) == accountLimit
+}
+
+func atStreamLimit(err error) bool {
+	api, ok := errors.AsType[*jetstream.APIError](err)
+	return ok && api.ErrorCode == storeFailed && strings.HasPrefix(api.Description, "maximum ")
+}
+
+// IsRejected says whether a failed write is certain not to be stored. After a time-out it may be.
+func IsRejected(err error) bool {
+	return errorCode(err) != 0 || isMissing(err) || errors.Is(err, nats.ErrMaxPayload)
+}
+
+// errorCode is 0 for an error that is not an answer from JetStream.
+func errorCode(err error) jetstream.ErrorCode {
+	if api, ok := errors.AsType[*jetstream.APIError](err); ok {
+		return api.ErrorCode
+	}
+	return 0
 }

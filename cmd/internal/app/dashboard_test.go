@@ -1,0 +1,52 @@
+package app
+
+import (
+	"context"
+	"net/http"
+	"testing"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/weir/weir/internal/testenv"
+)
+
+func TestOnlyTheDashboardNeedsATokenOffLoopback(t *testing.T) {
+	nc := testenv.StartNATS(t).Connect()
+	for token, want := range map[string]int{"": http.StatusForbidden, "s3cret": http.StatusUnauthorized} {
+		w, err := startHTTP("127.0.0.1:0", nil, prometheus.NewRegistry(), http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}), zap.NewNop())
+		testenv.Must(t, err)
+		t.Cleanup(w.stop)
+		if !w.loopback {
+			t.Fatal("127.0.0.1 is not taken for loopback")
+		}
+		w.loopback = false // The test opens no port to other machines.
+		core, logs := observer.New(zap.WarnLevel)
+		testenv.Run(t, func(ctx context.Context, ready func()) error {
+			return (&service{http: w}).runDashboard(ctx, roleEnv{Config: &Config{Dashboard: DashboardConfig{Token: token}}, NATS: nc, Logger: zap.New(core), Ready: ready})
+		})
+
+		if warned := logs.FilterMessageSnippet("--dashboard-token").Len() > 0; warned != (token == "") {
+			t.Errorf("with the token %q, it logged %v", token, logs.All())
+		}
+		for path, want := range map[string]int{"/": want, "/api/state": want, "/health": http.StatusOK, "/ready": http.StatusOK, "/metrics": http.StatusOK} {
+			response, err := http.Get(w.url + path)
+			testenv.Must(t, err)
+			if response.Body.Close(); response.StatusCode != want {
+				t.Errorf("with the token %q, %s has status %d, want %d", token, path, response.StatusCode, want)
+			}
+		}
+	}
+}
+
+func TestOfferedCommandsNameNATSWithoutItsCredentials(t *testing.T) {
+	for urls, want := range map[string]string{
+		DefaultNATS: "", "nats://ada:s3cret@127.0.0.1:4222": "", "token@a:1": "a:1",
+		"nats://a:1, tls://ada:s3@cret@b:2,ada:s3cret@c": "nats://a:1, tls://b:2,c",
+	} {
+		if got := commandNATS(urls); got != want {
+			t.Errorf("%s: got %q, want %q", urls, got, want)
+		}
+	}
+}

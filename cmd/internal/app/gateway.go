@@ -1,0 +1,47 @@
+package app
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/weir/weir/cmd/internal/gateway"
+	"github.com/weir/weir/internal/admin/gatewayadmin"
+	"github.com/weir/weir/internal/role"
+)
+
+const gatewayRole = "gateway"
+
+func runGateway(ctx context.Context, env roleEnv) error {
+	return gateway.Run(ctx, gateway.Config{
+		Flags: env.Config.Gateway, TLS: env.TLS, Policy: env.Policy, PolicyUpdates: env.PolicyUpdates,
+		Settings:  role.Settings{NATS: env.NATS, Logger: env.Logger, Metrics: env.Metrics, Now: env.Now, Ready: env.Ready, Health: env.Health},
+		Listening: func(addresses map[gatewayadmin.Entry]string) { env.Addresses.Gateway = addresses },
+	})
+}
+
+// validateGateway drops the gateway from Roles when it has no address to serve.
+func (c *Config) validateGateway() error {
+	if err := c.Gateway.CheckTogether(); err != nil || c.Gateway.HasAddress() {
+		return err
+	}
+	if slices.Equal(c.Roles, []string{gatewayRole}) {
+		return errors.New("--roles gateway needs an address: --proxy, --gateway or --gateway-grpc")
+	}
+	c.Roles = slices.DeleteFunc(c.Roles, func(name string) bool { return name == gatewayRole })
+	return nil
+}
+
+// describeGateway gives the banner a line for each of the gateway's ports.
+func (s *service) describeGateway(line func(label, format string, args ...any)) {
+	addresses := s.addresses.Gateway
+	if address := addresses[gatewayadmin.Proxy]; address != "" {
+		line("Proxy", "%s (in front of %s)", httpURL(address, s.tls), s.cfg.Gateway.Upstream)
+	}
+	if address := addresses[gatewayadmin.API]; address != "" {
+		line("Gateway", "%s (HTTP API, forward auth)", httpURL(address, s.tls))
+	}
+	if address := addresses[gatewayadmin.GRPC]; address != "" {
+		line("Envoy", "%s (gRPC)", address)
+	}
+}

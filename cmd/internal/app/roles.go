@@ -1,0 +1,134 @@
+package app
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+
+	"github.com/weir/weir/internal/bus/broker"
+	"github.com/weir/weir/internal/bus/streams"
+	"github.com/weir/weir/internal/retry"
+)
+
+const limiterRole = "limiter"
+
+// roleSpec describes one role to the service.
+type roleSpec struct {
+	name string
+	// run calls env.Ready once the role has started, and returns after ctx ends.
+	run func(ctx context.Context, env roleEnv) error
+	// needsStorage means that the role cannot work while JetStream cannot store. The limiter can: it
+	// goes on answering checks.
+	needsStorage bool
+	// oldestNATS is the oldest server on which the role works. On an older one it is not ready.
+	oldestNATS natsVersion
+	// advisedNATS is the oldest server with no known fault that affects the role in a cluster. An
+	// older one is warned of.
+	advisedNATS natsVersion
+}
+
+// roleSpecs lists the roles in the order in which they start. They stop in reverse, so that a role
+// outlives those that send to it. docs/operations.md repeats the versions.
+var roleSpecs = []roleSpec{
+	{name: "audit", run: runAudit, needsStorage: true, oldestNATS: natsVersion{2, 9, 0}},
+	// This role reads several subjects through one consumer, which came with NATS 2.10.
+	{name: "alerts", run: runAlerts, needsStorage: true, oldestNATS: natsVersion{2, 10, 0}},
+	{name: "usage", run: runUsage, needsStorage: true, oldestNATS: natsVersion{2, 9, 0}},
+	{name: limiterRole, run: runLimiter, oldestNATS: natsVersion{2, 9, 0}},
+	// These two set the first sequence number of their streams, which also came with 2.10.
+	// Before 2.12.15, a cluster can remember the id of a message that it refused to store.
+	{name: "outbound", run: runOutbound, needsStorage: true, oldestNATS: natsVersion{2, 10, 0}, advisedNATS: natsVersion{2, 12, 15}},
+	{name: "broadcast", run: runBroadcast, needsStorage: true, oldestNATS: natsVersion{2, 10, 0}, advisedNATS: natsVersion{2, 12, 15}},
+	{name: gatewayRole, run: runGateway},
+}
+
+// roleEnv is what every role is given.
+type roleEnv struct {
+	Config        *Config
+	NATS          *nats.Conn
+	Policy        []byte
+	PolicyUpdates <-chan []byte
+	Logger        *zap.Logger
+	Metrics       prometheus.Registerer
+	Now           func() time.Time
+	// TLS is for the role's listeners. It is nil without --tls-cert.
+	TLS *tls.Config
+	// Addresses is where a role that listens says so, before it calls Ready.
+	Addresses *Addresses
+	// Ready must be called once, when the role has started.
+	Ready func()
+	// Health takes the reason why the role cannot work, for /ready, or nil when it works again. The
+	// limiter does not use it, because once started it always answers.
+	Health func(problem error)
+}
+
+// startRole runs a role and waits until it has started. Each role has a connection of its own, so
+// that one role's traffic never queues behind another's.
+func (s *service) startRole(ctx context.Context, status *roleStatus) error {
+	spec := status.spec
+	log := s.host.Logger.Named(spec.name)
+	nc, err := s.connect(ctx, log, status)
+	if err != nil {
+		return err
+	}
+	status.conn.Store(nc)
+	releaseBudget := s.budget.Apply(nc)
+	spec.logOldNATS(nc, log)
+
+	started, stopped := make(chan struct{}), make(chan struct{})
+	env := roleEnv{
+		Config: &s.cfg, NATS: nc, Policy: s.policy.text, PolicyUpdates: s.policy.subscribe(),
+		Logger: log, Metrics: s.metrics, Now: s.host.Now, TLS: s.tls, Addresses: &s.addresses,
+		Ready: func() { close(started) }, Health: status.setHealth,
+	}
+	// The role does not end with ctx, because the service stops its roles one at a time.
+	running, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	go func() {
+		defer close(stopped)
+		err := spec.run(streams.ObserveWaits(running, status.setWaiting), env)
+		if err != nil && running.Err() == nil {
+			s.failed <- fmt.Errorf("%s: %w", spec.name, err)
+		} else if err != nil && !errors.Is(err, context.Canceled) {
+			log.Error("did not stop cleanly", zap.Error(err))
+		}
+	}()
+	s.stops = append(s.stops, func() {
+		cancel()
+		<-stopped
+		nc.Close() // This flushes the last replies.
+		releaseBudget()
+	})
+	select {
+	case <-started:
+		status.started.Store(true)
+		return nil
+	case err := <-s.failed:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// connect waits for a NATS that is not up yet. It does not wait for one that rejects the connection.
+func (s *service) connect(ctx context.Context, log *zap.Logger, status *roleStatus) (*nats.Conn, error) {
+	for {
+		nc, err := broker.Connect(s.addresses.NATS, s.cfg.Access, log, nats.ReconnectHandler(func(nc *nats.Conn) {
+			log.Info("reconnected to NATS", zap.String("server", nc.ConnectedAddr()))
+			status.spec.logOldNATS(nc, log)
+		}))
+		if !broker.Unreachable(err) {
+			return nc, err
+		}
+		log.Warn("waiting for NATS", zap.Error(err))
+		status.setWaiting(err)
+		if retry.Sleep(ctx, time.Second) != nil {
+			return nil, err
+		}
+	}
+}

@@ -1,0 +1,159 @@
+package browser_test
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/weir/weir/cmd/internal/dashboard/dashboardtest"
+	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin/rosteradmin"
+	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/subjects"
+)
+
+func TestARoleThatDiedBeforeThePageWasOpenedIsTheTopItem(t *testing.T) {
+	t.Parallel()
+	d := dashboardtest.Deploy(t)
+	url, _ := d.Serve(testPolicy, "--roles=alerts")
+	_, stopLimiter := d.Serve(testPolicy, "--roles=limiter", "--redis", testenv.StartRedis(t).URL)
+	link := testenv.StartLink(t, d.NATS.Address)
+	d.Serve(testPolicy, "--roles=outbound", "--nats=nats://"+link.Address)
+	d.Send(500, subjects.Webhook{Tenant: oddTenant, Queue: "slow", URL: d.Receiver(http.StatusOK, "")})
+	link.Stall() // To everyone else, this is a process that was killed.
+	t.Cleanup(link.Resume)
+	var missing []rosteradmin.Problem
+	testenv.Eventually(t, "the role to be missed", func() bool {
+		missing = dashboardtest.Call[rosteradmin.Roster](d, rosteradmin.ListSubject, struct{}{}).Problems
+		return len(missing) > 0 && fmt.Sprint(missing[0].Roles) == "[outbound]"
+	})
+	process := missing[0].Process
+
+	p := openPage(t, url)
+	p.shows("#attention li:first-child", "Critical", "The outbound role is down", "Process "+process, "Restart it on host", "weir dismiss "+process)
+	p.shows("#processes", "outbound Silent")
+	p.shows("#replicas", "Redis is up")
+	p.isSound()
+	p.find(process)
+	p.shows("#found", "Part of Weir "+process, "The outbound role is down")
+	p.follow("#found", "← The whole deployment")
+
+	stopLimiter()
+	p.shows("#attention li:first-child", "The limiter and outbound roles are down", "with the flags and environment that it had")
+	p.shows("#replicas", "Restart process "+process, "No answer")
+	p.hides("#replicas", "Redis is up")
+	p.hides("main", "weir serve")
+	p.isSound()
+}
+
+func TestProblemsAreJudgedOverAllTenants(t *testing.T) {
+	t.Parallel()
+	d := dashboardtest.Deploy(t)
+	url, _ := d.Serve(testPolicy)
+	gone, healthy := d.Receiver(http.StatusGone, oddResponse), d.Receiver(http.StatusOK, "")
+	for _, tenant := range []string{"many", oddTenant, "waiting"} {
+		dashboardtest.Call[overrides.Change](d, overrides.Limit.SetSubject(), overrides.Setting{Tenant: tenant, Rule: "slow", Limit: "100/second"})
+	}
+	dashboardtest.Call[overrides.Change](d, overrides.Limit.SetSubject(), overrides.Setting{Tenant: longName, Rule: "slow", Limit: "0/hour"})
+	for i := range 26 {
+		d.Send(4, subjects.Webhook{Tenant: fmt.Sprint("large-", i), Queue: "slow", URL: healthy})
+	}
+	d.Send(2, subjects.Webhook{Tenant: longName, Queue: "slow", URL: healthy})
+	for i := range 30 { // Each has a URL of its own, so that none is parked.
+		d.Send(1, subjects.Webhook{Tenant: "many", Queue: "slow", URL: fmt.Sprint(gone, "/", i)})
+	}
+	d.Send(2, subjects.Webhook{Tenant: oddTenant, Queue: "slow", URL: gone})
+	d.Send(10, subjects.Webhook{Tenant: "waiting", Queue: "slow", URL: d.Receiver(http.StatusTooManyRequests, "")})
+
+	p := openPage(t, url)
+	p.shows("#dead", "many", "30", oddTenant, oddResponse+" 2")
+	p.shows(`#attention [data-key="Webhooks are paused"]`, longName, "--tenant "+longName)
+	p.shows("#backlogs tbody tr:nth-child(2)", "waiting", "parked, because 127.0.0.1", "asked for a wait", "429", "Weir tries again at", " min")
+	p.shows("#backlogs tbody tr:nth-child(2) td:last-child", "parked")
+	p.shows("#figures", "some are parked")
+	p.hides("#figures", "to drain")
+	p.shows("#verdict", "4 things")
+	p.isSound()
+
+	dashboardtest.Call[webhookadmin.Purged](d, webhookadmin.PurgeSubject, webhookadmin.PurgeRequest{Filter: webhookadmin.Filter{Tenant: oddTenant}, Dead: true})
+	p.shows("#attention li:last-child", "Dealt with", oddTenant, "None is left")
+	p.hides("#attention li:last-child", "weir webhook")
+	p.shows("#verdict", "3 things")
+	p.isSound()
+
+	p.search("slow/large-25") // This is how an alert names a backlog.
+	p.shows("#found", "Tenant large-25", "slow · 1/hour")
+}
+
+func TestAnOfferedCommandWorksAsShownAndIsThenWithdrawn(t *testing.T) {
+	t.Parallel()
+	// It is built in Weir's own module, since this one lacks the dependencies that only the command has.
+	weir := filepath.Join(t.TempDir(), "weir")
+	if output, err := exec.Command("go", "build", "-C", "../../../..", "-ldflags=-s -w", "-o", weir, "./cmd/weir").CombinedOutput(); err != nil {
+		t.Fatalf("build weir: %v\n%s", err, output)
+	}
+	d := dashboardtest.Deploy(t)
+	url, _ := d.Serve(testPolicy)
+	const user, tenant = "-x $(false) 'y\u202e", `-it's "$HOME"`
+	d.Check(8, subjects.Check{Resource: "post", User: user})
+	d.Send(1, subjects.Webhook{Tenant: tenant, ID: "-1", URL: d.Receiver(http.StatusGone, "")})
+	p := openPage(t, url)
+	run := func(selector string) {
+		t.Helper()
+		command := p.copyCommand(selector)
+		shell := exec.Command("bash", "-c", command)
+		shell.Env = []string{"PATH=" + filepath.Dir(weir) + string(os.PathListSeparator) + os.Getenv("PATH")}
+		if output, err := shell.CombinedOutput(); err != nil {
+			t.Fatalf("%s: %v\n%s", command, err, output)
+		}
+	}
+
+	p.shows("#attention li:first-child", "weir block add")
+	run("#attention li:first-child")
+	p.shows("#attention li:last-child", "Dealt with", "A principal keeps being refused", "It is blocked for another")
+	p.hides("#attention", "weir block add")
+	p.hides("#attention", "To shut it out")
+	p.isSound()
+
+	p.search("-1")
+	p.shows("#found", "Webhook -1", "weir webhook redeliver")
+	run("#found")
+	testenv.Eventually(t, "the second attempt", func() bool { return strings.Count(p.text("#found tbody"), "410") == 2 })
+	p.follow("#found", tenant)
+	p.shows(`#found [data-key="dead"]`, "weir webhook replay")
+	run(`#found [data-key="dead"]`)
+
+	d.Check(4, subjects.Check{Resource: "post", Tenant: tenant, User: "ada"})
+	p.find("user:ada")
+	p.shows(`#found [data-key="room"]`, "double posts for everyone in its tenant", "posts 6/day")
+	run(`#found [data-key="room"]`)
+	p.shows(`#found [data-key="usage"]`, "3 of 6")
+	testenv.Eventually(t, "the offer to be withdrawn", func() bool { return p.text(`#found [data-key="room"]`) == "" })
+}
+
+func TestAStormIsOneItem(t *testing.T) {
+	t.Parallel()
+	d := dashboardtest.Deploy(t)
+	url, _ := d.Serve(testPolicy)
+	const users = 30
+	for i := range users {
+		d.Check(8, subjects.Check{Resource: "post", User: fmt.Sprint("u", i)})
+	}
+	var paged int
+	testenv.Eventually(t, "every alert and their storm", func() bool {
+		status := dashboardtest.Call[alertadmin.Status](d, alertadmin.StatusSubject, struct{}{})
+		paged = len(slices.DeleteFunc(status.Firing, func(a alertadmin.Alert) bool { return a.Held != "" }))
+		return status.FiringTotal == users+1
+	})
+	p := openPage(t, url)
+	p.shows("#verdict", fmt.Sprint(paged, " things"))
+	p.press("#attention .more")
+	p.shows("#attention", "A storm: a principal keeps being refused")
+}

@@ -1,0 +1,141 @@
+package dashboard
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go"
+)
+
+// askTimeout is how long NATS, or a role, may take to answer one request.
+const askTimeout = 5 * time.Second
+
+// trouble is the reason why a request went unanswered, in a form that the page can tell apart.
+type trouble string
+
+const (
+	noNATS     trouble = "no_nats"
+	noRole     trouble = "no_role"
+	notAllowed trouble = "not_allowed"
+	failed     trouble = "failed"
+)
+
+var errNoNATS = errors.New("NATS does not answer")
+
+// latestAnswer is a role's last answer, together with whatever has gone wrong since.
+type latestAnswer[T any] struct {
+	// Data is nil until the first answer.
+	Data    *T        `json:"data,omitempty"`
+	At      time.Time `json:"at,omitzero"`
+	Trouble trouble   `json:"trouble,omitempty"`
+	Error   string    `json:"error,omitempty"`
+}
+
+// current returns the answer, or nil if there is none or something has gone wrong since.
+func (a latestAnswer[T]) current() *T {
+	if a.Trouble != "" {
+		return nil
+	}
+	return a.Data
+}
+
+// convert returns an answer of the same age and trouble, whose data is made from that of another.
+func convert[From, To any](a latestAnswer[From], from func(*From) To) latestAnswer[To] {
+	converted := latestAnswer[To]{At: a.At, Trouble: a.Trouble, Error: a.Error}
+	if a.Data != nil {
+		converted.Data = new(from(a.Data))
+	}
+	return converted
+}
+
+// cachedAnswer lets every open page share the answer to one request. The request is sent only when
+// someone reads, never twice at once, and at most once in every interval.
+type cachedAnswer[T any] struct {
+	ask      func() (T, error)
+	interval time.Duration
+
+	mu      sync.Mutex
+	latest  latestAnswer[T]
+	missed  bool // the last question went unanswered
+	asked   time.Time
+	pending chan struct{} // closed once the question under way has ended; nil without one
+}
+
+// newCachedAnswer sends its requests within ctx and not within a reader's context, because other
+// readers wait for the same answer.
+func newCachedAnswer[T any](ctx context.Context, nc *nats.Conn, interval time.Duration, ask func(context.Context) (T, error)) *cachedAnswer[T] {
+	return &cachedAnswer[T]{interval: interval, ask: func() (T, error) { return askIfConnected(ctx, nc, ask) }}
+}
+
+// askIfConnected pings NATS before it asks. That tells a broken connection from a silent role, and
+// keeps requests from piling up in the connection's buffer.
+func askIfConnected[T any](ctx context.Context, nc *nats.Conn, ask func(context.Context) (T, error)) (answer T, err error) {
+	ping, cancel := context.WithTimeout(ctx, askTimeout)
+	defer cancel()
+	if !nc.IsConnected() || nc.FlushWithContext(ping) != nil {
+		return answer, errNoNATS
+	}
+	return ask(ctx)
+}
+
+// read waits for a new answer if one is due. When ctx ends first, it returns the old one.
+func (s *cachedAnswer[T]) read(ctx context.Context) latestAnswer[T] {
+	s.mu.Lock()
+	interval := s.interval
+	if s.missed {
+		interval = min(interval, costlyInterval) // A failure is not kept for as long as a costly answer is.
+	}
+	if s.pending == nil && time.Since(s.asked) >= interval {
+		s.asked, s.pending = time.Now(), make(chan struct{})
+		go s.refresh()
+	}
+	pending := s.pending
+	s.mu.Unlock()
+
+	if pending != nil {
+		select {
+		case <-pending:
+		case <-ctx.Done():
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.latest
+}
+
+// peek returns the last answer without asking, and says whether a request is under way.
+func (s *cachedAnswer[T]) peek() (latest latestAnswer[T], asking bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.latest, s.pending != nil
+}
+
+func (s *cachedAnswer[T]) refresh() {
+	answer, err := s.ask()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err == nil {
+		s.latest = latestAnswer[T]{Data: &answer, At: time.Now()}
+	} else if s.missed || s.latest.Data == nil || errors.Is(err, errNoNATS) {
+		// A single miss is not reported, because a healthy role misses one when it changes its leader.
+		s.latest.Trouble, s.latest.Error = troubleOf(err), err.Error()
+	}
+	s.missed = err != nil
+	close(s.pending)
+	s.pending = nil
+}
+
+func troubleOf(err error) trouble {
+	switch {
+	case errors.Is(err, errNoNATS):
+		return noNATS
+	case errors.Is(err, errNotAllowed):
+		return notAllowed
+	case errors.Is(err, nats.ErrNoResponders):
+		return noRole
+	default:
+		return failed
+	}
+}

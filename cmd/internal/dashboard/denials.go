@@ -1,0 +1,108 @@
+package dashboard
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/weir/weir/internal/bus/rpc"
+)
+
+// denialMemory is how long a subject is left alone after NATS has denied it. NATS logs every denial.
+const denialMemory = 5 * time.Minute
+
+var (
+	errNotAllowed = errors.New("NATS does not let this process publish on")
+	deniedSubject = regexp.MustCompile(`Publish to "([^"]+)"`)
+)
+
+// denials knows on which subjects NATS does not let the dashboard publish. NATS reports a denial to
+// the connection and not to the request, which would otherwise wait until it timed out and then look
+// like a role that is stuck.
+type denials struct {
+	mu        sync.Mutex
+	bySubject map[string]*permission
+}
+
+// permission is what is known of one subject.
+type permission struct {
+	// untilDenied is cancelled when NATS denies the subject.
+	untilDenied context.Context
+	deny        context.CancelFunc
+	deniedAt    time.Time
+	// logged says that a denial has been logged, which happens once for each subject.
+	logged bool
+}
+
+// watchDenials puts itself before the connection's error handler.
+func watchDenials(nc *nats.Conn) *denials {
+	d := &denials{bySubject: map[string]*permission{}}
+	logError := nc.ErrorHandler()
+	nc.SetErrorHandler(func(nc *nats.Conn, sub *nats.Subscription, err error) {
+		if isRepeat := d.record(err); !isRepeat && logError != nil {
+			logError(nc, sub, err)
+		}
+	})
+	return d
+}
+
+// record ends the requests that an error denies, and says whether their subject was denied before.
+func (d *denials) record(err error) (isRepeat bool) {
+	match := deniedSubject.FindStringSubmatch(err.Error())
+	if match == nil || !errors.Is(err, nats.ErrPermissionViolation) {
+		return false
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	p := d.bySubject[match[1]]
+	if p == nil {
+		return false
+	}
+	p.deny()
+	isRepeat = p.logged
+	p.deniedAt, p.logged = time.Now(), true
+	return isRepeat
+}
+
+// watch returns a context that is cancelled once NATS denies the subject, or already if it did so lately.
+func (d *denials) watch(subject string) context.Context {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	p := d.bySubject[subject]
+	if p == nil {
+		p = &permission{}
+		d.bySubject[subject] = p
+	}
+	if p.untilDenied == nil || (p.untilDenied.Err() != nil && time.Since(p.deniedAt) > denialMemory) {
+		p.untilDenied, p.deny = context.WithCancel(context.Background())
+	}
+	return p.untilDenied
+}
+
+// ifAllowed runs ask, which must publish on the subject only. It returns errNotAllowed as soon as
+// NATS denies that.
+func ifAllowed[T any](ctx context.Context, d *Dashboard, subject string, ask func(context.Context, *nats.Conn) (T, error)) (answer T, err error) {
+	untilDenied := d.denials.watch(subject)
+	if untilDenied.Err() == nil {
+		ctx, cancel := context.WithTimeout(ctx, askTimeout)
+		defer cancel()
+		defer context.AfterFunc(untilDenied, cancel)()
+		answer, err = ask(ctx, d.nc)
+	}
+	if untilDenied.Err() != nil {
+		err = fmt.Errorf("%w %s", errNotAllowed, subject)
+	}
+	return answer, err
+}
+
+// call sends one request, if NATS allows it.
+func call[Reply any](ctx context.Context, d *Dashboard, subject string, request any) (Reply, error) {
+	return ifAllowed(ctx, d, subject, func(ctx context.Context, nc *nats.Conn) (Reply, error) {
+		return rpc.Call[Reply](ctx, nc, subject, request)
+	})
+}

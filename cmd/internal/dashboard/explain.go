@@ -1,0 +1,86 @@
+package dashboard
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net/http"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/subjects"
+)
+
+const (
+	// maxExplaining is how many explanations may be under way at once.
+	maxExplaining = 4
+	// maxExplainBytes leaves room for what surrounds the largest check.
+	maxExplainBytes = subjects.MaxCheckBytes + 1024
+)
+
+// explanation is a limiter's explanation of a check, with its time and the blocks that stop the check.
+type explanation struct {
+	limiteradmin.Explained
+	At     time.Time          `json:"at"`
+	Blocks []overrides.Change `json:"blocks,omitempty"`
+}
+
+func (d *Dashboard) serveExplain(w http.ResponseWriter, r *http.Request) {
+	explained, err := d.explain(r.Context(), http.MaxBytesReader(w, r.Body, maxExplainBytes))
+	if err != nil {
+		replyError(w, err)
+		return
+	}
+	reply(w, http.StatusOK, explained)
+}
+
+func (d *Dashboard) explain(ctx context.Context, body io.Reader) (e explanation, err error) {
+	text, err := io.ReadAll(body)
+	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+		return e, rpc.Errorf(subjects.TooLarge, "a check is up to %d bytes", subjects.MaxCheckBytes)
+	} else if err != nil {
+		return e, err
+	}
+	request, err := rpc.Decode[limiteradmin.Explain](text)
+	if err != nil {
+		return e, err
+	}
+	select {
+	case d.explaining <- struct{}{}:
+		defer func() { <-d.explaining }()
+	default:
+		return e, errors.New("too many checks are being explained; try again")
+	}
+	e.Explained, err = askIfConnected(ctx, d.nc, func(ctx context.Context) (limiteradmin.Explained, error) {
+		return ifAllowed(ctx, d, limiteradmin.ExplainSubject, func(ctx context.Context, nc *nats.Conn) (limiteradmin.Explained, error) {
+			return limiteradmin.AskExplain(ctx, nc, request)
+		})
+	})
+	if errors.Is(err, nats.ErrNoResponders) {
+		return e, errors.New("no limiter is running")
+	}
+	e.At = time.Now()
+	if err == nil && e.Decision != nil && e.Decision.Reason == subjects.Blocked {
+		e.Blocks = d.blocksOn(ctx, request.Check)
+	}
+	return e, err
+}
+
+// blocksOn lists the blocks afresh, because a cached list could lack the one that has just refused the
+// check. If that fails it returns none, since the explanation is of use without them.
+func (d *Dashboard) blocksOn(ctx context.Context, checkJSON []byte) []overrides.Change {
+	request, err := check.Parse(checkJSON)
+	if err != nil {
+		return nil
+	}
+	blocks, err := d.listChanges(ctx, overrides.Block)
+	if err != nil {
+		return nil
+	}
+	return blocks.blocksOn(request)
+}

@@ -1,0 +1,92 @@
+package doctor
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/weir/weir/internal/bus/streams"
+	"github.com/weir/weir/subjects"
+)
+
+// needs lists subjects that a role uses. For a family of subjects, one stands for all.
+type needs struct{ subscribe, publish []string }
+
+// list splits subjects at white space. One that does not begin with $ is under Weir's prefix.
+func list(text string) (all []string) {
+	for subject := range strings.FieldsSeq(text) {
+		if !strings.HasPrefix(subject, "$") {
+			subject = subjects.Prefix + subject
+		}
+		all = append(all, subject)
+	}
+	return all
+}
+
+// essential is what each role cannot do its job without, besides opening its streams. Tests hold these
+// lists to docker/nats.conf, and to what the last release allowed.
+var essential = map[string]needs{
+	"limiter": {
+		subscribe: list(`check peek batch settle lease.acquire lease.renew lease.release internal.charge internal.void
+			admin.status admin.policy admin.explain admin.reset admin.tier.set admin.limit.set admin.block.set`),
+		publish: list(`event.hit event.admin $KV.weir_overrides.key $JS.API.CONSUMER.CREATE.KV_weir_overrides.name.filter`),
+	},
+	"broadcast": {
+		subscribe: list(`broadcast`),
+		publish:   list(`internal.charge internal.void notify.tenant.user $JS.API.CONSUMER.CREATE.WEIR_BROADCASTS.name`),
+	},
+	"outbound": {
+		subscribe: list(`webhook.send admin.webhook.queues`),
+		publish: list(`internal.webhook.pending.queue.tenant event.webhook $JS.API.STREAM.NAMES $JS.API.STREAM.MSG.GET.WEIR_WEBHOOK_RETRIES
+			$JS.API.CONSUMER.CREATE.KV_weir_overrides.name.filter`),
+	},
+	"audit": {
+		publish: list(`$JS.API.CONSUMER.CREATE.WEIR_EVENTS.name`),
+	},
+	"alerts": {
+		subscribe: list(`admin.alerts.status`),
+		publish:   list(`$KV.weir_alerts.key $JS.API.CONSUMER.CREATE.WEIR_EVENTS.name $JS.API.CONSUMER.CREATE.WEIR_ALERTS.name`),
+	},
+	"gateway": {
+		publish: list(`check batch lease.acquire lease.renew lease.release`),
+	},
+}
+
+// forMetering is essential once a rule has `meter`.
+var forMetering = map[string]needs{
+	"limiter": {publish: list(`internal.usage.journal internal.usage.counters`)},
+	"usage":   {subscribe: list(`admin.usage.report internal.usage.counters`), publish: list(`$JS.API.STREAM.MSG.GET.WEIR_USAGE`)},
+}
+
+// optional is what only one feature needs. The role carries on without it.
+var optional = map[string]needs{
+	"limiter":  {subscribe: list(`usage admin.grant admin.record`)},
+	"outbound": {subscribe: list(`webhook.status webhook.cancel`)},
+	"gateway":  {subscribe: list(`admin.gateway.status`), publish: list(`peek settle usage broadcast webhook.send`)},
+}
+
+func (n *needs) add(more needs) {
+	n.subscribe, n.publish = append(n.subscribe, more.subscribe...), append(n.publish, more.publish...)
+}
+
+// needsOf returns what the roles cannot do without, and what else they can use.
+func needsOf(roles []string, metering bool, opened []streams.Known) (must, may needs) {
+	for _, role := range roles {
+		must.add(essential[role])
+		may.add(optional[role])
+		if metering {
+			must.add(forMetering[role])
+		}
+	}
+	for _, stream := range opened {
+		opening := needs{publish: []string{streamAPI("INFO", stream.Name), streamAPI("CREATE", stream.Name)}}
+		if stream.Optional {
+			may.add(opening)
+		} else {
+			must.add(opening)
+		}
+	}
+	for _, subjects := range []*[]string{&must.subscribe, &must.publish, &may.subscribe, &may.publish} {
+		*subjects = slices.Compact(slices.Sorted(slices.Values(*subjects)))
+	}
+	return must, may
+}

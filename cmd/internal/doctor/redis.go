@@ -1,0 +1,234 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/weir/weir/internal/redisconn"
+)
+
+const (
+	redisServer      Topic = "Redis"
+	redisACL         Topic = "Redis ACL"
+	redisEviction    Topic = "Redis eviction"
+	redisPersistence Topic = "Redis persistence"
+	redisCluster     Topic = "Redis cluster"
+	redisClock       Topic = "Redis clock"
+
+	clusterSlots = 16384
+)
+
+// neededCommands are those that the limiter sends, or that its scripts call. KEY stands for one of its keys.
+var neededCommands = []string{
+	"evalsha digest 1 KEY", "time", "mget KEY", "set KEY value", "setrange KEY 0 value", "del KEY", "pttl KEY", "pexpire KEY 1",
+	"zadd KEY 1 member", "zrem KEY member", "zscore KEY member", "zcard KEY", "zrange KEY 0 1",
+}
+
+// These commands show the settings. Weir works without them.
+const (
+	infoCommand   = "info"
+	configCommand = "config get setting"
+)
+
+// askACL answers 1 for each command in ARGV that the user may run, and runs none of them. Trying a
+// command instead would leave a denial in the ACL log, which operators watch for intruders. A command
+// that a provider has removed raises an error, and counts as denied. Before Redis 7 the answer is empty.
+const askACL = `
+local allowed = {}
+if not redis.acl_check_cmd then return allowed end
+for i, command in ipairs(ARGV) do
+  local words = {}
+  for word in string.gmatch(command, '%S+') do words[#words + 1] = word end
+  local known, may = pcall(redis.acl_check_cmd, unpack(words))
+  allowed[i] = (known and may) and 1 or 0
+end
+return allowed`
+
+// Redis checks the server, or each master of a cluster. The prefix is that of the limiter's keys.
+func Redis(ctx context.Context, cfg redisconn.Config, prefix string) []Finding {
+	cfg.DialTimeout, cfg.CallTimeout = callTimeout, callTimeout
+	client, err := redisconn.New(cfg)
+	if err != nil {
+		return []Finding{redisServer.Failure("the settings are wrong: %v", err)}
+	}
+	defer client.Close()
+	// The client does not watch the context while it waits for an answer.
+	defer context.AfterFunc(ctx, func() { client.Close() })()
+	if cluster, isCluster := client.(*redis.ClusterClient); isCluster {
+		return checkCluster(ctx, cluster, prefix)
+	}
+	return checkRedisNode(ctx, client, prefix, false)
+}
+
+func unusableRedis(err error) []Finding {
+	return []Finding{redisServer.Failure("cannot be used, so every check would be decided without it: %v", err).
+		MendBy("check --redis and --redis-mode, and that its user may run EVAL")}
+}
+
+// checkCluster gives each finding once, with the masters that it is true of, unless that is all of them.
+func checkCluster(ctx context.Context, cluster *redis.ClusterClient, prefix string) []Finding {
+	var mu sync.Mutex
+	var findings []Finding
+	mastersWith, masters := map[Finding][]string{}, 0
+	err := cluster.ForEachMaster(ctx, func(ctx context.Context, master *redis.Client) error {
+		found := checkRedisNode(ctx, master, prefix, true)
+		mu.Lock()
+		defer mu.Unlock()
+		masters++
+		for _, finding := range found {
+			if mastersWith[finding] == nil {
+				findings = append(findings, finding)
+			}
+			mastersWith[finding] = append(mastersWith[finding], master.Options().Addr)
+		}
+		return nil
+	})
+	if err != nil {
+		return unusableRedis(err)
+	}
+	for i, finding := range findings {
+		if some := mastersWith[finding]; len(some) < masters {
+			findings[i].Found = fmt.Sprintf("on %s: %s", strings.Join(slices.Sorted(slices.Values(some)), ", "), finding.Found)
+		}
+	}
+	return append(findings, checkSlots(ctx, cluster))
+}
+
+func checkSlots(ctx context.Context, cluster *redis.ClusterClient) Finding {
+	ranges, err := cluster.ClusterSlots(ctx).Result() //nolint:staticcheck // It is what the client routes by.
+	if err != nil {
+		return redisCluster.NotChecked("the slots cannot be listed: %v", err)
+	}
+	unserved := clusterSlots
+	for _, served := range ranges {
+		unserved -= served.End - served.Start + 1
+	}
+	if unserved > 0 {
+		return redisCluster.Failure("%d slots have no master, and counters in them cannot be kept", unserved).MendBy("run redis-cli --cluster fix")
+	}
+	return redisCluster.OK("every slot has a master")
+}
+
+func checkRedisNode(ctx context.Context, node redis.Cmdable, prefix string, inCluster bool) []Finding {
+	denied, isOld, err := deniedCommands(ctx, node, prefix)
+	switch {
+	case err != nil:
+		return unusableRedis(err)
+	case isOld:
+		return []Finding{redisServer.Failure("is older than Redis 7, which Weir needs").MendBy("upgrade it")}
+	}
+	findings := []Finding{judgeACL(denied, prefix)}
+	if !denied["time"] {
+		asked := time.Now()
+		if told, err := node.Time(ctx).Result(); err == nil {
+			findings = append(findings, compareClock(redisClock, told, asked, time.Now(), "windows would shift by that much whenever Redis fails"))
+		}
+	}
+
+	var info redisInfo
+	if !denied[infoCommand] {
+		info = node.InfoMap(ctx).Val() // After an error it is empty, and each check below says so.
+	}
+	findings = append(findings, info.judgeServer(inCluster), info.judgeEviction(), info.judgePersistence())
+	if inCluster {
+		findings = append(findings, checkFullCoverage(ctx, node, !denied[configCommand]))
+	}
+	return findings
+}
+
+func deniedCommands(ctx context.Context, node redis.Cmdable, prefix string) (denied map[string]bool, isOld bool, err error) {
+	commands := append([]string{infoCommand, configCommand}, neededCommands...)
+	var questions []any
+	for _, command := range commands {
+		questions = append(questions, strings.Replace(command, "KEY", prefix+"rule:caller", 1))
+	}
+	answers, err := node.Eval(ctx, askACL, nil, questions...).Int64Slice()
+	if err != nil || len(answers) != len(commands) {
+		return nil, err == nil, err
+	}
+	denied = map[string]bool{}
+	for i, command := range commands {
+		denied[command] = answers[i] == 0
+	}
+	return denied, false, nil
+}
+
+func judgeACL(denied map[string]bool, prefix string) Finding {
+	var names []string
+	for _, command := range neededCommands {
+		if denied[command] {
+			names = append(names, strings.Fields(command)[0])
+		}
+	}
+	if len(names) == 0 {
+		return redisACL.OK("allows all that Weir needs")
+	}
+	return redisACL.Failure("denies %s on the keys %s*, so checks would be decided without Redis", strings.Join(names, ", "), prefix).
+		MendBy("give the user ~%s* +%s", prefix, strings.Join(names, " +"))
+}
+
+func checkFullCoverage(ctx context.Context, node redis.Cmdable, mayRead bool) Finding {
+	const setting = "cluster-require-full-coverage"
+	var value string
+	if mayRead {
+		value = node.ConfigGet(ctx, setting).Val()[setting]
+	}
+	switch value {
+	case "no":
+		return redisCluster.OK("%s is no", setting)
+	case "yes":
+		return redisCluster.Warning("%s is yes, so one dead master stops every partition", setting).MendBy("set %s no", setting)
+	}
+	return redisCluster.NotChecked("this user may not read %s", setting).MendBy("make sure that it is no, or allow +config|get")
+}
+
+// redisInfo is the reply to INFO, by section and field.
+type redisInfo map[string]map[string]string
+
+func unseen(topic Topic, wanted string) Finding {
+	return topic.NotChecked("INFO does not show it to this user").MendBy("make sure that %s, or allow +info", wanted)
+}
+
+func (i redisInfo) judgeServer(inCluster bool) Finding {
+	switch {
+	case i["Replication"]["role"] == "slave":
+		return redisServer.Failure("is a replica, which takes no writes").MendBy("give --redis the master, or use --redis-mode sentinel")
+	case i["Cluster"]["cluster_enabled"] == "1" && !inCluster:
+		return redisServer.Failure("is a node of a cluster, and refuses keys that are not its own").MendBy("set --redis-mode cluster")
+	}
+	return redisServer.OK("answers")
+}
+
+func (i redisInfo) judgeEviction() Finding {
+	memory := i["Memory"]
+	used, _ := strconv.ParseFloat(memory["used_memory"], 64)
+	most, _ := strconv.ParseFloat(memory["maxmemory"], 64) // It is 0 if there is no bound, or none is shown.
+	switch policy := memory["maxmemory_policy"]; {
+	case policy == "":
+		return unseen(redisEviction, "maxmemory-policy is noeviction")
+	case policy != "noeviction":
+		return redisEviction.Failure("maxmemory-policy is %s, so a full Redis would silently reset counters", policy).
+			MendBy("set maxmemory-policy noeviction")
+	case most > 0 && used > 0.9*most:
+		return redisEviction.Warning("memory is over 90%% full, and once it is full, checks are decided without Redis").MendBy("raise maxmemory")
+	}
+	return redisEviction.OK("is off")
+}
+
+func (i redisInfo) judgePersistence() Finding {
+	switch i["Persistence"]["aof_enabled"] {
+	case "":
+		return unseen(redisPersistence, "appendonly is yes")
+	case "0":
+		return redisPersistence.Warning("there is no append-only file, so a restart gives callers back what they used since any last snapshot").
+			MendBy("set appendonly yes")
+	}
+	return redisPersistence.OK("the append-only file is on")
+}

@@ -1,0 +1,121 @@
+// Package identity says who makes an HTTP request, from its bearer token or its API key.
+//
+// It limits callers and does not authenticate them: a token that does not verify makes a request
+// anonymous, and the app decides what to do with it.
+package identity
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"net/http"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/subjects"
+)
+
+// The values of attrs.credential.
+const (
+	JWT    = "jwt"
+	APIKey = "api_key"
+	None   = "none"
+)
+
+// attrs holds the attributes for each kind of credential. Checks share these maps and never change them.
+var attrs = map[string]map[string]string{
+	JWT: {"credential": JWT}, APIKey: {"credential": APIKey}, None: {"credential": None},
+}
+
+// Anonymous is the caller of a request that has no usable credentials.
+func Anonymous() subjects.Check { return subjects.Check{Attrs: attrs[None]} }
+
+// Config is what an [Identifier] needs.
+type Config struct {
+	Policy *policy.Policy
+	// Keys verifies tokens that are signed with a private key. It may be nil.
+	Keys *KeySet
+	// Secret verifies tokens that are signed with HMAC. It may be empty.
+	Secret string
+	Now    func() time.Time
+	// Rejected is told why each token did not verify.
+	Rejected func(error)
+}
+
+// Identifier identifies callers under one policy. It is safe for concurrent use.
+type Identifier struct {
+	keyHeader string
+	// tokens is nil when there is nothing to verify tokens with.
+	tokens *verifier
+}
+
+// New makes an identifier.
+func New(cfg Config) *Identifier {
+	id := &Identifier{keyHeader: cfg.Policy.Gateway.APIKeyHeader}
+	if cfg.Keys != nil || cfg.Secret != "" {
+		id.tokens = newVerifier(cfg)
+	}
+	return id
+}
+
+// Identify returns a check that holds the caller's identity and attrs.credential. It is an error to
+// send two tokens or two keys, since the app might take one and Weir the other.
+func (id *Identifier) Identify(ctx context.Context, header http.Header) (subjects.Check, error) {
+	if authorization := header["Authorization"]; id.tokens != nil && len(authorization) > 0 {
+		token, err := id.tokens.verify(ctx, authorization)
+		if err != nil {
+			return subjects.Check{}, err
+		}
+		if token != nil {
+			return token.caller, nil
+		}
+	}
+	key, err := id.apiKey(header)
+	if err != nil || key == "" {
+		return Anonymous(), err
+	}
+	return subjects.Check{APIKey: hash(key), Attrs: attrs[APIKey]}, nil
+}
+
+func (id *Identifier) apiKey(header http.Header) (string, error) {
+	if id.keyHeader == "" {
+		return "", nil
+	}
+	key, err := soleValue(header, id.keyHeader)
+	// Apps accept "Bearer KEY" with any case and spacing, so those must not make it another key.
+	if words := strings.FieldsFunc(key, isSpace); id.keyHeader == "Authorization" && len(words) > 1 {
+		key = words[1]
+	}
+	return key, err
+}
+
+// soleValue reads a header that may be given once. It takes "_" in a name for "-", as WSGI and PHP do.
+func soleValue(header http.Header, name string) (string, error) {
+	var sole string
+	for written, values := range header {
+		if len(written) != len(name) || !strings.EqualFold(strings.ReplaceAll(written, "_", "-"), strings.ReplaceAll(name, "_", "-")) {
+			continue
+		}
+		for _, value := range values {
+			value = strings.TrimFunc(value, isSpace)
+			if sole != "" && value != "" && value != sole {
+				return "", fmt.Errorf("the header %s is given more than once", name)
+			}
+			sole = max(sole, value)
+		}
+	}
+	return sole, nil
+}
+
+// isSpace also takes a byte that is not UTF-8 for a space. Python and Node read a header as Latin-1,
+// and trim or split at such bytes as 0xA0.
+func isSpace(r rune) bool { return unicode.IsSpace(r) || r == utf8.RuneError }
+
+func hash(text string) string {
+	sum := sha256.Sum256([]byte(text))
+	return hex.EncodeToString(sum[:])
+}

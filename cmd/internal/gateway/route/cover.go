@@ -1,0 +1,91 @@
+package route
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/internal/policy"
+)
+
+// candidate is a match, with the rules that its check would meet.
+type candidate struct {
+	Match
+	policy.Resolution
+}
+
+// withoutCovered drops each match that would charge nothing beyond what another charges. So an odd
+// spelling is not charged twice without need, and a reading that is exempt never stands alone.
+func (t *Table) withoutCovered(matches []Match) ([]Match, error) {
+	// Of two matches that charge the same, the later stays, so the more particular go last.
+	slices.SortStableFunc(matches, func(a, b Match) int { return cmp.Compare(a.particularity(), b.particularity()) })
+	var kept []candidate
+	for _, match := range matches {
+		next, err := t.resolve(match)
+		if err != nil {
+			return nil, err
+		}
+		kept = slices.DeleteFunc(kept, next.covers)
+		if !slices.ContainsFunc(kept, func(earlier candidate) bool { return earlier.covers(next) }) {
+			kept = append(kept, next)
+		}
+	}
+	matches = matches[:0]
+	for i, c := range kept {
+		if c.needsProxy() && i < len(kept)-1 {
+			return nil, errors.New("the path can be read as two different routes; write it without encoding, dot segments or doubled slashes")
+		}
+		matches = append(matches, c.Match)
+	}
+	return matches, nil
+}
+
+func (m Match) needsProxy() bool { return m.Route.Stream || m.Route.MCP }
+
+func (m Match) particularity() int {
+	switch {
+	case m.needsProxy():
+		return 2
+	case m.Route != unrouted:
+		return 1
+	default:
+		return 0
+	}
+}
+
+// resolve goes by the policy file alone, since the gateway does not follow operators' live changes.
+func (t *Table) resolve(match Match) (candidate, error) {
+	encoded, _ := json.Marshal(match.Check) // Strings, numbers and collections of them always encode.
+	request, err := check.Parse(encoded)
+	if err != nil {
+		return candidate{}, err
+	}
+	resolution, err := t.policy.Resolve(request, false, new(overrides.Set), time.Time{})
+	return candidate{match, resolution}, err
+}
+
+// covers says whether charging c does all that charging other would.
+func (c candidate) covers(other candidate) bool {
+	// An MCP route's own check is not always charged, and no other route takes a stream's lease.
+	if (c.Route.MCP || other.needsProxy()) && other.Route != c.Route {
+		return false
+	}
+	if c.Bypass != nil && other.Bypass == nil {
+		return false // A bypass also lets a caller past an operator's block.
+	}
+	for _, rule := range other.Unmet {
+		if !slices.Contains(c.Unmet, rule) {
+			return false
+		}
+	}
+	for _, theirs := range other.Gates {
+		if !slices.ContainsFunc(c.Gates, func(ours policy.Gate) bool { return ours.Counter == theirs.Counter && ours.Amount >= theirs.Amount }) {
+			return false
+		}
+	}
+	return true
+}

@@ -1,0 +1,103 @@
+package route
+
+import (
+	"cmp"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/weir/weir/internal/policy"
+)
+
+// patterns finds the most specific route for a path. It asks an [http.ServeMux], so that a route
+// means just what the same pattern means in Go.
+type patterns struct {
+	mux *http.ServeMux
+	// maxDepth is the greatest depth of any entry.
+	maxDepth int
+}
+
+// entry is what the mux holds for a route. It is a handler only because the mux wants one.
+type entry struct {
+	http.Handler
+	route *policy.Route
+	// depth is the number of slashes in the pattern.
+	depth int
+	// subtree says that the pattern also covers whatever is beneath it.
+	subtree bool
+}
+
+// noName is a segment that only a wildcard matches.
+const noName = "\x00"
+
+func newPatterns() *patterns { return &patterns{mux: http.NewServeMux()} }
+
+func (p *patterns) add(method, path string, route *policy.Route) {
+	subtree := strings.HasSuffix(path, "/") || strings.HasSuffix(path, "...}")
+	depth := strings.Count(path, "/")
+	p.maxDepth = max(p.maxDepth, depth)
+	// The policy's own patterns are known to fit together. One that is made from them can clash, as
+	// when two differ only in case, and then the first stays.
+	_ = policy.AddPattern(p.mux, strings.TrimSpace(method+" "+path), &entry{route: route, depth: depth, subtree: subtree})
+}
+
+// appendFits adds the route that the path fits, and the one that it fits for an app that ignores a
+// slash at the end. It adds no route twice.
+func (p *patterns) appendFits(routes []*policy.Route, method, host, path string, lowerCase bool) []*policy.Route {
+	add := func(found *entry) {
+		if !slices.Contains(routes, found.route) {
+			routes = append(routes, found.route)
+		}
+	}
+	exact := p.find(method, host, path, lowerCase)
+	add(exact)
+	if !exact.subtree || path == "/" {
+		return routes
+	}
+	toggled, hadSlash := strings.CutSuffix(path, "/")
+	if !hadSlash {
+		toggled += "/"
+	}
+	// An app tries the other spelling only to find a handler of its own for it, not a more general one.
+	if strings.Count(toggled, "/") > p.maxDepth {
+		return routes
+	}
+	if other := p.find(method, host, toggled, lowerCase); !other.subtree || other.depth > exact.depth {
+		add(other)
+	}
+	return routes
+}
+
+func (p *patterns) find(method, host, path string, lowerCase bool) *entry {
+	handler, _ := p.mux.Handler(&http.Request{Method: method, Host: host, URL: literalURL(path, lowerCase)})
+	if found, ok := handler.(*entry); ok {
+		return found
+	}
+	// The mux would redirect /static to /static/. As it is written, the path fits what a name beside it fits.
+	handler, _ = p.mux.Handler(&http.Request{Method: method, Host: host, URL: literalURL(path+noName, lowerCase)})
+	if found, ok := handler.(*entry); ok {
+		return found
+	}
+	return &entry{route: unrouted, subtree: true}
+}
+
+// literalURL writes a path so that the mux takes each segment as a name, and cleans nothing away.
+func literalURL(path string, lowerCase bool) *url.URL {
+	if !lowerCase && !strings.Contains(path, "%") && !strings.Contains(path, "/.") && !strings.Contains(path, "//") {
+		return &url.URL{Path: path}
+	}
+	names := strings.Split(path, "/")
+	escaped := make([]string, len(names))
+	for i, name := range names {
+		name = decode(name)
+		if lowerCase {
+			name = strings.ToLower(name)
+		}
+		if i > 0 && i < len(names)-1 {
+			name = cmp.Or(name, noName)
+		}
+		names[i], escaped[i] = name, strings.ReplaceAll(url.PathEscape(name), ".", "%2E")
+	}
+	return &url.URL{Path: strings.Join(names, "/"), RawPath: strings.Join(escaped, "/")}
+}

@@ -1,0 +1,49 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/weir/weir/cmd/internal/traffic"
+	"github.com/weir/weir/internal/admin/limiteradmin"
+)
+
+type recordCommand struct {
+	For    time.Duration `placeholder:"TIME" help:"How long to record, such as 10m. The default is until you press Ctrl-C."`
+	remote `embed:""`
+}
+
+func (c *recordCommand) Run(ctx context.Context, term terminal) error {
+	if c.For < 0 {
+		return errors.New("--for must not be negative")
+	}
+	nc, err := c.connect()
+	if err != nil {
+		return err
+	}
+	defer nc.Close()
+	recorded, err := traffic.Record(ctx, traffic.RecordConfig{
+		NATS: nc, For: c.For, Out: bufio.NewWriter(term.out), Timeout: requestTimeout,
+		Started: func() { fmt.Fprintln(term.err, "Recording. Press Ctrl-C to stop.") },
+	})
+	if errors.Is(err, nats.ErrNoResponders) {
+		return fmt.Errorf("no limiter answers %s; is one running, and does NATS let it subscribe to that?", limiteradmin.RecordSubject)
+	}
+	if err != nil {
+		return withAdvice(nc, limiteradmin.RecordSubject, err)
+	}
+	losses := "and dropped " + grouped(recorded.Dropped)
+	if len(recorded.Gaps) > 0 {
+		losses = "dropped " + grouped(recorded.Dropped) + ", and may have missed others"
+	}
+	fmt.Fprintf(term.err, "Recorded %s, %s.\n", counted(recorded.Calls, "call"), losses)
+	for _, gap := range recorded.Gaps {
+		fmt.Fprintln(term.err, "warning:", harmless(gap))
+	}
+	return nil
+}

@@ -1,0 +1,109 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/subjects"
+)
+
+type usageCommands struct {
+	Now    usageNowCommand    `cmd:"" default:"withargs" help:"Show what a tenant or a caller has used, and when it resets."`
+	Report usageReportCommand `cmd:"" help:"Show what metered rules admitted in the past, to bill from."`
+}
+
+type usageNowCommand struct {
+	caller `embed:""`
+	Tier   string `group:"Caller" help:"Caller's own tier."`
+	remote `embed:""`
+}
+
+func (c *usageNowCommand) Run(ctx context.Context, term terminal) error {
+	identity := c.check()
+	identity.Tier = c.Tier
+	if c.Tenant+c.User+c.Token+c.APIKey+c.IP+c.Account+c.Node == "" && len(c.Attrs) == 0 {
+		return errors.New("say whose usage to show, such as --tenant acme or --user ada")
+	}
+	reply, err := ask[subjects.UsageReply](ctx, &c.remote, subjects.UsageSubject, identity)
+	if err != nil {
+		return err
+	}
+	return c.print(term, reply, func() {
+		rows := [][]string{{"RULE", "USED", "LIMIT", "LEFT", "RESETS"}}
+		for _, usage := range reply.Usage {
+			rows = append(rows, usageRow(usage))
+		}
+		if len(reply.Usage) == 0 {
+			rows = [][]string{{"No rule counts by these fields alone."}}
+		}
+		term.table(rows)
+	})
+}
+
+func usageRow(u subjects.RuleUsage) []string {
+	limit, left, resets := "unlimited", "-", "-"
+	switch {
+	case u.NotInPlan:
+		limit = "not in plan"
+	case u.Limit != nil && u.Remaining != nil:
+		limit, left = strconv.FormatInt(*u.Limit, 10), strconv.FormatInt(*u.Remaining, 10)
+	}
+	if u.Reset != 0 {
+		resets = formatReset(u.Reset)
+	}
+	var notes []string
+	if u.Granted > 0 {
+		notes = append(notes, fmt.Sprintf("%d granted", u.Granted))
+	}
+	if u.Included != nil {
+		notes = append(notes, fmt.Sprintf("%d included", *u.Included))
+	}
+	if u.Shadow {
+		notes = append(notes, "shadow")
+	}
+	if len(notes) > 0 {
+		limit += " (" + strings.Join(notes, ", ") + ")"
+	}
+	return []string{u.Rule, strings.TrimSpace(fmt.Sprintf("%d %s", u.Used, u.Unit)), limit, left, resets}
+}
+
+func formatReset(unixSeconds int64) string {
+	return time.Unix(unixSeconds, 0).UTC().Format(time.RFC3339)
+}
+
+type grantCommand struct {
+	Tenant   string `arg:"" help:"Tenant's id."`
+	Rule     string `arg:"" help:"A fixed_window rule that counts per tenant."`
+	Amount   string `arg:"" help:"How much to add, such as 5000 or 10k."`
+	ID       string `name:"id" help:"Makes the grant safe to send again, such as an order's number."`
+	operator `embed:""`
+}
+
+func (c *grantCommand) Run(ctx context.Context, term terminal) error {
+	amount, err := policy.ParseLimit(c.Amount)
+	if err == nil && amount.Window != 0 {
+		err = errors.New("give a number without a window, since a grant lasts until the rule's period ends")
+	}
+	if err != nil {
+		return fmt.Errorf("amount: %w", err)
+	}
+	request := overrides.GrantRequest{Tenant: c.Tenant, Rule: c.Rule, Amount: amount.Count, ID: c.ID, By: c.name(), Reason: c.Reason}
+	granted, err := ask[overrides.Granted](ctx, &c.remote, overrides.GrantSubject, request)
+	if err != nil {
+		return err
+	}
+	return c.print(term, granted, func() {
+		done := "Granted"
+		if granted.Duplicate {
+			done = "Already granted"
+		}
+		fmt.Fprintf(term.out, "%s: tenant %s has %d more under %s until %s\n",
+			done, harmless(granted.Tenant), granted.Granted, granted.Rule, formatReset(granted.Until.Unix()))
+	})
+}

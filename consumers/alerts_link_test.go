@@ -1,0 +1,22 @@
+package consumers_test
+
+import (
+	"testing"
+
+	"github.com/weir/weir/consumers"
+)
+
+func TestAnAlertLinksToItsSubjectsPage(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "")
+	d.startLimiter(inMemory)
+	d.startAlerts(consumers.AlertsConfig{DashboardURL: " https://ops.example/weir/ "})
+	d.hit(101, "a b+<é>/#")
+	expectEqual(t, d.await("firing token_hits user:a b+<é>/#").Link, "https://ops.example/weir/#/find/user%3Aa%20b%2B%3C%C3%A9%3E%2F%23")
+
+	for _, wrong := range []string{"ops.example", "https://eva:secret@ops.example", "https://ops.example/#/"} {
+		if consumers.RunAlerts(t.Context(), consumers.AlertsConfig{NATS: d.nc, DashboardURL: wrong}) == nil {
+			t.Errorf("%s was accepted", wrong)
+		}
+	}
+}

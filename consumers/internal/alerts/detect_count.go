@@ -1,0 +1,58 @@
+package alerts
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/policy"
+)
+
+// countDetector detects a subject that has too many events within a window. It serves token_hits,
+// anonymous_ip_hits and dead_letters.
+type countDetector struct {
+	// The detail of each sum is the rule, or the queue, of the subject's latest event.
+	*windowSums[string]
+	summary func(alert *alertadmin.Alert, within time.Duration) string
+}
+
+func newCountDetector(a *policy.CountAlert, summary func(*alertadmin.Alert, time.Duration) string) *countDetector {
+	return &countDetector{newWindowSums[string](a.Within, a.Above), summary}
+}
+
+func (d *countDetector) observe(subject, rule string, event *events.Event, now time.Time) {
+	if at := eventTime(event, now); now.Sub(at) < d.window {
+		sum := d.add(subject, event.Tenant, event.Count, at, now)
+		sum.detail = rule
+	}
+}
+
+func (d *countDetector) breaching(now time.Time) tenantBySubject {
+	subjects := tenantBySubject{}
+	for subject, sum := range d.aboveThreshold(now) {
+		subjects[subject] = sum.tenant
+	}
+	return subjects
+}
+
+func (d *countDetector) describe(alert *alertadmin.Alert, now time.Time) {
+	if sum := d.bySubject[alert.Subject]; sum != nil {
+		alert.Count, alert.Rule, alert.Tenant = d.total(sum, now), sum.detail, sum.tenant
+		alert.Summary = d.summary(alert, d.window)
+	}
+}
+
+// mostLimited returns the subjects with the highest totals, whether or not they are past the threshold.
+func (d *countDetector) mostLimited(now time.Time) []alertadmin.Principal {
+	top := []alertadmin.Principal{}
+	for subject, sum := range d.bySubject {
+		if hits := d.total(sum, now); hits > 0 {
+			principal := alertadmin.Principal{Principal: subject, Hits: hits, Rule: sum.detail, Tenant: sum.tenant}
+			top = insertBounded(top, principal, alertadmin.MaxPrincipals, func(a, b alertadmin.Principal) int {
+				return cmp.Or(cmp.Compare(b.Hits, a.Hits), cmp.Compare(a.Principal, b.Principal))
+			})
+		}
+	}
+	return top
+}

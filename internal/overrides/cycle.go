@@ -1,0 +1,195 @@
+package overrides
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/weir/weir/internal/calendar"
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/subjects"
+)
+
+const (
+	// maxEarlierDays is how many of a tenant's earlier cycle days are remembered.
+	maxEarlierDays = 50
+	// concurrentCycleWrites bounds the writes that a policy with many cycle days has in flight.
+	concurrentCycleWrites = 32
+	// notingTimeout is the longest that writing them may hold up a start or a reload.
+	notingTimeout = 10 * time.Second
+	// newBucketAge is how much older than this replica the bucket can be, and still have been made
+	// by a role that started together with it.
+	newBucketAge = 5 * time.Second
+)
+
+// cycleHistory is what the bucket holds of a tenant's cycle day, besides the day that an operator set.
+//
+// A new day must keep what the running period used, so Weir has to know when the day changed. A policy
+// file does not say that, which is why the limiters note its days here too. The entry is apart from the
+// tenant's tier, so that it outlasts a temporary tier, and one that an earlier release sets.
+type cycleHistory struct {
+	PolicyDay int                   `json:"policy_day,omitempty"`
+	Earlier   []calendar.EarlierDay `json:"earlier,omitempty"`
+}
+
+func cycleOf(tenant string) Change { return Change{Kind: cycle, Setting: Setting{Tenant: tenant}} }
+
+// day is the cycle day in force.
+func (e *entry) day() int { return cmp.Or(e.CycleDay, e.PolicyDay, 1) }
+
+func (e *entry) parseCycle() (*calendar.Cycle, error) {
+	outOfRange := func(earlier calendar.EarlierDay) bool { return earlier.Day < 1 || earlier.Day > calendar.LastCycleDay }
+	if outOfRange(calendar.EarlierDay{Day: e.day()}) || slices.ContainsFunc(e.Earlier, outOfRange) {
+		return nil, errors.New("a cycle day is not from 1 to 31")
+	}
+	if len(e.Earlier) == 0 {
+		return calendar.Steady(e.day()), nil
+	}
+	return &calendar.Cycle{Day: e.day(), Earlier: e.Earlier}, nil
+}
+
+// rememberDay notes that the day was another until now.
+func (e *entry) rememberDay(before int, now time.Time) {
+	if before == e.day() {
+		return
+	}
+	if n := len(e.Earlier); n > 0 && now.Before(e.Earlier[n-1].Until) { // Another replica's clock is ahead.
+		now = e.Earlier[n-1].Until
+	}
+	kept := e.Earlier[max(0, len(e.Earlier)+1-maxEarlierDays):]
+	e.Earlier = append(slices.Clone(kept), calendar.EarlierDay{Day: before, Until: now})
+}
+
+// Cycle returns the day on which the tenant's months begin, and those on which they used to.
+func (s *Set) Cycle(p *policy.Policy, tenant string) *calendar.Cycle {
+	if live := s.find(target{kind: cycle, by: byTenant, name: tenant}, time.Time{}); live != nil {
+		return live.cycle
+	}
+	if s.notesPolicyDays.Load() {
+		return calendar.Steady(1) // A day that the policy has only just been given applies once it is noted.
+	}
+	return calendar.Steady(p.Tenants[tenant].CycleDay)
+}
+
+// OwnCycleDay returns the cycle day that an operator gave the tenant, or 0.
+func (s *Set) OwnCycleDay(tenant string) int {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.ownCycleDay(tenant)
+}
+
+func (c *contents) ownCycleDay(tenant string) int {
+	if live := c.byTarget[target{kind: cycle, by: byTenant, name: tenant}]; live != nil {
+		return live.CycleDay
+	}
+	return 0
+}
+
+// SetCycleDay gives a tenant a cycle day. A day of 0 returns it to the policy's.
+func (l *Live) SetCycleDay(ctx context.Context, tenant string, day int) error {
+	if err := l.catchUp(ctx); err != nil || l.OwnCycleDay(tenant) == day {
+		return err
+	}
+	if err := l.checkRoom(cycleOf(tenant)); err != nil {
+		return err
+	}
+	return l.rewrite(ctx, cycleOf(tenant), func(e *entry) (bool, error) {
+		before := e.day()
+		e.CycleDay = day
+		e.rememberDay(before, e.Since)
+		return true, nil
+	})
+}
+
+// NoteCycleDays puts a policy's cycle days in force on every replica. A limiter calls it with its first
+// policy, and before it takes up each later one. What fails here is tried again in the background.
+func (l *Live) NoteCycleDays(ctx context.Context, p *policy.Policy) error {
+	l.noting.Lock()
+	defer l.noting.Unlock()
+	l.notesPolicyDays.Store(true)
+	l.policy = p
+	return l.noteCycleDays(ctx)
+}
+
+// retryCycleDays notes the policy's days if that failed before, or if the bucket has been replaced.
+func (l *Live) retryCycleDays(ctx context.Context, w *watch) {
+	if !l.noting.TryLock() {
+		return
+	}
+	defer l.noting.Unlock()
+	if l.policy != nil && (l.notingFailed || !l.notedIn.Equal(w.created)) {
+		_ = l.noteCycleDays(ctx) // The first failure was reported, and the monitor calls this again.
+	}
+}
+
+func (l *Live) noteCycleDays(ctx context.Context) error {
+	// In a new bucket no period has begun under another day, so the policy's days have always held.
+	bucketCreated := l.current.Load().created
+	isChange := l.notedIn.Equal(bucketCreated) || bucketCreated.Before(l.started.Add(-newBucketAge))
+
+	ctx, cancel := context.WithTimeout(ctx, notingTimeout)
+	defer cancel()
+	writes, ctx := errgroup.WithContext(ctx)
+	writes.SetLimit(concurrentCycleWrites)
+	for tenant, day := range l.unnotedDays(l.policy) {
+		writes.Go(func() error {
+			return l.rewrite(ctx, cycleOf(tenant), func(e *entry) (bool, error) {
+				before, differs, known := e.day(), e.PolicyDay != day, e.PolicyDay+e.CycleDay+len(e.Earlier) > 0
+				e.PolicyDay = day
+				if isChange || known {
+					e.rememberDay(before, e.Since)
+				}
+				return differs, nil
+			})
+		})
+	}
+	err := writes.Wait()
+	l.notingFailed = err != nil
+	if err != nil {
+		return fmt.Errorf("note the policy's cycle days: %w", err)
+	}
+	l.notedIn = bucketCreated
+	return nil
+}
+
+// unnotedDays returns the policy's day, or 0, for each tenant of which the bucket has another.
+func (s *Set) unnotedDays(p *policy.Policy) map[string]int {
+	days := map[string]int{}
+	for id, tenant := range p.Tenants {
+		if tenant.CycleDay != 0 {
+			days[id] = tenant.CycleDay
+		}
+	}
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	for about, live := range s.byTarget {
+		if about.kind != cycle {
+			continue
+		}
+		days[about.name] = p.Tenants[about.name].CycleDay
+		if days[about.name] == live.PolicyDay {
+			delete(days, about.name)
+		}
+	}
+	return days
+}
+
+// Remove is [Live.Delete], but with a tenant's tier it also removes the cycle day that an operator
+// set. That day may be all that is left of a temporary tier.
+func (l *Live) Remove(ctx context.Context, like Change) (Change, error) {
+	removed, err := l.Delete(ctx, like)
+	if like.Kind != Tier {
+		return removed, err
+	}
+	removed.CycleDay = l.OwnCycleDay(like.Tenant)
+	coded, ok := errors.AsType[*subjects.Error](err)
+	if noTier := ok && coded.Code == subjects.UnknownID; removed.CycleDay == 0 || (err != nil && !noTier) {
+		return removed, err
+	}
+	return removed, l.SetCycleDay(ctx, like.Tenant, 0)
+}

@@ -1,0 +1,128 @@
+package overrides
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/base64"
+	"slices"
+	"time"
+
+	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/subjects"
+)
+
+// GrantSubject takes a [GrantRequest] and answers with [Granted].
+const GrantSubject = subjects.AdminPrefix + "grant"
+
+const (
+	// maxGrants is how many grants are kept for one tenant and rule.
+	maxGrants = 1000
+	// grantIDLifetime is the least time for which a grant's id is known after its period.
+	grantIDLifetime = 35 * 24 * time.Hour
+)
+
+// GrantRequest adds to a tenant's quota until its period ends.
+type GrantRequest struct {
+	Tenant string `json:"tenant"`
+	Rule   string `json:"rule"`
+	Amount int64  `json:"amount"`
+	// ID makes the request safe to send again.
+	ID     string `json:"id,omitempty"`
+	By     string `json:"by,omitempty"`
+	Reason string `json:"reason,omitempty"`
+}
+
+// Granted answers a [GrantRequest].
+type Granted struct {
+	Tenant string `json:"tenant"`
+	Rule   string `json:"rule"`
+	Amount int64  `json:"amount"`
+	// Granted is the sum of the grants of the running period, which ends at Until.
+	Granted int64     `json:"granted"`
+	Until   time.Time `json:"until"`
+	// Duplicate means that the id was known, so nothing was added.
+	Duplicate bool `json:"duplicate,omitempty"`
+}
+
+func (r *GrantRequest) validate(p *policy.Policy) error {
+	if err := events.CheckByAndReason(r.By, r.Reason); err != nil {
+		return err
+	}
+	switch {
+	case max(len(r.Tenant), len(r.ID)) > check.MaxIDBytes:
+		return rpc.Errorf(subjects.TooLarge, "tenant and id are up to %d bytes", check.MaxIDBytes)
+	case r.Tenant == "":
+		return rpc.BadRequest("tenant: is required")
+	case r.Rule == "":
+		return rpc.BadRequest("rule: is required")
+	case r.Amount < 1 || r.Amount > policy.MaxLimit:
+		return rpc.BadRequest("amount: must be a whole number from 1 to 10^12")
+	}
+	if err := p.CheckRule(r.Rule); err != nil {
+		return rpc.BadRequest("rule: %v", err)
+	}
+	if !p.Rule(r.Rule).TakesGrants() {
+		return rpc.BadRequest(`rule: %q takes no grant, which needs "algorithm: fixed_window" and "per: [tenant]"`, r.Rule)
+	}
+	return nil
+}
+
+// Grants returns a tenant's recent grants under a rule. The caller must not change them.
+func (s *Set) Grants(tenant, rule string, now time.Time) []policy.Grant {
+	if live := s.find(target{kind: grant, by: byTenant, name: tenant, rule: rule}, now); live != nil {
+		return live.Grants
+	}
+	return nil
+}
+
+// Grant stores a grant, unless its id is known. It returns once the grant is in force on this replica.
+func (l *Live) Grant(ctx context.Context, p *policy.Policy, r GrantRequest) (Granted, error) {
+	r.Rule = check.Name(r.Rule)
+	reply := Granted{Tenant: r.Tenant, Rule: r.Rule, Amount: r.Amount}
+	if err := r.validate(p); err != nil {
+		return reply, err
+	}
+	about := Change{Kind: grant, Setting: Setting{Tenant: r.Tenant, Rule: r.Rule}}
+	if err := l.checkRoom(about); err != nil {
+		return reply, err
+	}
+	added := policy.Grant{Amount: r.Amount}
+	if r.ID != "" {
+		digest := sha256.Sum256([]byte(r.ID))
+		added.ID = base64.RawURLEncoding.EncodeToString(digest[:12])
+	}
+	err := l.rewrite(ctx, about, func(e *entry) (bool, error) {
+		start, end := p.Period(p.Rule(r.Rule), r.Tenant, l, e.Since)
+		added.At = e.Since
+		var err error
+		reply.Duplicate, err = e.addGrant(added, start)
+		reply.Granted, reply.Until = policy.GrantedSince(e.Grants, start), end
+		// A new cycle day can make the period longer, by up to the length of one.
+		e.Until = end.Add(end.Sub(start) + grantIDLifetime).UTC()
+		return !reply.Duplicate, err
+	})
+	return reply, err
+}
+
+// addGrant adds a grant unless it is a duplicate. To make room it drops the oldest, if that one is
+// from before the running period.
+func (e *entry) addGrant(added policy.Grant, periodStart time.Time) (duplicate bool, err error) {
+	if at := slices.IndexFunc(e.Grants, func(g policy.Grant) bool { return g.ID != "" && g.ID == added.ID }); at >= 0 {
+		if earlier := e.Grants[at].Amount; earlier != added.Amount {
+			return false, rpc.BadRequest("id: was used for a grant of %d; give another grant another id", earlier)
+		}
+		return true, nil
+	}
+	if len(e.Grants) >= maxGrants {
+		if !e.Grants[0].At.Before(periodStart) {
+			return false, rpc.Errorf(subjects.TooLarge, "the tenant has had %d grants in this period, which is the most allowed", maxGrants)
+		}
+		e.Grants = e.Grants[1:]
+	}
+	e.Grants = append(slices.Clone(e.Grants), added)
+	slices.SortStableFunc(e.Grants, func(a, b policy.Grant) int { return a.At.Compare(b.At) }) // Replicas' clocks differ.
+	return false, nil
+}

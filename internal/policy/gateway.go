@@ -1,0 +1,73 @@
+package policy
+
+import (
+	"net/netip"
+	"strings"
+)
+
+// Gateway says how the gateway role turns HTTP requests into checks.
+type Gateway struct {
+	// TrustedProxies are the peers whose AddressHeader is believed, and which may ask for forward auth.
+	TrustedProxies []netip.Prefix `json:"trusted_proxies,omitempty" yaml:"trusted_proxies,omitempty,flow"`
+	AddressHeader  string         `json:"address_header"`
+	// OnUnreachable is [FailOpen] or [FailClosed]. It applies when no limiter answers.
+	OnUnreachable FailureMode `json:"on_unreachable"`
+	// CORSOrigins are the web origins that may read a refusal. "*" stands for all.
+	CORSOrigins []string `json:"cors_origins,omitempty" yaml:"cors_origins,omitempty,flow"`
+	JWT         JWT      `json:"jwt"`
+	// APIKeyHeader is empty when API keys are not looked for.
+	APIKeyHeader string  `json:"api_key_header,omitempty"`
+	Routes       []Route `json:"routes,omitempty"`
+	// ReportLoad is the service under whose name the proxy reports how the app is doing. If it is empty,
+	// the proxy reports nothing.
+	ReportLoad string `json:"report_load,omitempty"`
+}
+
+// JWT says which bearer tokens the gateway believes, and what it reads from them.
+type JWT struct {
+	// JWKS is the URL or the file of the public keys.
+	JWKS     string `json:"jwks,omitempty"`
+	Issuer   string `json:"issuer,omitempty"`
+	Audience string `json:"audience,omitempty"`
+	Claims   Claims `json:"claims" yaml:"claims,flow"`
+}
+
+// Claims names the claim that fills each field of a check. An empty name leaves the field empty.
+type Claims struct {
+	User   string `json:"user"`
+	Tenant string `json:"tenant,omitempty"`
+	Tier   string `json:"tier,omitempty"`
+	Scopes string `json:"scopes,omitempty"`
+}
+
+// Route says how the requests that fit a net/http pattern are charged.
+type Route struct {
+	// Path is the pattern, such as "POST /datasets/{id}".
+	Path   string `json:"path"`
+	Charge `yaml:",inline"`
+	// Stream makes a request hold a lease for as long as it is open.
+	Stream bool `json:"stream,omitempty"`
+	// MCP makes each tool call in a request a check of its own.
+	MCP bool `json:"mcp,omitempty"`
+	// Tools holds, by the tool's name, the charges that differ from the default.
+	Tools map[string]Charge `json:"tools,omitempty"`
+}
+
+// Charge holds the fields of a check that a route or a tool decides. Each has a default.
+type Charge struct {
+	Resource  string `json:"resource,omitempty"`
+	Service   string `json:"service,omitempty"`
+	Operation string `json:"operation,omitempty"`
+	Cost      int64  `json:"cost,omitempty"`
+}
+
+// Method splits the route's pattern into its method, which may be empty, and the rest.
+func (r Route) Method() (method, rest string) {
+	if first, after, found := strings.Cut(r.Path, " "); found && !strings.Contains(first, "/") {
+		return first, after
+	}
+	return "", r.Path
+}
+
+// JWKSIsURL says whether the keys are fetched over HTTP rather than read from a file.
+func (j JWT) JWKSIsURL() bool { return strings.Contains(j.JWKS, "://") }

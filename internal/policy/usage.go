@@ -1,0 +1,65 @@
+package policy
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/weir/weir/internal/check"
+)
+
+// UsageGate is a counter that a caller's identity names.
+type UsageGate struct {
+	Gate
+	// MayApply is false if the caller's tier or identity rules out that its calls meet the rule.
+	MayApply bool
+}
+
+// ResolveUsage returns a gate, with an amount of 0, for each rule that counts per fields which the
+// request has. What is being called does not matter, since the request need not say.
+func (p *Policy) ResolveUsage(request *check.Request, settings TenantSettings, now time.Time) (Call, []UsageGate, error) {
+	r, err := p.ResolveBypass(request, settings, now)
+	if err != nil {
+		return r.Call, nil, err
+	}
+	if request.Tenant != "" {
+		// A question about a whole tenant has no principal, but it is not about anonymous callers.
+		r.Call.AppliedTier = cmp.Or(request.Tier, r.tenantTier, DefaultTier)
+	}
+	var gates []UsageGate
+	for _, rule := range p.Rules {
+		if !rule.Limited || !slices.ContainsFunc(rule.Per, Field.canBeAbsent) {
+			continue
+		}
+		counter, lacking := rule.Counter(r.Call)
+		if lacking != "" {
+			continue
+		}
+		gate := UsageGate{Gate{Rule: rule, Counter: counter}, p.Tiers[r.Call.AppliedTier].isSubjectTo(rule) && rule.mayApply(r.Call)}
+		p.setLimit(&gate.Gate, &r, settings, now)
+		gates = append(gates, gate)
+	}
+	return r.Call, gates, nil
+}
+
+// canBeAbsent is false for the fields that have a value even in an empty request.
+func (f Field) canBeAbsent() bool {
+	return f.Name != tierField && f.Name != signedInField && f.Name != costField
+}
+
+// mayApply says whether the rule could apply to a call of which only some fields are known.
+func (r *Rule) mayApply(call Call) bool {
+	known := func(c *condition) bool {
+		if c.field.Name == signedInField {
+			return !call.Anonymous()
+		}
+		return c.field.Name != costField && c.field.value(call) != ""
+	}
+	mayFit := func(m Matcher) bool {
+		return !slices.ContainsFunc(m, func(c condition) bool { return known(&c) && !c.fits(call) })
+	}
+	surelyFits := func(m Matcher) bool {
+		return m.Fits(call) && !slices.ContainsFunc(m, func(c condition) bool { return !known(&c) })
+	}
+	return (len(r.Match) == 0 || slices.ContainsFunc(r.Match, mayFit)) && !slices.ContainsFunc(r.Unless, surelyFits)
+}

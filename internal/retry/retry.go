@@ -1,0 +1,62 @@
+// Package retry decides how long to wait before trying something again. Callers' packages import it,
+// so it must not depend on a logger or on NATS.
+package retry
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+)
+
+// Policy describes pauses that grow after each failure.
+type Policy struct {
+	// First is the first pause, and Longest is the pause at which growth stops.
+	First, Longest time.Duration
+	// Growth multiplies the pause after each failure. The default is 1.5.
+	Growth float64
+	// Jitter is the share of a pause that is added or taken away at random. The default is 0.5.
+	Jitter float64
+	// GiveUpAfter ends the attempts once this much time has passed. The default is never to give up.
+	GiveUpAfter time.Duration
+}
+
+// Pauses returns a function that gives the next pause each time it is called.
+func (p Policy) Pauses() func() time.Duration { return p.backOff().NextBackOff }
+
+// Do calls attempt until it succeeds, its error is marked [Permanent], the policy gives up or ctx
+// ends. Before each pause it passes the error to failed, unless that is nil.
+func (p Policy) Do(ctx context.Context, attempt func() error, failed func(error)) error {
+	return backoff.RetryNotify(attempt, backoff.WithContext(p.backOff(), ctx), func(err error, _ time.Duration) {
+		if failed != nil {
+			failed(err)
+		}
+	})
+}
+
+func (p Policy) backOff() *backoff.ExponentialBackOff {
+	return backoff.NewExponentialBackOff(
+		backoff.WithInitialInterval(p.First),
+		backoff.WithMaxInterval(p.Longest),
+		backoff.WithMultiplier(cmp.Or(p.Growth, backoff.DefaultMultiplier)),
+		backoff.WithRandomizationFactor(cmp.Or(p.Jitter, backoff.DefaultRandomizationFactor)),
+		backoff.WithMaxElapsedTime(p.GiveUpAfter),
+	)
+}
+
+// Permanent marks an error that trying again would not mend. [Policy.Do] returns it at once.
+func Permanent(err error) error { return backoff.Permanent(err) }
+
+// Sleep waits, and returns the error of ctx if that ends first. A wait of zero or less returns nil.
+func Sleep(ctx context.Context, wait time.Duration) error {
+	if wait <= 0 {
+		return nil
+	}
+	select {
+	case <-time.After(wait):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

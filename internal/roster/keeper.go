@@ -1,0 +1,262 @@
+package roster
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
+
+	"github.com/weir/weir/internal/admin/rosteradmin"
+	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/bus/streams"
+	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/subjects"
+)
+
+const (
+	rosterKey = "v1.roster"
+	// syncInterval is how often the stored roster is read, and written if it is out of date.
+	syncInterval = time.Second
+	syncTimeout  = 3 * time.Second
+	// briefTimeout bounds a sync that someone is waiting for: before a list, and at shutdown.
+	briefTimeout = 250 * time.Millisecond
+	stopGrace    = time.Second
+	// maxWrites is how often a write is tried when other processes keep writing first.
+	maxWrites = 5
+)
+
+// OpenBucket opens the bucket that the roster shares with the alerts role's lease and silences.
+func OpenBucket(ctx context.Context, js jetstream.JetStream, replicas int) (jetstream.KeyValue, error) {
+	return streams.EnsureBucket(ctx, js, jetstream.KeyValueConfig{
+		Bucket: "weir_alerts", Description: "Weir: which alerts process leads, silences, and the known replicas", Replicas: replicas,
+	})
+}
+
+// Config is what a [Keeper] needs. Every field is required.
+type Config struct {
+	NATS *nats.Conn
+	// Replicas is how many copies the bucket gets if it has to be created.
+	Replicas int
+	Logger   *zap.Logger
+	Now      func() time.Time
+}
+
+// Keeper fills a roster from heartbeats, keeps it in step with the stored one, and answers operators.
+// It never makes its role wait or fail. If NATS does not let it hear heartbeats, it does nothing.
+type Keeper struct {
+	Roster
+	cfg        Config
+	js         jetstream.JetStream
+	listening  *nats.Subscription
+	firstHeard chan struct{}
+	cancel     context.CancelFunc
+	running    sync.WaitGroup
+	// syncProblem is why the last periodic sync failed, or nil if it did not.
+	syncProblem atomic.Pointer[error]
+
+	// syncing is held from a read of the stored roster until the write that follows from it.
+	syncing sync.Mutex
+	// bucket is nil after a failure, so that it is created again if NATS has lost it.
+	bucket jetstream.KeyValue
+	// revision is the newest that this process has read or written.
+	revision uint64
+}
+
+// Listen starts to hear heartbeats. The caller must send heartbeats too, and must call [Keeper.Close].
+func Listen(cfg Config) (*Keeper, error) {
+	js, err := jetstream.New(cfg.NATS)
+	if err != nil {
+		return nil, err
+	}
+	k := &Keeper{cfg: cfg, js: js, firstHeard: make(chan struct{}), cancel: func() {}}
+	noteHeard := sync.OnceFunc(func() { close(k.firstHeard) })
+	k.listening, err = cfg.NATS.Subscribe(heartbeat.Subject, func(msg *nats.Msg) {
+		if message, err := heartbeat.Decode(msg.Data); err == nil {
+			k.Hear(message, cfg.Now())
+			noteHeard()
+		}
+	})
+	return k, err
+}
+
+// Serve starts to store the roster and to answer operators. Dismissals are audited through audit.
+func (k *Keeper) Serve(audit *events.Publisher) {
+	ctx, cancel := context.WithCancel(context.Background())
+	k.cancel = cancel
+	k.running.Go(func() {
+		select {
+		case <-k.firstHeard:
+			k.run(ctx, audit)
+		case <-ctx.Done():
+		}
+	})
+}
+
+// Close stores what has been heard, and stops. A role that has sent its last heartbeat before this
+// is stored as stopped, even if no other process is listening.
+func (k *Keeper) Close() {
+	k.cancel()
+	k.running.Wait()
+	ctx, cancel := context.WithTimeout(context.Background(), briefTimeout)
+	defer cancel()
+	if k.Merged() && k.cfg.NATS.IsConnected() && k.cfg.NATS.FlushWithContext(ctx) == nil {
+		rpc.Drain(ctx, k.listening)
+		_ = k.sync(ctx, nil) // If this fails, the replica looks silent until it is replaced.
+	}
+	_ = k.listening.Unsubscribe() // It fails only if it has been drained, or the connection is closed.
+}
+
+func (k *Keeper) run(ctx context.Context, audit *events.Publisher) {
+	k.syncAndReport(ctx)
+	// Every keeper answers a list, and not one of a queue group, so that a frozen one delays no answer.
+	list, listErr := k.cfg.NATS.Subscribe(rosteradmin.ListSubject, func(msg *nats.Msg) { rpc.Reply(msg, k.list(ctx), nil) })
+	dismiss, dismissErr := rpc.Handle(k.cfg.NATS, rosteradmin.DismissSubject,
+		func(ctx context.Context, request rosteradmin.DismissRequest) (rosteradmin.Dismissed, error) {
+			return k.dismiss(ctx, request, audit)
+		})
+	if errors.Join(listErr, dismissErr) != nil {
+		return // The connection is closed.
+	}
+	for retry.Sleep(ctx, syncInterval) == nil {
+		k.syncAndReport(ctx)
+	}
+	draining, cancel := context.WithTimeout(context.Background(), briefTimeout)
+	defer cancel()
+	rpc.Drain(draining, list, dismiss)
+}
+
+// syncAndReport syncs once, and logs the first of a run of failures.
+func (k *Keeper) syncAndReport(ctx context.Context) {
+	attempt, cancel := context.WithTimeout(context.WithoutCancel(ctx), syncTimeout)
+	defer cancel()
+	// At shutdown the attempt may finish, so that an embedded NATS is not stopped while it creates the bucket.
+	defer context.AfterFunc(ctx, func() {
+		if k.cfg.NATS.IsConnected() {
+			_ = retry.Sleep(attempt, stopGrace) // It ends early if the attempt does.
+		}
+		cancel()
+	})()
+	err := k.sync(attempt, nil)
+	if err == nil {
+		k.syncProblem.Store(nil)
+	} else if ctx.Err() == nil && k.syncProblem.Swap(&err) == nil {
+		k.cfg.Logger.Warn("the list of replicas cannot be stored, so a restart may forget one that is missing", zap.Error(err))
+	}
+}
+
+func (k *Keeper) list(ctx context.Context) rosteradmin.Roster {
+	problem := k.syncProblem.Load()
+	// A dismissal through another process should show at once, but the answer must not wait for a JetStream that is failing.
+	if problem == nil && k.syncing.TryLock() {
+		ctx, cancel := context.WithTimeout(ctx, briefTimeout)
+		_ = k.syncLocked(ctx, nil) // The periodic sync reports a failure.
+		cancel()
+		k.syncing.Unlock()
+	}
+	list := k.List()
+	if problem != nil {
+		list.NotStored = (*problem).Error()
+	}
+	return list
+}
+
+func (k *Keeper) dismiss(ctx context.Context, request rosteradmin.DismissRequest, audit *events.Publisher) (reply rosteradmin.Dismissed, err error) {
+	if err := events.CheckByAndReason(request.By, request.Reason); err != nil {
+		return reply, err
+	}
+	name := strings.TrimSpace(request.Name)
+	err = k.sync(ctx, func(records []record) (kept []record) {
+		kept, reply.Replicas = withoutDismissed(records, name)
+		return kept
+	})
+	if err != nil {
+		return reply, err
+	}
+	if len(reply.Replicas) == 0 {
+		return reply, rpc.Errorf(subjects.UnknownID, "name: no silent or stopped process or role is named %.80q; `weir status` lists them", name)
+	}
+	event := events.OperatorAct("alerts.dismiss", request.By, request.Reason)
+	event.Detail = fmt.Sprintf("%.200s (replicas: %d)", name, len(reply.Replicas))
+	audit.Emit(event)
+	return reply, nil
+}
+
+// sync merges the stored roster into this one, and stores the result if it is different. If edit is
+// not nil, it may remove records first.
+func (k *Keeper) sync(ctx context.Context, edit func([]record) []record) error {
+	k.syncing.Lock()
+	defer k.syncing.Unlock()
+	return k.syncLocked(ctx, edit)
+}
+
+func (k *Keeper) syncLocked(ctx context.Context, edit func([]record) []record) (err error) {
+	if k.bucket == nil {
+		if k.bucket, err = OpenBucket(ctx, k.js, k.cfg.Replicas); err != nil {
+			return err
+		}
+	}
+	for range maxWrites {
+		err = k.readAndWrite(ctx, edit)
+		if !streams.IsWriteConflict(err) && !errors.Is(err, errOldRevision) {
+			break
+		}
+	}
+	if err != nil {
+		k.bucket, k.revision = nil, 0
+	}
+	return err
+}
+
+// errOldRevision is the result of a read from a NATS server that lags behind. Such a roster would
+// make the replicas that were added since look dismissed.
+var errOldRevision = errors.New("NATS gave an old revision of the list of replicas")
+
+func (k *Keeper) readAndWrite(ctx context.Context, edit func([]record) []record) error {
+	var stored []record
+	var revision uint64
+	entry, err := k.bucket.Get(ctx, rosterKey)
+	if err == nil {
+		revision = entry.Revision()
+		if json.Unmarshal(entry.Value(), &stored) != nil {
+			stored = nil // A damaged roster is replaced by what this process knows.
+		}
+	} else if !errors.Is(err, jetstream.ErrKeyNotFound) {
+		return err
+	}
+	if revision != 0 && revision < k.revision {
+		return errOldRevision
+	}
+	k.revision = revision
+
+	records, changed := k.merge(stored, k.cfg.Now())
+	kept := records
+	if edit != nil {
+		kept = edit(records)
+	}
+	if !changed && len(kept) == len(records) {
+		return nil
+	}
+	data, _ := json.Marshal(kept) // Plain fields always encode.
+	if revision == 0 {
+		revision, err = k.bucket.Create(ctx, rosterKey, data)
+	} else {
+		revision, err = k.bucket.Update(ctx, rosterKey, data, revision)
+	}
+	if err != nil {
+		return err
+	}
+	k.revision = revision
+	k.markStored(records)
+	k.merge(kept, k.cfg.Now()) // This forgets the replicas that edit removed.
+	return nil
+}

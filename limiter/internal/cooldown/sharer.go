@@ -1,0 +1,237 @@
+package cooldown
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"go.uber.org/zap"
+
+	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/limiter/internal/pipeline"
+	"github.com/weir/weir/subjects"
+)
+
+const (
+	// peerPrefix and a replica's name make the subject of that replica's [News].
+	peerPrefix = rpc.InternalPrefix + "peer.cooldown."
+	// newsInterval is how often a replica tells the others what it has refused.
+	newsInterval = 100 * time.Millisecond
+	// entriesPerMessage of the largest size fit NATS's default max_payload.
+	entriesPerMessage = 128
+	// rivalsHeardWithin is how long a replica waits before it audits a cooldown that it began. If another
+	// began the same one a moment earlier, only that one audits it.
+	rivalsHeardWithin = 500 * time.Millisecond
+	sweepInterval     = 5 * time.Second
+)
+
+// Config is what a [Sharer] needs. Every field is required.
+type Config struct {
+	NATS *nats.Conn
+	// Replicas is how many copies JetStream keeps of the cooldowns.
+	Replicas int
+	Replica  string
+	Policy   func() *policy.Policy
+	Events   *events.Publisher
+	Logger   *zap.Logger
+	Metrics  prometheus.Registerer
+	Now      func() time.Time
+}
+
+// Sharer is the [pipeline.Observer] that makes one replica's table part of the deployment's. It makes no
+// use of NATS until the policy has a cooldown.
+type Sharer struct {
+	Config
+	table   *Table
+	started *prometheus.CounterVec
+	subs    []*nats.Subscription
+	// storage is nil until the policy has a cooldown.
+	storage atomic.Pointer[storage]
+	// unaudited holds the cooldowns that this replica began, oldest first.
+	unaudited []begun
+
+	stop    context.CancelFunc
+	running sync.WaitGroup
+}
+
+type begun struct {
+	record *Record
+	told   time.Time
+}
+
+// Start returns a sharer that works until [Sharer.Close]. If the policy has cooldowns, it first loads
+// those that are stored.
+func Start(cfg Config) *Sharer {
+	ctx, stop := context.WithCancel(context.Background())
+	s := &Sharer{Config: cfg, table: NewTable(cfg.Replica), stop: stop}
+	s.connectIfNeeded(ctx)
+	s.running.Go(func() { s.runPeriodicTasks(ctx) })
+	return s
+}
+
+// Close tells, audits and stores what is left. Call it after the last outcome.
+func (s *Sharer) Close() {
+	s.stop()
+	s.running.Wait()
+	if s.storage.Load() == nil {
+		return
+	}
+	for _, sub := range s.subs {
+		_ = sub.Unsubscribe() // It fails only on a closed connection.
+	}
+	s.tellPeers()
+	s.auditToldBefore(time.Now().Add(time.Hour))
+	s.storage.Load().close()
+}
+
+// Observe implements [pipeline.Observer].
+func (s *Sharer) Observe(outcome *pipeline.Outcome) {
+	if d := outcome.Decision; d != nil && (!d.Allowed || len(d.Shadow) > 0) && outcome.Task.Policy.HasCooldowns() {
+		s.table.Count(outcome.Task, outcome.Age, s.Now())
+	}
+}
+
+// Until implements the engine's Cooldowns.
+func (s *Sharer) Until(gate *policy.Gate, now time.Time) time.Time { return s.table.Until(gate, now) }
+
+// Lift implements the engine's Cooldowns. Before the operator is answered, the other replicas are told and
+// the lift is stored, so that the cooldown does not come back if this replica is killed.
+func (s *Sharer) Lift(counter string, now time.Time) {
+	s.table.Lift(counter, now)
+	lift := s.table.record(counter, now)
+	if lift == nil { // The table is full, and had no cooldown of this counter.
+		return
+	}
+	s.publish(News{Records: []*Record{lift}})
+	if storage := s.storage.Load(); storage != nil {
+		storage.tryToWrite(lift)
+	}
+}
+
+// InForce is how many cooldowns are in force.
+func (s *Sharer) InForce() (count int) {
+	s.table.inForce(s.Policy(), s.Now(), func(*Record) { count++ })
+	return count
+}
+
+func (s *Sharer) runPeriodicTasks(ctx context.Context) {
+	news, sweeps := time.Tick(newsInterval), time.Tick(sweepInterval)
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-sweeps:
+			s.table.Sweep(s.Now())
+		case <-news:
+			if s.connectIfNeeded(ctx); s.storage.Load() != nil {
+				s.tellPeers()
+				s.auditToldBefore(time.Now().Add(-rivalsHeardWithin))
+			}
+		}
+	}
+}
+
+// connectIfNeeded starts sharing, the first time that it finds a cooldown in the policy.
+func (s *Sharer) connectIfNeeded(ctx context.Context) {
+	if s.storage.Load() != nil || !s.Policy().HasCooldowns() {
+		return
+	}
+	s.registerMetrics()
+	keep := func(sub *nats.Subscription, err error) {
+		if err != nil {
+			s.Logger.Error("cannot subscribe to a subject that cooldowns need", zap.Error(err))
+			return
+		}
+		s.subs = append(s.subs, sub)
+	}
+	keep(s.NATS.Subscribe(peerPrefix+"*", s.hearPeer))
+	s.subscribeAdmin(keep)
+	s.storage.Store(openStorage(ctx, &s.Config, func(records []*Record) { s.table.Hear(News{Records: records}, s.Now()) }))
+}
+
+func (s *Sharer) subject() string { return peerPrefix + subjects.Escape(s.Replica) }
+
+func (s *Sharer) hearPeer(msg *nats.Msg) {
+	var news News
+	if msg.Subject != s.subject() && json.Unmarshal(msg.Data, &news) == nil {
+		s.table.Hear(news, s.Now())
+	}
+}
+
+func (s *Sharer) tellPeers() {
+	news := s.table.TakeNews()
+	for records := range slices.Chunk(news.Records, entriesPerMessage) {
+		s.publish(News{Records: records})
+	}
+	for refusals := range slices.Chunk(news.Refusals, entriesPerMessage) {
+		s.publish(News{Refusals: refusals})
+	}
+	for _, record := range news.Records {
+		if record.Lifted {
+			s.storage.Load().save(record)
+		} else {
+			s.unaudited = append(s.unaudited, begun{record, time.Now()})
+		}
+	}
+}
+
+func (s *Sharer) publish(news News) {
+	if !s.NATS.IsConnected() {
+		return // NATS would keep it, and deliver it when it is stale. Records also travel through storage.
+	}
+	text, _ := json.Marshal(news)         // Plain fields always encode.
+	_ = s.NATS.Publish(s.subject(), text) // Lost refusals only delay a cooldown.
+}
+
+// auditToldBefore audits and stores the cooldowns that the others were told of before a moment, unless a
+// rival has replaced them.
+func (s *Sharer) auditToldBefore(moment time.Time) {
+	for len(s.unaudited) > 0 && s.unaudited[0].told.Before(moment) {
+		record := s.unaudited[0].record
+		s.unaudited = s.unaudited[1:]
+		standing := cmp.Or(s.table.record(record.Counter, record.Since), record)
+		if standing == record {
+			s.storage.Load().save(record)
+		} else if standing.rivals(record) {
+			continue
+		}
+		s.audit(record)
+	}
+}
+
+func (s *Sharer) audit(record *Record) {
+	length := record.Until.Sub(record.Since)
+	s.started.WithLabelValues(record.Rule).Inc()
+	s.Events.Emit(events.Event{
+		Type: events.Cooldown, Time: record.Since, Rule: record.Rule, Resource: record.Resource, Shadow: record.Shadow,
+		Tenant: record.Tenant, User: record.User, Principal: record.Principal, IP: record.IP,
+		Detail: fmt.Sprintf("step %d, for %s, until %s", record.Step, policy.FormatDuration(length), record.Until.Format(time.RFC3339)),
+	})
+}
+
+func (s *Sharer) registerMetrics() {
+	with := promauto.With(s.Metrics)
+	s.started = with.NewCounterVec(prometheus.CounterOpts{
+		Name: "weir_cooldowns_total", Help: "Cooldowns that this replica began, including those of shadow rules.",
+	}, []string{"rule"})
+	with.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "weir_cooldowns_in_force", Help: "Cooldowns in force. Every replica knows them all.",
+	}, func() float64 { return float64(s.InForce()) })
+	with.NewCounterFunc(prometheus.CounterOpts{
+		Name: "weir_cooldown_overflows_total", Help: "Refusals that could not count towards a cooldown, because their tenant's share of the table is full.",
+	}, func() float64 {
+		s.table.mu.Lock()
+		defer s.table.mu.Unlock()
+		return float64(s.table.overflows)
+	})
+}

@@ -1,0 +1,139 @@
+package pipeline
+
+import (
+	"encoding/json"
+	"sync"
+	"time"
+
+	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/compact"
+	"github.com/weir/weir/internal/tracing"
+	"github.com/weir/weir/limiter/internal/engine"
+	"github.com/weir/weir/limiter/internal/store"
+	"github.com/weir/weir/subjects"
+)
+
+// Observer is told the outcome of every request but a question about usage, and of every check in a
+// batch, just before the reply is sent.
+type Observer interface {
+	// Observe is called from several goroutines at once, and the reply waits for it, so it must not
+	// block. It must not change the outcome, nor keep it or its task, gates or check, since their
+	// memory is used again. A string of the check keeps the whole request in memory, so clone any
+	// that is to be kept.
+	Observe(outcome *Outcome)
+}
+
+// Outcome is what became of one check, settlement, void or operation on a lease.
+type Outcome struct {
+	// Text is what the caller sent. For a check in a batch it is that check's alone, and may be compact.
+	Text []byte
+	// Task holds the kind of operation, the parsed check and its gates. It is nil if the request
+	// could not be read or planned. What a settlement or a void changed is in [engine.Task.Corrections].
+	Task *engine.Task
+	// Err is the error that the caller was sent, if any.
+	Err error
+	// Decision is the answer to a check, a peek or an acquire, and is nil for anything else. It tells
+	// of duplicates, bypasses, shedding and degraded answers too.
+	Decision *subjects.Decision
+	// Remembered says that the refusal was answered from memory, without asking the store.
+	Remembered bool
+	// Age is how long ago the store gave such a refusal. The waits in the usage of its task are that much too long.
+	Age time.Duration
+	// Trace is that of the request, or nil. Index is the check's place in a batch, and otherwise 0.
+	Trace *tracing.Request
+	Index int
+
+	// decision is what Decision points to, so that telling observers allocates nothing.
+	decision subjects.Decision
+}
+
+// IsAttempt says whether the outcome is the decision on a check or an acquire. Those are the
+// requests that ask to be admitted; a peek only asks what would happen.
+func (o *Outcome) IsAttempt() bool { return o.Decision != nil && o.Task.Kind != store.Peek }
+
+// Charged says whether the request was admitted for the first time, and so was charged to each of
+// its gates whose usage is Allowed.
+func (o *Outcome) Charged() bool { return o.IsAttempt() && o.Decision.Allowed && !o.Decision.Duplicate }
+
+var outcomes = sync.Pool{New: func() any { return new(Outcome) }}
+
+// conclude tells the observers about each of a job's items, and appends the job's reply to text.
+func (p *Pipeline) conclude(text []byte, j *job) []byte {
+	if j.usage != nil {
+		return append(text, p.usageReply(j)...)
+	}
+	outcome, _ := outcomes.Get().(*Outcome)
+	defer outcomes.Put(outcome)
+	outcome.Trace, outcome.Index = j.trace, 0
+	if !j.isBatch {
+		return p.concludeItem(text, j, outcome)
+	}
+	if j.compactReply {
+		text = compact.StartList(text)
+		part := make([]byte, 0, 512)
+		for outcome.Index = range j.items {
+			part = p.concludeItem(part[:0], j, outcome)
+			text = compact.AppendPart(text, part)
+		}
+		return text
+	}
+	text = append(text, '[')
+	for outcome.Index = range j.items {
+		if outcome.Index > 0 {
+			text = append(text, ',')
+		}
+		text = p.concludeItem(text, j, outcome)
+	}
+	return append(text, ']')
+}
+
+// concludeItem tells the observers about the item that the outcome's Index names, and appends its reply to text.
+func (p *Pipeline) concludeItem(text []byte, j *job, outcome *Outcome) []byte {
+	it := &j.items[outcome.Index]
+	var reply []byte
+	outcome.Text, outcome.Task, outcome.Err = it.text, it.task, it.err
+	outcome.Decision, outcome.Remembered, outcome.Age = nil, it.remembered, it.age
+	if it.err == nil {
+		switch it.task.Kind {
+		case store.Settle, store.Void:
+			reply, outcome.Err = encode(it.task.Settled())
+		case store.Renew, store.Release:
+			reply, outcome.Err = encode(it.task.Held())
+		default:
+			outcome.decision = it.task.Decision(it.age)
+			outcome.Decision = &outcome.decision
+		}
+	}
+	for _, observer := range p.cfg.Observers {
+		observer.Observe(outcome)
+	}
+	switch {
+	case outcome.Err != nil:
+		return append(text, rpc.EncodeError(outcome.Err)...)
+	case outcome.Decision == nil:
+		return append(text, reply...)
+	}
+	if outcome.Decision.Allowed { // A refusal's task may live on in the refusal cache.
+		it.task.Call.Recycle()
+		it.task.Recycle()
+		it.task = nil
+	}
+	return appendDecision(text, outcome.Decision, j.compactReply)
+}
+
+func appendDecision(text []byte, decision *subjects.Decision, mayBeCompact bool) []byte {
+	if mayBeCompact {
+		if text, ok := compact.AppendDecision(text, decision); ok {
+			return text
+		}
+	}
+	encoded, _ := decision.MarshalJSON() // It cannot fail.
+	return append(text, encoded...)
+}
+
+func encode[T subjects.Settled | subjects.Held](reply T, err error) ([]byte, error) {
+	if err != nil {
+		return nil, err
+	}
+	return json.Marshal(reply)
+}

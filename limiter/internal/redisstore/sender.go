@@ -1,0 +1,260 @@
+package redisstore
+
+import (
+	"context"
+	"crypto/rand"
+	_ "embed"
+	"errors"
+	random "math/rand/v2"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/weir/weir/limiter/internal/store"
+)
+
+//go:embed counters.lua
+var countersSource string
+
+var countersScript = redis.NewScript(countersSource)
+
+var errBadReply = errors.New("the script's reply does not match its batch")
+
+// sender sends batches of operations to one partition, one batch at a time.
+//
+// It numbers its batches, and has a key in Redis where the script keeps the last number and reply. A
+// batch whose reply was lost can therefore be sent again, and gets that reply without a second charge.
+type sender struct {
+	key      string
+	sequence int64
+
+	// The remaining fields describe the batch at hand. Their memory is used again for the next.
+	keys keyList
+	// quotas gives each distinct quota its number, counted from 1, so that it is sent only once.
+	quotas map[store.Quota]int64
+	// firstQuotas holds the first few in order. Most batches have no more, and a search beats hashing.
+	firstQuotas []store.Quota
+	// keyIndexes holds, for each operation, the index in keys of its receipt (or 0) and of each gate.
+	keyIndexes []int
+	// argument is the script's first argument: a header, then packedQuotas, then packedOps.
+	argument, packedQuotas, packedOps packed
+	// inheritances lists the separate counters, each with the usual counter that it may start from.
+	// [store.SeparateCounter] explains both.
+	inheritances packed
+	totals       []total
+	// onlyTotalsMatter says that the batch holds nothing but checks, with each key under one quota and
+	// no id twice. If every key has room for its total, the script can admit them all at once.
+	onlyTotalsMatter bool
+	valuesBefore     []string
+	counters         []store.Counter
+}
+
+func newSender(prefix, suffix string) *sender {
+	return &sender{key: senderPrefix + rand.Text(), keys: keyList{prefix: prefix, suffix: suffix, index: map[string]int{}}, quotas: map[store.Quota]int64{}}
+}
+
+// keyList is a script's KEYS, with each key once.
+type keyList struct {
+	prefix string
+	// suffix is the partition's hash tag, which makes a cluster put all its keys in one slot.
+	suffix string
+	names  []string
+	index  map[string]int
+	// text holds the names one after another, so that they share an allocation.
+	text strings.Builder
+}
+
+func (k *keyList) reset() {
+	clear(k.index)
+	k.names = k.names[:0]
+	lastSize := k.text.Len()
+	k.text.Reset()
+	k.text.Grow(lastSize)
+}
+
+// indexOf adds the key if it is new, and returns its index as Lua counts, from 1.
+func (k *keyList) indexOf(key string) int {
+	index, listed := k.index[key]
+	if !listed {
+		start := k.text.Len()
+		k.text.WriteString(k.prefix)
+		k.text.WriteString(key)
+		k.text.WriteString(k.suffix)
+		k.names = append(k.names, k.text.String()[start:])
+		index = len(k.names)
+		k.index[key] = index
+	}
+	return index
+}
+
+// apply runs operations on counters in one script.
+func (s *sender) apply(ctx context.Context, client redis.Scripter, at time.Time, ops []store.Op) ([]store.Result, error) {
+	// Each counter that the batch starts from empty gets this mark, as [store.Counter] explains.
+	generation := random.Uint32() & store.GenerationMask
+	s.pack(at, generation, ops)
+	reply, err := runScript(ctx, client, countersScript, s.keys.names, []byte(s.argument), []byte(s.packTotals()), []byte(s.inheritances)).Text()
+	if err != nil {
+		return nil, err
+	}
+	return s.replay(reply, generation, ops)
+}
+
+// pack writes the script's keys and arguments. counters.lua reads the numbers in the same order.
+func (s *sender) pack(at time.Time, generation uint32, ops []store.Op) {
+	s.sequence++
+	s.keys.reset()
+	s.keys.indexOf(s.key)
+	clear(s.quotas)
+	s.firstQuotas = s.firstQuotas[:0]
+	s.keyIndexes, s.totals, s.onlyTotalsMatter = s.keyIndexes[:0], s.totals[:0], true
+	s.packedQuotas, s.packedOps, s.inheritances = s.packedQuotas[:0], s.packedOps[:0], s.inheritances[:0]
+
+	var ids int64
+	for i := range ops {
+		op, receipt := &ops[i], 0
+		if op.ID != "" {
+			receipt = s.keys.indexOf(receiptPrefix + op.ID)
+			s.addReceiptToTotals(receipt, op)
+			ids++
+		}
+		s.keyIndexes = append(s.keyIndexes, receipt)
+		s.onlyTotalsMatter = s.onlyTotalsMatter && op.Kind == store.Check
+		s.packedOps = append(s.packedOps, byte(op.Kind)).number(3, int64(receipt)).number(6, op.KeepMS)
+		s.packedOps = s.packedOps.number(2, int64(len(op.Gates))).charges(op.Charges)
+		for j := range op.Gates {
+			gate, tag := &op.Gates[j], int64(0)
+			if op.ID != "" || op.Kind == store.Adjust {
+				tag = gate.Tag()
+			}
+			index, quota := s.keys.indexOf(gate.CounterKey()), s.numberOf(&gate.Quota, at)
+			if separate := gate.Separate; separate != nil {
+				s.onlyTotalsMatter = false
+				s.inheritances = s.inheritances.number(3, int64(index)).number(3, int64(s.keys.indexOf(gate.Key)))
+				s.inheritances = s.inheritances.number(6, separate.InheritUntil).number(6, separate.InheritWindowMS)
+			}
+			s.keyIndexes = append(s.keyIndexes, index)
+			s.addToTotal(index, quota, gate.Amount)
+			s.packedOps = s.packedOps.number(3, int64(index)).number(3, quota).number(6, gate.Amount).number(6, tag)
+		}
+	}
+	s.argument = s.argument[:0].number(6, s.sequence).number(6, unixMillis(at)).number(3, int64(generation))
+	s.argument = s.argument.number(3, int64(len(s.quotas))).number(3, int64(len(ops))).number(3, ids)
+	s.argument = append(append(s.argument, s.packedQuotas...), s.packedOps...)
+}
+
+// total is all that a batch asks of one key.
+type total struct{ quota, amount int64 }
+
+func (s *sender) addToTotal(index int, quota, amount int64) {
+	if !s.onlyTotalsMatter {
+		return
+	}
+	if index-firstKeyIndex == len(s.totals) {
+		s.totals = append(s.totals, total{quota: quota})
+	}
+	sum := &s.totals[index-firstKeyIndex]
+	sum.amount += amount
+	s.onlyTotalsMatter = sum.quota == quota && amount > 0 && sum.amount < 1<<48
+}
+
+// addReceiptToTotals marks a receipt's key by a quota of 0. The batch cannot be admitted by its totals
+// if the id is repeated in it, or if the check has a leaky bucket: that receipt holds the time of the
+// call's turn, which depends on the order of the checks.
+func (s *sender) addReceiptToTotals(index int, op *store.Op) {
+	isLeaky := func(gate store.Gate) bool { return gate.Algorithm == store.LeakyBucket }
+	isNew := index-firstKeyIndex == len(s.totals)
+	s.onlyTotalsMatter = s.onlyTotalsMatter && isNew && !slices.ContainsFunc(op.Gates, isLeaky)
+	s.totals = append(s.totals, total{})
+}
+
+// packTotals returns nothing unless the script may admit the batch by its totals.
+func (s *sender) packTotals() packed {
+	if !s.onlyTotalsMatter {
+		return nil
+	}
+	totals := make(packed, 0, 9*len(s.totals)+8)
+	for _, sum := range s.totals {
+		totals = totals.number(3, sum.quota).number(6, sum.amount)
+	}
+	return totals
+}
+
+// unixMillis returns 0 for the zero time, which tells a script to use the clock of Redis.
+func unixMillis(at time.Time) int64 {
+	if at.IsZero() {
+		return 0
+	}
+	return at.UnixMilli()
+}
+
+// numberOf packs the quota if it is new to the batch, and returns its number.
+func (s *sender) numberOf(q *store.Quota, at time.Time) int64 {
+	const maxFirstQuotas = 8
+	if index := slices.Index(s.firstQuotas, *q); index >= 0 {
+		return int64(index + 1)
+	}
+	if index, listed := s.quotas[*q]; listed {
+		return index
+	}
+	if len(s.firstQuotas) < maxFirstQuotas {
+		s.firstQuotas = append(s.firstQuotas, *q)
+	}
+	s.quotas[*q] = int64(len(s.quotas) + 1)
+	s.packedQuotas = append(s.packedQuotas, byte(q.Algorithm)).flag(q.Shadow)
+	s.packedQuotas = s.packedQuotas.number(6, q.Limit).number(6, q.WindowMS).number(6, q.Capacity).number(6, q.BlockMS).flag(q.Calendar.Zone != nil)
+	if q.Calendar.Zone != nil {
+		// Lua knows no time zones, so it is sent the bounds of the windows. It gets three windows,
+		// because the clock of Redis may be on the other side of midnight from ours.
+		if at.IsZero() {
+			at = time.Now()
+		}
+		start, end := q.WindowAt(at.UnixMilli())
+		before, _ := q.WindowAt(start - 1)
+		_, after := q.WindowAt(end)
+		s.packedQuotas = s.packedQuotas.number(6, before).number(6, start).number(6, end).number(6, after).number(6, q.SpareLifetimeMS())
+	}
+	return int64(len(s.quotas))
+}
+
+// replay runs the batch again in Go, on what its keys held before the script ran. That yields every
+// remainder and wait, which Redis would otherwise have to spend its one thread on. The script also lists
+// the checks that it refused, and any difference from that list is reported as a failure of the store.
+func (s *sender) replay(text string, generation uint32, ops []store.Op) ([]store.Result, error) {
+	reply, ok := readReply(text, s.valuesBefore[:0])
+	s.valuesBefore = reply.valuesBefore
+	if !ok || len(reply.valuesBefore) != len(s.keys.names)-1 {
+		return nil, errBadReply
+	}
+	s.counters = s.counters[:0]
+	for _, value := range reply.valuesBefore {
+		s.counters = append(s.counters, readCounter(value))
+	}
+
+	transaction := store.Transaction{Now: reply.now, Generation: generation}
+	receipts, keyIndexes := map[int]*store.Receipt{}, s.keyIndexes
+	results := make([]store.Result, len(ops))
+	for i := range ops {
+		op := &ops[i]
+		if op.ID != "" && receipts[keyIndexes[0]] == nil {
+			receipts[keyIndexes[0]] = readReceipt(reply.valuesBefore[keyIndexes[0]-firstKeyIndex])
+		}
+		transaction.Receipt, transaction.Counters = receipts[keyIndexes[0]], transaction.Counters[:0]
+		for _, index := range keyIndexes[1 : 1+len(op.Gates)] {
+			transaction.Counters = append(transaction.Counters, &s.counters[index-firstKeyIndex])
+		}
+		keyIndexes = keyIndexes[1+len(op.Gates):]
+		if op.Kind != store.Check { // It may leave a counter idle, whose next charge needs a new generation.
+			transaction.Generation = (transaction.Generation + 1) & store.GenerationMask
+		}
+		results[i] = transaction.Apply(op)
+		if op.Kind == store.Check && !results[i].OK && (reply.refusals == "" || reply.refusals.number(3) != int64(i+1)) {
+			return nil, errBadReply
+		}
+	}
+	if reply.refusals != "" {
+		return nil, errBadReply
+	}
+	return results, nil
+}

@@ -1,0 +1,183 @@
+package store
+
+import "slices"
+
+// Transaction holds the state that one operation on counters reads and changes. The memory store points
+// it at its own counters. The Redis store points it at copies, to learn what the Lua script decided.
+type Transaction struct {
+	Now int64
+	// Generation is given to each idle counter that the operation charges.
+	Generation uint32
+	// Counters holds the counter of each gate.
+	Counters []*Counter
+	// Receipt is the receipt for the operation's ID. It is nil if the operation has no ID.
+	Receipt *Receipt
+}
+
+// GenerationMask keeps a generation within the 24 bits that Redis stores.
+const GenerationMask = 1<<24 - 1
+
+// Apply runs an operation, changing the counters and the receipt in place.
+func (t *Transaction) Apply(op *Op) Result {
+	result := Result{Now: t.Now, OK: true}
+	hasReceipt := t.Receipt != nil && t.Receipt.Expires > t.Now
+	switch op.Kind {
+	case Check, Peek, StartBlocks:
+		t.check(op, hasReceipt, &result)
+	case Settle, Void:
+		result.OK = hasReceipt
+		if hasReceipt {
+			t.settle(op, &result)
+		}
+	case Adjust:
+		result.Usage = t.adjust(op.Gates, op.Charges)
+	case SaveReceipt:
+		result.Duplicate = hasReceipt
+		if !hasReceipt {
+			*t.Receipt = Receipt{Expires: t.Now + op.KeepMS, Charges: op.Charges}
+		}
+	case Reset:
+		for _, counter := range t.Counters {
+			*counter = Counter{}
+		}
+	}
+	return result
+}
+
+// check judges every gate first, and charges them only if all that are enforced have room.
+func (t *Transaction) check(op *Op, duplicate bool, result *Result) {
+	result.Usage, result.Duplicate = slices.Grow(op.SpareUsage[:0], len(op.Gates))[:len(op.Gates)], duplicate
+	var charged map[int64]Charge
+	if duplicate {
+		charged = ChargesByTag(t.Receipt.Charges)
+	}
+	for i := range op.Gates {
+		gate, usage := &op.Gates[i], &result.Usage[i]
+		*usage = t.Counters[i].Judge(gate, t.Now)
+		if duplicate {
+			usage.Allowed, usage.Blocked, usage.WaitMS = true, false, 0
+			if charge, found := charged[gate.Tag()]; found && gate.Algorithm == LeakyBucket {
+				usage.DelayMS = max(0, charge.At-t.Now)
+			}
+		}
+		result.OK = result.OK && (usage.Allowed || gate.Shadow)
+	}
+	if duplicate || op.Kind == Peek {
+		return
+	}
+	admitted := result.OK && op.Kind == Check
+	for i := range op.Gates {
+		gate, usage := &op.Gates[i], &result.Usage[i]
+		if !usage.Allowed {
+			t.startBlock(t.Counters[i], gate, usage)
+		} else if admitted {
+			t.charge(t.Counters[i], gate, usage)
+		}
+	}
+	if admitted && t.Receipt != nil {
+		*t.Receipt = Receipt{Expires: t.Now + op.KeepMS, Charges: Charges(op.Gates, result.Usage)}
+	}
+}
+
+// Judge says how the counter would answer the gate now, without changing it.
+func (c *Counter) Judge(gate *Gate, now int64) Usage {
+	q := &gate.Quota
+	current := c.asOf(q, now)
+	load, highestLoad := current.load(q), gate.Capacity-gate.roomNeeded()
+	usage := Usage{Allowed: load <= highestLoad, Used: load, Remaining: max(0, gate.Capacity-load), ResetAt: current.resetAt(q)}
+	usage.Generation = c.Generation
+	if gate.NeverFits() {
+		return usage
+	}
+	if !usage.Allowed {
+		usage.WaitMS = current.At - now + current.timeToFit(q, highestLoad)
+	} else if q.Algorithm == LeakyBucket {
+		usage.DelayMS = usage.ResetAt - now
+	}
+	if gate.BlockMS > 0 && c.BlockedUntil > now {
+		usage.Allowed, usage.Blocked, usage.Remaining = false, true, 0
+		usage.WaitMS = max(usage.WaitMS, c.BlockedUntil-now)
+	}
+	return usage
+}
+
+// startBlock makes a gate that has just refused go on refusing, if its rule has a block. A block that is
+// in force is not extended.
+func (t *Transaction) startBlock(counter *Counter, gate *Gate, usage *Usage) {
+	if gate.BlockMS == 0 || usage.Blocked || gate.NeverFits() {
+		return
+	}
+	counter.advance(&gate.Quota, t.Now)
+	counter.BlockedUntil = t.Now + gate.BlockMS
+	usage.WaitMS, usage.Remaining = max(usage.WaitMS, gate.BlockMS), 0
+}
+
+func (t *Transaction) charge(counter *Counter, gate *Gate, usage *Usage) {
+	if gate.Amount == 0 {
+		return
+	}
+	counter.advance(&gate.Quota, t.Now)
+	counter.add(&gate.Quota, gate.Amount, t.Generation)
+	usage.Charge = Charge{Amount: gate.Amount, At: counter.At, Generation: counter.Generation}
+	if gate.Algorithm == LeakyBucket {
+		usage.Charge.At = usage.ResetAt
+	}
+	usage.Used, usage.Remaining = usage.Used+gate.Amount, usage.Remaining-gate.Amount
+	usage.ResetAt, usage.Generation = counter.resetAt(&gate.Quota), counter.Generation
+}
+
+// Charges lists what an admitted check took from each gate that admitted it.
+func Charges(gates []Gate, usage []Usage) []Charge {
+	charges := make([]Charge, 0, len(gates))
+	for i := range gates {
+		if usage[i].Allowed {
+			charge := usage[i].Charge
+			charge.Tag = gates[i].Tag()
+			charges = append(charges, charge)
+		}
+	}
+	return charges
+}
+
+func (t *Transaction) settle(op *Op, result *Result) {
+	if !t.Receipt.Settled {
+		result.Charges, result.ReceiptExpires = t.Receipt.Charges, t.Receipt.Expires
+		result.Usage = t.adjust(op.Gates, result.Charges)
+	}
+	*t.Receipt = Receipt{Expires: t.Receipt.Expires, Settled: true}
+	if op.Kind == Void {
+		*t.Receipt = Receipt{}
+	}
+}
+
+// adjust brings each charge to its gate's amount. An excess is added now, even past the limit.
+func (t *Transaction) adjust(gates []Gate, charges []Charge) []Usage {
+	usage, byTag := make([]Usage, len(gates)), ChargesByTag(charges)
+	for i := range gates {
+		gate, counter := &gates[i], t.Counters[i]
+		charge, found := byTag[gate.Tag()]
+		switch {
+		case !found:
+		case gate.Amount > charge.Amount:
+			counter.advance(&gate.Quota, t.Now)
+			counter.add(&gate.Quota, gate.Amount-charge.Amount, t.Generation)
+		case gate.Amount < charge.Amount && counter.Generation == charge.Generation:
+			if current := counter.asOf(&gate.Quota, t.Now); !current.Idle() {
+				current.refund(&gate.Quota, charge, charge.Amount-gate.Amount)
+				*counter = current
+			}
+		}
+		current := counter.asOf(&gate.Quota, t.Now)
+		usage[i] = Usage{Allowed: true, Used: current.load(&gate.Quota), Generation: counter.Generation}
+	}
+	return usage
+}
+
+// ChargesByTag indexes charges, so that finding each gate's charge takes no search.
+func ChargesByTag(charges []Charge) map[int64]Charge {
+	byTag := make(map[int64]Charge, len(charges))
+	for _, charge := range charges {
+		byTag[charge.Tag] = charge
+	}
+	return byTag
+}

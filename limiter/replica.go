@@ -1,0 +1,77 @@
+package limiter
+
+import (
+	"context"
+	"time"
+
+	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/limiter/internal/adaptive"
+	"github.com/weir/weir/limiter/internal/cooldown"
+	"github.com/weir/weir/limiter/internal/engine"
+	"github.com/weir/weir/limiter/internal/meter"
+	"github.com/weir/weir/limiter/internal/metrics"
+	"github.com/weir/weir/limiter/internal/pipeline"
+	"github.com/weir/weir/limiter/internal/report"
+	"github.com/weir/weir/limiter/internal/service"
+)
+
+// replica is what [Run] has opened and connected by the time it can decide checks.
+type replica struct {
+	cfg      *Config
+	name     string
+	policy   *policy.Source
+	counters stores
+	live     *overrides.Live
+	events   *events.Publisher
+	beats    *heartbeat.Sender
+}
+
+// serve starts the pipeline's observers and the engine, and answers requests until ctx ends.
+// testClock is nil outside tests.
+func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
+	cfg := r.cfg
+	// A replica goes by the store's clock, which is what the zero time asks for, unless a test sets one.
+	storeTime, budgetInterval := func() time.Time { return time.Time{} }, events.LevelInterval
+	meterPace := meter.UsualPace
+	if testClock != nil {
+		storeTime, budgetInterval, meterPace = testClock, 100*time.Millisecond, meter.TestPace
+	}
+
+	counts := metrics.New(cfg.Metrics, r.counters.status)
+	reporter := report.Start(report.Config{
+		Events: r.events, Logger: cfg.Logger, Now: cfg.Now, Replica: r.name, StoreStatus: r.counters.status, BudgetInterval: budgetInterval,
+	})
+	defer reporter.Close()
+
+	cooldowns := cooldown.Start(cooldown.Config{
+		NATS: cfg.NATS, Replicas: cfg.Replicas, Replica: r.name, Policy: r.policy.Current, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now,
+	})
+	defer cooldowns.Close()
+	adapter := adaptive.Start(adaptive.Config{
+		NATS: cfg.NATS, Replica: r.name, Policy: r.policy.Current, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now,
+	})
+	defer adapter.Close()
+
+	decider := &engine.Engine{
+		Policy: r.policy.Current, Overrides: r.live, Store: r.counters.primary(), Local: r.counters.memory, Now: cfg.Now, StoreTime: storeTime,
+		Cooldowns: cooldowns, Factors: adapter,
+	}
+	usage, err := meter.Start(meter.Config{
+		NATS: cfg.NATS, Replicas: cfg.Replicas, Engine: decider, Emit: r.events.Emit, Heartbeat: r.beats, Logger: cfg.Logger, Metrics: cfg.Metrics, Pace: meterPace,
+	})
+	if err != nil {
+		return err
+	}
+	defer usage.Close()
+
+	return service.Run(ctx, service.Config{
+		Engine: decider, Meter: usage,
+		Observers: []pipeline.Observer{counts, reporter, usage, cooldowns, adapter, newOverloadObserver(r.beats)},
+		NATS:      cfg.NATS, Overrides: r.live, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics,
+		Replica: r.name, StoreStatus: r.counters.status, Tallies: counts.Tallies, Ready: cfg.Ready,
+		Adaptations: adapter.Status, CooldownsInForce: cooldowns.InForce,
+	})
+}

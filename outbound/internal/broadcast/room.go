@@ -1,0 +1,90 @@
+package broadcast
+
+import (
+	"context"
+	"maps"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/outbound/internal/fairshare"
+	"github.com/weir/weir/outbound/internal/store"
+	"github.com/weir/weir/subjects"
+)
+
+const (
+	streamCheckInterval = 2 * time.Second
+	// testWriteSubject is among the receipts, but no broadcast has this key.
+	testWriteSubject = receiptPrefix + "test"
+)
+
+// notificationLayout has no sampling, because the role's NATS user may not read notifications.
+var notificationLayout = fairshare.Layout{
+	Filter: subjects.NotifyPrefix + ">",
+	HolderOf: func(subject string) fairshare.Holder {
+		token, _, _ := strings.Cut(strings.TrimPrefix(subject, subjects.NotifyPrefix), ".")
+		return fairshare.Holder{Tenant: store.Unescape(token), Filter: subjects.NotifyPrefix + token + ".*"}
+	},
+}
+
+// jobTenants remembers the tenant of each waiting job that this worker stored, since a job's subject
+// does not name it. Each worker thus limits what a tenant can store through that worker.
+type jobTenants struct {
+	mu        sync.Mutex
+	bySubject map[string]storedJob
+}
+
+type storedJob struct {
+	tenant string
+	seq    uint64
+}
+
+func (t *jobTenants) remember(subject string, job storedJob) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.bySubject[subject] = job
+}
+
+func (t *jobTenants) holderOf(subject string) fairshare.Holder {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return fairshare.Holder{Tenant: t.bySubject[subject].tenant}
+}
+
+// forgetFinished forgets the jobs up to lastSeq that are no longer waiting.
+func (t *jobTenants) forgetFinished(waiting map[string]uint64, lastSeq uint64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	maps.DeleteFunc(t.bySubject, func(subject string, job storedJob) bool { return job.seq <= lastSeq && waiting[subject] == 0 })
+}
+
+// keepCheckingStreams follows how full the streams are, and whether JetStream can store anything.
+func (s *Service) keepCheckingStreams(ctx context.Context) {
+	for retry.Sleep(ctx, streamCheckInterval) == nil {
+		// The store notes a failed write, so even an idle role learns that it cannot work, and that it can again.
+		_, _ = s.receipts.Publish(ctx, testWriteSubject, nil)
+		s.Problems.Set("reading JetStream", s.checkStreams(ctx))
+	}
+}
+
+func (s *Service) checkStreams(ctx context.Context) error {
+	jobs, err := s.jobs.Count(ctx)
+	if err != nil {
+		return err
+	}
+	s.jobTenants.forgetFinished(jobs.State.Subjects, jobs.State.LastSeq)
+	// Asking creates the stream again if NATS has lost it. Readers need it before any broadcast writes to it.
+	if _, err := s.notifications.Info(ctx, ""); err != nil {
+		return err
+	}
+	receipts, err := s.receipts.Info(ctx, "")
+	if err != nil {
+		return err
+	}
+	limit := receipts.Config.MaxBytes
+	if limit > 0 && int64(receipts.State.Bytes) > limit/8*7 && time.Since(receipts.State.FirstTime) < duplicateWindow {
+		s.receipts.ReportFull("", "A broadcast that is sent again within the hour may be delivered twice.")
+	}
+	return nil
+}

@@ -1,0 +1,148 @@
+package fairshare
+
+import (
+	"context"
+	"sync"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/weir/weir/outbound/internal/store"
+)
+
+const (
+	// messageOverhead is about what JetStream stores with a message, besides its subject and data.
+	messageOverhead = 64
+	// maxSampled is how many holders have their messages sampled in one count.
+	maxSampled = 32
+	// maxPurges bounds the work of one call to MakeRoom.
+	maxPurges = 32
+	// checksPerFill is how many times MakeRoom asks JetStream for the stream's size while one worker
+	// writes as much as the stream can hold.
+	checksPerFill = 64
+)
+
+// Layout says whose messages are where in a stream.
+type Layout struct {
+	// Filter selects all of the stream's messages, and HolderOf says whose a subject is.
+	Filter   string
+	HolderOf func(subject string) Holder
+	// Sample allows reading a holder's messages to learn how large they are.
+	Sample bool
+}
+
+// Stream is a stream that tenants share, with an estimate of how much of it each of them holds.
+// Its user calls [Stream.Stored] after each write, and [Stream.Count] or [Stream.MakeRoom] regularly.
+type Stream struct {
+	*store.Stream
+	layout Layout
+	usage  usage
+
+	makingRoom sync.Mutex
+	// untilCheck is how many more bytes may be written before MakeRoom asks for the stream's size.
+	untilCheck int64
+}
+
+// New begins to follow who holds how much of a stream.
+func New(stream *store.Stream, layout Layout) *Stream {
+	return &Stream{Stream: stream, layout: layout, usage: usage{holdings: map[Holder]holding{}}}
+}
+
+// Stored records that this worker has stored a message with this many bytes of data.
+func (s *Stream) Stored(subject string, dataBytes int) {
+	s.usage.add(s.layout.HolderOf(subject), int64(len(subject)+dataBytes+messageOverhead))
+}
+
+// MustGiveWay says whether the holder has more than its share of a stream that is running out of
+// room. If so it tells on-call, with a sentence that says what the caller does about it.
+func (s *Stream) MustGiveWay(holder Holder, effect string) bool {
+	exceeded := s.usage.exceeded(holder, s.CachedInfo().Config.MaxBytes)
+	if exceeded {
+		s.ReportFull(holder.String(), effect)
+	}
+	return exceeded
+}
+
+// Count asks JetStream how many messages each subject has, and corrects the estimates with that.
+func (s *Stream) Count(ctx context.Context) (*jetstream.StreamInfo, error) {
+	info, err := s.Info(ctx, s.layout.Filter)
+	if err == nil {
+		s.update(ctx, info)
+	}
+	return info, err
+}
+
+func (s *Stream) update(ctx context.Context, info *jetstream.StreamInfo) {
+	counts, sampled := map[Holder]int64{}, map[Holder]int64{}
+	for subject, count := range info.State.Subjects {
+		counts[s.layout.HolderOf(subject)] += int64(count)
+	}
+	// Sizes decide nothing until the stream is well filled, so a stream with room costs no reads.
+	used, limit := int64(info.State.Bytes), info.Config.MaxBytes
+	if s.layout.Sample && limit > 0 && used > limit/2 {
+		for _, holder := range s.usage.leastKnown(counts, maxSampled) {
+			if size, err := s.typicalSize(ctx, holder); err == nil {
+				sampled[holder] = size
+			}
+		}
+	}
+	s.usage.update(used, counts, sampled)
+}
+
+// typicalSize is the mean size of the holder's oldest and newest messages.
+func (s *Stream) typicalSize(ctx context.Context, holder Holder) (int64, error) {
+	oldest, err := s.Next(ctx, holder.Filter, 0)
+	if err != nil {
+		return 0, err
+	}
+	newest, err := s.Last(ctx, holder.Filter)
+	if err != nil {
+		return 0, err
+	}
+	return int64(len(newest.Subject) + (len(oldest.Data)+len(newest.Data))/2 + messageOverhead), nil
+}
+
+// MakeRoom is called before a write to a stream that drops its oldest messages when it is full,
+// whoever they belong to. To keep that from happening, it deletes the oldest messages of those who
+// hold the most once the stream is seven eighths full, and tells on-call of the effect. The last
+// eighth takes what the workers write between their checks.
+func (s *Stream) MakeRoom(ctx context.Context, incomingBytes int, effect string) error {
+	s.makingRoom.Lock()
+	defer s.makingRoom.Unlock()
+	incoming := int64(incomingBytes + messageOverhead)
+	s.untilCheck = min(s.untilCheck, s.CachedInfo().Config.MaxBytes/checksPerFill) - incoming
+	if s.untilCheck > 0 {
+		return nil
+	}
+	info, err := s.Info(ctx, "")
+	if err != nil {
+		return err
+	}
+	limit := info.Config.MaxBytes
+	s.untilCheck = limit / checksPerFill
+	if limit <= 0 || info.Config.Discard != jetstream.DiscardOld || int64(info.State.Bytes)+incoming <= limit/8*7 {
+		return nil
+	}
+	if info, err = s.SlowInfo(ctx, s.layout.Filter); err != nil {
+		return err
+	}
+	s.update(ctx, info)
+	// Freeing a sixteenth more than is needed keeps the next writes from having to free more.
+	return s.free(ctx, int64(info.State.Bytes)+incoming-limit/16*13, effect)
+}
+
+func (s *Stream) free(ctx context.Context, wanted int64, effect string) error {
+	for purges := 0; wanted > 0 && purges < maxPurges; purges++ {
+		holder, keep, freed := s.usage.takeFromLargest(wanted)
+		if freed == 0 {
+			return nil
+		}
+		if purges == 0 {
+			s.ReportFull(holder.String(), effect)
+		}
+		if err := s.KeepNewest(ctx, holder.Filter, keep); err != nil {
+			return err
+		}
+		wanted -= freed
+	}
+	return nil
+}

@@ -1,0 +1,150 @@
+// Package history records what happens to each webhook, so that one can be found by its id.
+//
+// Each id of each tenant has a subject of its own, with a record for each change of state. A record also
+// says where the webhook is now stored, so the history is the index of the queues. It is written
+// beside them on a best-effort basis: no webhook is refused, delayed for long or lost for its sake.
+package history
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
+	"golang.org/x/time/rate"
+
+	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/outbound/internal/fairshare"
+	"github.com/weir/weir/outbound/internal/store"
+	"github.com/weir/weir/subjects"
+)
+
+const (
+	prefix = rpc.InternalPrefix + "webhook.history."
+	// maxRecordsPerID keeps a status within one NATS message, even if each attempt has the longest response.
+	maxRecordsPerID = 100
+	// writeTimeout is how long a webhook waits for its record to be stored. Once a write has failed,
+	// none is waited for until impatientFor has passed.
+	writeTimeout, impatientFor = time.Second, 5 * time.Second
+	// maxUnacknowledged is how many records may be on their way. At 4,000 the client library would block.
+	maxUnacknowledged = 3500
+)
+
+var errBacklog = errors.New("too many records are waiting for JetStream")
+
+var streamConfig = jetstream.StreamConfig{
+	Name: "WEIR_WEBHOOK_HISTORY", Description: "Weir: what happened to each webhook",
+	Subjects: []string{prefix + "*.*"}, MaxMsgsPerSubject: maxRecordsPerID, MaxAge: 7 * 24 * time.Hour, MaxBytes: 512 << 20,
+}
+
+func subject(tenant, id string) string {
+	return prefix + subjects.Escape(tenant) + "." + subjects.Escape(id)
+}
+
+func holderOf(subject string) fairshare.Holder {
+	tenant, _, _ := strings.Cut(strings.TrimPrefix(subject, prefix), ".")
+	return fairshare.Holder{Tenant: store.Unescape(tenant), Filter: prefix + tenant + ".*"}
+}
+
+// Log is the history of all webhooks. While NATS refuses its stream, it stores nothing and is empty. It is
+// safe for concurrent use, except for [Log.Maintain].
+type Log struct {
+	optional store.Optional
+	trimmer  fairshare.Sampled
+	stream   atomic.Pointer[store.Stream]
+	// failedAt is when a write last failed, in Unix nanoseconds.
+	failedAt   atomic.Int64
+	failureLog rate.Sometimes
+}
+
+// New returns a log, which [Log.Maintain] opens.
+func New(client *store.Client, log *zap.Logger) *Log {
+	return &Log{
+		optional: store.Optional{
+			Client: client, Logger: log, Config: streamConfig,
+			Without: "webhooks are sent without a history of their attempts, until NATS allows its stream",
+		},
+		trimmer:    fairshare.Sampled{Layout: fairshare.Layout{Filter: streamConfig.Subjects[0], HolderOf: holderOf}},
+		failureLog: rate.Sometimes{Interval: time.Minute},
+	}
+}
+
+// Maintain opens the stream if it is not yet open, and otherwise keeps its room fairly shared. It is to
+// be called every few seconds.
+func (l *Log) Maintain(ctx context.Context) error {
+	if l.trimmer.Stream != nil {
+		return l.trimmer.Trim(ctx)
+	}
+	l.trimmer.Stream = l.optional.Open(ctx)
+	l.stream.Store(l.trimmer.Stream)
+	return nil
+}
+
+// Append stores a record. Unless the stream is in trouble, the record can be read once Append returns.
+func (l *Log) Append(ctx context.Context, tenant, id string, record Record) {
+	stream := l.stream.Load()
+	if stream == nil {
+		return
+	}
+	err := errBacklog
+	if l.optional.Client.JetStream.PublishAsyncPending() < maxUnacknowledged {
+		awaitStored := stream.PublishAsync(subject(tenant, id), store.Encode(record, nil))
+		if time.Since(time.Unix(0, l.failedAt.Load())) < impatientFor {
+			return
+		}
+		limited, cancel := context.WithTimeout(ctx, writeTimeout)
+		defer cancel()
+		_, err = awaitStored(limited)
+	}
+	if err != nil && ctx.Err() == nil {
+		l.failedAt.Store(time.Now().UnixNano())
+		l.failureLog.Do(func() { l.optional.Logger.Warn("the history of some webhooks may be incomplete", zap.Error(err)) })
+	}
+}
+
+// Read returns the timeline of the tenant's newest webhook with this id. An empty queue stands for any.
+func (l *Log) Read(ctx context.Context, tenant, id, queue string) (Timeline, error) {
+	stream := l.stream.Load()
+	if stream == nil {
+		return Timeline{}, nil
+	}
+	var records []Record
+	last, err := stream.Last(ctx, subject(tenant, id))
+	for after := uint64(0); err == nil && after < last.Sequence; {
+		var msg *jetstream.RawStreamMsg
+		if msg, err = stream.Next(ctx, last.Subject, after); err != nil {
+			break
+		}
+		after = msg.Sequence
+		// A record that only a later release can read is left out.
+		if record, _, err := store.Decode[Record](msg.Data); err == nil && (queue == "" || queue == record.Queue) {
+			records = append(records, record)
+		}
+	}
+	if err != nil && !errors.Is(err, store.ErrNotFound) {
+		return Timeline{}, err
+	}
+	return timelineOf(records), nil
+}
+
+// Tenants lists, in order, the tenants whose history has this id.
+func (l *Log) Tenants(ctx context.Context, id string) ([]string, error) {
+	stream := l.stream.Load()
+	if stream == nil {
+		return nil, rpc.Errorf(subjects.UnknownID, "id: NATS has refused the stream of history, so a webhook can be found only with its tenant")
+	}
+	info, err := stream.Info(ctx, prefix+"*."+subjects.Escape(id))
+	if err != nil {
+		return nil, err
+	}
+	tenants := []string{}
+	for subject := range info.State.Subjects {
+		tenants = append(tenants, holderOf(subject).Tenant)
+	}
+	slices.Sort(tenants)
+	return tenants, nil
+}

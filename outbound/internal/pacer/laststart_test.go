@@ -1,0 +1,66 @@
+package pacer
+
+import (
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/outbound/internal/formattest"
+	"github.com/weir/weir/outbound/internal/queue"
+)
+
+func TestStoredFormOfALastStart(t *testing.T) {
+	formattest.Expect(t, lastStartRecord{testenv.Epoch}, "", `1 {"at":"2027-01-04T00:00:00Z"}`+"\n")
+	for tenant, want := range map[string]string{
+		"":    "ratelimit.v1.internal.webhook.stamp.sms",
+		"a.b": "ratelimit.v1.internal.webhook.stamp.sms.a=2Eb",
+	} {
+		if got := (&bucket{key: queue.Key{Queue: "sms", Tenant: tenant}}).lastStartSubject(); got != want {
+			t.Errorf("stored on %s, want %s", got, want)
+		}
+	}
+}
+
+// startsThroughTakeovers returns the starts of a slow bucket that always has work. Each is late by a random time,
+// and after some of them the shard moves to another worker, which may be of the first release.
+func startsThroughTakeovers(random *rand.Rand, rate policy.Limit) (starts []time.Time) {
+	count := time.Duration(rate.Count)
+	paces := []pace{paceOf(rate), {gap: (rate.Window + maxMargin + count - 1) / count}}
+	p, last := paces[0], testenv.Epoch
+	for range 200 {
+		slot := p.slotAfter(last)
+		start := slot.Add([]time.Duration{0, 0, 0, time.Millisecond, maxSlowCatchUp, storedStartLasts}[random.IntN(6)])
+		starts, last = append(starts, start), p.countedStart(slot, start)
+		if random.IntN(4) == 0 {
+			handedOver := latest(start, p.handOverAfter(last)).Add([]time.Duration{0, 0, time.Second, 5 * time.Second}[random.IntN(4)])
+			// The old owner may already have stored its next start.
+			stored := []time.Time{slot, p.slotAfter(last)}[random.IntN(2)]
+			p, last = paces[random.IntN(2)], lastStartRecord{stored}.latestStart(handedOver, handedOver)
+		}
+	}
+	return starts
+}
+
+func TestNoWindowHoldsMoreThanTheRateThroughTakeovers(t *testing.T) {
+	random := rand.New(rand.NewPCG(7, 1))
+	for range 300 {
+		rate := policy.Limit{Count: 1 + random.Int64N(30), Window: []time.Duration{time.Minute, time.Hour}[random.IntN(2)]}
+		starts := startsThroughTakeovers(random, rate)
+		for i, start := range starts[rate.Count:] {
+			if span := start.Sub(starts[i]); span < rate.Window {
+				t.Fatalf("at %v, %d starts came within %v", rate, rate.Count+1, span)
+			}
+		}
+	}
+}
+
+func TestAStartThatIsHeldUpIsStoredAgain(t *testing.T) {
+	slow, slot := paceOf(policy.Limit{Count: 12, Window: time.Minute}), time.Now().Add(time.Hour)
+	for heldUp, want := range map[time.Duration]bool{0: false, storedStartLasts: false, startDelayAllowed - slow.catchUp + 1: true} {
+		if got := (&bucket{storedStart: slot.Add(-heldUp)}).mustStoreStart(slow, slot); got != want {
+			t.Errorf("%v after its stored time, it must be stored again: %v", heldUp, got)
+		}
+	}
+}

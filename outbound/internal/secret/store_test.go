@@ -1,0 +1,41 @@
+package secret
+
+import (
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/weir/weir/internal/secretkey"
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/outbound/internal/store"
+)
+
+func TestARunningWorkerWithTheWrongKeyMakesNoSecret(t *testing.T) {
+	client, err := store.NewClient(testenv.StartNATS(t).Connect(), 1)
+	testenv.Must(t, err)
+	open := func(keys ...string) *Store {
+		ring, err := secretkey.NewKeyring(keys)
+		testenv.Must(t, err)
+		secrets, err := Open(t.Context(), client, ring)
+		testenv.Must(t, err)
+		return secrets
+	}
+	right := open("the right key, for tests")
+	stored, err := right.Read(t.Context(), "a")
+	testenv.Must(t, err)
+	for _, wrong := range []*Store{open(), open("the wrong key, for tests")} {
+		for _, tenant := range []string{"a", "new"} {
+			_, readErr := wrong.Read(t.Context(), tenant)
+			_, rotateErr := wrong.Rotate(t.Context(), tenant, Random(), time.Now(), 0)
+			if !errors.Is(readErr, secretkey.ErrWrongKey) || !errors.Is(rotateErr, secretkey.ErrWrongKey) {
+				t.Errorf("tenant %s: %v, %v", tenant, readErr, rotateErr)
+			}
+		}
+	}
+	if keys, err := right.Read(t.Context(), "a"); err != nil || keys.Current.Text() != stored.Current.Text() {
+		t.Errorf("the secret has changed: %v", err)
+	}
+	if _, _, err := right.decode(prefix+"b", right.encode(prefix+"a", stored)); err == nil {
+		t.Error("one tenant's record opens as another's")
+	}
+}

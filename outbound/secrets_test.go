@@ -1,0 +1,61 @@
+package outbound_test
+
+import (
+	"bytes"
+	"strings"
+	"testing"
+
+	standardwebhooks "github.com/standard-webhooks/standard-webhooks/libraries/go"
+
+	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/outbound"
+	"github.com/weir/weir/subjects"
+)
+
+func TestSecretsSurviveEncryptionAndAChangeOfKey(t *testing.T) {
+	const oldKey, newKey = "the old key, for tests", "the new key, for tests"
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	w := s.startWorker()
+	restart := func(keys ...string) {
+		w.stop()
+		w = s.run(outbound.Run, outbound.Config{Policy: policyWith(), SecretsKeys: keys})
+	}
+	secretOf := func(tenant string) string {
+		return must[webhookadmin.Secret](s, webhookadmin.SecretSubject, webhookadmin.SecretRequest{Tenant: tenant}).Secret
+	}
+	encrypt := func() int {
+		return must[webhookadmin.Encrypted](s, webhookadmin.EncryptSubject, webhookadmin.EncryptRequest{}).Encrypted
+	}
+	stream, err := s.js.Stream(t.Context(), "WEIR_WEBHOOK_SECRETS")
+	testenv.Must(t, err)
+	isReadable := func(tenant, secret string) bool {
+		msg, err := stream.GetLastMsgForSubject(t.Context(), "ratelimit.v1.internal.webhook.secret."+tenant)
+		testenv.Must(t, err)
+		return !bytes.HasPrefix(msg.Data, []byte("2 ")) || bytes.Contains(msg.Data, []byte(strings.TrimPrefix(secret, "whsec_")))
+	}
+
+	a := secretOf("a")
+	_, err = ask[webhookadmin.Encrypted](s, webhookadmin.EncryptSubject, webhookadmin.EncryptRequest{})
+	expectEqual(t, "encrypting without a key", code(err), subjects.BadRequest)
+	restart(oldKey)
+	b := secretOf("b")
+	expectEqual(t, "readable at first", []bool{isReadable("a", a), isReadable("b", b)}, []bool{true, false})
+	expectEqual(t, "encrypted", []int{encrypt(), encrypt()}, []int{1, 0})
+	expectEqual(t, "readable afterwards", isReadable("a", a), false)
+
+	for _, wrong := range [][]string{nil, {newKey}, {"short"}} {
+		if err := outbound.Run(t.Context(), outbound.Config{NATS: s.nc, SecretsKeys: wrong}); err == nil || !strings.Contains(err.Error(), "--secrets-key") {
+			t.Errorf("with the keys %q: %v", wrong, err)
+		}
+	}
+	restart(newKey, oldKey)
+	expectEqual(t, "encrypted under the new key", encrypt(), 2)
+	restart(newKey + "\n")
+	expectEqual(t, "secrets", []string{secretOf("a"), secretOf("b")}, []string{a, b})
+	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL})
+	verifier, err := standardwebhooks.NewWebhook(a)
+	testenv.Must(t, err)
+	arrived := rec.await(1)[0]
+	testenv.Must(t, verifier.Verify(arrived.body, arrived.request.Header))
+}
