@@ -1,23 +1,27 @@
 import { type Connection, exchange, hasCode } from "./wire.js";
 
-const maxBatch = 1000;
+/**
+ * Weir takes up to 1000 checks in a batch. But if every caller waited for one message, this process and Weir would
+ * take turns. With several messages under way, each works while the other does.
+ */
+const maxBatch = 128;
 
-interface Call {
+interface PendingCheck {
   json: string;
   resolve(reply: unknown): void;
   reject(error: unknown): void;
 }
 
-/** Lets the checks of one turn of the event loop share a message. */
+/** Gathers the checks that are made in one turn of the event loop, and sends them in few messages. */
 export class Batcher {
-  #waiting: Call[] = [];
+  #waiting: PendingCheck[] = [];
 
   constructor(
     private readonly nc: Connection,
     private readonly timeoutMs: number,
   ) {}
 
-  /** Resolves to the check's reply, which may be an error object. */
+  /** Resolves to the check's reply. In a batch, that may be an object that holds an error. */
   ask(json: string): Promise<unknown> {
     return new Promise((resolve, reject) => {
       const waiting = this.#waiting.push({ json, resolve, reject });
@@ -35,26 +39,26 @@ export class Batcher {
     }
   }
 
-  async #send(calls: Call[], deadline: number): Promise<void> {
+  async #send(pending: PendingCheck[], deadline: number): Promise<void> {
     const timeout = Math.max(1, Math.ceil(deadline - performance.now()));
-    const checks = calls.map((call) => call.json).join(",");
+    const joined = pending.map((check) => check.json).join(",");
     try {
       const replies =
-        calls.length === 1
-          ? [await exchange(this.nc, "check", checks, timeout)]
-          : await exchange(this.nc, "batch", `[${checks}]`, timeout);
-      for (const [i, call] of calls.entries()) {
-        call.resolve(Array.isArray(replies) ? replies[i] : undefined);
+        pending.length === 1
+          ? [await exchange(this.nc, "check", joined, timeout)]
+          : await exchange(this.nc, "batch", `[${joined}]`, timeout);
+      for (const [i, check] of pending.entries()) {
+        check.resolve(Array.isArray(replies) ? replies[i] : undefined);
       }
     } catch (error) {
-      if (calls.length > 1 && hasCode(error, "too_large")) {
+      if (pending.length > 1 && hasCode(error, "too_large")) {
         // Nothing was charged, so the halves are safe to send.
-        const half = Math.ceil(calls.length / 2);
-        await Promise.all([this.#send(calls.slice(0, half), deadline), this.#send(calls.slice(half), deadline)]);
+        const half = Math.ceil(pending.length / 2);
+        await Promise.all([this.#send(pending.slice(0, half), deadline), this.#send(pending.slice(half), deadline)]);
         return;
       }
-      for (const call of calls) {
-        call.reject(error);
+      for (const check of pending) {
+        check.reject(error);
       }
     }
   }

@@ -1,13 +1,14 @@
 import { randomUUID } from "node:crypto";
 import { Batcher } from "./batch.js";
-import { hold, type Lease } from "./lease.js";
-import type { Broadcast, Check, Decision, Usage } from "./messages.js";
-import { asDecision, type Connection, encode, exchange, hasCode, unlessError, type WeirError } from "./wire.js";
+import { holdLease, type Lease } from "./lease.js";
+import { LoadCollector } from "./load.js";
+import type { Broadcast, Check, Decision, RuleUsage, Usage } from "./messages.js";
+import { asDecision, type Connection, encode, exchange, hasCode, throwIfError, WeirError } from "./wire.js";
 
 export interface WeirOptions {
   /**
-   * How long a check may take before it is decided without Weir. The default is 1000. Weir takes up to
-   * 500 ms to say that it is overloaded, so a flood can outlast a shorter one.
+   * How long a check may take before it is decided without Weir. The default is 1000. Keep it above 500. An
+   * overloaded Weir takes that long to refuse a check, so with a shorter time-out a flood would make checks fail open.
    */
   timeoutMs?: number;
   /** Refuses checks, as store_unavailable, while Weir cannot be reached. */
@@ -27,7 +28,8 @@ const maxTimeoutMs = 2 ** 31 - 1; // Past this, a timer fires at once.
 const broadcastTimeoutMs = 10_000;
 
 /**
- * Asks Weir whether a call may go ahead. Share one: concurrent checks then share messages.
+ * Asks Weir whether a call may go ahead. Use one for the whole process, because it sends concurrent checks
+ * together.
  *
  * A wrong request throws a WeirError. When Weir cannot be reached the client decides by itself within
  * its time-out, and marks the decision `degraded`.
@@ -36,6 +38,7 @@ export class Weir {
   readonly #nc: Connection;
   readonly #options: Required<WeirOptions>;
   readonly #batcher: Batcher;
+  readonly #load: LoadCollector;
 
   /** The connection stays the caller's to close. Connect with `maxReconnectAttempts: -1`. */
   constructor(nc: Connection, options: WeirOptions = {}) {
@@ -49,11 +52,12 @@ export class Weir {
     this.#nc = nc;
     this.#options = { timeoutMs, failClosed, onUnreachable };
     this.#batcher = new Batcher(nc, timeoutMs);
+    this.#load = new LoadCollector(nc);
   }
 
   /** Charges a call if every rule admits it. If the decision has a `delay_ms`, go ahead after that wait. */
   async check(check: Check): Promise<Decision> {
-    return this.#decide(check, this.#batcher.ask(encode(check)).then(unlessError));
+    return this.#decide(check, this.#batcher.ask(encode(check)).then(throwIfError));
   }
 
   /** Returns the decision that a check would get, and charges nothing. */
@@ -61,9 +65,21 @@ export class Weir {
     return this.#decide(check, this.#send("peek", check));
   }
 
+  /**
+   * Says how much a caller has used under each rule that counts per the given fields, such as `tenant` or
+   * `user`. Nothing is charged. It never fails open: without Weir it throws `unavailable`.
+   */
+  async usage(identity: Partial<Check>): Promise<RuleUsage[]> {
+    const reply = (await this.#send("usage", identity)) as { usage?: RuleUsage[] } | null;
+    if (!Array.isArray(reply?.usage)) {
+      throw new WeirError("unavailable", "something else answered; does a stream cover Weir's subjects?");
+    }
+    return reply.usage;
+  }
+
   /** Checks an estimate that is corrected afterwards. It gives the check an id if it has none. */
   async reserve(check: Check): Promise<Reservation> {
-    const sent = identified(check);
+    const sent = withId(check);
     const decision = await this.check(sent);
     const settle = async (used: Usage): Promise<void> => {
       try {
@@ -71,6 +87,7 @@ export class Weir {
           await this.settle(sent, used);
         }
       } catch (error) {
+        // Weir does not know a check that it never counted, and then there is nothing to correct.
         const uncounted = decision.degraded || decision.reset === undefined;
         if (!(uncounted && hasCode(error, "unknown_id"))) {
           throw error;
@@ -87,9 +104,9 @@ export class Weir {
 
   /** Asks for a place under a concurrency limit. If the decision allows it, it is held until released. */
   async lease(check: Check): Promise<Lease> {
-    const sent = identified(check);
+    const sent = withId(check);
     const decision = await this.#decide(sent, this.#send("lease.acquire", sent));
-    return hold(decision, { ...this.#options, send: (verb) => this.#send(`lease.${verb}`, sent) });
+    return holdLease(decision, { ...this.#options, send: (verb) => this.#send(`lease.${verb}`, sent) });
   }
 
   /**
@@ -97,14 +114,23 @@ export class Weir {
    * open, since nothing would be delivered. To be able to send it again safely, give the check an id.
    */
   async broadcast({ check, recipients, payload }: Broadcast): Promise<Decision> {
-    const sent = identified({ ...check, resource: check.resource || "broadcast.send" });
+    const sent = withId({ ...check, resource: check.resource || "broadcast.send" });
     return asDecision(await this.#send("broadcast", { check: sent, recipients, payload }, broadcastTimeoutMs));
+  }
+
+  /**
+   * Tells Weir how a call that a service has served went, so that the policy's adaptive limits can follow the
+   * service's load. Set `failed` only if the fault was the service's. Calls are summed up, and sent once a second.
+   */
+  reportCall(service: string, tookMs: number, failed = false): void {
+    this.#load.add(service, tookMs, failed);
   }
 
   #send(subject: string, request: object, timeoutMs = this.#options.timeoutMs): Promise<unknown> {
     return exchange(this.#nc, subject, encode(request), timeoutMs);
   }
 
+  /** Reads Weir's decision, or makes one if Weir gave none. */
   async #decide(check: Check, reply: Promise<unknown>): Promise<Decision> {
     try {
       return asDecision(await reply);
@@ -123,13 +149,19 @@ export class Weir {
   }
 }
 
-/** Copies the check, because Weir recognises it by all of its fields and the caller could change them. */
-function identified(check: Check): Check {
-  const { id = "" } = check;
-  return JSON.parse(encode({ ...check, id: id === "" || id === null ? randomUUID() : id }));
+/**
+ * Gives a check an id if it has none. It returns a deep copy, because Weir recognises a check by all of its
+ * fields, and the caller could change them before it is sent again.
+ */
+function withId(check: Check): Check {
+  const hasId = (check.id ?? "") !== "";
+  return JSON.parse(encode({ ...check, id: hasId ? check.id : randomUUID() }));
 }
 
-/** Percent-encodes whatever could end a header, as Weir does. */
+/**
+ * Percent-encodes "%" and all but printable ASCII, as Weir does in a header. Passing the text through a Buffer
+ * replaces lone surrogates, on which encodeURIComponent would throw.
+ */
 function printable(text: string): string {
   return Buffer.from(text)
     .toString()

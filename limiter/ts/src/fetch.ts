@@ -1,4 +1,4 @@
-/** What a front end shows. It is a new object whenever it changes, and the same one otherwise. */
+/** What a front end shows. Each change makes a new object, so two states can be compared by identity. */
 export interface LimitState {
   /** Counts down to 0. Disable buttons meanwhile. */
   readonly secondsToWait: number;
@@ -23,15 +23,18 @@ export function limitedFetch(send: typeof fetch = (input, init) => fetch(input, 
   const listeners = new Set<(state: LimitState) => void>();
   let state: LimitState = { secondsToWait: 0, refusals: 0 };
   let waitUntil = 0;
-  let round = 0; // Rises with each counted refusal, so that answers to older requests are told apart.
-  let tick: ReturnType<typeof setTimeout> | undefined;
+  // This rises with each refusal that is counted. A request that was sent before the latest one was in flight
+  // together with it, so its answer neither adds to the refusals nor clears them.
+  let refusalNumber = 0;
+  let countdown: ReturnType<typeof setTimeout> | undefined;
 
+  /** Brings the state up to date, tells the listeners of any change, and sets the timer for the next second. */
   function refresh(refusals = state.refusals): void {
     const leftMs = Math.max(0, waitUntil - Date.now());
     const secondsToWait = Math.ceil(leftMs / 1000);
-    clearTimeout(tick);
+    clearTimeout(countdown);
     if (leftMs > 0 && listeners.size > 0) {
-      tick = setTimeout(() => refresh(), leftMs % 1000 || 1000);
+      countdown = setTimeout(() => refresh(), leftMs % 1000 || 1000);
     }
     if (secondsToWait !== state.secondsToWait || refusals !== state.refusals) {
       state = { secondsToWait, refusals };
@@ -41,18 +44,18 @@ export function limitedFetch(send: typeof fetch = (input, init) => fetch(input, 
     }
   }
 
-  function observe({ status, headers }: Response, current: boolean): void {
+  function observe({ status, headers }: Response, sentSinceLastRefusal: boolean): void {
     let { refusals } = state;
     const statedMs = retryAfterMs(headers);
     if (status === 429) {
-      if (current) {
-        round++;
+      if (sentSinceLastRefusal) {
+        refusalNumber++;
         refusals++;
       }
       waitUntil = Math.max(waitUntil, Date.now() + (statedMs ?? backoffMs(refusals)));
     } else if (status === 503) {
       waitUntil = Math.max(waitUntil, Date.now() + (statedMs ?? 0));
-    } else if (current) {
+    } else if (sentSinceLastRefusal) {
       refusals = 0;
     }
     refresh(refusals);
@@ -60,14 +63,14 @@ export function limitedFetch(send: typeof fetch = (input, init) => fetch(input, 
 
   return {
     fetch: async (input, init) => {
-      const sentIn = round;
+      const numberWhenSent = refusalNumber;
       const response = await send(input, init);
-      observe(response, sentIn === round);
+      observe(response, numberWhenSent === refusalNumber);
       return response;
     },
     state: () => {
       if (listeners.size === 0) {
-        refresh(); // Nothing ticks while nobody listens.
+        refresh(); // The countdown runs only while there are listeners.
       }
       return state;
     },

@@ -1,47 +1,56 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Reservation, Weir } from "./client.js";
+import { explain } from "./mcp-explain.js";
 import type { Check, Decision, Id } from "./messages.js";
 import { hasCode, WeirError } from "./wire.js";
 
-interface Result {
+/** The parts of a tool's result that matter here. */
+export interface ToolResult {
+  resultType?: string;
+  requestState?: string;
   isError?: boolean;
   content?: { type: "text"; text: string }[];
   _meta?: Record<string, unknown>;
 }
 
-/** One tool call, from its charge to its settlement. */
+export function needsInput(result: ToolResult | undefined): boolean {
+  return result?.resultType === "input_required";
+}
+
+/**
+ * The account of one tool call, from its charge to its settlement. A tool that answers input_required is
+ * run again with the input, in a further round of the same call, which is not charged.
+ */
 export class ToolCall {
+  /** How many times the call has been served. */
+  rounds = 0;
   readonly #used = new Map<string, number>();
-  #broadcast: Decision | undefined;
+  #decision: Decision | undefined;
+  #reservation: Reservation | undefined;
 
   constructor(
     private readonly weir: Weir,
-    private readonly check: Check,
+    readonly check: Check,
     private readonly broadcasts: boolean,
-    private readonly cancelled: AbortSignal,
   ) {}
 
-  async serve(tool: () => Promise<unknown>): Promise<Result> {
-    if (this.broadcasts) {
-      const outcome = tool();
-      await Promise.allSettled([outcome]);
-      const decision = this.#broadcast ?? (await this.#charge()).decision;
-      return withDecision(decision.allowed ? ((await outcome) as Result) : this.#refusal(decision), decision);
+  get refused(): boolean {
+    return this.#decision?.allowed === false;
+  }
+
+  /** Serves one round. */
+  serve(runTool: () => Promise<ToolResult>, cancelled: AbortSignal): Promise<ToolResult> {
+    this.rounds++;
+    return this.broadcasts ? this.#runThenCharge(runTool) : this.#chargeThenRun(runTool, cancelled);
+  }
+
+  /** Closes the account of a call that asked for input and never got it. It never throws. */
+  async abandon(): Promise<void> {
+    if (!this.#decision) {
+      // A tool that broadcasts has not been charged yet. There is no request left to answer with an error.
+      await this.#charge().catch(() => {});
     }
-    const { decision, settle } = await this.#charge();
-    if (!decision.allowed) {
-      return withDecision(this.#refusal(decision), decision);
-    }
-    if (decision.delay_ms) {
-      await sleep(decision.delay_ms, undefined, { signal: this.cancelled });
-    }
-    let result: Result | undefined;
-    try {
-      result = (await tool()) as Result;
-      return withDecision(result, decision);
-    } finally {
-      await this.#settle(settle, result === undefined || result.isError === true);
-    }
+    await this.#settle({ refund: false });
   }
 
   report(unit: string, amount: number): void {
@@ -58,75 +67,107 @@ export class ToolCall {
     if (!this.broadcasts) {
       throw new Error("broadcast: set broadcasts for this tool in limitTools, or it would be charged twice");
     }
-    const check = { ...this.check, resource: "broadcast.send" };
+    const check = { ...this.check, resource: "broadcast.send", detail: true };
     const decision = await this.weir.broadcast({ check, recipients, payload }).catch((error: unknown) => {
       throw hasCode(error, "unavailable") ? this.#unconfirmed(check.resource, error) : error;
     });
-    this.#broadcast = decision;
+    this.#decision = decision;
     if (!decision.allowed) {
-      throw new Error(explain(decision, check));
+      throw new Error(explain(check, decision));
     }
     return decision.recipients ?? 0;
   }
 
-  /**
-   * Keeps a broadcast that may have been charged from being charged again as a call. Weir's own message is not
-   * passed on: it invites a resend, but each tool call has a new id.
-   */
+  async #chargeThenRun(runTool: () => Promise<ToolResult>, cancelled: AbortSignal): Promise<ToolResult> {
+    if (!this.#decision) {
+      const decision = await this.#charge();
+      if (!decision.allowed) {
+        return this.#refusal(decision);
+      }
+      if (decision.delay_ms) {
+        await sleep(decision.delay_ms, undefined, { signal: cancelled }).catch(async (error: unknown) => {
+          await this.#settle({ refund: true }); // The tool never ran.
+          throw error;
+        });
+      }
+    }
+    let result: ToolResult | undefined;
+    try {
+      result = await runTool();
+      return this.#withDecision(result);
+    } finally {
+      if (!needsInput(result)) {
+        const failed = result === undefined || result.isError === true;
+        // A cancelled call is not refunded, or cancelling would be a way to have work done for nothing.
+        await this.#settle({ refund: failed && !cancelled.aborted });
+      }
+    }
+  }
+
+  /** Serves a tool that is charged by its broadcast, or as an ordinary call if it finishes without one. */
+  async #runThenCharge(runTool: () => Promise<ToolResult>): Promise<ToolResult> {
+    const running = runTool();
+    const result = await running.catch(() => undefined);
+    if (!needsInput(result)) {
+      const decision = this.#decision ?? (await this.#charge());
+      if (!decision.allowed) {
+        return this.#refusal(decision);
+      }
+    }
+    return this.#withDecision(await running); // This throws whatever the tool threw.
+  }
+
+  /** Records a broadcast that may have been charged, so that the call is not charged as well. */
   #unconfirmed(resource: string, cause: WeirError): WeirError {
-    this.#broadcast ??= { allowed: true, resource, degraded: true };
+    this.#decision ??= { allowed: true, resource, degraded: true };
     console.warn(`a broadcast of ${this.check.resource} was not confirmed: ${cause.message}`);
+    // Weir's own message says to send it again. That is safe only with the same id, and a model's next call
+    // would have a new one.
     const unknown = "so the broadcast may or may not have gone out; sending it again could notify twice";
     return new WeirError("unavailable", `cannot reach Weir, ${unknown}`, { cause });
   }
 
   /** Only a check with units is reserved, since Weir has to remember each reservation. */
-  async #charge(): Promise<Reservation> {
+  async #charge(): Promise<Decision> {
+    const check = { ...this.check, detail: true }; // A refusal then describes its rule.
     try {
-      return Object.keys(this.check.units ?? {}).length > 0
-        ? await this.weir.reserve(this.check)
-        : { decision: await this.weir.check(this.check), settle: async () => {} };
+      if (Object.keys(check.units ?? {}).length > 0) {
+        this.#reservation = await this.weir.reserve(check);
+      }
+      this.#decision = this.#reservation?.decision ?? (await this.weir.check(check));
+      return this.#decision;
     } catch (cause) {
       // The SDK turns this into an isError result, from which a model can correct its intent.
       throw cause instanceof WeirError ? new Error(`Cannot check the rate limit: ${cause.message}`, { cause }) : cause;
     }
   }
 
-  async #settle(settle: Reservation["settle"], failed: boolean): Promise<void> {
-    // A cancelled call is not refunded, or cancelling would be a way to have work done for nothing.
-    const refund = this.#used.size === 0 && failed && !this.cancelled.aborted;
-    const used = refund ? Object.keys(this.check.units ?? {}).map((unit) => [unit, 0] as const) : [...this.#used];
+  /**
+   * Replaces the reserved units by those that the tool reported. If it reported none, the reservation
+   * stands, or is given back if `refund` is set.
+   */
+  async #settle({ refund }: { refund: boolean }): Promise<void> {
+    let used = [...this.#used];
+    if (used.length === 0 && refund) {
+      used = Object.keys(this.check.units ?? {}).map((unit) => [unit, 0]);
+    }
     if (used.length > 0) {
-      await settle({ units: Object.fromEntries(used) }).catch((error: unknown) => {
+      await this.#reservation?.settle({ units: Object.fromEntries(used) }).catch((error: unknown) => {
         console.warn(`could not settle ${this.check.resource}; its estimate stands: ${error}`);
       });
     }
   }
 
-  #refusal(decision: Decision): Result {
-    return { isError: true, content: [{ type: "text", text: explain(decision, this.check) }] };
+  #refusal(decision: Decision): ToolResult {
+    return this.#withDecision({ isError: true, content: [{ type: "text", text: explain(this.check, decision) }] });
   }
-}
 
-function withDecision(result: Result, decision: Decision): Result {
-  return { ...result, _meta: { ...result._meta, "weir/decision": decision } };
-}
-
-/** Tells a model what happened and what to do about it. */
-function explain(decision: Decision, check: Check): string {
-  const seconds = Math.ceil((decision.retry_after_ms ?? 0) / 1000);
-  const retry = seconds > 0 ? `Try again in ${seconds} second${seconds === 1 ? "" : "s"}.` : "Try again later.";
-  switch (decision.reason) {
-    case "forbidden": {
-      const hint = check.intent ? "" : ": the call lacks a required scope, or an intent in _meta.intent";
-      return `Forbidden by rule ${decision.rule}${hint}. Waiting will not help.`;
+  #withDecision(result: ToolResult): ToolResult {
+    if (!this.#decision) {
+      return result;
     }
-    case "over_capacity":
-      return `The call asks for more than rule ${decision.rule} ever allows. Waiting will not help; ask for less.`;
-    case "overloaded":
-    case "store_unavailable":
-      return `The service is unavailable. ${retry}`;
-    default:
-      return `Rate limit exceeded for ${decision.resource}. ${retry}`;
+    // The gates are shown only if the application itself asked for detail.
+    const { gates: _gates, ...brief } = this.#decision;
+    return { ...result, _meta: { ...result._meta, "weir/decision": this.check.detail ? this.#decision : brief } };
   }
 }

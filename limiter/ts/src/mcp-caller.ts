@@ -36,25 +36,45 @@ export function fromToken(verified: VerifiedToken | undefined): Partial<Check> {
   };
 }
 
-interface Request {
-  _meta?: { intent?: unknown };
-  signal: AbortSignal;
+/** @internal */
+export function identifyByToken({ token, overHttp }: Caller): Partial<Check> {
+  return token || overHttp ? fromToken(token) : { user: "local" };
 }
 
-type Version1 = Request & { authInfo?: VerifiedToken; requestInfo?: object };
-type Version2 = { mcpReq: Request; http?: { authInfo?: VerifiedToken; req?: object } };
+interface SdkRequest {
+  _meta?: { intent?: unknown };
+  signal: AbortSignal;
+  inputResponses?: object;
+  requestState?: () => unknown;
+}
 
-/** @internal */
-export function readContext(context: object): { caller: Caller; intent: string | undefined; signal: AbortSignal } {
-  const given = context as Version1 | Version2;
-  const [request, token, http] =
+type Version1Context = SdkRequest & { authInfo?: VerifiedToken; requestInfo?: object };
+type Version2Context = { mcpReq: SdkRequest; http?: { authInfo?: VerifiedToken; req?: object } };
+
+interface RequestFacts {
+  caller: Caller;
+  metaIntent: string | undefined;
+  signal: AbortSignal;
+  requestState: unknown;
+  hasInputResponses: boolean;
+}
+
+/**
+ * Reads the context that a handler gets from either version of the SDK.
+ * @internal
+ */
+export function readContext(context: object): RequestFacts {
+  const given = context as Version1Context | Version2Context;
+  const { request, token, httpRequest } =
     "mcpReq" in given
-      ? [given.mcpReq, given.http?.authInfo, given.http?.req]
-      : [given, given.authInfo, given.requestInfo];
+      ? { request: given.mcpReq, token: given.http?.authInfo, httpRequest: given.http?.req }
+      : { request: given, token: given.authInfo, httpRequest: given.requestInfo };
   const intent = request._meta?.intent;
   return {
-    caller: { token, overHttp: http !== undefined, context },
-    intent: typeof intent === "string" ? intent.trim() : undefined,
+    caller: { token, overHttp: httpRequest !== undefined, context },
+    metaIntent: typeof intent === "string" ? intent.trim() : undefined,
     signal: request.signal,
+    requestState: request.requestState?.(),
+    hasInputResponses: Object.keys(request.inputResponses ?? {}).length > 0,
   };
 }

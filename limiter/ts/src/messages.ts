@@ -30,11 +30,12 @@ export interface Check {
   id?: Id | undefined;
   /** Adds `headers` to the decision. */
   headers?: boolean | undefined;
-  /** Adds `gates` to the decision. */
+  /** Adds `gates` to the decision, and `about` to a refusal. */
   detail?: boolean | undefined;
 }
 
-export type Reason = "limited" | "blocked" | "forbidden" | "over_capacity" | "store_unavailable" | "overloaded";
+export type Reason =
+  "limited" | "blocked" | "forbidden" | "not_in_plan" | "over_capacity" | "store_unavailable" | "overloaded";
 
 /** Answers a check. `rule`, `limit`, `remaining` and `reset` are absent when no rule counted it. */
 export interface Decision {
@@ -55,11 +56,29 @@ export interface Decision {
   duplicate?: boolean;
   /** Decided without the store, or by this client without Weir. */
   degraded?: boolean;
+  /** `limit` is lower than usual, because a service reports that it is slow or failing. */
+  adapted?: boolean;
   action?: string;
   bypass?: string;
   shadow?: string[];
   headers?: Record<string, string>;
   gates?: Gate[];
+  /** Describes `rule`. It is set on a refusal, if the check asked for `detail`. */
+  about?: RuleSummary;
+}
+
+/** Says what a rule counts, so that a refusal can be explained to whoever made the call. */
+export interface RuleSummary {
+  /** What the rule counts, such as "tokens". It is absent for a rule that counts calls. */
+  unit?: string;
+  /** The limit's window in words, such as "day" or "15 minutes". */
+  period?: string;
+  /** The fields that the rule keeps a separate count for. */
+  per?: string[];
+  /** The rule's conditions on resource, service and operation, in words. */
+  covers?: string;
+  /** What a forbidden check lacks: a field's name, such as "intent", or "the scope NAME". */
+  requires?: string;
 }
 
 /** One rule's view of a check. */
@@ -69,6 +88,33 @@ export interface Gate {
   limit: number;
   remaining: number;
   reset: number;
+  /** What the rule's counter holds. A limiter of the first release leaves it out. */
+  used?: number;
+  /** The rule only counts for this caller. `limit` and `remaining` are then 0. */
+  unlimited?: boolean;
+  /** `limit` is lower than usual. */
+  adapted?: boolean;
+}
+
+/** How much of one rule's limit a caller has used. */
+export interface RuleUsage {
+  rule: string;
+  /** What the rule counts, such as "tokens". It is absent for a rule that counts calls. */
+  unit?: string;
+  /** Includes any grants. It and `remaining` are absent if the caller's plan is unlimited. */
+  limit?: number;
+  /** Can be past the limit, after a settlement or a change of plan. */
+  used: number;
+  remaining?: number;
+  /** Unix seconds. It is absent for a limit on leases, and for a rule that is not in the plan. */
+  reset?: number;
+  /** The part of `limit` that grants have added. */
+  granted?: number;
+  /** How much the plan's price includes. Use past that is overage. */
+  included?: number;
+  not_in_plan?: boolean;
+  /** The rule is only being tried out, and refuses nothing. */
+  shadow?: boolean;
 }
 
 /** What a call really took. An amount that is left out stays as it was charged. */

@@ -4,6 +4,8 @@ import type { Decision } from "./messages.js";
 export interface Connection {
   readonly info?: { max_payload: number } | undefined;
   request(subject: string, payload: Uint8Array, options: { timeout: number }): Promise<{ data: Uint8Array }>;
+  /** Only load reports need it. */
+  publish?(subject: string, payload: Uint8Array): void;
 }
 
 /** `unavailable` also stands for a request that Weir did not answer. */
@@ -26,8 +28,21 @@ export function hasCode(error: unknown, code: ErrorCode): error is WeirError {
   return error instanceof WeirError && error.code === code;
 }
 
-/** Refuses NaN and Infinity: JSON would write null, which Weir reads as absent, and a limit would be skipped. */
+/**
+ * Writes a request as JSON. It throws for NaN and Infinity, which JSON would write as null. Weir reads null as
+ * an absent amount, so a limit would be skipped.
+ */
 export function encode(request: object): string {
+  // Looking at each value doubles the cost, so that is done only when one may be at fault.
+  try {
+    const json = JSON.stringify(request);
+    return json.includes("null") ? encodeCarefully(request) : json;
+  } catch {
+    return encodeCarefully(request);
+  }
+}
+
+function encodeCarefully(request: object): string {
   return JSON.stringify(request, (field, value: unknown) => {
     if (typeof value === "bigint" || (typeof value === "number" && !Number.isFinite(value))) {
       throw new WeirError("bad_request", `${field}: the ${typeof value} ${value} cannot be written in JSON`);
@@ -49,10 +64,10 @@ export async function exchange(nc: Connection, subject: string, json: string, ti
   } catch (cause) {
     throw new WeirError("unavailable", `cannot reach Weir: ${cause}`, { cause });
   }
-  return unlessError(reply);
+  return throwIfError(reply);
 }
 
-export function unlessError(reply: unknown): unknown {
+export function throwIfError(reply: unknown): unknown {
   const error = (reply as { error?: { code: ErrorCode; message: string } } | null)?.error;
   if (error) {
     throw new WeirError(error.code, error.message);

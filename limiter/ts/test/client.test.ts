@@ -3,17 +3,23 @@ import { after, test } from "node:test";
 import { type Check, type Connection, Weir, WeirError } from "weir-client";
 import { eventually, serve } from "./serve.js";
 
+// A check that meets all of these has a long reply.
+const wideRules = Array.from(
+  { length: 70 },
+  (_, i) => `  - {name: wide${i}, match: {resource: wide}, per: [user], limit: 100/day, algorithm: sliding_log}`,
+);
 const { nc, weir, stop } = await serve(`
 version: 1
 rules:
   - {name: calls, match: {resource: call}, per: [user], limit: 100/day, algorithm: sliding_log}
   - {name: tokens, per: [user], limit: 1000/day, algorithm: sliding_log, unit: tokens}
   - {name: streams, match: {resource: sse}, per: [user], limit: 1, algorithm: concurrency, ttl: 1s}
+${wideRules.join("\n")}
 `);
 after(stop);
 
 /** The real connection, which records its subjects and can be cut. */
-function link(maxPayload = nc.info?.max_payload ?? 0) {
+function observedConnection(maxPayload = nc.info?.max_payload ?? 0) {
   const state = { sent: [] as string[], cut: false };
   const connection: Connection = {
     info: { max_payload: maxPayload },
@@ -25,7 +31,7 @@ function link(maxPayload = nc.info?.max_payload ?? 0) {
   return Object.assign(state, { connection });
 }
 
-const patient = { timeoutMs: 60_000, onUnreachable: () => {} };
+const longTimeout = { timeoutMs: 60_000, onUnreachable: () => {} };
 
 test("a peek charges nothing, and a check does", async () => {
   const check = { resource: "call", user: 1 };
@@ -34,9 +40,17 @@ test("a peek charges nothing, and a check does", async () => {
   assert.equal((await weir.peek(check)).remaining, 99);
 });
 
+test("usage says what a caller has used, and never fails open", async () => {
+  await weir.check({ resource: "call", user: "counted", cost: 3 });
+  const [calls] = await weir.usage({ user: "counted" });
+  assert.deepEqual([calls?.rule, calls?.used, calls?.remaining], ["calls", 3, 97]);
+  const { connection } = Object.assign(observedConnection(), { cut: true });
+  await assert.rejects(new Weir(connection, longTimeout).usage({ user: "counted" }), { code: "unavailable" });
+});
+
 test("concurrent checks share a message, and a bad one affects no other", async () => {
-  const { connection, sent } = link();
-  const client = new Weir(connection, patient);
+  const { connection, sent } = observedConnection();
+  const client = new Weir(connection, longTimeout);
   const misspelt = assert.rejects(client.check({ resource: "call", tennant: "t" } as Check), {
     code: "bad_request",
     message: /tennant/,
@@ -53,15 +67,27 @@ test("concurrent checks share a message, and a bad one affects no other", async 
   assert.deepEqual(sent, ["batch"]);
 });
 
+test("many concurrent checks go in several messages", async () => {
+  const { connection, sent } = observedConnection();
+  const client = new Weir(connection, longTimeout);
+  const decisions = await Promise.all(
+    Array.from({ length: 300 }, () => client.check({ resource: "call", user: "many" })),
+  );
+  assert.equal(decisions.filter((decision) => decision.allowed).length, 100);
+  assert.deepEqual(sent, ["batch", "batch", "batch"]);
+});
+
 for (const [name, maxPayload] of [
   ["its request", 2000],
-  ["its count or its reply", undefined],
+  ["its reply", undefined],
 ] as const) {
   test(`a batch that is too large by ${name} is split, and charges each check once`, async () => {
-    const client = new Weir(link(maxPayload).connection, patient);
-    const checks = Array.from({ length: 1200 }, (_, i) => ({ resource: "call", user: `${name} ${i}`, headers: true }));
-    const decisions = await Promise.all(checks.map((check) => client.check({ ...check, detail: true })));
+    const { connection, sent } = observedConnection(maxPayload);
+    const client = new Weir(connection, longTimeout);
+    const checks = Array.from({ length: 120 }, (_, i) => ({ resource: "wide", user: `${name} ${i}`, detail: true }));
+    const decisions = await Promise.all(checks.map((check) => client.check(check)));
     assert.deepEqual(new Set(decisions.map((decision) => decision.remaining)), new Set([99]));
+    assert.ok(sent.length > 1, `it went as ${sent}`);
   });
 }
 
@@ -101,9 +127,9 @@ test("bad settings are named", () => {
 });
 
 test("a lease renews itself past its life, and frees its place on release", async () => {
-  const { connection, sent } = link();
+  const { connection, sent } = observedConnection();
   const check = { resource: "sse", user: 4 };
-  const lease = await new Weir(connection, patient).lease(check);
+  const lease = await new Weir(connection, longTimeout).lease(check);
   await eventually("five renewals", () => sent.filter((subject) => subject === "lease.renew").length >= 5);
   const second = await weir.lease(check);
   assert.deepEqual([second.decision.allowed, second.lost.aborted, lease.lost.aborted], [false, true, false]);
@@ -114,9 +140,9 @@ test("a lease renews itself past its life, and frees its place on release", asyn
 });
 
 test("an expired lease is taken again if there is room, and otherwise is lost", async () => {
-  const outage = link();
+  const outage = observedConnection();
   const check = { resource: "sse", user: 5 };
-  const lease = await new Weir(outage.connection, patient).lease(check);
+  const lease = await new Weir(outage.connection, longTimeout).lease(check);
   const cutUntilTaken = async () => {
     outage.cut = true;
     let rival = await weir.lease(check);
@@ -141,8 +167,11 @@ test("an expired lease is taken again if there is room, and otherwise is lost", 
 });
 
 test("a client that fails closed loses a lease that it cannot renew", async () => {
-  const outage = link();
-  const lease = await new Weir(outage.connection, { ...patient, failClosed: true }).lease({ resource: "sse", user: 6 });
+  const outage = observedConnection();
+  const lease = await new Weir(outage.connection, { ...longTimeout, failClosed: true }).lease({
+    resource: "sse",
+    user: 6,
+  });
   outage.cut = true;
   await eventually("the loss", () => lease.lost.aborted);
   assert.match(lease.lost.reason.message, /cannot reach Weir/);

@@ -44,6 +44,8 @@ function courier(server: McpServer): McpServer {
   limitTools(server, weir, options);
   server.registerTool("send_message", { inputSchema: { to: z.string() } }, ({ to }) => text(`sent to ${to}`));
   server.registerTool("draft", {}, () => text("old")).update({ name: "export", callback: () => text("new") });
+  server.registerTool("strict", { inputSchema: z.strictObject({}) }, (args) => text(JSON.stringify(args)));
+  server.registerTool("classify", { inputSchema: { intent: z.string() } }, ({ intent }) => text(intent));
   server.registerTool("import", { inputSchema: { size: z.number() } }, () => text("imported"));
   server.registerTool("summarise", { inputSchema: { used: z.number() } }, ({ used }, context) => {
     report(context, "tokens", used);
@@ -126,10 +128,24 @@ for (const version of [1, 2]) {
       assert.deepEqual([read.said, read.rule], ["empty", "agent-total"]);
       const silent = await call(client, "send_message", { to: "bo" });
       assert.deepEqual([silent.failed, silent.reason], [true, "forbidden"]);
-      assert.match(silent.said, /_meta\.intent/);
+      assert.match(silent.said, /Call again with the argument "intent"/);
       const prose = await call(client, "send_message", { to: "bo" }, { intent: "say hello" });
       assert.match(prose.said, /^Cannot check the rate limit: intent/);
       assert.equal((await call(client, "send_message", { to: "bo" }, { intent: "greet" })).rule, "agent-write");
+    });
+
+    test("only an agent is offered the intent argument, which a tool sees only if it is its own", async (t) => {
+      const agent = await connect(t, version, `model-${version}`, ["mcp.ai_agent"]);
+      const person = await connect(t, version, `person-${version}`);
+      const argumentsOfSend = async (client: Client) => {
+        const { tools } = await client.listTools();
+        return Object.keys(tools.find((tool) => tool.name === "send_message")?.inputSchema.properties ?? {});
+      };
+      assert.deepEqual(await argumentsOfSend(agent), ["to", "intent"]);
+      assert.deepEqual(await argumentsOfSend(person), ["to"]);
+      assert.equal((await call(agent, "strict", { intent: "tidy" })).said, "{}");
+      assert.equal((await call(agent, "classify", { intent: "tidy" })).said, "tidy");
+      assert.equal((await call(agent, "classify", { intent: "in prose" }, { intent: "tidy" })).said, "in prose");
     });
 
     test("a tool can have another resource, and stays limited when it is updated", async (t) => {

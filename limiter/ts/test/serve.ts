@@ -12,7 +12,7 @@ import { Weir } from "weir-client";
 export interface Service {
   url: string;
   nc: NatsConnection;
-  /** Patient enough never to fail open on a busy machine. */
+  /** Its time-out is so long that a busy machine does not make it fail open. */
   weir: Weir;
   stop(): Promise<void>;
 }
