@@ -1,0 +1,8 @@
+//go:build !linux
+
+package rig
+
+import "syscall"
+
+// childAttributes gives a child a process group of its own.
+func childAttributes() *syscall.SysProcAttr { return &syscall.SysProcAttr{Setpgid: true} }
