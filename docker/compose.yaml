@@ -9,12 +9,20 @@ x-weir: &weir
   cap_drop: [ALL]
   stop_grace_period: 30s
   depends_on: [nats]
-  # The folder, since a file mounted alone does not follow an editor's rename.
+  # The whole folder is mounted, because a file mounted alone goes stale when an editor saves by renaming.
   volumes: [./policy:/policy:ro]
 
 x-settings: &settings
   WEIR_NATS: nats://nats:4222
   WEIR_POLICY: /policy/policy.yaml
+  # A name without a value is passed on if .env sets it.
+  WEIR_STORAGE:
+  WEIR_LOG_LEVEL:
+  WEIR_LOG_FORMAT:
+  RATE_LIMIT_PER_MINUTE:
+  OTEL_EXPORTER_OTLP_ENDPOINT:
+  OTEL_EXPORTER_OTLP_PROTOCOL:
+  OTEL_EXPORTER_OTLP_HEADERS:
 
 x-limiter: &limiter
   <<: *weir
@@ -27,6 +35,8 @@ x-limiter: &limiter
     WEIR_NATS_INBOX: _WEIR.limiter
     WEIR_REDIS: redis://:${REDIS_PASSWORD:?run docker/make-env}@redis:6379
     WEIR_DASHBOARD_TOKEN: ${DASHBOARD_TOKEN:?run docker/make-env}
+    WEIR_STORE_TIMEOUT:
+    WEIR_MEMORY_COUNTERS:
 
 services:
   limiter-1:
@@ -54,6 +64,24 @@ services:
       WEIR_NATS_USER: outbound
       WEIR_NATS_PASSWORD: ${NATS_OUTBOUND_PASSWORD:?run docker/make-env}
       WEIR_NATS_INBOX: _WEIR.outbound
+      WEIR_SECRETS_KEY:
+
+  gateway:
+    <<: *weir
+    ports: ["127.0.0.1:8470:8470", "127.0.0.1:8471:8471", "127.0.0.1:8472:8472"]
+    environment:
+      <<: *settings
+      WEIR_ROLES: gateway
+      WEIR_NATS_USER: gateway
+      WEIR_NATS_PASSWORD: ${NATS_GATEWAY_PASSWORD:?run docker/make-env}
+      WEIR_NATS_INBOX: _WEIR.gateway
+      WEIR_GATEWAY: 0.0.0.0:8470
+      WEIR_GATEWAY_TOKEN: ${GATEWAY_TOKEN:?run docker/make-env}
+      WEIR_GATEWAY_GRPC: 0.0.0.0:8471
+      # The proxy runs once .env names an app for it.
+      WEIR_PROXY: ${WEIR_UPSTREAM:+0.0.0.0:8472}
+      WEIR_UPSTREAM:
+      WEIR_JWT_SECRET:
 
   audit:
     <<: *weir
@@ -64,8 +92,17 @@ services:
       WEIR_NATS_USER: audit
       WEIR_NATS_PASSWORD: ${NATS_AUDIT_PASSWORD:?run docker/make-env}
       WEIR_NATS_INBOX: _WEIR.audit
-      # A name without a value is passed on if .env sets it.
       WEIR_AUDIT_MONGO:
+      WEIR_AUDIT_RETENTION_DAYS:
+
+  usage:
+    <<: *weir
+    environment:
+      <<: *settings
+      WEIR_ROLES: usage
+      WEIR_NATS_USER: usage
+      WEIR_NATS_PASSWORD: ${NATS_USAGE_PASSWORD:?run docker/make-env}
+      WEIR_NATS_INBOX: _WEIR.usage
 
   alerts:
     <<: *weir
@@ -76,9 +113,15 @@ services:
       WEIR_NATS_PASSWORD: ${NATS_ALERTS_PASSWORD:?run docker/make-env}
       WEIR_NATS_INBOX: _WEIR.alerts
       WEIR_PAGERDUTY_KEY:
+      WEIR_PAGERDUTY_URL:
+      WEIR_PAGERDUTY_MIN_SEVERITY:
       WEIR_ALERTMANAGER:
+      WEIR_ALERTMANAGER_MIN_SEVERITY:
       WEIR_SLACK_WEBHOOK:
+      WEIR_SLACK_MIN_SEVERITY:
       WEIR_ALERT_WEBHOOK:
+      WEIR_ALERT_WEBHOOK_MIN_SEVERITY:
+      WEIR_DASHBOARD_URL:
 
   # The operator's commands: docker compose -f docker/compose.yaml run --rm weir status
   weir:
@@ -104,13 +147,15 @@ services:
       NATS_LIMITER_PASSWORD: ${NATS_LIMITER_PASSWORD}
       NATS_BROADCAST_PASSWORD: ${NATS_BROADCAST_PASSWORD}
       NATS_OUTBOUND_PASSWORD: ${NATS_OUTBOUND_PASSWORD}
+      NATS_GATEWAY_PASSWORD: ${NATS_GATEWAY_PASSWORD}
       NATS_AUDIT_PASSWORD: ${NATS_AUDIT_PASSWORD}
+      NATS_USAGE_PASSWORD: ${NATS_USAGE_PASSWORD}
       NATS_ALERTS_PASSWORD: ${NATS_ALERTS_PASSWORD}
 
   redis:
     image: redis:7.2
     restart: unless-stopped
-    # The log keeps daily budgets across a restart. Eviction would forget counters unseen.
+    # The append-only file keeps daily budgets through a restart. Eviction is off because it would reset counters silently.
     command: [--requirepass, "${REDIS_PASSWORD}", --appendonly, "yes", --maxmemory, 512mb, --maxmemory-policy, noeviction]
     volumes: [redis:/data]
 

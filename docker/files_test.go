@@ -15,12 +15,12 @@ import (
 
 func run(t *testing.T, program string, args ...string) []byte {
 	t.Helper()
-	var complaints strings.Builder
+	var stderr strings.Builder
 	command := exec.Command(program, args...)
-	command.Stderr = &complaints
+	command.Stderr = &stderr
 	output, err := command.Output()
 	if err != nil {
-		t.Fatalf("%s %s: %v\n%s%s", program, args, err, output, &complaints)
+		t.Fatalf("%s %s: %v\n%s%s", program, args, err, output, &stderr)
 	}
 	return output
 }
@@ -62,6 +62,17 @@ func TestComposeMountsWhatExistsAndPrometheusScrapesEveryWeir(t *testing.T) {
 		if roles := service.Environment["WEIR_ROLES"]; roles != nil && !strings.Contains(scraped, `"`+name+`:8480"`) {
 			t.Errorf("%s is not scraped", name)
 		}
+	}
+}
+
+func TestMakeEnvAddsOnlyTheSecretsThatAreMissing(t *testing.T) {
+	dir := t.TempDir()
+	testenv.Must(t, os.CopyFS(dir, os.DirFS(".")))
+	testenv.Must(t, os.WriteFile(filepath.Join(dir, ".env"), []byte("REDIS_PASSWORD=kept"), 0o600))
+	run(t, filepath.Join(dir, "make-env"))
+	env := string(read(t, filepath.Join(dir, ".env")))
+	if !strings.HasPrefix(env, "REDIS_PASSWORD=kept\n") || strings.Count(env, "REDIS_PASSWORD") != 1 || !strings.Contains(env, "\nGATEWAY_TOKEN=w") {
+		t.Errorf(".env is:\n%s", env)
 	}
 }
 

@@ -22,22 +22,24 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/weir/weir/internal/admin/gatewayadmin"
+	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/overrides"
-	"github.com/weir/weir/internal/rpc"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/webhookadmin"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/outbound/webhook"
 	"github.com/weir/weir/subjects"
 )
 
-// stack is compose.yaml's NATS, Redis and Weirs as processes, with only their addresses and folders changed.
+// stack runs the NATS, Redis and Weir services of compose.yaml without containers. Only their addresses
+// and folders are changed.
 type stack struct {
 	t        *testing.T
 	services map[string]container
 	program  string
 	nats     *testenv.NATS
-	places   *strings.Replacer
+	localize *strings.Replacer
 	weirs    map[string]*testenv.Process
 	http     map[string]string
 }
@@ -51,12 +53,20 @@ func startStack(t *testing.T) *stack {
 		o.StoreDir = ""
 		testenv.Must(t, o.ProcessConfigFile("nats.conf"))
 		o.Port, o.StoreDir = server.RANDOM_PORT, t.TempDir()
+		o.FeatureFlags = map[string]bool{server.FeatureFlagJsAckFormatV2: true} // This is to become the default.
 	})
 	redis := testenv.StartRedis(t, s.services["redis"].Command...)
 	policy := filepath.Join(t.TempDir(), "policy.yaml")
-	const more = "outbound: {allow_networks: [127.0.0.1/32]}\nalerts: {subnet_surge: {above: 1, addresses: 1, block: 1h}}\n"
+	const more = "outbound: {allow_networks: [127.0.0.1/32]}\nalerts: {subnet_surge: {above: 1, addresses: 1, block: 1h}}\n" +
+		"rules: [{name: metered, match: {resource: metered}, per: [tenant], algorithm: fixed_window, limit: 1000/month, meter: true}]\n"
 	testenv.Must(t, os.WriteFile(policy, append(read(t, "policy/policy.yaml"), more...), 0o600))
-	s.places = strings.NewReplacer("nats:4222", s.nats.Address, "redis:6379", redis.Address, "/policy/policy.yaml", policy)
+	s.localize = strings.NewReplacer("nats:4222", s.nats.Address, "redis:6379", redis.Address, "/policy/policy.yaml", policy,
+		"0.0.0.0:8470", testenv.FreeAddress(t), "0.0.0.0:8471", testenv.FreeAddress(t))
+
+	// With an on-call target, the alerts role also delivers and acknowledges pages.
+	onCall := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	t.Cleanup(onCall.Close)
+	s.services["alerts"].Environment["WEIR_ALERT_WEBHOOK"] = &onCall.URL
 
 	for name, service := range s.services {
 		if service.Environment["WEIR_ROLES"] != nil {
@@ -70,12 +80,12 @@ func startStack(t *testing.T) *stack {
 	return s
 }
 
-// command is the arguments of env that run Weir as a service of compose.yaml would.
+// command returns the arguments with which the program env runs Weir in the environment of a service.
 func (s *stack) command(service string, args ...string) []string {
 	var settings []string
 	for name, value := range s.services[service].Environment {
 		if value != nil {
-			settings = append(settings, name+"="+s.places.Replace(*value))
+			settings = append(settings, name+"="+s.localize.Replace(*value))
 		}
 	}
 	return slices.Concat([]string{"-i"}, settings, []string{s.program}, args)
@@ -97,9 +107,10 @@ func (s *stack) operate(want, command string) {
 	})
 }
 
-func (s *stack) connect(user string) *nats.Conn {
+func (s *stack) connect(user string, options ...nats.Option) *nats.Conn {
 	password := *s.services["nats"].Environment["NATS_"+strings.ToUpper(user)+"_PASSWORD"]
-	nc, err := nats.Connect(s.nats.URL, nats.UserInfo(user, password), nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}))
+	options = append(options, nats.UserInfo(user, password), nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}))
+	nc, err := nats.Connect(s.nats.URL, options...)
 	testenv.Must(s.t, err)
 	s.t.Cleanup(nc.Close)
 	return nc
@@ -123,10 +134,12 @@ func TestTheStackWorksWithinItsPermissions(t *testing.T) {
 	s := startStack(t)
 	ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
 	defer cancel()
-	s.call(ctx)
-	s.dispatch(ctx)
-	s.administer()
-	s.follow()
+	s.expectEverySettingPassed()
+	s.actAsCaller(ctx)
+	s.actAsDispatcher(ctx)
+	s.actAsHTTPCaller(ctx)
+	s.actAsOperator()
+	s.followAuditLog()
 	s.expectMetrics()
 	testenv.Eventually(t, "the alert on the dashboard", func() bool { return strings.Contains(s.get("limiter-1", "/api/state"), "subnet_surge") })
 	s.expectRefusals()
@@ -135,7 +148,8 @@ func TestTheStackWorksWithinItsPermissions(t *testing.T) {
 		if code := weir.Wait(); code != 0 {
 			t.Errorf("%s ended with %d", name, code)
 		}
-		// In the image, a dashboard with no token is off. Here it is on loopback, and so it asks.
+		// In the image, a dashboard with no token is off. Here it is on loopback and so it runs, and its
+		// requests are denied under the role's NATS user.
 		off := s.services[name].Environment["WEIR_DASHBOARD_TOKEN"] == nil
 		for line := range strings.Lines(weir.Output()) {
 			if strings.Contains(line, "permissions violation") && (!off || !strings.Contains(line, `"logger":"dashboard"`)) {
@@ -145,7 +159,30 @@ func TestTheStackWorksWithinItsPermissions(t *testing.T) {
 	}
 }
 
-func (s *stack) call(ctx context.Context) {
+// fixedByTheStack matches the settings that .env cannot change, because they would need other
+// containers, volumes or ports.
+var fixedByTheStack = regexp.MustCompile(`^WEIR_(PRESET|HTTP|DATA|LISTEN|SYNC_ALWAYS|REPLICAS|TLS_\w+|NATS_\w+|REDIS_\w+)$`)
+
+// expectEverySettingPassed checks that every other setting of weir serve reaches some container.
+func (s *stack) expectEverySettingPassed() {
+	passed := map[string]bool{}
+	for _, service := range s.services {
+		for name := range service.Environment {
+			passed[name] = true
+		}
+	}
+	settings := regexp.MustCompile(`\$(WEIR_\w+)`).FindAllStringSubmatch(string(run(s.t, s.program, "serve", "--help")), -1)
+	if len(settings) == 0 {
+		s.t.Error("weir serve --help names no setting")
+	}
+	for _, found := range settings {
+		if name := found[1]; !passed[name] && !fixedByTheStack.MatchString(name) {
+			s.t.Errorf("compose.yaml does not pass %s", name)
+		}
+	}
+}
+
+func (s *stack) actAsCaller(ctx context.Context) {
 	t, nc := s.t, s.connect("caller")
 	weir, err := client.New(nc, client.Config{Timeout: testenv.Patience})
 	testenv.Must(t, err)
@@ -167,8 +204,8 @@ func (s *stack) call(ctx context.Context) {
 	}
 }
 
-// dispatch turns the broadcast's notification into a webhook that ends as a dead letter.
-func (s *stack) dispatch(ctx context.Context) {
+// actAsDispatcher turns the broadcast's notification into a webhook that ends as a dead letter.
+func (s *stack) actAsDispatcher(ctx context.Context) {
 	t, nc := s.t, s.connect("dispatcher")
 	receiver := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusGone) }))
 	t.Cleanup(receiver.Close)
@@ -186,13 +223,43 @@ func (s *stack) dispatch(ctx context.Context) {
 	testenv.Must(t, err)
 }
 
-func (s *stack) administer() {
+// actAsHTTPCaller uses the gateway's API, and then asks for its status as the operator and the dashboard do.
+func (s *stack) actAsHTTPCaller(ctx context.Context) {
+	t, settings := s.t, s.services["gateway"].Environment
+	for _, route := range []string{
+		"check", "peek", "batch", "settle", "lease/acquire", "lease/renew", "lease/release", "broadcast", "webhook/send", "webhook/status", "webhook/cancel",
+	} {
+		url := "http://" + s.localize.Replace(*settings["WEIR_GATEWAY"]) + "/v1/" + route
+		request, err := http.NewRequestWithContext(ctx, http.MethodPost, url, strings.NewReader("{}"))
+		testenv.Must(t, err)
+		request.Header.Set("Authorization", "Bearer "+*settings["WEIR_GATEWAY_TOKEN"])
+		response, err := http.DefaultClient.Do(request)
+		testenv.Must(t, err)
+		response.Body.Close()
+		if response.StatusCode != http.StatusBadRequest { // A subject that the gateway may not use gives a 503.
+			t.Errorf("%s: %s", route, response.Status)
+		}
+	}
+	for _, user := range []string{"operator", "limiter"} {
+		nc := s.connect(user, nats.CustomInboxPrefix("_WEIR."+user))
+		if _, err := rpc.Call[gatewayadmin.Status](ctx, nc, gatewayadmin.StatusSubject, nil); err != nil {
+			t.Errorf("%s: %v", user, err)
+		}
+	}
+}
+
+func (s *stack) actAsOperator() {
 	for _, step := range [][2]string{
 		{"redis", "status"},
+		{"outbound", "replicas"},
 		{"premium", "tier set slovan premium"},
 		{"premium", "tier unset slovan"},
-		{"192.0.2.0/24", "block list"}, // The alerts role has shut the subnet out.
+		{"192.0.2.0/24", "block list"}, // The alerts role has blocked the subnet.
 		{"export-user", "reset --user ada"},
+		{"allowed", "check metered --tenant slovan --user ada"},
+		{"metered", "usage --tenant slovan"},
+		{"Granted", "grant slovan metered 5"},
+		{"slovan", "usage report --from 2020-01-01 --to 2200-01-01"},
 		{"slovan", "webhook dead"},
 		{"", "webhook replay --tenant slovan"},
 		{"whsec_", "webhook secret slovan --rotate"},
@@ -206,15 +273,17 @@ func (s *stack) administer() {
 	}
 }
 
-func (s *stack) follow() {
+func (s *stack) followAuditLog() {
 	following := testenv.Start(s.t, "env", s.command("weir", "audit", "--follow")...)
 	testenv.Eventually(s.t, "a followed record", func() bool { return strings.Contains(following.Output(), "alerts.test") })
 }
 
-// expectMetrics wants every metric that Grafana's queries and Prometheus's rules name.
+// expectMetrics checks that the processes export every metric that Grafana's queries and Prometheus's rules name.
 func (s *stack) expectMetrics() {
 	queries := strings.Join(grafanaQueries(s.t), "\n") + string(read(s.t, "prometheus/rules.yml"))
 	missing := regexp.MustCompile(`weir_\w+`).FindAllString(queries, -1)
+	// The stack serves no TLS, so it has no certificate to report on.
+	missing = slices.DeleteFunc(missing, func(metric string) bool { return metric == "weir_tls_certificate_expiry_timestamp_seconds" })
 	defer func() {
 		if len(missing) > 0 {
 			s.t.Log("missing:", missing)

@@ -14,5 +14,7 @@ scrape_configs:
       - {targets: ["limiter-1:8480", "limiter-2:8480"], labels: {runs: limiter}}
       - {targets: ["broadcast:8480"], labels: {runs: broadcast}}
       - {targets: ["outbound:8480"], labels: {runs: outbound}}
+      - {targets: ["gateway:8480"], labels: {runs: gateway}}
       - {targets: ["audit:8480"], labels: {runs: audit}}
+      - {targets: ["usage:8480"], labels: {runs: usage}}
       - {targets: ["alerts:8480"], labels: {runs: alerts}}

@@ -18,7 +18,7 @@ groups:
         expr: weir_ready == 0
         for: 1m
         labels: {severity: critical}
-        annotations: {summary: "{{ $labels.instance }} runs, but cannot answer over NATS."}
+        annotations: {summary: "{{ $labels.instance }} runs, but cannot work. Its /ready says why."}
 
       - alert: WeirConsumerLagging
         expr: max by (consumer) (weir_consumer_lag_seconds) > 60
@@ -31,6 +31,12 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "No process counts events for alerts, so Weir pages nobody."}
+
+      - alert: WeirPagesNotDelivered
+        expr: max by (target) (weir_alert_target_failing) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "Weir's pages are not reaching {{ $labels.target }}."}
 
       - alert: WeirEventsDropped
         expr: sum(increase(weir_events_dropped_total[5m])) > 0
@@ -48,3 +54,9 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "The policy file is wrong. An older policy is in force, and a restart would fail."}
+
+      - alert: WeirCertificateExpiring
+        expr: weir_tls_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "The TLS certificate of {{ $labels.instance }} expires within 7 days, or has expired."}

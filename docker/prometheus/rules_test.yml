@@ -32,3 +32,30 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, consumer: audit}
             exp_annotations: {summary: The audit consumer is 4m 0s behind.}
+
+  - name: an on-call target takes no pages from the process that holds its queue
+    interval: 1m
+    input_series:
+      - {series: 'weir_alert_target_failing{target="pagerduty", instance="a"}', values: 0 1x5}
+      - {series: 'weir_alert_target_failing{target="pagerduty", instance="b"}', values: 0x6}
+      - {series: 'weir_alert_target_failing{target="slack", instance="a"}', values: 0x6}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: WeirPagesNotDelivered}
+      - eval_time: 2m
+        alertname: WeirPagesNotDelivered
+        exp_alerts:
+          - exp_labels: {severity: critical, target: pagerduty}
+            exp_annotations: {summary: "Weir's pages are not reaching pagerduty."}
+
+  - name: of two certificates that come within 7 days of their end, one is renewed
+    interval: 1m
+    input_series:
+      - {series: 'weir_tls_certificate_expiry_timestamp_seconds{instance="a"}', values: 605400x30}
+      - {series: 'weir_tls_certificate_expiry_timestamp_seconds{instance="b"}', values: 605400x14 7776000x15}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: WeirCertificateExpiring}
+      - eval_time: 25m
+        alertname: WeirCertificateExpiring
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "The TLS certificate of a expires within 7 days, or has expired."}
