@@ -27,15 +27,8 @@ func (o *overloadObserver) Observe(outcome *pipeline.Outcome) {
 	}
 	o.throttle.Do(func() {
 		o.beats.ReportFull(heartbeat.Full{
-			What: "checks", Holder: holderLabel(outcome.Task.Call.Tenant),
+			What: "checks", Holder: heartbeat.TenantHolder(outcome.Task.Call.Tenant),
 			Effect: "Checks that cannot be decided in time are refused as overloaded.",
 		})
 	})
-}
-
-func holderLabel(tenant string) string {
-	if tenant == "" {
-		return ""
-	}
-	return "tenant " + tenant
 }

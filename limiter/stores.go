@@ -28,7 +28,7 @@ func openStores(cfg *Config, beats *heartbeat.Sender) (s stores, err error) {
 	s.memory.OnEviction = func(tenant string) {
 		throttle.Do(func() {
 			beats.ReportFull(heartbeat.Full{
-				What: "memory-counters", Holder: holderLabel(tenant),
+				What: "memory-counters", Holder: heartbeat.TenantHolder(tenant),
 				Effect: "Its least recently used counters are forgotten early. Raise --memory-counters, or use Redis.",
 			})
 		})

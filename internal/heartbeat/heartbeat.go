@@ -60,6 +60,14 @@ type Full struct {
 	Effect string `json:"effect,omitempty"`
 }
 
+// TenantHolder returns the [Full.Holder] that names a tenant. It is empty if the tenant is.
+func TenantHolder(tenant string) string {
+	if tenant == "" {
+		return ""
+	}
+	return "tenant " + tenant
+}
+
 // Decode reads a heartbeat. It ignores fields that a later release may add.
 func Decode(data []byte) (Message, error) {
 	var message Message

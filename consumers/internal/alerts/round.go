@@ -64,15 +64,9 @@ func (l *leader) record(change alertadmin.Alert) {
 // reportOverflow tells on-call when an alert has more subjects than it has room for. The caller holds mu.
 func (l *leader) reportOverflow(alert definition) {
 	report := func(bounded overflowReporter, what, effect string) {
-		tenant, overflowed := bounded.takeOverflow()
-		if !overflowed {
-			return
+		if tenant, overflowed := bounded.takeOverflow(); overflowed {
+			l.heartbeats.ReportFull(heartbeat.Full{What: what + "/" + alert.name, Holder: heartbeat.TenantHolder(tenant), Effect: effect})
 		}
-		full := heartbeat.Full{What: what + "/" + alert.name, Effect: effect}
-		if tenant != "" {
-			full.Holder = "tenant " + tenant
-		}
-		l.heartbeats.ReportFull(full)
 	}
 	report(l.firing[alert.name], "firing", "Further subjects fire when some have resolved.")
 	if bounded, ok := alert.detector.(overflowReporter); ok {

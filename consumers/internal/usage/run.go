@@ -191,11 +191,10 @@ func (k *keeper) compactIfDue(ctx context.Context) (caughtUp bool, err error) {
 	}
 	if done.combined > 0 {
 		k.combined.Add(float64(done.combined))
-		full := heartbeat.Full{What: "usage/day", Effect: `Today has more callers than the history can name. The smallest are reported together, as "others".`}
-		if done.crowdedBy != "" {
-			full.Holder = "tenant " + done.crowdedBy
-		}
-		k.beats.ReportFull(full)
+		k.beats.ReportFull(heartbeat.Full{
+			What: "usage/day", Holder: heartbeat.TenantHolder(done.crowdedBy),
+			Effect: `Today has more callers than the history can name. The smallest are reported together, as "others".`,
+		})
 	}
 	return done.whole, nil
 }

@@ -135,11 +135,10 @@ func (o *outbox) keepSealing(ctx context.Context) {
 // adds up in the table, and an outage of any length takes no more memory.
 func (o *outbox) sealIfDue() {
 	if tenant, crowded := o.table.crowding(); crowded {
-		full := heartbeat.Full{What: "usage/buffer", Effect: `The use of new callers is recorded together, as "others".`}
-		if tenant != "" {
-			full.Holder = "tenant " + tenant
-		}
-		o.Heartbeat.ReportFull(full)
+		o.Heartbeat.ReportFull(heartbeat.Full{
+			What: "usage/buffer", Holder: heartbeat.TenantHolder(tenant),
+			Effect: `The use of new callers is recorded together, as "others".`,
+		})
 	}
 	records, waiting := o.table.length(), o.size()
 	if records > 0 && (waiting == 0 || (waiting < o.maxBytes && records >= o.table.bounds.sealAt)) {

@@ -7,6 +7,8 @@ import (
 	"maps"
 	"slices"
 	"sync"
+
+	"github.com/weir/weir/internal/heartbeat"
 )
 
 const (
@@ -31,12 +33,7 @@ type Holder struct {
 }
 
 // String names the holder for on-call.
-func (h Holder) String() string {
-	if h.Tenant == "" {
-		return ""
-	}
-	return "tenant " + h.Tenant
-}
+func (h Holder) String() string { return heartbeat.TenantHolder(h.Tenant) }
 
 // usage estimates how many bytes of one stream each holder has. It has to estimate, because JetStream
 // counts the messages of each subject, but the bytes only of the whole stream. It does no I/O.

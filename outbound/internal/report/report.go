@@ -18,7 +18,6 @@ import (
 	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/role"
-	"github.com/weir/weir/outbound/internal/fairshare"
 	"github.com/weir/weir/outbound/internal/queue"
 )
 
@@ -117,7 +116,7 @@ func (r *Reporter) JetStreamFailed(err error) {
 // Full tells on-call that something in the worker's memory is full, which tenant holds the most of
 // it if that is known, and what the worker does about it.
 func (r *Reporter) Full(what, tenant, effect string) {
-	r.Heartbeat.ReportFull(heartbeat.Full{What: what, Holder: fairshare.Holder{Tenant: tenant}.String(), Effect: effect})
+	r.Heartbeat.ReportFull(heartbeat.Full{What: what, Holder: heartbeat.TenantHolder(tenant), Effect: effect})
 }
 
 // Backlog is what one bucket holds.
