@@ -10,6 +10,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/outbound/internal/store"
 )
 
@@ -59,7 +60,7 @@ func (s *Store) Encrypt(ctx context.Context, after uint64, deadline time.Time) (
 			_, err := s.stream.Publish(ctx, msg.Subject, s.encode(msg.Subject, keys), jetstream.WithExpectLastSequencePerSubject(msg.Sequence))
 			if err == nil {
 				encrypted++
-			} else if !store.IsConflict(err) {
+			} else if !streams.IsWriteConflict(err) {
 				return encrypted, 0, err
 			}
 		}

@@ -10,6 +10,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/secretkey"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
@@ -123,7 +124,7 @@ func (s *Store) update(ctx context.Context, tenant string, change func(Keys) (ne
 			return keys, nil
 		}
 		_, err = s.stream.Publish(ctx, subject, s.encode(subject, keys), jetstream.WithExpectLastSequencePerSubject(revision))
-		if !store.IsConflict(err) {
+		if !streams.IsWriteConflict(err) {
 			return keys, err
 		}
 	}

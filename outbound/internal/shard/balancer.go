@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/outbound/internal/store"
 )
 
@@ -181,7 +182,7 @@ func (b *Balancer) updateLease(ctx context.Context, shard int, wanted bool) erro
 		return b.release(ctx, lease)
 	}
 	err := b.replace(ctx, lease, leaseRecord{Owner: b.workerID})
-	if !store.IsConflict(err) {
+	if !streams.IsWriteConflict(err) {
 		return err
 	}
 	// The lease has lapsed, and another worker may have sent meanwhile. So the shard starts afresh.
@@ -197,7 +198,7 @@ func (b *Balancer) acquire(ctx context.Context, shard int) error {
 		return err
 	}
 	lease := &Lease{Shard: shard, nc: b.nc, inherited: map[uint64]bool{}}
-	if err := b.write(ctx, lease, leaseRecord{Owner: b.workerID}, revision); store.IsConflict(err) {
+	if err := b.write(ctx, lease, leaseRecord{Owner: b.workerID}, revision); streams.IsWriteConflict(err) {
 		return nil
 	} else if err != nil {
 		return err
@@ -234,7 +235,7 @@ func (b *Balancer) release(ctx context.Context, lease *Lease) error {
 // reply to its last write was lost, the revision that it knows is out of date, so it looks and tries again.
 func (b *Balancer) replace(ctx context.Context, lease *Lease, next leaseRecord) error {
 	firstErr := b.write(ctx, lease, next, lease.lastWrite.Load().revision)
-	if !store.IsConflict(firstErr) {
+	if !streams.IsWriteConflict(firstErr) {
 		return firstErr
 	}
 	stored, revision, err := store.ReadLast[leaseRecord](ctx, b.stream, leaseSubject(lease.Shard))

@@ -7,6 +7,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/heartbeat"
 )
 
@@ -25,7 +26,7 @@ func (s *Stream) recordWrite(err error) {
 	switch {
 	case err == nil:
 		s.client.failedWrites.Delete(s.config.Name)
-	case atStreamLimit(err), IsConflict(err), errorCode(err) == messageTooLarge:
+	case atStreamLimit(err), streams.IsWriteConflict(err), errorCode(err) == messageTooLarge:
 	case errors.Is(err, nats.ErrMaxPayload), errors.Is(err, context.Canceled), errors.Is(err, errBusy):
 	default:
 		s.client.failedWrites.Store(s.config.Name, failedWrite{err, time.Now()})

@@ -17,7 +17,6 @@ const (
 	messageTooLarge    = 10054
 	storeFailed        = 10077
 	duplicateInProcess = 10158
-	subjectInProcess   = 10164
 )
 
 // errIDReserved means that JetStream knows a message's id, but has no stored message for it.
@@ -91,11 +90,6 @@ func (s *Stream) HasID(ctx context.Context, subject, id string) (bool, error) {
 		return false, nil
 	}
 	return err == nil && ack.Duplicate && ack.Sequence != 0, err
-}
-
-// IsConflict says whether a conditional write was refused because another write came first.
-func IsConflict(err error) bool {
-	return errorCode(err) == jetstream.JSErrCodeStreamWrongLastSequence || errorCode(err) == subjectInProcess
 }
 
 // IsFull says whether a write was refused for want of room, in the stream or in all of JetStream.
