@@ -18,8 +18,7 @@ func (e *Engine) Reset(ctx context.Context, request *check.Request, onlyRule str
 	var ops []store.Op
 	rules := []string{}
 	for _, rule := range p.Rules {
-		wanted := rule.Name == onlyRule || (onlyRule == "" && rule.CountsCallers())
-		if !wanted || !rule.Limited {
+		if !ResetCovers(rule, onlyRule) || !rule.Limited {
 			continue
 		}
 		key, lacking := rule.Counter(policy.Call{Request: request, AppliedTier: request.Tier})
@@ -44,6 +43,11 @@ func (e *Engine) Reset(ctx context.Context, request *check.Request, onlyRule str
 		}
 	}
 	return rules, nil
+}
+
+// ResetCovers says whether [Engine.Reset], given onlyRule, looks at a rule.
+func ResetCovers(rule *policy.Rule, onlyRule string) bool {
+	return rule.Name == onlyRule || (onlyRule == "" && rule.CountsCallers())
 }
 
 // resetOp forgets a rule's usual counter, and the separate ones that tenants' own limits may have.

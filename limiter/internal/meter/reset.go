@@ -27,7 +27,7 @@ func (m *Meter) BeginReset(ctx context.Context, request *check.Request, onlyRule
 	var notes []metering.Record
 	var ops []store.Op
 	for _, rule := range p.Rules {
-		if !rule.Meter || (rule.Name != onlyRule && (onlyRule != "" || !rule.CountsCallers())) {
+		if !rule.Meter || !engine.ResetCovers(rule, onlyRule) {
 			continue
 		}
 		if counter, lacking := rule.Counter(call); lacking == "" {
