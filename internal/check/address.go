@@ -29,7 +29,7 @@ func ParseAddress(text string) (netip.Addr, error) {
 // that is how Weir counts it.
 func ParseNetwork(text string) (netip.Prefix, error) {
 	if addr, err := ParseAddress(text); err == nil {
-		return network(addr, 32, 64), nil
+		return ClientNetwork(addr), nil
 	}
 	prefix, err := netip.ParsePrefix(strings.TrimSpace(text))
 	if err != nil {
@@ -42,6 +42,9 @@ func ParseNetwork(text string) (netip.Prefix, error) {
 	return prefix.Masked(), nil
 }
 
+// ClientNetwork is the network that counts as one client: an IPv4 address, or an IPv6 /64.
+func ClientNetwork(addr netip.Addr) netip.Prefix { return network(addr, 32, 64) }
+
 // Subnet is the /24 or /48 around an address.
 func Subnet(addr netip.Addr) netip.Prefix { return network(addr, 24, 48) }
 
@@ -49,7 +52,7 @@ func Subnet(addr netip.Addr) netip.Prefix { return network(addr, 24, 48) }
 // IPv6 /64, and could otherwise use a new address for every call.
 func countedAs(addr netip.Addr, written string) string {
 	if !addr.Is4() {
-		return network(addr, 32, 64).String()
+		return ClientNetwork(addr).String()
 	}
 	var scratch [len("255.255.255.255")]byte
 	if string(addr.AppendTo(scratch[:0])) == written {

@@ -18,6 +18,9 @@ func defaultGateway() Gateway {
 	return Gateway{AddressHeader: "X-Forwarded-For", OnUnreachable: FailOpen, JWT: JWT{Claims: Claims{User: "sub"}}}
 }
 
+// IsDefault says that the policy has changed none of the settings.
+func (j JWT) IsDefault() bool { return j == defaultGateway().JWT }
+
 // readGateway changes the keys that are given, and keeps the preset's values for the rest.
 func (r *fileReader) readGateway(n *node) {
 	gateway := &r.policy.Gateway

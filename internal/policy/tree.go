@@ -38,11 +38,16 @@ type entry struct {
 	value *node
 }
 
-// readTree parses YAML and resolves its anchors. It returns nil after a syntax error.
-func (r *fileReader) readTree(data []byte) *node {
+// YAMLText returns a file, however an editor saved it, as the text that the YAML parser expects.
+func YAMLText(data []byte) string {
 	text, _, _ := transform.String(unicode.BOMOverride(unicode.UTF8.NewDecoder()), string(data)) // Bad bytes become U+FFFD.
 	// Text pasted from a web page is often indented with no-break spaces.
-	text = strings.NewReplacer("\r\n", "\n", "\r", "\n", "\u00a0", " ").Replace(text)
+	return strings.NewReplacer("\r\n", "\n", "\r", "\n", "\u00a0", " ").Replace(text)
+}
+
+// readTree parses YAML and resolves its anchors. It returns nil after a syntax error.
+func (r *fileReader) readTree(data []byte) *node {
+	text := YAMLText(data)
 	file, err := parser.ParseBytes([]byte(text), 0, parser.AllowDuplicateMapKey())
 	if err != nil {
 		line, message := 1, err.Error()

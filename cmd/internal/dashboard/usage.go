@@ -32,9 +32,8 @@ func identityOf(s subject) (identity, bool) {
 	case userKind:
 		return identity{User: s.Name}, true
 	case addressKind:
-		const countedIPv6Bits = 64
 		network, _ := check.ParseNetwork(s.Name) // The subject was made from a valid one.
-		return identity{IP: network.Addr().String()}, network.IsSingleIP() || network.Bits() >= countedIPv6Bits
+		return identity{IP: network.Addr().String()}, network.Bits() >= check.ClientNetwork(network.Addr()).Bits()
 	default:
 		return identity{}, false
 	}

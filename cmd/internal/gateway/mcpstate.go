@@ -9,9 +9,9 @@ import (
 	"net/netip"
 	"sync"
 
-	"github.com/weir/weir/cmd/internal/gateway/listen"
 	"github.com/weir/weir/cmd/internal/gateway/mcpwire"
 	"github.com/weir/weir/cmd/internal/gateway/upstream"
+	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/mcpcall"
 )
 
@@ -45,12 +45,12 @@ func (m *mcpRequest) readMessages() (messages []*mcpwire.Message, batch, ok bool
 	_, err := body.ReadFrom(io.LimitReader(bounded, smallMCPBodyBytes))
 	if err == nil && body.Len() == smallMCPBodyBytes {
 		address, _ := netip.ParseAddr(m.Check.IP) // The gateway wrote it.
-		if !m.mcp.largeBodies.take(listen.Client(address)) {
+		if !m.mcp.largeBodies.take(check.ClientNetwork(address)) {
 			m.w.Header().Set("Retry-After", "1")
 			m.w.Header().Set("Connection", "close") // Otherwise net/http would wait for the rest of the body.
 			return nil, false, m.reject(http.StatusTooManyRequests, "too many large MCP requests are being sent at once")
 		}
-		defer m.mcp.largeBodies.giveBack(listen.Client(address))
+		defer m.mcp.largeBodies.giveBack(check.ClientNetwork(address))
 		_, err = body.ReadFrom(bounded)
 	}
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {

@@ -61,7 +61,7 @@ func (g *gateway) adopt(text []byte) error {
 	} else if next.keys, err = g.followKeys(p.Gateway.JWT); err != nil {
 		return err
 	}
-	if jwt := p.Gateway.JWT; jwt.JWKS == "" && g.JWTSecret == "" && jwt != (policy.JWT{Claims: policy.Claims{User: "sub"}}) {
+	if jwt := p.Gateway.JWT; jwt.JWKS == "" && g.JWTSecret == "" && !jwt.IsDefault() {
 		g.Logger.Warn("no token can be verified: the policy has no gateway.jwt.jwks, and --jwt-secret is not set")
 	}
 	next.identifier = identity.New(identity.Config{Policy: p, Keys: next.keys.set, Secret: g.JWTSecret, Now: g.Now, Rejected: g.tokenRejected})

@@ -8,8 +8,8 @@ import (
 
 	"github.com/goccy/go-yaml"
 	"github.com/goccy/go-yaml/ast"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+
+	"github.com/weir/weir/internal/policy"
 )
 
 // File is a configuration file of Envoy's rate-limit service.
@@ -85,8 +85,7 @@ func (s scalar) isTrue() bool {
 
 // readDomains reads each YAML document of a file. An unknown key is an error, as it is for Envoy.
 func readDomains(file File) ([]domainConfig, error) {
-	text, _, _ := transform.String(unicode.BOMOverride(unicode.UTF8.NewDecoder()), string(file.Text)) // Bad bytes become U+FFFD.
-	decoder := yaml.NewDecoder(strings.NewReader(strings.NewReplacer("\r\n", "\n", "\r", "\n", "\u00a0", " ").Replace(text)), yaml.Strict())
+	decoder := yaml.NewDecoder(strings.NewReader(policy.YAMLText(file.Text)), yaml.Strict())
 	var domains []domainConfig
 	for {
 		var domain domainConfig

@@ -10,6 +10,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/weir/weir/internal/check"
 )
 
 // Bounds says what clients may hold.
@@ -59,11 +61,6 @@ func Peer(hostPort string) netip.Addr {
 	return parsed.Addr().Unmap().WithZone("")
 }
 
-// Client is the network that counts as one client: an IPv4 address, or an IPv6 /64.
-func Client(address netip.Addr) netip.Prefix {
-	return netip.PrefixFrom(address, min(64, address.BitLen())).Masked()
-}
-
 // Accept returns the next connection that is within the bounds.
 func (l *Listener) Accept() (net.Conn, error) {
 	for {
@@ -72,7 +69,7 @@ func (l *Listener) Accept() (net.Conn, error) {
 			return nil, err
 		}
 		peer := Peer(accepted.RemoteAddr().String())
-		tracked := &conn{Conn: accepted, listener: l, client: Client(peer)}
+		tracked := &conn{Conn: accepted, listener: l, client: check.ClientNetwork(peer)}
 		if l.add(tracked, l.bounds.IsProxy(peer)) {
 			return tracked, nil
 		}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/cmd/internal/gateway/listen"
+	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -48,7 +49,7 @@ func TestConnectionsPastABoundAreClosedUntilThereIsRoom(t *testing.T) {
 }
 
 func TestAnIPv6NetworkIsOneClient(t *testing.T) {
-	if a, b := listen.Client(listen.Peer("[2001:db8::1]:1")), listen.Client(listen.Peer("[2001:db8::2%eth0]:2")); a != b || !a.IsValid() {
+	if a, b := check.ClientNetwork(listen.Peer("[2001:db8::1]:1")), check.ClientNetwork(listen.Peer("[2001:db8::2%eth0]:2")); a != b || !a.IsValid() {
 		t.Errorf("%s and %s", a, b)
 	}
 }
