@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strconv"
@@ -18,15 +17,6 @@ import (
 type cooldownCommands struct {
 	List cooldownListCommand `cmd:"" help:"List the cooldowns in force."`
 	Lift cooldownLiftCommand `cmd:"" help:"End a cooldown and forget its steps. What the caller has used stays."`
-}
-
-// callAboutCooldowns sends a request that limiters answer only if their policy has a cooldown.
-func callAboutCooldowns[Reply any](ctx context.Context, nc *nats.Conn, subject string, request any) (Reply, error) {
-	reply, err := rpc.Call[Reply](ctx, nc, subject, request)
-	if errors.Is(err, nats.ErrNoResponders) {
-		err = errors.New("NATS is up, but no limiter whose policy has a cooldown answers")
-	}
-	return reply, err
 }
 
 type cooldownListCommand struct {
@@ -58,7 +48,7 @@ func (c *cooldownListCommand) Run(ctx context.Context, term terminal) error {
 func collectCooldowns(ctx context.Context, nc *nats.Conn) ([]limiteradmin.Cooldown, error) {
 	all := []limiteradmin.Cooldown{}
 	for after := ""; ; {
-		page, err := callAboutCooldowns[limiteradmin.Cooldowns](ctx, nc, limiteradmin.CooldownListSubject, limiteradmin.ListCooldowns{After: after})
+		page, err := rpc.Call[limiteradmin.Cooldowns](ctx, nc, limiteradmin.CooldownListSubject, limiteradmin.ListCooldowns{After: after})
 		all, after = append(all, page.Cooldowns...), page.Next
 		if err != nil || after == "" {
 			return all, err
@@ -72,11 +62,8 @@ type cooldownLiftCommand struct {
 }
 
 func (c *cooldownLiftCommand) Run(ctx context.Context, term terminal) error {
-	const subject = limiteradmin.CooldownLiftSubject
 	request := limiteradmin.LiftCooldown{Counter: c.Counter, By: c.name(), Reason: c.Reason}
-	lifted, err := askInPages(ctx, &c.remote, subject, func(ctx context.Context, nc *nats.Conn) (limiteradmin.Cooldown, error) {
-		return callAboutCooldowns[limiteradmin.Cooldown](ctx, nc, subject, request)
-	})
+	lifted, err := ask[limiteradmin.Cooldown](ctx, &c.remote, limiteradmin.CooldownLiftSubject, request)
 	if err != nil {
 		return err
 	}

@@ -7,8 +7,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/nats-io/nats.go"
-
 	"github.com/weir/weir/cmd/internal/traffic"
 	"github.com/weir/weir/internal/admin/limiteradmin"
 )
@@ -31,9 +29,6 @@ func (c *recordCommand) Run(ctx context.Context, term terminal) error {
 		NATS: nc, For: c.For, Out: bufio.NewWriter(term.out), Timeout: requestTimeout,
 		Started: func() { fmt.Fprintln(term.err, "Recording. Press Ctrl-C to stop.") },
 	})
-	if errors.Is(err, nats.ErrNoResponders) {
-		return fmt.Errorf("no limiter answers %s; is one running, and does NATS let it subscribe to that?", limiteradmin.RecordSubject)
-	}
 	if err != nil {
 		return withAdvice(nc, limiteradmin.RecordSubject, err)
 	}

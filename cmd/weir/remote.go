@@ -9,6 +9,8 @@ import (
 
 	"github.com/nats-io/nats.go"
 
+	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin/rosteradmin"
 	"github.com/weir/weir/internal/bus/broker"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/subjects"
@@ -48,11 +50,25 @@ func withAdvice(nc *nats.Conn, subject string, err error) error {
 		err = fmt.Errorf("nothing was done: the replica that answered runs an earlier release, which does not know --%s; "+
 			"leave it out until every replica is upgraded", strings.ReplaceAll(field, "_", "-"))
 	case errors.Is(err, nats.ErrNoResponders):
-		err = fmt.Errorf("NATS is up, but no Weir answers %s; is the %s role running? `weir replicas` lists what is missing", subject, roleOf(subject))
+		err = nobodyAnswers(subject)
 	case errors.Is(err, context.DeadlineExceeded) && nc.LastError() != nil:
 		err = nc.LastError() // A missing permission shows only here.
 	}
 	return err
+}
+
+// nobodyAnswers says what may be missing when a subject has no responder.
+func nobodyAnswers(subject string) error {
+	switch subject {
+	case limiteradmin.CooldownListSubject, limiteradmin.CooldownLiftSubject:
+		return errors.New("NATS is up, but no limiter whose policy has a cooldown answers")
+	case limiteradmin.RecordSubject:
+		return fmt.Errorf("no limiter answers %s; is one running, and does NATS let it subscribe to that?", subject)
+	case rosteradmin.ListSubject:
+		return errors.New("nothing lists the replicas, which takes an alerts role or a limiter of this release, with its NATS permissions")
+	default:
+		return fmt.Errorf("NATS is up, but no Weir answers %s; is the %s role running? `weir replicas` lists what is missing", subject, roleOf(subject))
+	}
 }
 
 // roleOf returns the role that answers a subject which commands use.

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -59,9 +58,6 @@ func askRoster(ctx context.Context, nc *nats.Conn) (rosteradmin.Roster, error) {
 	ctx, cancel := context.WithTimeout(ctx, rosterTimeout)
 	defer cancel()
 	roster, err := rosteradmin.Ask(ctx, nc)
-	if errors.Is(err, nats.ErrNoResponders) {
-		return roster, errors.New("nothing lists the replicas, which takes an alerts role or a limiter of this release, with its NATS permissions")
-	}
 	return roster, withAdvice(nc, rosteradmin.ListSubject, err)
 }
 
