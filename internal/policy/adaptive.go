@@ -48,12 +48,12 @@ type AdaptiveDocument struct {
 }
 
 func (a *Adaptive) document() AdaptiveDocument {
-	d := AdaptiveDocument{Name: a.Name, Service: a.Service, Rules: a.Rules, Floor: fmt.Sprintf("%.6g%%", a.Floor*100), Spare: a.Spare}
+	d := AdaptiveDocument{Name: a.Name, Service: a.Service, Rules: a.Rules, Floor: formatShare(a.Floor), Spare: a.Spare}
 	if a.Latency > 0 {
 		d.Latency = FormatDuration(a.Latency)
 	}
 	if a.Errors > 0 {
-		d.Errors = fmt.Sprintf("%.6g%%", a.Errors*100)
+		d.Errors = formatShare(a.Errors)
 	}
 	return d
 }

@@ -18,9 +18,7 @@ func (s *limitedServer) reportLoad(r *round) {
 		result, err := runTool(ctx)
 		decision := r.call.decided()
 		if refusedBroadcast := decision != nil && !decision.Allowed; !refusedBroadcast && !wasMalformed(result, err) {
-			toolResult, _ := result.(*mcp.CallToolResult)
-			failed := err != nil || (toolResult != nil && toolResult.IsError)
-			s.weir.ReportCall(s.cfg.Service, time.Since(started), failed && !errors.Is(ctx.Err(), context.Canceled))
+			s.weir.ReportCall(s.cfg.Service, time.Since(started), toolFailed(result, err) && !errors.Is(ctx.Err(), context.Canceled))
 		}
 		return result, err
 	}

@@ -77,12 +77,15 @@ func (r *round) chargeThenRun(ctx context.Context) (mcp.Result, error) {
 	}
 	result, err := r.runTool(ctx)
 	if !r.pauseIfInputIsNeeded(result) {
-		toolResult, _ := result.(*mcp.CallToolResult)
-		failed := err != nil || (toolResult != nil && toolResult.IsError)
 		// A cancelled call is not refunded, or cancelling would be a way to have work done for nothing.
-		c.settle(ctx, failed && ctx.Err() == nil)
+		c.settle(ctx, toolFailed(result, err) && ctx.Err() == nil)
 	}
 	return r.withDecision(result), err
+}
+
+func toolFailed(result mcp.Result, err error) bool {
+	toolResult, _ := result.(*mcp.CallToolResult)
+	return err != nil || (toolResult != nil && toolResult.IsError)
 }
 
 // runThenCharge serves a tool that is charged by its broadcast. If the tool finishes without having

@@ -65,7 +65,7 @@ func Catalog(p *policy.Policy) []Known {
 	if p.Meters() {
 		known = append(known, metered...)
 	}
-	if slices.ContainsFunc(p.Rules, func(rule *policy.Rule) bool { return rule.Cooldown != nil }) {
+	if p.HasCooldowns() {
 		known = append(known, cooldowns)
 	}
 	return known

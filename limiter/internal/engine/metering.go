@@ -130,6 +130,3 @@ func CounterTenant(rule *policy.Rule, tenant string) string {
 	}
 	return ""
 }
-
-// DecidedMS is when the task was decided, by the clock of its store.
-func (t *Task) DecidedMS() int64 { return t.result.Now }

@@ -87,7 +87,7 @@ func (n *notices) observe(task *engine.Task) {
 			}
 			endMS := usage[i].ResetAt
 			if endMS == 0 { // A settlement's usage has no times.
-				_, end := task.Policy.PeriodOf(gate, time.UnixMilli(task.DecidedMS()))
+				_, end := task.Policy.PeriodOf(gate, task.DecidedAt())
 				endMS = end.UnixMilli()
 			}
 			n.add(reached{gate.Counter, threshold, endMS}, task, gate, usage[i].Used)
@@ -109,7 +109,7 @@ func (n *notices) add(r reached, task *engine.Task, gate *policy.Gate, used int6
 		return
 	}
 	n.seen.Add(r)
-	at, key := time.UnixMilli(task.DecidedMS()), keyOf(gate.Rule, task.Call)
+	at, key := task.DecidedAt(), keyOf(gate.Rule, task.Call)
 	start, _ := task.Policy.PeriodOf(gate, at)
 	included, _ := gate.Rule.IncludedFor(gate.Tier)
 	n.due = append(n.due, dueNotice{

@@ -36,7 +36,7 @@ func newSettlements() *settlements {
 // in a way that the store could not tell: either this settlement or the earlier one was decided without it.
 func (s *settlements) isRepeat(task *engine.Task) bool {
 	name, keepMS := task.Receipt()
-	this := settlement{maphash.String(s.seed, name), task.DecidedMS() / max(keepMS, 1), task.Degraded}
+	this := settlement{maphash.String(s.seed, name), task.DecidedAt().UnixMilli() / max(keepMS, 1), task.Degraded}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, interval := range []int64{this.interval, this.interval - 1} {
