@@ -13,7 +13,7 @@ import (
 func auditReloads(source *policy.Source, publisher *events.Publisher, replica string) {
 	source.OnReload(func(reloaded *policy.Policy) {
 		event := events.OperatorAct("policy.reload", "", "")
-		event.Detail = fmt.Sprintf("policy %s on %s", limiteradmin.NewPager(reloaded).Digest, replica)
+		event.Detail = fmt.Sprintf("policy %s on %s", limiteradmin.DigestOf(reloaded.Document()), replica)
 		publisher.Emit(event)
 	})
 }

@@ -24,7 +24,10 @@ func warnOfMisspeltVariables(out io.Writer, flags []*kong.Flag, environment []st
 	for _, setting := range environment {
 		variable, _, _ := strings.Cut(setting, "=")
 		name, ours := strings.CutPrefix(variable, prefix)
-		if meant := suggest.Closest(name, known); ours && meant != "" && strings.ToUpper(meant) != name {
+		if !ours {
+			continue
+		}
+		if meant := suggest.Closest(name, known); meant != "" && strings.ToUpper(meant) != name {
 			fmt.Fprintf(out, "weir: warning: %s is ignored; did you mean %s%s?\n", variable, prefix, strings.ToUpper(meant))
 		}
 	}

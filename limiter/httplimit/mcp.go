@@ -44,7 +44,8 @@ func (l *Limiter) MCP(next http.Handler) http.Handler {
 			defer slot.Close()
 		}
 
-		free := mcpcall.KeepsSession(r.Method, body) && l.sessionMessages.Allow(&check)
+		// A tool call is never free, so its body is not parsed a second time.
+		free := method != "tools/call" && mcpcall.KeepsSession(r.Method, body) && l.sessionMessages.Allow(&check)
 		switch {
 		case listening && free:
 			l.withLease(w, r, check, func(leased *http.Request, lease *subjects.Decision) {

@@ -111,6 +111,9 @@ func byUrgency(a, b listedAlert) int {
 
 // insertBounded adds an item to a sorted list, and keeps only the list's first maxLength items.
 func insertBounded[T any](sorted []T, item T, maxLength int, compare func(a, b T) int) []T {
+	if len(sorted) == maxLength && compare(item, sorted[maxLength-1]) > 0 {
+		return sorted // Most items end here, while the readers of events wait for the lock.
+	}
 	place, _ := slices.BinarySearchFunc(sorted, item, compare)
 	sorted = slices.Insert(sorted, place, item)
 	return sorted[:min(len(sorted), maxLength)]

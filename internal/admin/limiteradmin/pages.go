@@ -50,12 +50,17 @@ type entry[Page any] struct {
 	addTo func(*Page)
 }
 
+// DigestOf returns a short hash of a policy.
+func DigestOf(document policy.Document) string {
+	text, _ := json.Marshal(document) // Plain fields always encode.
+	sum := sha256.Sum256(text)
+	return hex.EncodeToString(sum[:4])
+}
+
 // NewPager does the work that all requests about the policy share.
 func NewPager(p *policy.Policy) *Pager {
 	document := p.Document()
-	text, _ := json.Marshal(document) // Plain fields always encode.
-	sum := sha256.Sum256(text)
-	pager := &Pager{Policy: p, Digest: hex.EncodeToString(sum[:4]), document: document}
+	pager := &Pager{Policy: p, Digest: DigestOf(document), document: document}
 	add := func(bytes int, addTo func(*policy.Document)) {
 		pager.entries = append(pager.entries, entry[policy.Document]{bytes, addTo})
 	}

@@ -285,7 +285,16 @@ func countSubjects(ctx context.Context, stream *fairshare.Stream, state State, k
 
 // counts returns n webhooks in this state.
 func (s State) counts(n int64) webhookadmin.Counts {
-	return map[State]webhookadmin.Counts{Pending: {Pending: n}, Retrying: {Retrying: n}, Dead: {Dead: n}}[s]
+	switch s {
+	case Pending:
+		return webhookadmin.Counts{Pending: n}
+	case Retrying:
+		return webhookadmin.Counts{Retrying: n}
+	case Dead:
+		return webhookadmin.Counts{Dead: n}
+	default:
+		return webhookadmin.Counts{}
+	}
 }
 
 // LastDeadSeq returns a sequence number that none of the key's present dead letters is above, or 0 if it has none.
