@@ -67,6 +67,13 @@ func TestTheServiceRecoversFromAFullDisk(t *testing.T) {
 			_, err := webhook.Publisher{NATS: nc}.Send(ctx, subjects.Webhook{Tenant: "slovan", ID: path[1:], URL: receiver.URL + path, Payload: payload})
 			return err
 		}
+		// A paused tenant keeps the queue from emptying. If the disk fills under an empty queue, NATS takes
+		// all of the machine's memory, as docs/webhook-operations.md says. This test does not cover that.
+		weir(t, "limit", "set", "bohemians", "webhooks", "0/minute", "--nats", service.NATS).expect(t, 0)
+		testenv.Eventually(t, "the paused tenant's webhook to be accepted", func() bool {
+			_, err := webhook.Publisher{NATS: nc}.Send(t.Context(), subjects.Webhook{Tenant: "bohemians", ID: "held", URL: receiver.URL + "/held", Payload: []byte("{}")})
+			return err == nil
+		})
 		// Webhooks leave at an even pace, so the later ones are still queued when the disk fills.
 		accepted := []string{"/first", "/second", "/third"}
 		for _, path := range accepted {
