@@ -13,7 +13,7 @@ RELEASE := ca623b7
 RELEASED := $(CURDIR)/.tools/released-$(RELEASE)
 # These are modules of their own, so that the peers, the browser's driver and the types of Kubernetes
 # stay out of Weir's dependencies.
-PEERBENCH := cmd/weir-peerbench
+PEERBENCH := cmd/dev/bench
 BROWSER := cmd/internal/dashboard/browser
 MANIFEST_DECODER := docker/helm/strict
 SIDE_MODULES := $(BROWSER) $(MANIFEST_DECODER) $(PEERBENCH)
@@ -34,7 +34,7 @@ dist: limiter/ts/node_modules ## Build the release's archives, TypeScript packag
 # With cgo left as it is for the tests, nothing is compiled a second time.
 test-dist: redis limiter/ts/node_modules ## Build those files for this machine, and test them outside the checkout
 	CGO_ENABLED=$$(go env CGO_ENABLED) $(MAKE) dist DIST=.tools/dist PLATFORMS=$$(go env GOOS)/$$(go env GOARCH)
-	WEIR_TEST_DIST=$(CURDIR)/.tools/dist WEIR_TEST_REQUIRE=redis-server go test -count=1 $(TESTFLAGS) ./cmd/internal/release
+	WEIR_TEST_DIST=$(CURDIR)/.tools/dist WEIR_TEST_REQUIRE=redis-server go test -count=1 $(TESTFLAGS) ./cmd/dev/release
 
 run: build ## Start Weir; add flags with ARGS="--redis redis://127.0.0.1"
 	WEIR_GATEWAY=$${WEIR_GATEWAY-127.0.0.1:8470} exec bin/weir serve $(ARGS)
@@ -50,10 +50,10 @@ test: redis ## Run the Go tests; add flags with TESTFLAGS=-race
 
 promises: build redis $(APIDIFF) $(RELEASED)/bin/weir limiter/ts/node_modules ## Check that all that worked with the last release still does
 	PATH="$(dir $(APIDIFF)):$$PATH" WEIR_TEST_RELEASED=$(RELEASED) WEIR_TEST_REQUIRE="redis-server apidiff" \
-		go test -count=1 $(TESTFLAGS) ./cmd/internal/promises
+		go test -count=1 $(TESTFLAGS) ./cmd/dev/promises
 
 soak: build redis ## Test the guarantees under overlapping faults; add flags with ARGS="--for 1h"
-	go build -o bin/weir-soak ./cmd/weir-soak
+	go build -o bin/weir-soak ./cmd/dev/soak
 	exec bin/weir-soak $(ARGS)
 
 lint: lint-main lint-side-modules ## Run gofmt, go vet and golangci-lint
@@ -70,7 +70,7 @@ bench: redis ## Measure Weir beside its peers; add flags with ARGS="-rounds 7"
 	cd $(PEERBENCH) && go run . $(ARGS)
 
 adaptbench: ## Measure an adaptive limit beside a fixed one; it takes three minutes
-	go run ./cmd/weir-adaptbench $(ARGS)
+	go run ./cmd/dev/adaptbench $(ARGS)
 
 redis: ## Install redis-server if it is missing
 	@command -v redis-server >/dev/null || $(MAKE) --no-print-directory install-redis

@@ -8,12 +8,8 @@ import (
 	"net/url"
 	"slices"
 	"strings"
-	"time"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
-	"github.com/prometheus/client_golang/prometheus"
-	"go.uber.org/zap"
 
 	"github.com/weir/weir/consumers/internal/alerts"
 	"github.com/weir/weir/consumers/internal/oncall"
@@ -24,22 +20,7 @@ import (
 // AlertsConfig is the settings of [RunAlerts]. Only NATS is required. Alerts always go to the log
 // and to the subjects under ratelimit.v1.alert.
 type AlertsConfig struct {
-	NATS *nats.Conn
-	// Policy is the YAML of a policy, whose alerts section has the thresholds. Nil is the platform preset.
-	Policy []byte
-	// PolicyUpdates replaces the policy. A wrong one is logged and ignored.
-	PolicyUpdates <-chan []byte
-	// Replicas is how many copies a stream that has to be created gets. The default is 1.
-	Replicas int
-	Logger   *zap.Logger
-	Metrics  prometheus.Registerer
-	// Now is for tests. It is the clock by which events grow old, so it must agree with the limiter's.
-	Now func() time.Time
-	// Ready is called once, when this process has started, whether or not it is the leader.
-	Ready func()
-	// Health is called with the cause when this process cannot lead, store alerts, or read events or
-	// pages, and with nil when it can again. A failing on-call target fires target_failing instead.
-	Health func(problem error)
+	role.Env
 
 	// PagerDutyKey is an Events API v2 integration key. With it, PagerDuty.URL defaults to PagerDuty's own.
 	PagerDutyKey string
@@ -62,9 +43,7 @@ type Target struct {
 // RunAlerts fires and resolves alerts, and delivers them, until ctx ends. Any number of processes
 // may run it, and on-call is paged once. It returns nil after a clean stop.
 func RunAlerts(ctx context.Context, cfg AlertsConfig) error {
-	settings, err := role.Settings{
-		NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now, Ready: cfg.Ready, Health: cfg.Health,
-	}.WithDefaults()
+	settings, err := cfg.WithDefaults()
 	if err != nil {
 		return err
 	}
@@ -87,7 +66,7 @@ func RunAlerts(ctx context.Context, cfg AlertsConfig) error {
 		return err
 	}
 	return role.UnlessStopped(ctx, alerts.Run(running, alerts.Config{
-		Settings: settings, JS: js, Policy: source, Targets: targets, DashboardURL: dashboardURL,
+		Env: settings, JS: js, Policy: source, Targets: targets, DashboardURL: dashboardURL,
 	}))
 }
 

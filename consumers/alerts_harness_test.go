@@ -8,12 +8,12 @@ import (
 	"time"
 
 	"github.com/weir/weir/consumers"
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/testenv"
 )
 
-func (d *deployment) startAlerts(cfg consumers.AlertsConfig) *role {
+func (d *deployment) startAlerts(cfg consumers.AlertsConfig) *replica {
 	d.t.Helper()
 	r := newRole(d.t)
 	d.alertsRoles = append(d.alertsRoles, r)
@@ -29,20 +29,20 @@ func (d *deployment) startAlerts(cfg consumers.AlertsConfig) *role {
 }
 
 // startLimiterAndAlerts starts a limiter, and the alerts role with no targets.
-func (d *deployment) startLimiterAndAlerts() *role {
+func (d *deployment) startLimiterAndAlerts() *replica {
 	d.t.Helper()
 	d.startLimiter(inMemory)
 	return d.startAlerts(consumers.AlertsConfig{})
 }
 
 // awaitStatus asks for the status until it holds. It keeps asking while there is no leader to answer.
-func (d *deployment) awaitStatus(what string, holds func(alertadmin.Status) bool) (status alertadmin.Status) {
+func (d *deployment) awaitStatus(what string, holds func(admin.AlertStatus) bool) (status admin.AlertStatus) {
 	d.t.Helper()
 	poll(d.t, what, func() bool {
 		ctx, cancel := context.WithTimeout(d.t.Context(), 5*time.Second)
 		defer cancel()
 		var err error
-		status, err = rpc.Call[alertadmin.Status](ctx, d.nc, alertadmin.StatusSubject, struct{}{})
+		status, err = rpc.Call[admin.AlertStatus](ctx, d.nc, admin.AlertStatusSubject, struct{}{})
 		return err == nil && !status.CatchingUp && holds(status)
 	})
 	return status
@@ -50,8 +50,8 @@ func (d *deployment) awaitStatus(what string, holds func(alertadmin.Status) bool
 
 func (d *deployment) awaitHits(user string, hits int64) {
 	d.t.Helper()
-	d.awaitStatus("the hits of "+user, func(status alertadmin.Status) bool {
-		return slices.ContainsFunc(status.Principals, func(p alertadmin.Principal) bool { return p.Principal == "user:"+user && p.Hits == hits })
+	d.awaitStatus("the hits of "+user, func(status admin.AlertStatus) bool {
+		return slices.ContainsFunc(status.Principals, func(p admin.Principal) bool { return p.Principal == "user:"+user && p.Hits == hits })
 	})
 }
 
@@ -64,21 +64,21 @@ func (d *deployment) awaitAllHitsCounted() {
 }
 
 // published returns every message of the alert stream.
-func (d *deployment) published() (alerts []alertadmin.Alert) {
+func (d *deployment) published() (alerts []admin.Alert) {
 	d.t.Helper()
 	for _, msg := range d.stored("WEIR_ALERTS") {
-		var alert alertadmin.Alert
+		var alert admin.Alert
 		testenv.Must(d.t, json.Unmarshal(msg.Data, &alert))
 		alerts = append(alerts, alert)
 	}
 	return alerts
 }
 
-func headline(alert alertadmin.Alert) string {
+func headline(alert admin.Alert) string {
 	return strings.TrimSpace(strings.Join([]string{alert.Status, alert.Name, alert.Subject, alert.Held}, " "))
 }
 
-func headlines(alerts []alertadmin.Alert) string {
+func headlines(alerts []admin.Alert) string {
 	lines := make([]string, len(alerts))
 	for i, alert := range alerts {
 		lines[i] = headline(alert)
@@ -87,7 +87,7 @@ func headlines(alerts []alertadmin.Alert) string {
 }
 
 // await returns the latest alert with a headline such as "firing token_hits user:ada".
-func (d *deployment) await(wanted string) (found alertadmin.Alert) {
+func (d *deployment) await(wanted string) (found admin.Alert) {
 	d.t.Helper()
 	poll(d.t, wanted, func() bool {
 		for _, alert := range d.published() {

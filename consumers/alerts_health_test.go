@@ -13,7 +13,7 @@ import (
 
 	"github.com/weir/weir/consumers"
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter"
 )
@@ -23,12 +23,12 @@ func TestOnCallIsToldOfALimiterThatFallsSilent(t *testing.T) {
 	d := deploy(t, "alerts: {replica_silent: {for: 6s}}")
 	d.useRealTime()
 	d.startAlerts(consumers.AlertsConfig{})
-	heartbeats, err := d.nc.SubscribeSync(heartbeat.Subject)
+	heartbeats, err := d.nc.SubscribeSync(role.HeartbeatSubject)
 	testenv.Must(t, err)
 	link := testenv.StartLink(t, d.server.Address)
 	nc := testenv.Connect(t, link.Address)
 	testenv.Run(t, func(ctx context.Context, ready func()) error {
-		return limiter.Run(ctx, limiter.Config{NATS: nc, Ready: ready})
+		return limiter.Run(ctx, limiter.Config{Env: role.Env{NATS: nc, Ready: ready}})
 	})
 	testenv.Eventually(t, "the limiter's heartbeat", func() bool {
 		msg, err := heartbeats.NextMsg(testenv.Patience)
@@ -48,10 +48,10 @@ func TestOnCallIsToldOfARoleThatCannotWorkAndOfAFullQueue(t *testing.T) {
 	d := deploy(t, "alerts: {role_failing: {for: 0s}}")
 	d.useRealTime()
 	d.startAlerts(consumers.AlertsConfig{})
-	sender := heartbeat.Start(d.connect(), "outbound", "")
+	sender := role.StartHeart(d.connect(), "outbound", "")
 	t.Cleanup(sender.Stop)
 	sender.SetProblem(errors.New("the disk is full"))
-	sender.ReportFull(heartbeat.Full{What: "queue/default", Holder: "tenant x: weir reset", Effect: "Its webhooks are refused."})
+	sender.ReportFull(role.Full{What: "queue/default", Holder: "tenant x: weir reset", Effect: "Its webhooks are refused."})
 
 	expectIn(t, d.await("firing role_failing outbound").Summary, `on 1 replica: "the disk is full"`)
 	expectEqual(t, d.await("firing capacity_full outbound/queue/default").Summary,
@@ -72,7 +72,7 @@ func TestAnAlertsRoleThatCannotReadLeadOrStoreAlertsSaysSoAndRecovers(t *testing
 	testenv.Must(t, err)
 	d.startLimiter(inMemory)
 	var health atomic.Value
-	d.startAlerts(consumers.AlertsConfig{Health: func(problem error) { health.Store(fmt.Sprint(problem)) }})
+	d.startAlerts(consumers.AlertsConfig{Env: role.Env{Health: func(problem error) { health.Store(fmt.Sprint(problem)) }}})
 	awaitHealth := func(want string) {
 		t.Helper()
 		testenv.Eventually(t, want, func() bool { return strings.Contains(fmt.Sprint(health.Load()), want) })

@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/internal/role"
 )
 
 func TestAnAlertLinksToItsSubjectsPage(t *testing.T) {
@@ -15,7 +16,7 @@ func TestAnAlertLinksToItsSubjectsPage(t *testing.T) {
 	expectEqual(t, d.await("firing token_hits user:a b+<é>/#").Link, "https://ops.example/weir/#/find/user%3Aa%20b%2B%3C%C3%A9%3E%2F%23")
 
 	for _, wrong := range []string{"ops.example", "https://eva:secret@ops.example", "https://ops.example/#/"} {
-		if consumers.RunAlerts(t.Context(), consumers.AlertsConfig{NATS: d.nc, DashboardURL: wrong}) == nil {
+		if consumers.RunAlerts(t.Context(), consumers.AlertsConfig{Env: role.Env{NATS: d.nc}, DashboardURL: wrong}) == nil {
 			t.Errorf("%s was accepted", wrong)
 		}
 	}

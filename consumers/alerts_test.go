@@ -9,9 +9,10 @@ import (
 	"time"
 
 	"github.com/weir/weir/consumers"
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
 )
@@ -43,7 +44,7 @@ func TestCountsAndAlertsSurviveARestart(t *testing.T) {
 
 	d.clock.Advance(2 * time.Hour)
 	d.startAlerts(consumers.AlertsConfig{})
-	d.awaitStatus("the new leader", func(status alertadmin.Status) bool { return len(status.Firing) == 1 })
+	d.awaitStatus("the new leader", func(status admin.AlertStatus) bool { return len(status.Firing) == 1 })
 	d.clock.Advance(5 * time.Minute)
 	d.await(adaResolved)
 }
@@ -53,7 +54,7 @@ func TestTwoConsumersPageOnceEvenWhenBothThinkTheyLead(t *testing.T) {
 	d := deploy(t, "")
 	d.startLimiter(inMemory)
 	hook, link := startReceiver(t, acceptAny), testenv.StartLink(t, d.server.Address)
-	first := d.startAlerts(consumers.AlertsConfig{Webhook: hook.target(), NATS: testenv.Connect(t, link.Address)})
+	first := d.startAlerts(consumers.AlertsConfig{Env: role.Env{NATS: testenv.Connect(t, link.Address)}, Webhook: hook.target()})
 	second := d.startAlerts(consumers.AlertsConfig{Webhook: hook.target()})
 	d.hit(101, "ada")
 	hook.await(1)
@@ -63,7 +64,7 @@ func TestTwoConsumersPageOnceEvenWhenBothThinkTheyLead(t *testing.T) {
 	link.Stall()
 	d.hit(101, "bob")
 	d.await(bobFiring)
-	for _, both := range []*role{first, second} {
+	for _, both := range []*replica{first, second} {
 		expectIn(t, both.scrape(), "\nweir_alerts_leader 1\n")
 	}
 	link.Resume()
@@ -104,9 +105,9 @@ func TestAStormIsGrouped(t *testing.T) {
 		checks[i].Cost = 11
 	}
 	d.decide(checks)
-	status := d.awaitStatus("the whole storm", func(status alertadmin.Status) bool { return status.FiringTotal == users+1 })
-	expectEqual(t, len(status.Firing), alertadmin.MaxListed)
-	expectEqual(t, strings.Count(alerts.scrape(), "\nweir_principal_hits{"), alertadmin.MaxPrincipals)
+	status := d.awaitStatus("the whole storm", func(status admin.AlertStatus) bool { return status.FiringTotal == users+1 })
+	expectEqual(t, len(status.Firing), admin.MaxAlertsListed)
+	expectEqual(t, strings.Count(alerts.scrape(), "\nweir_principal_hits{"), admin.MaxPrincipals)
 	hook.await(11)
 	expectEqual(t, headline(hook.alerts()[10]), "firing token_hits many")
 	expectIn(t, hook.alerts()[10].Summary, "A storm of token_hits", "weir alerts")
@@ -126,7 +127,7 @@ func TestASilenceHoldsAPageUntilItEnds(t *testing.T) {
 	hook := startReceiver(t, acceptAny)
 	cfg := consumers.AlertsConfig{Webhook: hook.target()}
 	alerts := d.startAlerts(cfg)
-	ask[alertadmin.Silence](d, alertadmin.SilenceSubject, alertadmin.SilenceRequest{Alert: " Token-Hits", Subject: "User:ada", For: "30 Minutes", By: "eva"})
+	ask[admin.Silence](d, admin.SilenceSubject, admin.SilenceRequest{Alert: " Token-Hits", Subject: "User:ada", For: "30 Minutes", By: "eva"})
 	alerts.stop()
 	d.startAlerts(cfg)
 
@@ -143,7 +144,7 @@ func TestWrongAdminRequests(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "")
 	d.startAlerts(consumers.AlertsConfig{})
-	type silence = alertadmin.SilenceRequest
+	type silence = admin.SilenceRequest
 	refuses := func(subject string, request any, want string) {
 		t.Helper()
 		ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
@@ -162,17 +163,17 @@ func TestWrongAdminRequests(t *testing.T) {
 		"is always redis":           {Alert: "store_down", Subject: "valkey", For: "1h"},
 		"subject is up to":          {Alert: "dead_letters", Subject: strings.Repeat("x", 600), For: "1h"},
 	} {
-		refuses(alertadmin.SilenceSubject, request, want)
+		refuses(admin.SilenceSubject, request, want)
 	}
-	refuses(alertadmin.UnsilenceSubject, silence{Alert: "store_down"}, "no such silence")
-	refuses(alertadmin.TestSubject, alertadmin.TestRequest{Severity: "loud"}, "severity: ")
+	refuses(admin.UnsilenceSubject, silence{Alert: "store_down"}, "no such silence")
+	refuses(admin.TestPageSubject, admin.TestPageRequest{Severity: "loud"}, "severity: ")
 
-	for i := range alertadmin.MaxSilences {
-		silenced := ask[alertadmin.Silence](d, alertadmin.SilenceSubject, silence{Alert: "subnet_surge", Subject: fmt.Sprintf("10.0.%d.7", i), For: "1h"})
+	for i := range admin.MaxSilences {
+		silenced := ask[admin.Silence](d, admin.SilenceSubject, silence{Alert: "subnet_surge", Subject: fmt.Sprintf("10.0.%d.7", i), For: "1h"})
 		expectEqual(t, silenced.Subject, fmt.Sprintf("10.0.%d.0/24", i))
 	}
-	refuses(alertadmin.SilenceSubject, silence{Alert: "dead_letters", Subject: "slovan", For: "1h"}, "100 silences already")
-	ask[alertadmin.Silence](d, alertadmin.SilenceSubject, silence{Alert: "subnet_surge", For: "1h"}) // As that refusal advises.
+	refuses(admin.SilenceSubject, silence{Alert: "dead_letters", Subject: "slovan", For: "1h"}, "100 silences already")
+	ask[admin.Silence](d, admin.SilenceSubject, silence{Alert: "subnet_surge", For: "1h"}) // As that refusal advises.
 }
 
 func TestANewThresholdAppliesToPastHits(t *testing.T) {
@@ -180,7 +181,7 @@ func TestANewThresholdAppliesToPastHits(t *testing.T) {
 	d := deploy(t, "")
 	d.startLimiter(inMemory)
 	updates := make(chan []byte, 1)
-	d.startAlerts(consumers.AlertsConfig{PolicyUpdates: updates})
+	d.startAlerts(consumers.AlertsConfig{Env: role.Env{PolicyUpdates: updates}})
 	d.hit(51, "ada")
 	d.awaitHits("ada", 51)
 	updates <- []byte("extends: platform\nalerts: {token_hits: {above: 50}}")
@@ -194,7 +195,7 @@ func TestWhatTheAlertsRoleStores(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "")
 	d.startLimiterAndAlerts()
-	ask[alertadmin.Silence](d, alertadmin.SilenceSubject, alertadmin.SilenceRequest{Alert: "token_hits", Subject: "user:bob", For: "1d", By: "eva"})
+	ask[admin.Silence](d, admin.SilenceSubject, admin.SilenceRequest{Alert: "token_hits", Subject: "user:bob", For: "1d", By: "eva"})
 	d.hit(101, "ada")
 	d.await(adaFiring)
 	d.clock.Advance(2 * time.Hour)

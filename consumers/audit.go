@@ -7,33 +7,19 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
-	"github.com/prometheus/client_golang/prometheus"
-	"go.uber.org/zap"
 
 	"github.com/weir/weir/consumers/internal/audit"
 	"github.com/weir/weir/internal/auditlog"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/role"
 )
 
 // AuditConfig is the settings of [RunAudit]. Only NATS is required.
 type AuditConfig struct {
-	NATS *nats.Conn
-	// Replicas is how many copies a stream that has to be created gets. The default is 1.
-	Replicas int
-	Logger   *zap.Logger
-	Metrics  prometheus.Registerer
-	// Now is the clock by which files grow old.
-	Now func() time.Time
-	// Ready is called once searches are answered. It does not wait for the sink.
-	Ready func()
-	// Health is called with the cause while records cannot be written, and with nil once they can.
-	Health func(problem error)
+	role.Env
 
 	// Dir is the folder of the JSON Lines files. The default is weir-data/audit.
 	Dir string
@@ -47,9 +33,7 @@ type AuditConfig struct {
 // RunAudit writes each audited event once, and answers searches, until ctx ends. While its sink is
 // down, events wait in NATS. It returns nil after a clean stop.
 func RunAudit(ctx context.Context, cfg AuditConfig) error {
-	settings, err := role.Settings{
-		NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now, Ready: cfg.Ready, Health: cfg.Health,
-	}.WithDefaults()
+	settings, err := cfg.WithDefaults()
 	if err != nil {
 		return err
 	}
@@ -61,7 +45,7 @@ func RunAudit(ctx context.Context, cfg AuditConfig) error {
 	if err != nil {
 		return err
 	}
-	beats := heartbeat.Start(cfg.NATS, "audit", "")
+	beats := role.StartHeart(cfg.NATS, "audit", "")
 	defer beats.Stop()
 	problems := role.NewProblems(func(problem error) {
 		settings.Health(problem)

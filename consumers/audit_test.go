@@ -20,7 +20,7 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-func (d *deployment) startAudit(cfg consumers.AuditConfig) *role {
+func (d *deployment) startAudit(cfg consumers.AuditConfig) *replica {
 	d.t.Helper()
 	r := newRole(d.t)
 	cfg.NATS, cfg.Replicas, cfg.Now, cfg.Logger, cfg.Metrics = d.connect(), d.replicas, d.now, r.logger, r.metrics
@@ -198,7 +198,7 @@ func TestEachSink(t *testing.T) {
 	})
 }
 
-func setsAsideWhatItCannotParse(d *deployment, audit *role) {
+func setsAsideWhatItCannotParse(d *deployment, audit *replica) {
 	d.publishHits("a", "b", "a")
 	unparsable := []string{"", "\xff", `{"id":"x"}`, `{"ip":["192.0.2.7"]}`, hitEvent("x", d.now(), strings.Repeat("x", 20_000))}
 	for _, data := range unparsable {

@@ -23,6 +23,7 @@ import (
 
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/internal/testenv/leaks"
 	"github.com/weir/weir/limiter"
@@ -51,7 +52,7 @@ type deployment struct {
 	now      func() time.Time
 
 	markers     int
-	alertsRoles []*role
+	alertsRoles []*replica
 }
 
 // deploy starts NATS alone. The policy is what it adds to the platform preset.
@@ -79,7 +80,7 @@ func (d *deployment) useRealTime() {
 }
 
 // role is one running consumer.
-type role struct {
+type replica struct {
 	t       *testing.T
 	stop    func()
 	metrics *prometheus.Registry
@@ -87,12 +88,12 @@ type role struct {
 	logs    *observer.ObservedLogs
 }
 
-func newRole(t *testing.T) *role {
+func newRole(t *testing.T) *replica {
 	core, logs := observer.New(zap.InfoLevel)
-	return &role{t: t, metrics: prometheus.NewRegistry(), logger: zap.New(core), logs: logs}
+	return &replica{t: t, metrics: prometheus.NewRegistry(), logger: zap.New(core), logs: logs}
 }
 
-func (r *role) scrape() string {
+func (r *replica) scrape() string {
 	families, err := r.metrics.Gather()
 	testenv.Must(r.t, err)
 	var text strings.Builder
@@ -103,7 +104,7 @@ func (r *role) scrape() string {
 	return text.String()
 }
 
-func (r *role) awaitMetric(line string) {
+func (r *replica) awaitMetric(line string) {
 	r.t.Helper()
 	poll(r.t, line, func() bool { return strings.Contains(r.scrape(), "\n"+line+"\n") })
 }
@@ -112,7 +113,7 @@ func (d *deployment) startLimiter(redis limiter.Redis) (stop func()) {
 	d.t.Helper()
 	nc := d.connect()
 	return testenv.Run(d.t, func(ctx context.Context, ready func()) error {
-		return limiter.Run(ctx, limiter.Config{NATS: nc, Policy: d.policy, Replicas: d.replicas, Redis: redis, Now: d.now, Ready: ready})
+		return limiter.Run(ctx, limiter.Config{Env: role.Env{NATS: nc, Policy: d.policy, Replicas: d.replicas, Now: d.now, Ready: ready}, Redis: redis})
 	})
 }
 

@@ -11,7 +11,8 @@ import (
 	"time"
 
 	"github.com/weir/weir/consumers"
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -98,7 +99,7 @@ func TestATestPageReportsEachTargetAndShowsNoSecret(t *testing.T) {
 		Alertmanagers: []consumers.Target{{URL: "http://weir:s3cr3t@" + cutOff + "?key=s3cr3t"}, {URL: "http://" + redirecting}},
 	})
 
-	result := ask[alertadmin.TestResult](d, alertadmin.TestSubject, alertadmin.TestRequest{Severity: "medium"})
+	result := ask[admin.TestPageResult](d, admin.TestPageSubject, admin.TestPageRequest{Severity: "medium"})
 	expectIn(t, fmt.Sprint(result.Targets), "{pagerduty skipped }", "{slack retrying HTTP 429", "{webhook rejected HTTP 400",
 		"{alertmanager "+cutOff+" retrying ", "{alertmanager "+redirecting+" retrying HTTP 302")
 	slack.fail(nil)
@@ -175,8 +176,8 @@ func TestWrongSettings(t *testing.T) {
 	audit := func(cfg consumers.AuditConfig) error { cfg.NATS = nc; return consumers.RunAudit(t.Context(), cfg) }
 	for want, err := range map[string]error{
 		"is required":                    consumers.RunAudit(t.Context(), consumers.AuditConfig{}),
-		"must be from 1 to 5":            alerts(consumers.AlertsConfig{Replicas: 6}),
-		"policy: ":                       alerts(consumers.AlertsConfig{Policy: []byte("alerts: {token_hit: {}}")}),
+		"must be from 1 to 5":            alerts(consumers.AlertsConfig{Env: role.Env{Replicas: 6}}),
+		"policy: ":                       alerts(consumers.AlertsConfig{Env: role.Env{Policy: []byte("alerts: {token_hit: {}}")}}),
 		"has a URL but no key":           alerts(consumers.AlertsConfig{PagerDuty: consumers.Target{URL: url}}),
 		"Slack webhook URL: must be":     alerts(consumers.AlertsConfig{Slack: consumers.Target{URL: strings.TrimPrefix(url, "http://")}}),
 		"alert webhook minimum severity": alerts(consumers.AlertsConfig{Webhook: consumers.Target{URL: url, MinSeverity: "urgent"}}),

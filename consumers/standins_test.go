@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/consumers"
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -110,8 +110,8 @@ func (r *receiver) awaitAttempts(count int) (times []time.Time) {
 	return times
 }
 
-func (r *receiver) alerts() []alertadmin.Alert {
-	var alerts []alertadmin.Alert
+func (r *receiver) alerts() []admin.Alert {
+	var alerts []admin.Alert
 	testenv.Must(r.t, json.Unmarshal([]byte("["+strings.Join(r.bodies(), ",")+"]"), &alerts))
 	return alerts
 }

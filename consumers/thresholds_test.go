@@ -10,10 +10,10 @@ import (
 	"time"
 
 	"github.com/weir/weir/consumers"
-	"github.com/weir/weir/internal/admin/alertadmin"
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/outbound"
@@ -134,8 +134,8 @@ func TestTenantBudget(t *testing.T) {
 	spend := func(tenant string, cost int64, wantAverage float64) {
 		t.Helper()
 		d.send(1, subjects.Check{Resource: "r", Tenant: tenant, Cost: cost}, 0)
-		d.awaitStatus(fmt.Sprint("an average of ", wantAverage), func(status alertadmin.Status) bool {
-			return slices.ContainsFunc(status.Budgets, func(b alertadmin.Budget) bool {
+		d.awaitStatus(fmt.Sprint("an average of ", wantAverage), func(status admin.AlertStatus) bool {
+			return slices.ContainsFunc(status.Budgets, func(b admin.Budget) bool {
 				return b.Tenant == tenant && b.Average > wantAverage-1e-6 && b.Average < wantAverage+1e-6
 			})
 		})
@@ -197,7 +197,7 @@ alerts: {dead_letters: {above: 2}, webhook_backlog: {for: 1s}}`)
 	d.startLimiterAndAlerts()
 	nc := d.connect()
 	stopOutbound := testenv.Run(t, func(ctx context.Context, ready func()) error {
-		return outbound.Run(ctx, outbound.Config{NATS: nc, Policy: d.policy, Ready: ready})
+		return outbound.Run(ctx, outbound.Config{Env: role.Env{NATS: nc, Policy: d.policy, Ready: ready}})
 	})
 	queue := func(times int, queue, tenant, path string) {
 		for range times {
@@ -214,7 +214,7 @@ alerts: {dead_letters: {above: 2}, webhook_backlog: {for: 1s}}`)
 	queue(1, "webhooks", "trnava", "/refuse")
 	expectIn(t, d.await("firing dead_letters trnava").Summary, "3 webhooks given up on in 1h", "weir webhook dead --tenant trnava")
 
-	ask[webhookadmin.Purged](d, webhookadmin.PurgeSubject, webhookadmin.PurgeRequest{All: true, Backlog: true})
+	ask[admin.Purged](d, admin.PurgeSubject, admin.PurgeRequest{All: true, Backlog: true})
 	stopOutbound() // So that no report is still on its way when the clock jumps.
 	d.awaitAllHitsCounted()
 	d.clock.Advance(65 * time.Minute)

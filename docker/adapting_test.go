@@ -11,6 +11,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/subjects"
@@ -28,7 +29,7 @@ func TestCooldownsAndLoadReportsAreWithinThePermissions(t *testing.T) {
 			startLimiter := func() (stop func()) {
 				nc := connect("limiter", "_WEIR.limiter")
 				return testenv.Run(t, func(ctx context.Context, ready func()) error {
-					return limiter.Run(ctx, limiter.Config{NATS: nc, Policy: []byte(adaptingPolicy), Now: clock.Now, Ready: ready})
+					return limiter.Run(ctx, limiter.Config{Env: role.Env{NATS: nc, Policy: []byte(adaptingPolicy), Now: clock.Now, Ready: ready}})
 				})
 			}
 			stop, caller := startLimiter(), connect("caller", "_INBOX")

@@ -22,8 +22,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/weir/weir/internal/admin/gatewayadmin"
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/testenv"
@@ -242,7 +241,7 @@ func (s *stack) actAsHTTPCaller(ctx context.Context) {
 	}
 	for _, user := range []string{"operator", "limiter"} {
 		nc := s.connect(user, nats.CustomInboxPrefix("_WEIR."+user))
-		if _, err := rpc.Call[gatewayadmin.Status](ctx, nc, gatewayadmin.StatusSubject, nil); err != nil {
+		if _, err := rpc.Call[admin.GatewayStatus](ctx, nc, admin.GatewayStatusSubject, nil); err != nil {
 			t.Errorf("%s: %v", user, err)
 		}
 	}
@@ -311,7 +310,7 @@ func (s *stack) expectRefusals() {
 	}
 	for _, user := range []string{"caller", "dispatcher"} {
 		for _, subject := range []string{
-			overrides.Tier.SetSubject(), webhookadmin.SecretSubject, rpc.VoidSubject, subjects.EventPrefix + "hit",
+			overrides.Tier.SetSubject(), admin.SecretSubject, rpc.VoidSubject, subjects.EventPrefix + "hit",
 			"$KV." + overrides.BucketName + ".key", "$JS.API.STREAM.INFO.WEIR_WEBHOOK_SECRETS",
 		} {
 			refused(user, "publish on "+subject, func(nc *nats.Conn) error { return nc.Publish(subject, nil) })

@@ -9,7 +9,7 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter/internal/cooldown"
@@ -42,8 +42,8 @@ func (d *deployment) ignoreWait(check string, limit, early int) {
 	}
 }
 
-func (d *deployment) cooldowns() []limiteradmin.Cooldown {
-	var page limiteradmin.Cooldowns
+func (d *deployment) cooldowns() []admin.Cooldown {
+	var page admin.Cooldowns
 	testenv.Must(d.t, json.Unmarshal([]byte(d.send("admin.cooldown.list", "")), &page))
 	return page.Cooldowns
 }

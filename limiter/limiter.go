@@ -10,12 +10,9 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/nats-io/nats.go"
-	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/role"
@@ -25,24 +22,11 @@ import (
 
 // Config configures [Run]. Only NATS is required.
 type Config struct {
-	// NATS must reach a server with JetStream.
-	NATS *nats.Conn
-	// Policy is the text of a policy file. The default is the platform preset.
-	Policy []byte
-	// PolicyUpdates delivers new texts. A wrong one is logged, and the policy in force stays.
-	PolicyUpdates <-chan []byte
+	role.Env
 	// Redis says where the counters are. Without a URL they are in this replica's memory.
 	Redis Redis
 	// MemoryCounters bounds the counters in memory. The default is 250,000.
 	MemoryCounters int
-	// Replicas is how many copies JetStream keeps of events and live changes. The default is 1.
-	Replicas int
-	Logger   *zap.Logger
-	Metrics  prometheus.Registerer
-	// Now is for tests. It replaces this replica's clock, and Redis's too.
-	Now func() time.Time
-	// Ready is called once checks are being answered.
-	Ready func()
 }
 
 // Redis says how to reach Redis or Valkey.
@@ -81,14 +65,14 @@ func Run(ctx context.Context, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	name := heartbeat.NewReplicaName()
+	name := role.NewReplicaName()
 	// A limiter keeps a roster too, so that a dead role is noticed even where no alerts role runs.
 	keeper, err := roster.Listen(roster.Config{NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Now: cfg.Now})
 	if err != nil {
 		return err
 	}
 	defer keeper.Close()
-	beats := heartbeat.Start(cfg.NATS, "limiter", name)
+	beats := role.StartHeart(cfg.NATS, "limiter", name)
 	defer beats.Stop()
 	counters, err := openStores(&cfg, beats)
 	if err != nil {
@@ -145,7 +129,7 @@ func (c *Config) applyDefaults() error {
 	c.Redis.Mode = cmp.Or(c.Redis.Mode, redisstore.Single)
 	c.Redis.Partitions = cmp.Or(c.Redis.Partitions, 1)
 	c.Redis.Timeout = cmp.Or(c.Redis.Timeout, 250*time.Millisecond)
-	s, err := role.Settings{NATS: c.NATS, Replicas: c.Replicas, Logger: c.Logger, Metrics: c.Metrics, Now: c.Now, Ready: c.Ready}.WithDefaults()
-	c.Replicas, c.Logger, c.Metrics, c.Now, c.Ready = s.Replicas, s.Logger, s.Metrics, s.Now, s.Ready
+	var err error
+	c.Env, err = c.WithDefaults()
 	return err
 }

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
 )
@@ -216,7 +216,7 @@ func TestAMemoryFullOfRefusalsAnswersOverloaded(t *testing.T) {
 func TestOnCallIsToldWhoFillsTheLimiter(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "rules: [{name: a, per: user, limit: 2/minute}]", func(d *deployment) { d.config.MemoryCounters = 1 })
-	beats, err := d.nc.SubscribeSync(heartbeat.Subject)
+	beats, err := d.nc.SubscribeSync(role.HeartbeatSubject)
 	testenv.Must(t, err)
 	d.admit(1, `{"resource":"r","user":"bob","tenant":"t"}`)
 	d.admit(2, ada)

@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/time/rate"
 
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/limiter/internal/pipeline"
 	"github.com/weir/weir/subjects"
 )
@@ -13,11 +13,11 @@ import (
 // overloadObserver tells on-call that checks are being shed. It names the tenant of a check that was
 // shed, since those who hold the most are shed first.
 type overloadObserver struct {
-	beats    *heartbeat.Sender
+	beats    *role.Heart
 	throttle rate.Sometimes
 }
 
-func newOverloadObserver(beats *heartbeat.Sender) *overloadObserver {
+func newOverloadObserver(beats *role.Heart) *overloadObserver {
 	return &overloadObserver{beats: beats, throttle: rate.Sometimes{Interval: time.Second}}
 }
 
@@ -26,8 +26,8 @@ func (o *overloadObserver) Observe(outcome *pipeline.Outcome) {
 		return
 	}
 	o.throttle.Do(func() {
-		o.beats.ReportFull(heartbeat.Full{
-			What: "checks", Holder: heartbeat.TenantHolder(outcome.Task.Call.Tenant),
+		o.beats.ReportFull(role.Full{
+			What: "checks", Holder: role.TenantHolder(outcome.Task.Call.Tenant),
 			Effect: "Checks that cannot be decided in time are refused as overloaded.",
 		})
 	})

@@ -3,7 +3,7 @@ package limiter
 import (
 	"fmt"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
 )
@@ -13,7 +13,7 @@ import (
 func auditReloads(source *policy.Source, publisher *events.Publisher, replica string) {
 	source.OnReload(func(reloaded *policy.Policy) {
 		event := events.OperatorAct("policy.reload", "", "")
-		event.Detail = fmt.Sprintf("policy %s on %s", limiteradmin.DigestOf(reloaded.Document()), replica)
+		event.Detail = fmt.Sprintf("policy %s on %s", admin.DigestOf(reloaded.Document()), replica)
 		publisher.Emit(event)
 	})
 }

@@ -5,9 +5,9 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/limiter/internal/adaptive"
 	"github.com/weir/weir/limiter/internal/cooldown"
 	"github.com/weir/weir/limiter/internal/engine"
@@ -26,7 +26,7 @@ type replica struct {
 	counters stores
 	live     *overrides.Live
 	events   *events.Publisher
-	beats    *heartbeat.Sender
+	beats    *role.Heart
 }
 
 // serve starts the pipeline's observers and the engine, and answers requests until ctx ends.

@@ -7,8 +7,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"golang.org/x/time/rate"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/limiter/internal/memstore"
 	"github.com/weir/weir/limiter/internal/redisstore"
 	"github.com/weir/weir/limiter/internal/store"
@@ -22,13 +22,13 @@ type stores struct {
 	redis *redisstore.Store
 }
 
-func openStores(cfg *Config, beats *heartbeat.Sender) (s stores, err error) {
+func openStores(cfg *Config, beats *role.Heart) (s stores, err error) {
 	s.memory = memstore.New(cfg.MemoryCounters)
 	throttle := rate.Sometimes{Interval: time.Second}
 	s.memory.OnEviction = func(tenant string) {
 		throttle.Do(func() {
-			beats.ReportFull(heartbeat.Full{
-				What: "memory-counters", Holder: heartbeat.TenantHolder(tenant),
+			beats.ReportFull(role.Full{
+				What: "memory-counters", Holder: role.TenantHolder(tenant),
 				Effect: "Its least recently used counters are forgotten early. Raise --memory-counters, or use Redis.",
 			})
 		})
@@ -57,14 +57,14 @@ func (s stores) primary() store.Store {
 	return s.redis
 }
 
-func (s stores) status() limiteradmin.StoreStatus {
+func (s stores) status() admin.StoreStatus {
 	if s.redis == nil {
-		return limiteradmin.StoreStatus{Kind: "memory", Up: true}
+		return admin.StoreStatus{Kind: "memory", Up: true}
 	}
 	if outage := s.redis.Outage(); outage != nil {
-		return limiteradmin.StoreStatus{Kind: "redis", Since: outage.Since, Error: outage.Err.Error()}
+		return admin.StoreStatus{Kind: "redis", Since: outage.Since, Error: outage.Err.Error()}
 	}
-	return limiteradmin.StoreStatus{Kind: "redis", Up: true}
+	return admin.StoreStatus{Kind: "redis", Up: true}
 }
 
 func (s stores) close() {

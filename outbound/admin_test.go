@@ -7,8 +7,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/subjects"
@@ -16,21 +17,21 @@ import (
 
 func TestQueuesListsTheLargestBacklogsAndOldOnesAreReported(t *testing.T) {
 	s, rec, clock := newTestbed(t), newReceiver(t, nil), new(testenv.Clock)
-	w := s.run(outbound.Run, outbound.Config{Policy: policyWith(fmt.Sprintf(pausedQueues, 10)), Now: clock.Now})
+	w := s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(fmt.Sprintf(pausedQueues, 10)), Now: clock.Now}})
 	s.sendMany(subjects.Webhook{Tenant: "ŠK Slovan.*", URL: rec.URL}, "m", 3)
 	clock.Advance(2 * time.Minute)
 	s.sendMany(subjects.Webhook{Tenant: "small", URL: rec.URL}, "m", 1)
 	for _, tenant := range []string{"a", "b"} {
 		s.sendMany(subjects.Webhook{Tenant: tenant, URL: rec.URL, Queue: "payments"}, "m", 2)
 	}
-	listed := must[webhookadmin.Queues](s, webhookadmin.QueuesSubject, webhookadmin.QueuesRequest{Limit: 2})
+	listed := must[admin.Queues](s, admin.QueuesSubject, admin.QueuesRequest{Limit: 2})
 	expectEqual(t, "paused buckets", listed.Problems.Paused.Count, 3)
-	expectEqual(t, "queues", listed, webhookadmin.Queues{
-		Buckets: []webhookadmin.Bucket{
-			{Queue: "payments", Counts: webhookadmin.Counts{Pending: 4}, Rate: "0/second", Paused: true, Oldest: clock.Now()},
-			{Queue: "webhooks", Tenant: "ŠK Slovan.*", Counts: webhookadmin.Counts{Pending: 3}, Rate: "0/minute", Paused: true, Oldest: testenv.Epoch},
+	expectEqual(t, "queues", listed, admin.Queues{
+		Buckets: []admin.Bucket{
+			{Queue: "payments", Counts: admin.Counts{Pending: 4}, Rate: "0/second", Paused: true, Oldest: clock.Now()},
+			{Queue: "webhooks", Tenant: "ŠK Slovan.*", Counts: admin.Counts{Pending: 3}, Rate: "0/minute", Paused: true, Oldest: testenv.Epoch},
 		},
-		Total: webhookadmin.Counts{Pending: 8}, Omitted: 1, Problems: listed.Problems,
+		Total: admin.Counts{Pending: 8}, Omitted: 1, Problems: listed.Problems,
 	})
 
 	clock.Advance(29 * time.Minute)
@@ -48,24 +49,24 @@ func TestPurgedBacklogIsNeverSent(t *testing.T) {
 	s.startWorker(fmt.Sprintf(pausedQueues, 10))
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "purged", 3)
 	s.sendMany(subjects.Webhook{Tenant: "b", URL: rec.URL}, "kept", 2)
-	purged := must[webhookadmin.Purged](s, webhookadmin.PurgeSubject, webhookadmin.PurgeRequest{Filter: webhookadmin.Filter{Tenant: "a"}, Backlog: true})
-	expectEqual(t, "purged", purged.Purged, webhookadmin.Counts{Pending: 3})
+	purged := must[admin.Purged](s, admin.PurgeSubject, admin.PurgeRequest{Filter: admin.Filter{Tenant: "a"}, Backlog: true})
+	expectEqual(t, "purged", purged.Purged, admin.Counts{Pending: 3})
 	s.setRate("a", "100/second")
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "new"})
-	s.awaitCounts(webhookadmin.Counts{Pending: 2})
+	s.awaitCounts(admin.Counts{Pending: 2})
 	expectEqual(t, "sent", ids(rec.all()), []string{"new"})
 }
 
 func TestReplayIntoAFullQueueLosesNothing(t *testing.T) {
 	s, rec, clock := newTestbed(t), newReceiver(t, nil), new(testenv.Clock)
-	s.run(outbound.Run, outbound.Config{Policy: policyWith(fmt.Sprintf(pausedQueues, 3)), Now: clock.Now})
+	s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(fmt.Sprintf(pausedQueues, 3)), Now: clock.Now}})
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL, TTLMS: 1000}, "old", 3)
 	clock.Advance(time.Second)
 	s.awaitDead(3)
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "new", 2)
-	expectEqual(t, "replay", must[webhookadmin.Replayed](s, webhookadmin.ReplaySubject, webhookadmin.ReplayRequest{All: true}),
-		webhookadmin.Replayed{Replayed: 1, Skipped: 2})
-	s.awaitCounts(webhookadmin.Counts{Pending: 3, Dead: 2})
+	expectEqual(t, "replay", must[admin.Replayed](s, admin.ReplaySubject, admin.ReplayRequest{All: true}),
+		admin.Replayed{Replayed: 1, Skipped: 2})
+	s.awaitCounts(admin.Counts{Pending: 3, Dead: 2})
 }
 
 func TestBadAdminRequestsNameTheirField(t *testing.T) {
@@ -77,17 +78,17 @@ func TestBadAdminRequestsNameTheirField(t *testing.T) {
 		request request
 		want    string
 	}{
-		{webhookadmin.QueuesSubject, request{"queue": "payment"}, `did you mean "payments"`},
-		{webhookadmin.QueuesSubject, request{"limit": 501}, "limit:"},
-		{webhookadmin.DeadSubject, request{"after": "x"}, "after:"},
-		{webhookadmin.ReplaySubject, request{}, "tenant, queue, id or all"},
-		{webhookadmin.PurgeSubject, request{"backlog": true}, "tenant, queue or all"},
-		{webhookadmin.PurgeSubject, request{"tenant": "a"}, "backlog or dead"},
-		{webhookadmin.PurgeSubject, request{"tennant": "a", "all": true, "dead": true}, "tennant: unknown field"},
-		{webhookadmin.SecretSubject, request{}, "tenant: is required"},
-		{webhookadmin.SecretSubject, request{"tenant": "a", "grace": "1h"}, "grace:"},
-		{webhookadmin.SecretSubject, request{"tenant": "a", "rotate": true, "grace": "soon"}, "grace:"},
-		{webhookadmin.SecretSubject, request{"tenant": "a", "set": "whsec_c2hvcnQ="}, "set:"},
+		{admin.QueuesSubject, request{"queue": "payment"}, `did you mean "payments"`},
+		{admin.QueuesSubject, request{"limit": 501}, "limit:"},
+		{admin.DeadSubject, request{"after": "x"}, "after:"},
+		{admin.ReplaySubject, request{}, "tenant, queue, id or all"},
+		{admin.PurgeSubject, request{"backlog": true}, "tenant, queue or all"},
+		{admin.PurgeSubject, request{"tenant": "a"}, "backlog or dead"},
+		{admin.PurgeSubject, request{"tennant": "a", "all": true, "dead": true}, "tennant: unknown field"},
+		{admin.SecretSubject, request{}, "tenant: is required"},
+		{admin.SecretSubject, request{"tenant": "a", "grace": "1h"}, "grace:"},
+		{admin.SecretSubject, request{"tenant": "a", "rotate": true, "grace": "soon"}, "grace:"},
+		{admin.SecretSubject, request{"tenant": "a", "set": "whsec_c2hvcnQ="}, "set:"},
 	} {
 		if _, err := ask[struct{}](s, c.subject, c.request); code(err) != subjects.BadRequest || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%s %v: got %v, want a bad_request with %q", c.subject, c.request, err, c.want)
@@ -99,9 +100,9 @@ func TestRunRefusesABadConfig(t *testing.T) {
 	s := newTestbed(t)
 	for want, cfg := range map[string]outbound.Config{
 		"Config.NATS":     {},
-		"Config.Replicas": {NATS: s.nc, Replicas: 6},
-		"policy":          {NATS: s.nc, Policy: []byte("outbound: {timeout: soon}")},
-		"non-clustered":   {NATS: s.nc, Replicas: 3},
+		"Config.Replicas": {Env: role.Env{NATS: s.nc, Replicas: 6}},
+		"policy":          {Env: role.Env{NATS: s.nc, Policy: []byte("outbound: {timeout: soon}")}},
+		"non-clustered":   {Env: role.Env{NATS: s.nc, Replicas: 3}},
 	} {
 		if err := outbound.Run(t.Context(), cfg); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)
@@ -120,9 +121,9 @@ func TestPurgingOneTenantSendsNoneOfAnothersTwice(t *testing.T) {
 		s.sendConcurrently(count, func(int) subjects.Webhook { return subjects.Webhook{Tenant: "a", URL: rec.URL, Queue: "payments"} })
 	})
 	for deadline := time.Now().Add(2 * time.Second); rec.count() < count && time.Now().Before(deadline); {
-		must[webhookadmin.Purged](s, webhookadmin.PurgeSubject, webhookadmin.PurgeRequest{Filter: webhookadmin.Filter{Tenant: "b"}, Backlog: true})
+		must[admin.Purged](s, admin.PurgeSubject, admin.PurgeRequest{Filter: admin.Filter{Tenant: "b"}, Backlog: true})
 	}
 	sending.Wait()
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	expectEqual(t, "requests", rec.count(), count)
 }

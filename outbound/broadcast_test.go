@@ -14,6 +14,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/outbound"
@@ -275,7 +276,7 @@ func TestBroadcastOfUnknownOutcomeKeepsItsCharge(t *testing.T) {
 
 func TestBroadcastWaitsOutALeakyBucketsDelay(t *testing.T) {
 	s := newTestbed(t)
-	s.startLimiter(limiter.Config{Policy: []byte("rules: [{name: spaced, per: [tenant], limit: 30/minute, algorithm: leaky_bucket, queue: 5}]")})
+	s.startLimiter(limiter.Config{Env: role.Env{Policy: []byte("rules: [{name: spaced, per: [tenant], limit: 30/minute, algorithm: leaky_bucket, queue: 5}]")}})
 	s.run(outbound.RunBroadcast, outbound.Config{})
 	s.broadcast(toFans("b1", 1))
 	sent := time.Now()

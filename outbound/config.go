@@ -9,11 +9,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nats-io/nats.go"
-	"github.com/prometheus/client_golang/prometheus"
-	"go.uber.org/zap"
-
-	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/outbound/internal/store"
@@ -24,41 +19,22 @@ const healthInterval = 500 * time.Millisecond
 
 // Config configures either role. Only NATS is required.
 type Config struct {
-	// NATS should be set to reconnect without limit. The role does not close it.
-	NATS *nats.Conn
-	// Policy is the YAML of a policy file, and nil means the platform preset. Each valid text that is
-	// sent on PolicyUpdates replaces it. RunBroadcast uses neither: the limiter's policy decides on broadcasts.
-	Policy        []byte
-	PolicyUpdates <-chan []byte
-	// Replicas is the number of copies of each stream, from 1 (the default) to 5.
-	Replicas int
+	role.Env
 	// SecretsKeys encrypt the tenants' signing secrets in JetStream. The first encrypts, and any of them
 	// decrypts. Each is a random text of at least 16 characters. RunBroadcast does not use them.
 	SecretsKeys []string
-	Logger      *zap.Logger
-	Metrics     prometheus.Registerer
-	// Now is the clock for due times, times to live, signatures and events. The gaps between sends
-	// are always measured in real time.
-	Now func() time.Time
-	// Ready is called once, when the role has begun to answer requests.
-	Ready func()
-	// Health is called with the cause when the role cannot work, such as when JetStream stores
-	// nothing, and with nil when it works again. The role recovers by itself.
-	Health func(problem error)
 }
 
 // runningRole is what both roles have from their start to their end.
 type runningRole struct {
-	role.Settings
+	role.Env
 	store    *store.Client
 	problems *role.Problems
 }
 
 // runRole sets up what both roles need, calls run, and cleans up after it.
 func runRole(ctx context.Context, name string, cfg Config, run func(runningRole) error) error {
-	settings, err := role.Settings{
-		NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now, Ready: cfg.Ready, Health: cfg.Health,
-	}.WithDefaults()
+	settings, err := cfg.WithDefaults()
 	if err != nil {
 		return fmt.Errorf("outbound: %w", err)
 	}
@@ -67,7 +43,7 @@ func runRole(ctx context.Context, name string, cfg Config, run func(runningRole)
 		return err
 	}
 	defer client.JetStream.CleanupPublisher()
-	client.Heartbeat = heartbeat.Start(settings.NATS, name, "")
+	client.Heartbeat = role.StartHeart(settings.NATS, name, "")
 	defer client.Heartbeat.Stop()
 	problems := role.NewProblems(func(problem error) {
 		settings.Health(problem)

@@ -15,9 +15,10 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/broker"
 	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/internal/testenv/leaks"
 	"github.com/weir/weir/limiter"
@@ -42,7 +43,7 @@ func TestMain(m *testing.M) {
 		ctx, cancel := context.WithTimeout(context.Background(), 2*testenv.Patience)
 		// On a slow machine, one webhook may meet all four of the receiver's failures.
 		policy := policyWith(killedWorkersQueue, "retry: [1s, 1s, 1s, 1s]", "timeout: 1h")
-		err = outbound.Run(ctx, outbound.Config{NATS: nc, Policy: policy, Ready: func() { fmt.Println("ready") }})
+		err = outbound.Run(ctx, outbound.Config{Env: role.Env{NATS: nc, Policy: policy, Ready: func() { fmt.Println("ready") }}})
 		cancel()
 	}
 	fmt.Println(err)
@@ -67,7 +68,7 @@ func TestKilledWorkerLosesNothing(t *testing.T) {
 	close(release)
 
 	s.startWorker(killedWorkersQueue)
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	expectEqual(t, "those in flight, twice", slices.Sorted(slices.Values(ids(hanging.all()))), []string{"m0", "m0", "m1", "m1", "m2", "m2"})
 	expectEqual(t, "those that failed, again", slices.Compact(slices.Sorted(slices.Values(ids(flaky.all()[4:])))), sent[:4])
 	steady.awaitEach(sent)
@@ -78,7 +79,7 @@ func TestStalledWorkerStopsAndAnotherTakesOver(t *testing.T) {
 	s, rec := newTestbed(t), newReceiver(t, nil)
 	link := testenv.StartLink(t, s.server.Address)
 	const rate = "queues: {webhooks: {rate: 150/minute}}"
-	stalled := s.run(outbound.Run, outbound.Config{NATS: testenv.Connect(t, "nats://"+link.Address), Policy: policyWith(rate)})
+	stalled := s.run(outbound.Run, outbound.Config{Env: role.Env{NATS: testenv.Connect(t, "nats://"+link.Address), Policy: policyWith(rate)}})
 	sent := s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 14)
 	rec.await(2)
 	link.Stall()
@@ -103,7 +104,7 @@ func TestNoBurstAfterANATSOutage(t *testing.T) {
 	s.server.Stop()
 	time.Sleep(3 * time.Second) // The outage lasts for several gaps, which must not be made up afterwards.
 	s.server.Start()
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	expectOrder(t, rec.all(), sent)
 	expectPaced(t, rec.all(), 400*time.Millisecond)
 }
@@ -146,22 +147,22 @@ func TestWebhooksWorkAfterNATSComesBackEmpty(t *testing.T) {
 	s.send(subjects.Webhook{Tenant: "b", URL: rec.URL, ID: "kept", Queue: "paused"})
 	close(release)
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "fails"})
-	s.awaitCounts(webhookadmin.Counts{Pending: 1, Dead: 1})
+	s.awaitCounts(admin.Counts{Pending: 1, Dead: 1})
 	s.change(overrides.Limit, overrides.Setting{Tenant: "b", Rule: "paused", Limit: "1/second"})
 	got := rec.await(3)
 	expectEqual(t, "sent", ids(got), []string{"fails", "fails", "kept"})
-	testenv.Must(t, s.secret(webhookadmin.SecretRequest{Tenant: "a"}).Verify(got[0].body, got[0].request.Header))
+	testenv.Must(t, s.secret(admin.SecretRequest{Tenant: "a"}).Verify(got[0].body, got[0].request.Header))
 }
 
 func TestBothRolesOutliveANodeOfACluster(t *testing.T) {
 	t.Parallel()
 	nodes, rec := testenv.StartNATSCluster(t), newReceiver(t, nil)
 	s := testbedAt(t, testenv.URLs(nodes))
-	s.startLimiter(limiter.Config{Replicas: 3})
+	s.startLimiter(limiter.Config{Env: role.Env{Replicas: 3}})
 	for range 2 {
-		s.run(outbound.Run, outbound.Config{Policy: policyWith("queues: {webhooks: {rate: 5/second}}"), Replicas: 3})
+		s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith("queues: {webhooks: {rate: 5/second}}"), Replicas: 3}})
 	}
-	s.run(outbound.RunBroadcast, outbound.Config{Replicas: 3})
+	s.run(outbound.RunBroadcast, outbound.Config{Env: role.Env{Replicas: 3}})
 	hook := subjects.Webhook{Tenant: "a", URL: rec.URL}
 	sent := s.sendMany(hook, "before", 20)
 	s.broadcast(toFans("before", 100))
@@ -178,7 +179,7 @@ func TestBothRolesOutliveANodeOfACluster(t *testing.T) {
 	s.broadcast(toFans("after", 100))
 	rec.awaitEach(sent)
 	expectPaced(t, rec.all(), 200*time.Millisecond)
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	s.expectNotifications(200)
 
 	// When Weir itself refuses a webhook, it asks JetStream about the id. A cluster must answer as one server does.
@@ -216,7 +217,7 @@ func TestWebhookThatNATSDidNotStoreIsNoDuplicate(t *testing.T) {
 }
 
 func TestRoleThatCannotStoreSaysSoAndRecovers(t *testing.T) {
-	for stream, role := range map[string]func(context.Context, outbound.Config) error{
+	for stream, run := range map[string]func(context.Context, outbound.Config) error{
 		"WEIR_WEBHOOK_LEASES": outbound.Run, "WEIR_BROADCAST_RECEIPTS": outbound.RunBroadcast,
 	} {
 		t.Run(stream, func(t *testing.T) {
@@ -225,7 +226,7 @@ func TestRoleThatCannotStoreSaysSoAndRecovers(t *testing.T) {
 			awaitProblem := func(want string) {
 				testenv.Eventually(t, "the problem "+want, func() bool { return strings.Contains(fmt.Sprint(problem.Load()), want) })
 			}
-			s.run(role, outbound.Config{Health: func(err error) { problem.Store(fmt.Sprint("is ", err)) }})
+			s.run(run, outbound.Config{Env: role.Env{Health: func(err error) { problem.Store(fmt.Sprint("is ", err)) }}})
 			var original []string
 			s.reconfigure(stream, func(c *jetstream.StreamConfig) { original, c.Subjects = c.Subjects, []string{"elsewhere"} })
 			awaitProblem("writing to JetStream: stream " + stream)

@@ -9,8 +9,8 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/outbound"
@@ -30,12 +30,12 @@ func (s *testbed) makeSmall(creator *worker, stream string) {
 // awaitFull waits until a role tells on-call that a stream is full, and that the greedy tenant is the cause.
 func (s *testbed) awaitFull(stream string) {
 	s.t.Helper()
-	sub, err := s.nc.SubscribeSync(heartbeat.Subject)
+	sub, err := s.nc.SubscribeSync(role.HeartbeatSubject)
 	testenv.Must(s.t, err)
 	testenv.Eventually(s.t, "a report that "+stream+" is full", func() bool {
 		msg, err := sub.NextMsg(testenv.Patience)
 		testenv.Must(s.t, err)
-		beat, err := heartbeat.Decode(msg.Data)
+		beat, err := role.DecodeHeartbeat(msg.Data)
 		testenv.Must(s.t, err)
 		return len(beat.Full) == 1 && beat.Full[0].What == stream && beat.Full[0].Holder == "tenant greedy"
 	})
@@ -64,7 +64,7 @@ func TestOnlyTheTenantThatFillsAQueueIsRefused(t *testing.T) {
 	expectEqual(t, "a repeat is a duplicate", s.send(greedy).Duplicate, true)
 	greedy.ID = "refused"
 	expectEqual(t, "room for the greedy tenant", s.sendUntilFull(greedy), 0)
-	must[webhookadmin.Purged](s, webhookadmin.PurgeSubject, webhookadmin.PurgeRequest{All: true, Backlog: true})
+	must[admin.Purged](s, admin.PurgeSubject, admin.PurgeRequest{All: true, Backlog: true})
 	testenv.Eventually(t, "room after the purge", func() bool {
 		queued, err := s.try(greedy)
 		expectEqual(t, "the refused webhook is a duplicate", queued.Duplicate, false)
@@ -89,13 +89,13 @@ func TestOnlyTheBucketThatFillsTheRetriesWaits(t *testing.T) {
 	}
 	testenv.Eventually(t, "the age of the waiting backlog", func() bool { return w.metric("weir_webhook_oldest_seconds", "webhooks") > 1 })
 	s.reconfigure("WEIR_WEBHOOK_RETRIES", func(c *jetstream.StreamConfig) { c.MaxBytes = 1 << 30 })
-	s.awaitCounts(webhookadmin.Counts{Retrying: 230})
+	s.awaitCounts(admin.Counts{Retrying: 230})
 }
 
 func TestTheTenantWithTheMostDeadLettersLosesItsOldest(t *testing.T) {
 	s, rec, clock := newTestbed(t), newReceiver(t, nil), new(testenv.Clock)
 	s.makeSmall(s.startWorker(), "WEIR_WEBHOOK_DEAD")
-	s.run(outbound.Run, outbound.Config{Policy: policyWith(fmt.Sprintf(pausedQueues, 1000)), Now: clock.Now})
+	s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(fmt.Sprintf(pausedQueues, 1000)), Now: clock.Now}})
 	expire := func(hook subjects.Webhook, count int) {
 		hook.URL, hook.TTLMS = rec.URL, 1
 		s.sendMany(hook, "m", count)
@@ -138,7 +138,7 @@ func TestTheTenantWithTheMostNotificationsLosesItsOldest(t *testing.T) {
 
 func TestOnlyTheTenantThatFillsTheWaitingBroadcastsIsRefused(t *testing.T) {
 	s := newTestbed(t)
-	s.startLimiter(limiter.Config{Policy: []byte("rules: [{name: spaced, per: [tenant], limit: 1/minute, algorithm: leaky_bucket, queue: 200}]")})
+	s.startLimiter(limiter.Config{Env: role.Env{Policy: []byte("rules: [{name: spaced, per: [tenant], limit: 1/minute, algorithm: leaky_bucket, queue: 200}]")}})
 	s.makeSmall(s.run(outbound.RunBroadcast, outbound.Config{}), "WEIR_BROADCASTS")
 	s.run(outbound.RunBroadcast, outbound.Config{})
 	var err error

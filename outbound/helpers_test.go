@@ -20,10 +20,11 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/outbound/webhook"
@@ -89,7 +90,7 @@ func (s *testbed) run(role func(context.Context, outbound.Config) error, cfg out
 
 func (s *testbed) startWorker(lines ...string) *worker {
 	s.t.Helper()
-	return s.run(outbound.Run, outbound.Config{Policy: policyWith(lines...)})
+	return s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(lines...)}})
 }
 
 // metric adds up the series of a counter or a gauge that have all the label values.
@@ -178,12 +179,12 @@ func code(err error) subjects.Code {
 	return ""
 }
 
-func (s *testbed) queues() webhookadmin.Queues {
+func (s *testbed) queues() admin.Queues {
 	s.t.Helper()
-	return must[webhookadmin.Queues](s, webhookadmin.QueuesSubject, webhookadmin.QueuesRequest{})
+	return must[admin.Queues](s, admin.QueuesSubject, admin.QueuesRequest{})
 }
 
-func (s *testbed) awaitCounts(want webhookadmin.Counts) {
+func (s *testbed) awaitCounts(want admin.Counts) {
 	s.t.Helper()
 	testenv.Eventually(s.t, want.String(), func() bool {
 		time.Sleep(40 * time.Millisecond)
@@ -191,19 +192,19 @@ func (s *testbed) awaitCounts(want webhookadmin.Counts) {
 	})
 }
 
-func (s *testbed) awaitDead(count int64) []webhookadmin.DeadLetter {
+func (s *testbed) awaitDead(count int64) []admin.DeadLetter {
 	s.t.Helper()
-	s.awaitCounts(webhookadmin.Counts{Dead: count})
+	s.awaitCounts(admin.Counts{Dead: count})
 	return s.deadLetters("")
 }
 
 // deadLetters lists a tenant's, or everyone's. It follows the cursor, since a slow machine ends a page early.
-func (s *testbed) deadLetters(tenant string) (all []webhookadmin.DeadLetter) {
+func (s *testbed) deadLetters(tenant string) (all []admin.DeadLetter) {
 	s.t.Helper()
-	var request webhookadmin.DeadRequest
+	var request admin.DeadRequest
 	request.Tenant = tenant
 	for {
-		page := must[webhookadmin.DeadLetters](s, webhookadmin.DeadSubject, request)
+		page := must[admin.DeadLetters](s, admin.DeadSubject, request)
 		all, request.After = append(all, page.Letters...), page.Next
 		if page.Next == "" {
 			return all

@@ -8,7 +8,8 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/subjects"
@@ -43,7 +44,7 @@ func TestMalformedWebhookIsRefusedAndTheNextIsDelivered(t *testing.T) {
 	}
 	queued := must[subjects.Queued](s, subjects.WebhookSendSubject, map[string]any{"tenant": 7, "url": rec.URL, "body": "x"})
 	expectEqual(t, "delivered", ids(rec.await(1)), []string{queued.ID})
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 }
 
 func TestSameTenantAndIDIsADuplicateEvenAfterDelivery(t *testing.T) {
@@ -51,13 +52,13 @@ func TestSameTenantAndIDIsADuplicateEvenAfterDelivery(t *testing.T) {
 	s.startWorker(fastQueue)
 	hook := subjects.Webhook{Tenant: "a.b", ID: "c", URL: rec.URL}
 	expectEqual(t, "first", s.send(hook), subjects.Queued{ID: "c"})
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	expectEqual(t, "again", s.send(hook), subjects.Queued{ID: "c", Duplicate: true})
 	for _, other := range [][2]string{{"a", "b.c"}, {"a", "c"}, {"a.b", "c\r\nd"}} {
 		hook.Tenant, hook.ID = other[0], other[1]
 		expectEqual(t, "another's", s.send(hook), subjects.Queued{ID: hook.ID})
 	}
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	expectEqual(t, "requests", rec.count(), 4)
 }
 
@@ -98,7 +99,7 @@ func TestLoweringMaxPendingDeletesNothing(t *testing.T) {
 	w.stop()
 
 	updates := make(chan []byte, 1)
-	s.run(outbound.Run, outbound.Config{Policy: policyWith(fmt.Sprintf(pausedQueues, 2)), PolicyUpdates: updates})
+	s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(fmt.Sprintf(pausedQueues, 2)), PolicyUpdates: updates}})
 	expectEqual(t, "room above the new cap", s.sendUntilFull(hook), 0)
 	expectEqual(t, "a repeat is a duplicate", s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "m4"}).Duplicate, true)
 	expectEqual(t, "another tenant's room", s.sendUntilFull(subjects.Webhook{Tenant: "b", URL: rec.URL}), 2)
@@ -131,5 +132,5 @@ func TestUnreadableStoredMessageHoldsUpNothing(t *testing.T) {
 	testenv.Must(t, err)
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL})
 	rec.await(1)
-	s.awaitCounts(webhookadmin.Counts{Pending: 1})
+	s.awaitCounts(admin.Counts{Pending: 1})
 }

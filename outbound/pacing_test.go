@@ -8,8 +8,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/subjects"
@@ -50,7 +51,7 @@ func TestWorkersComingAndGoingKeepThePaceAndSendNothingTwice(t *testing.T) {
 		w.stop()
 		w = next
 	}
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	for _, rec := range receivers {
 		expectOrder(t, rec.all(), sent)
 		expectPaced(t, rec.all(), 400*time.Millisecond)
@@ -65,7 +66,7 @@ func TestHangingReceiverDelaysNoOtherTenant(t *testing.T) {
 	hanging.await(1)
 	s.send(subjects.Webhook{Tenant: "other", URL: healthy.URL})
 	healthy.await(1) // The stuck tenant's backlog takes five minutes to start, and an hour to end.
-	s.awaitCounts(webhookadmin.Counts{Pending: 500})
+	s.awaitCounts(admin.Counts{Pending: 500})
 }
 
 func TestSlowReceiverGetsSeveralRequestsAtOnce(t *testing.T) {
@@ -75,7 +76,7 @@ func TestSlowReceiverGetsSeveralRequestsAtOnce(t *testing.T) {
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 50)
 	rec.await(50)
 	close(release)
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	expectEqual(t, "requests", rec.count(), 50)
 }
 
@@ -91,11 +92,11 @@ func TestSharedQueueHasOnePaceForAllTenants(t *testing.T) {
 
 func TestLiveChangesSetThePace(t *testing.T) {
 	s, rec := newTestbed(t), newReceiver(t, nil)
-	s.run(outbound.Run, outbound.Config{Policy: append(policyWith("queues: {webhooks: {rate: 1/hour}}"), "tiers: {premium: {multiplier: 18000}}"...)})
+	s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: append(policyWith("queues: {webhooks: {rate: 1/hour}}"), "tiers: {premium: {multiplier: 18000}}"...)}})
 	hook := subjects.Webhook{Tenant: "a", URL: rec.URL}
 	s.sendMany(hook, "m", 6)
 	rec.await(1) // An idle tenant does not wait out the hour.
-	s.awaitCounts(webhookadmin.Counts{Pending: 5})
+	s.awaitCounts(admin.Counts{Pending: 5})
 	expectEqual(t, "time to drain", s.queues().Buckets[0].DrainMS, 5*time.Hour.Milliseconds())
 
 	s.change(overrides.Tier, overrides.Setting{Tenant: "a", Tier: "premium"})
@@ -153,12 +154,12 @@ func TestQueuesFollowThePolicy(t *testing.T) {
 	}
 	w.stop()
 
-	s.run(outbound.Run, outbound.Config{Policy: policyWith(), PolicyUpdates: updates})
+	s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(), PolicyUpdates: updates}})
 	if buckets := s.queues().Buckets; len(buckets) != 2 || !buckets[0].Paused || buckets[0].Rate != "" {
 		t.Fatalf("a queue that left the policy: %+v", buckets)
 	}
 	updates <- policyWith("queues: {sms: {rate: 5/second, per: []}}")
 	expectPaced(t, rec.await(10), 200*time.Millisecond)
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	expectEqual(t, "requests", rec.count(), 10)
 }

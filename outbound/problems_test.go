@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
 )
@@ -29,7 +29,7 @@ func TestQueuesSayWhyWebhooksAreParkedAndUntilWhen(t *testing.T) {
 	})
 	began := time.Now().Truncate(time.Millisecond)
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL + "/secret"}, "m", 10)
-	var reply webhookadmin.Queues
+	var reply admin.Queues
 	testenv.Eventually(t, "every pending webhook to be parked", func() bool {
 		reply = s.queues()
 		return reply.Buckets[0].Parked.Webhooks == reply.Total.Pending
@@ -38,13 +38,13 @@ func TestQueuesSayWhyWebhooksAreParkedAndUntilWhen(t *testing.T) {
 	if until := row.Parked.Until; until.Before(began.Add(3000*time.Second)) || until.After(time.Now().Add(3000*time.Second)) {
 		t.Errorf("parked until %v, after a wait of 3000 s was asked for at %v", until, began)
 	}
-	expectEqual(t, "parking", row.Parked, webhookadmin.Parking{
+	expectEqual(t, "parking", row.Parked, admin.Parking{
 		Webhooks: row.Pending, URLs: 1, Host: strings.TrimPrefix(rec.URL, "http://"), Error: "HTTP 429 Too Many Requests", RetryAfter: true, Until: row.Parked.Until,
 	})
 	if !row.DrainAtLeast || row.DrainMS < time.Until(row.Parked.Until).Milliseconds() {
 		t.Errorf("it promises to drain in %d ms", row.DrainMS)
 	}
-	expectEqual(t, "the problem", reply.Problems.Parked, webhookadmin.Problem{Count: 1, Buckets: reply.Buckets})
+	expectEqual(t, "the problem", reply.Problems.Parked, admin.WebhookProblem{Count: 1, Buckets: reply.Buckets})
 }
 
 func TestProblemsAreJudgedOverAllTenants(t *testing.T) {
@@ -58,10 +58,10 @@ func TestProblemsAreJudgedOverAllTenants(t *testing.T) {
 	s.send(subjects.Webhook{Tenant: "paused", URL: healthy.URL})
 	s.sendMany(subjects.Webhook{Tenant: "many", URL: gone.URL}, "m", 3)
 	s.send(subjects.Webhook{Tenant: "few", URL: gone.URL})
-	s.awaitCounts(webhookadmin.Counts{Pending: 10, Dead: 4})
+	s.awaitCounts(admin.Counts{Pending: 10, Dead: 4})
 
-	problems := must[webhookadmin.Queues](s, webhookadmin.QueuesSubject, webhookadmin.QueuesRequest{Limit: 1}).Problems
-	tenants := func(problem webhookadmin.Problem) (names []string) {
+	problems := must[admin.Queues](s, admin.QueuesSubject, admin.QueuesRequest{Limit: 1}).Problems
+	tenants := func(problem admin.WebhookProblem) (names []string) {
 		for _, bucket := range problem.Buckets {
 			names = append(names, bucket.Tenant)
 		}
@@ -70,7 +70,7 @@ func TestProblemsAreJudgedOverAllTenants(t *testing.T) {
 	expectEqual(t, "paused", tenants(problems.Paused), []string{"paused", "of 1"})
 	expectEqual(t, "dead", tenants(problems.Dead), []string{"many", "few", "of 2"})
 
-	few := webhookadmin.Selection{Filter: webhookadmin.Filter{Tenant: "few"}}
-	letters := must[webhookadmin.DeadLetters](s, webhookadmin.DeadSubject, webhookadmin.DeadRequest{Selection: few}).Letters
+	few := admin.Selection{Filter: admin.Filter{Tenant: "few"}}
+	letters := must[admin.DeadLetters](s, admin.DeadSubject, admin.DeadRequest{Selection: few}).Letters
 	expectEqual(t, "the receiver's text", letters[0].Response, ("no such <hook>?" + strings.Repeat("x", 2000))[:1024])
 }

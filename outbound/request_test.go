@@ -16,16 +16,17 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/subjects"
 )
 
-func (s *testbed) secret(request webhookadmin.SecretRequest) *standardwebhooks.Webhook {
+func (s *testbed) secret(request admin.SecretRequest) *standardwebhooks.Webhook {
 	s.t.Helper()
-	verifier, err := standardwebhooks.NewWebhook(must[webhookadmin.Secret](s, webhookadmin.SecretSubject, request).Secret)
+	verifier, err := standardwebhooks.NewWebhook(must[admin.Secret](s, admin.SecretSubject, request).Secret)
 	testenv.Must(s.t, err)
 	return verifier
 }
@@ -52,8 +53,8 @@ func TestBodyArrivesByteForByteAndSigned(t *testing.T) {
 		name, password, _ := got.request.BasicAuth()
 		expectEqual(t, "request", []string{got.request.Method, got.request.RequestURI, got.request.Header.Get("Content-Type"), name, password},
 			[]string{"POST", "/in?k=v", c.contentType, "name", "p@ss"})
-		testenv.Must(t, s.secret(webhookadmin.SecretRequest{Tenant: "a"}).Verify(got.body, got.request.Header))
-		if s.secret(webhookadmin.SecretRequest{Tenant: "b"}).Verify(got.body, got.request.Header) == nil {
+		testenv.Must(t, s.secret(admin.SecretRequest{Tenant: "a"}).Verify(got.body, got.request.Header))
+		if s.secret(admin.SecretRequest{Tenant: "b"}).Verify(got.body, got.request.Header) == nil {
 			t.Error("another tenant's secret verifies it")
 		}
 	}
@@ -62,10 +63,10 @@ func TestBodyArrivesByteForByteAndSigned(t *testing.T) {
 func TestRotatedSecretSignsUntilItsGraceEnds(t *testing.T) {
 	s, rec, clock := newTestbed(t), newReceiver(t, nil), new(testenv.Clock)
 	for range 2 { // The worker that rotates need not be the one that signs.
-		s.run(outbound.Run, outbound.Config{Policy: policyWith(fastQueue), Now: clock.Now})
+		s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(fastQueue), Now: clock.Now}})
 	}
-	secrets := []*standardwebhooks.Webhook{s.secret(webhookadmin.SecretRequest{Tenant: "a"})}
-	rotate := func(request webhookadmin.SecretRequest) {
+	secrets := []*standardwebhooks.Webhook{s.secret(admin.SecretRequest{Tenant: "a"})}
+	rotate := func(request admin.SecretRequest) {
 		request.Tenant = "a"
 		secrets = append(secrets, s.secret(request))
 	}
@@ -82,13 +83,13 @@ func TestRotatedSecretSignsUntilItsGraceEnds(t *testing.T) {
 		})
 	}
 	expectValid(true)
-	rotate(webhookadmin.SecretRequest{Rotate: true})
+	rotate(admin.SecretRequest{Rotate: true})
 	clock.Advance(23 * time.Hour)
-	rotate(webhookadmin.SecretRequest{Set: " whsec_" + strings.Repeat("A", 32) + "\n"})
+	rotate(admin.SecretRequest{Set: " whsec_" + strings.Repeat("A", 32) + "\n"})
 	expectValid(true, true, true)
 	clock.Advance(time.Hour)
 	expectValid(false, true, true)
-	rotate(webhookadmin.SecretRequest{Rotate: true, Grace: "0"})
+	rotate(admin.SecretRequest{Rotate: true, Grace: "0"})
 	expectValid(false, false, false, true)
 	for _, e := range s.events(events.Admin, 4) {
 		if e.Act != "webhook.secret" || strings.Contains(fmt.Sprint(e), "whsec_") {
@@ -102,9 +103,9 @@ func TestRotatedSecretSignsUntilItsGraceEnds(t *testing.T) {
 
 func TestLoopbackIsRefusedUnlessThePolicyAllowsIt(t *testing.T) {
 	s, rec, updates := newTestbed(t), newReceiver(t, nil), make(chan []byte)
-	s.run(outbound.Run, outbound.Config{Policy: policyWith(), PolicyUpdates: updates})
+	s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(), PolicyUpdates: updates}})
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL})
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 
 	// The connection that is open now must not outlive its permission. The second text is taken only
 	// once the first is in force.
@@ -133,7 +134,7 @@ func TestHugeResponseIsNotReadAndCountsOnce(t *testing.T) {
 	})
 	w := s.startWorker()
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL})
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	<-done
 	// What the worker never took from the socket cannot be in its memory. The kernel buffers a few MB.
 	if written.Load() > 20<<20 {
@@ -172,7 +173,7 @@ func TestUntrustedCertificateGetsNoWebhook(t *testing.T) {
 func TestURLSecretsStayOutOfLogsEventsAndDeadLetters(t *testing.T) {
 	s := newTestbed(t)
 	core, logs := observer.New(zap.DebugLevel)
-	s.run(outbound.Run, outbound.Config{Policy: policyWith(fastQueue, "retry: [1ms]"), Logger: zap.New(core)})
+	s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(fastQueue, "retry: [1ms]"), Logger: zap.New(core)}})
 	for _, respond := range []func(http.ResponseWriter, *http.Request, int){
 		answering(500),
 		func(http.ResponseWriter, *http.Request, int) { panic(http.ErrAbortHandler) },

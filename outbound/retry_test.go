@@ -9,8 +9,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/subjects"
@@ -28,10 +29,10 @@ func failingFirst(count, status int, retryAfter string) func(http.ResponseWriter
 
 func TestNextAttemptComesAfterARestart(t *testing.T) {
 	s, rec, clock := newTestbed(t), newReceiver(t, failingFirst(1, 500, "")), new(testenv.Clock)
-	cfg := outbound.Config{Policy: policyWith("retry: [1h]"), Now: clock.Now}
+	cfg := outbound.Config{Env: role.Env{Policy: policyWith("retry: [1h]"), Now: clock.Now}}
 	w := s.run(outbound.Run, cfg)
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "m"})
-	s.awaitCounts(webhookadmin.Counts{Retrying: 1})
+	s.awaitCounts(admin.Counts{Retrying: 1})
 	w.stop()
 
 	s.run(outbound.Run, cfg)
@@ -61,7 +62,7 @@ func TestRetriesTakeSlots(t *testing.T) {
 func TestRetryAfterDelaysTheWebhookAndParksItsURL(t *testing.T) {
 	s, clock := newTestbed(t), new(testenv.Clock)
 	busy, other := newReceiver(t, failingFirst(1, 429, "600")), newReceiver(t, nil)
-	w := s.run(outbound.Run, outbound.Config{Policy: policyWith(fastQueue, "retry: [1ms]"), Now: clock.Now})
+	w := s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(fastQueue, "retry: [1ms]"), Now: clock.Now}})
 	s.send(subjects.Webhook{Tenant: "a", URL: busy.URL, ID: "first"})
 	testenv.Eventually(t, "the attempt to end", func() bool {
 		return w.metric("weir_webhook_results_total", "retrying") == 1 && w.metric("weir_webhook_in_flight") == 0
@@ -72,7 +73,7 @@ func TestRetryAfterDelaysTheWebhookAndParksItsURL(t *testing.T) {
 	other.await(1)
 	expectEqual(t, "requests during the wait", busy.count(), 1)
 	clock.Advance(2 * time.Second)
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	expectEqual(t, "requests", busy.count(), 3)
 }
 
@@ -128,7 +129,7 @@ func TestFailingURLIsParkedAndResumesInOrder(t *testing.T) {
 	// The clock runs as well as being moved, so that the signatures show the order of the attempts.
 	began := time.Now()
 	now := func() time.Time { return clock.Now().Add(time.Since(began)) }
-	w := s.run(outbound.Run, outbound.Config{Policy: policyWith("retry: [1h]", "queues: {webhooks: {rate: 4/second}}"), Now: now})
+	w := s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith("retry: [1h]", "queues: {webhooks: {rate: 4/second}}"), Now: now}})
 	sent := s.sendMany(subjects.Webhook{Tenant: "a", URL: failing.URL}, "m", 30)
 	s.send(subjects.Webhook{Tenant: "a", URL: healthy.URL})
 	healthy.await(1)
@@ -145,7 +146,7 @@ func TestFailingURLIsParkedAndResumesInOrder(t *testing.T) {
 	mended.Store(true)
 	clock.Advance(time.Minute)
 	expectOrder(t, failing.await(30), sent)
-	s.awaitCounts(webhookadmin.Counts{Retrying: int64(tried)})
+	s.awaitCounts(admin.Counts{Retrying: int64(tried)})
 }
 
 func TestOneTenantsBadWebhooksDoNotBlockASharedURL(t *testing.T) {
@@ -158,7 +159,7 @@ func TestOneTenantsBadWebhooksDoNotBlockASharedURL(t *testing.T) {
 					w.WriteHeader(status)
 				}
 			})
-			w := s.run(outbound.Run, outbound.Config{Policy: policyWith("retry: [5s, 1h]"), Now: clock.Now})
+			w := s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith("retry: [5s, 1h]"), Now: clock.Now}})
 			s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL, Queue: "payments"}, "bad", 5)
 			testenv.Eventually(t, "the attempts to end", func() bool {
 				return w.metric("weir_webhook_results_total", "retrying") == 5 && w.metric("weir_webhook_in_flight") == 0
@@ -175,9 +176,9 @@ func TestOneTenantsBadWebhooksDoNotBlockASharedURL(t *testing.T) {
 
 func TestWebhookThatOutlivesItsTTLIsDeadWithoutASlot(t *testing.T) {
 	s, rec, clock := newTestbed(t), newReceiver(t, answering(500)), new(testenv.Clock)
-	s.run(outbound.Run, outbound.Config{Policy: policyWith("retry: [1h]", "queues: {webhooks: {rate: 1/hour}}"), Now: clock.Now})
+	s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith("retry: [1h]", "queues: {webhooks: {rate: 1/hour}}"), Now: clock.Now}})
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL, TTLMS: 60_000}, "m", 40)
-	s.awaitCounts(webhookadmin.Counts{Pending: 39, Dead: 1}) // The first one's retry would come too late.
+	s.awaitCounts(admin.Counts{Pending: 39, Dead: 1}) // The first one's retry would come too late.
 	clock.Advance(time.Minute)
 	for i, letter := range s.awaitDead(40) {
 		if letter.Reason != "expired" || (letter.Attempts == 1) != (i == 0) {
@@ -200,12 +201,12 @@ func TestDeadLettersAreListedReplayedAndPurged(t *testing.T) {
 	s.sendMany(subjects.Webhook{Tenant: "b*", URL: rec.URL}, "b", 2)
 	s.awaitDead(7)
 
-	ofA := webhookadmin.Selection{Filter: webhookadmin.Filter{Tenant: "a"}}
+	ofA := admin.Selection{Filter: admin.Filter{Tenant: "a"}}
 	var listed []string
-	for page := (webhookadmin.DeadLetters{}); len(listed) == 0 || page.Next != ""; {
-		request := webhookadmin.DeadRequest{Selection: ofA, Limit: 2}
+	for page := (admin.DeadLetters{}); len(listed) == 0 || page.Next != ""; {
+		request := admin.DeadRequest{Selection: ofA, Limit: 2}
 		request.After = page.Next
-		page = must[webhookadmin.DeadLetters](s, webhookadmin.DeadSubject, request)
+		page = must[admin.DeadLetters](s, admin.DeadSubject, request)
 		for _, letter := range page.Letters {
 			listed = append(listed, letter.ID)
 		}
@@ -214,9 +215,9 @@ func TestDeadLettersAreListedReplayedAndPurged(t *testing.T) {
 
 	// A request that runs out of time hands back a cursor, and is audited for the part that it has done.
 	var wantActs []string
-	replay := func(selection webhookadmin.Selection) (replayed int64) {
+	replay := func(selection admin.Selection) (replayed int64) {
 		for {
-			part := must[webhookadmin.Replayed](s, webhookadmin.ReplaySubject, webhookadmin.ReplayRequest{Selection: selection, By: "ops"})
+			part := must[admin.Replayed](s, admin.ReplaySubject, admin.ReplayRequest{Selection: selection, By: "ops"})
 			if part.Replayed > 0 {
 				wantActs = append(wantActs, fmt.Sprintf("ops|webhook.replay|%s|%d replayed", selection.Tenant, part.Replayed))
 			}
@@ -228,15 +229,15 @@ func TestDeadLettersAreListedReplayedAndPurged(t *testing.T) {
 	}
 	mended.Store(true)
 	earlier := rec.count()
-	expectEqual(t, "by id", replay(webhookadmin.Selection{ID: "a3"}), 1)
+	expectEqual(t, "by id", replay(admin.Selection{ID: "a3"}), 1)
 	if again := rec.await(earlier + 1)[earlier]; again.id != "a3" || string(again.body) != "text" || again.request.Header.Get("X-Kind") != "goal" {
 		t.Errorf("replayed as %+v", again)
 	}
 	expectEqual(t, "by tenant", replay(ofA), 4)
-	s.awaitCounts(webhookadmin.Counts{Dead: 2})
-	purge := webhookadmin.PurgeRequest{Filter: webhookadmin.Filter{Tenant: "b*"}, Dead: true, By: "ops"}
-	expectEqual(t, "purged", must[webhookadmin.Purged](s, webhookadmin.PurgeSubject, purge).Purged, webhookadmin.Counts{Dead: 2})
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{Dead: 2})
+	purge := admin.PurgeRequest{Filter: admin.Filter{Tenant: "b*"}, Dead: true, By: "ops"}
+	expectEqual(t, "purged", must[admin.Purged](s, admin.PurgeSubject, purge).Purged, admin.Counts{Dead: 2})
+	s.awaitCounts(admin.Counts{})
 
 	wantActs = append(wantActs, "ops|webhook.purge|b*|0 pending, 0 retrying, 2 dead")
 	var acts []string

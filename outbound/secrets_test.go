@@ -7,7 +7,8 @@ import (
 
 	standardwebhooks "github.com/standard-webhooks/standard-webhooks/libraries/go"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/subjects"
@@ -19,13 +20,13 @@ func TestSecretsSurviveEncryptionAndAChangeOfKey(t *testing.T) {
 	w := s.startWorker()
 	restart := func(keys ...string) {
 		w.stop()
-		w = s.run(outbound.Run, outbound.Config{Policy: policyWith(), SecretsKeys: keys})
+		w = s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith()}, SecretsKeys: keys})
 	}
 	secretOf := func(tenant string) string {
-		return must[webhookadmin.Secret](s, webhookadmin.SecretSubject, webhookadmin.SecretRequest{Tenant: tenant}).Secret
+		return must[admin.Secret](s, admin.SecretSubject, admin.SecretRequest{Tenant: tenant}).Secret
 	}
 	encrypt := func() int {
-		return must[webhookadmin.Encrypted](s, webhookadmin.EncryptSubject, webhookadmin.EncryptRequest{}).Encrypted
+		return must[admin.Encrypted](s, admin.EncryptSubject, admin.EncryptRequest{}).Encrypted
 	}
 	stream, err := s.js.Stream(t.Context(), "WEIR_WEBHOOK_SECRETS")
 	testenv.Must(t, err)
@@ -36,7 +37,7 @@ func TestSecretsSurviveEncryptionAndAChangeOfKey(t *testing.T) {
 	}
 
 	a := secretOf("a")
-	_, err = ask[webhookadmin.Encrypted](s, webhookadmin.EncryptSubject, webhookadmin.EncryptRequest{})
+	_, err = ask[admin.Encrypted](s, admin.EncryptSubject, admin.EncryptRequest{})
 	expectEqual(t, "encrypting without a key", code(err), subjects.BadRequest)
 	restart(oldKey)
 	b := secretOf("b")
@@ -45,7 +46,7 @@ func TestSecretsSurviveEncryptionAndAChangeOfKey(t *testing.T) {
 	expectEqual(t, "readable afterwards", isReadable("a", a), false)
 
 	for _, wrong := range [][]string{nil, {newKey}, {"short"}} {
-		if err := outbound.Run(t.Context(), outbound.Config{NATS: s.nc, SecretsKeys: wrong}); err == nil || !strings.Contains(err.Error(), "--secrets-key") {
+		if err := outbound.Run(t.Context(), outbound.Config{Env: role.Env{NATS: s.nc}, SecretsKeys: wrong}); err == nil || !strings.Contains(err.Error(), "--secrets-key") {
 			t.Errorf("with the keys %q: %v", wrong, err)
 		}
 	}

@@ -13,8 +13,9 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/outbound/webhook"
@@ -52,8 +53,8 @@ func (s *testbed) cancel(id string) subjects.Cancelled {
 
 func (s *testbed) redeliver(id, url string) error {
 	s.t.Helper()
-	_, err := ask[webhookadmin.Redelivered](s, webhookadmin.RedeliverSubject,
-		webhookadmin.RedeliverRequest{ChangeRequest: webhookadmin.ChangeRequest{WebhookRef: refOf(id), By: "ada"}, URL: url})
+	_, err := ask[admin.Redelivered](s, admin.RedeliverSubject,
+		admin.RedeliverRequest{ChangeRequest: admin.ChangeRequest{WebhookRef: refOf(id), By: "ada"}, URL: url})
 	return err
 }
 
@@ -67,7 +68,7 @@ func results(status subjects.WebhookStatus) (all []string) {
 
 func TestStatusFollowsAWebhookThroughItsAttempts(t *testing.T) {
 	s, clock := newTestbed(t), new(testenv.Clock)
-	s.run(outbound.Run, outbound.Config{Policy: policyWith(fastQueue, "retry: [1h]"), Now: clock.Now})
+	s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(fastQueue, "retry: [1h]"), Now: clock.Now}})
 	rec := newReceiver(t, func(w http.ResponseWriter, r *http.Request, earlier int) {
 		answeringText([]int{500, 200, 410}[earlier], "the database is down")(w, r, earlier)
 	})
@@ -92,7 +93,7 @@ func TestStatusFollowsAWebhookThroughItsAttempts(t *testing.T) {
 		_, cancelErr := s.publisher().Cancel(t.Context(), other)
 		expectEqual(t, fmt.Sprint(other), []subjects.Code{code(statusErr), code(cancelErr)}, []subjects.Code{subjects.UnknownID, subjects.UnknownID})
 	}
-	found := must[webhookadmin.Tenants](s, webhookadmin.FindSubject, webhookadmin.FindRequest{ID: id})
+	found := must[admin.Tenants](s, admin.FindSubject, admin.FindRequest{ID: id})
 	expectEqual(t, "the id's tenants", found.Tenants, []string{"a"})
 
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: id, Queue: "payments"})
@@ -103,7 +104,7 @@ func TestCancelledWebhooksAreNotSentAndAreAudited(t *testing.T) {
 	s, rec, failing := newTestbed(t), newReceiver(t, nil), newReceiver(t, answering(http.StatusBadGateway))
 	clock := new(testenv.Clock)
 	for range 2 {
-		s.run(outbound.Run, outbound.Config{Policy: policyWith("queues: {webhooks: {rate: 0/minute}}", "retry: [1h]"), Now: clock.Now})
+		s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith("queues: {webhooks: {rate: 0/minute}}", "retry: [1h]"), Now: clock.Now}})
 	}
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 4)
 	s.send(subjects.Webhook{Tenant: "a", URL: failing.URL, ID: "retry", Queue: "payments"})
@@ -114,7 +115,7 @@ func TestCancelledWebhooksAreNotSentAndAreAudited(t *testing.T) {
 	expectEqual(t, "attempts", results(s.awaitState("retry", subjects.WebhookCancelled)), []string{"502"})
 	clock.Advance(2 * time.Hour)
 	s.setRate("a", "100/second")
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	expectOrder(t, rec.all(), []string{"m1", "m3"})
 	expectEqual(t, "attempts at the retry", failing.count(), 1)
 	expectEqual(t, "a delivered one", s.cancel("m1"), subjects.Cancelled{State: subjects.WebhookDelivered})
@@ -146,7 +147,7 @@ func TestCancelDuringAnAttemptTellsHowTheAttemptEnded(t *testing.T) {
 				subjects.Cancelled{State: subjects.WebhookPending, InFlight: true})
 			close(release)
 			expectEqual(t, "as it ends", s.cancel("m"), want)
-			s.awaitCounts(webhookadmin.Counts{})
+			s.awaitCounts(admin.Counts{})
 		})
 	}
 }
@@ -168,7 +169,7 @@ func TestEachWebhookIsEitherCancelledOrDelivered(t *testing.T) {
 		})
 	}
 	all.Wait()
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	for i, wasCancelled := range cancelled {
 		if arrived := slices.Contains(ids(rec.all()), fmt.Sprint(i)); arrived == wasCancelled {
 			t.Errorf("%d: cancelled is %v, and so is delivered", i, wasCancelled)
@@ -194,7 +195,7 @@ func TestRedeliver(t *testing.T) {
 	status := s.awaitState("m", subjects.WebhookDelivered)
 	expectEqual(t, "attempts", results(status), []string{"410", "0", "502", "200", "200"})
 	expectEqual(t, "incomplete", status.HistoryIncomplete, false)
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	for _, a := range rec.await(2) {
 		expectEqual(t, "request", a.id+a.path+string(a.body), "m/secretgoal")
 	}
@@ -213,7 +214,7 @@ func TestRedeliver(t *testing.T) {
 
 func TestKeptWebhooksFollowKeepDelivered(t *testing.T) {
 	s, rec, updates := newTestbed(t), newReceiver(t, nil), make(chan []byte, 1)
-	s.run(outbound.Run, outbound.Config{Policy: policyWith("queues: {webhooks: {keep_delivered: 72h}}"), PolicyUpdates: updates})
+	s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith("queues: {webhooks: {keep_delivered: 72h}}"), PolicyUpdates: updates}})
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "m"})
 	s.awaitState("m", subjects.WebhookDelivered)
 	kept, err := s.js.Stream(t.Context(), "WEIR_WEBHOOK_KEPT_webhooks")
@@ -233,12 +234,11 @@ func TestWithoutRoomForHistoryWebhooksAreStillSentFoundAndCancelled(t *testing.T
 	s := testbedAt(t, testenv.StartNATS(t, func(o *server.Options) { o.JetStreamMaxStore = 5600 << 20 }).URL)
 	core, logs := observer.New(zap.WarnLevel)
 	s.run(outbound.Run, outbound.Config{
-		Policy: policyWith("queues: {webhooks: {rate: 0/minute}}"), Logger: zap.New(core),
-		Health: func(problem error) {
+		Env: role.Env{Policy: policyWith("queues: {webhooks: {rate: 0/minute}}"), Logger: zap.New(core), Health: func(problem error) {
 			if problem != nil && strings.Contains(problem.Error(), historyStream) {
 				t.Errorf("the role is not ready: %v", problem)
 			}
-		},
+		}},
 	})
 	rec, gone := newReceiver(t, nil), newReceiver(t, answering(http.StatusGone))
 	s.sendConcurrently(110, func(i int) subjects.Webhook {
@@ -247,7 +247,7 @@ func TestWithoutRoomForHistoryWebhooksAreStillSentFoundAndCancelled(t *testing.T
 	expectEqual(t, "incomplete", s.awaitState("m109", subjects.WebhookPending).HistoryIncomplete, true)
 	expectEqual(t, "cancelled", s.cancel("m109").Cancelled, true)
 	s.send(subjects.Webhook{Tenant: "a", URL: gone.URL, ID: "late", Queue: "payments"})
-	s.awaitCounts(webhookadmin.Counts{Pending: 109, Dead: 1})
+	s.awaitCounts(admin.Counts{Pending: 109, Dead: 1})
 	expectEqual(t, "last error", s.awaitState("late", subjects.WebhookDead).LastError, "HTTP 410 Gone")
 	testenv.Must(t, s.redeliver("late", rec.URL))
 	expectEqual(t, "sent", ids(rec.await(1)), []string{"late"})
@@ -263,7 +263,7 @@ func TestAWebhookIsFoundAfterItsHistoryHasGone(t *testing.T) {
 	testenv.Must(t, history.Purge(t.Context()))
 	expectEqual(t, "cancelled", s.cancel("m0").Cancelled, true)
 	s.setRate("a", "100/second")
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	status := s.awaitState("m1", subjects.WebhookDelivered)
 	expectEqual(t, "attempts", results(status), []string{"200"})
 	expectEqual(t, "incomplete", status.HistoryIncomplete, true)
@@ -280,7 +280,7 @@ func TestHighPriorityGoesAheadOfABacklogThroughARestart(t *testing.T) {
 	first.stop()
 
 	s.startWorker("queues: {webhooks: {rate: 20/second}}")
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	expectPaced(t, rec.all(), 50*time.Millisecond)
 	// One request can overtake another on its way, so the order is that in which the attempts started.
 	sent, started := ids(rec.all()), map[string]time.Time{}
@@ -302,7 +302,7 @@ func TestMixedPrioritiesAreEachSentOnce(t *testing.T) {
 	s.sendConcurrently(count, func(i int) subjects.Webhook {
 		return subjects.Webhook{Tenant: "a", URL: rec.URL, Priority: []string{"high", "high", ""}[i%3]}
 	})
-	s.awaitCounts(webhookadmin.Counts{})
+	s.awaitCounts(admin.Counts{})
 	expectEqual(t, "requests", rec.count(), count)
 	_, err := s.try(subjects.Webhook{Tenant: "a", URL: rec.URL, Priority: "urgent"})
 	expectEqual(t, "another priority", code(err), subjects.BadRequest)
@@ -330,11 +330,11 @@ func TestASenderCannotCancelInAnOperatorsName(t *testing.T) {
 	s, rec := newTestbed(t), newReceiver(t, nil)
 	s.startWorker("queues: {webhooks: {rate: 0/minute}}")
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", 2)
-	asAda := webhookadmin.ChangeRequest{WebhookRef: refOf("m0"), By: "ada"}
+	asAda := admin.ChangeRequest{WebhookRef: refOf("m0"), By: "ada"}
 	_, err := ask[subjects.Cancelled](s, subjects.WebhookCancelSubject, asAda)
 	expectEqual(t, "a sender that gives a name", code(err), subjects.BadRequest)
 
-	must[subjects.Cancelled](s, webhookadmin.CancelSubject, asAda)
+	must[subjects.Cancelled](s, admin.CancelSubject, asAda)
 	s.cancel("m1")
 	by := map[string]string{}
 	for _, e := range s.events(events.Admin, 2) {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/outbound"
@@ -25,11 +26,11 @@ func TestBroadcastBecomesOneWebhookForEachRecipient(t *testing.T) {
 	t.Cleanup(receiver.Close)
 	nc := server.Connect()
 	testenv.Run(t, func(ctx context.Context, ready func()) error {
-		return limiter.Run(ctx, limiter.Config{NATS: nc, Ready: ready})
+		return limiter.Run(ctx, limiter.Config{Env: role.Env{NATS: nc, Ready: ready}})
 	})
-	for _, role := range []func(context.Context, outbound.Config) error{outbound.Run, outbound.RunBroadcast} {
+	for _, run := range []func(context.Context, outbound.Config) error{outbound.Run, outbound.RunBroadcast} {
 		testenv.Run(t, func(ctx context.Context, ready func()) error {
-			return role(ctx, outbound.Config{NATS: nc, Policy: []byte("extends: platform\noutbound: {allow_networks: [127.0.0.1]}"), Ready: ready})
+			return run(ctx, outbound.Config{Env: role.Env{NATS: nc, Policy: []byte("extends: platform\noutbound: {allow_networks: [127.0.0.1]}"), Ready: ready}})
 		})
 	}
 	_, err := rpc.Call[subjects.Decision](t.Context(), nc, subjects.BroadcastSubject, subjects.Broadcast{

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/weir/weir/cmd/internal/app"
-	"github.com/weir/weir/internal/admin/gatewayadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/broker"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/overrides"
@@ -49,7 +49,7 @@ func sendTraffic(ctx context.Context, weir app.Addresses) error {
 	}
 	receiver := startReceiver()
 	defer receiver.Close()
-	p := platform{limits: limits, hooks: webhook.Publisher{NATS: nc}, receiver: receiver.URL, gateway: weir.Gateway[gatewayadmin.API]}
+	p := platform{limits: limits, hooks: webhook.Publisher{NATS: nc}, receiver: receiver.URL, gateway: weir.Gateway[admin.API]}
 
 	all, sending := errgroup.WithContext(ctx)
 	all.Go(func() error { return makeLiveChanges(sending, nc) })

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 )
 
 type alertsCommands struct {
@@ -22,7 +22,7 @@ type alertsListCommand struct {
 }
 
 func (c *alertsListCommand) Run(ctx context.Context, term terminal) error {
-	status, err := ask[alertadmin.Status](ctx, &c.remote, alertadmin.StatusSubject, struct{}{})
+	status, err := ask[admin.AlertStatus](ctx, &c.remote, admin.AlertStatusSubject, struct{}{})
 	if err != nil {
 		return err
 	}
@@ -47,7 +47,7 @@ func (c *alertsListCommand) Run(ctx context.Context, term terminal) error {
 }
 
 // heldNote says why on-call was not paged for an alert, and is empty if they were.
-func heldNote(alert *alertadmin.Alert) string {
+func heldNote(alert *admin.Alert) string {
 	switch {
 	case !alert.SilencedUntil.IsZero():
 		return "  (silenced)"
@@ -57,7 +57,7 @@ func heldNote(alert *alertadmin.Alert) string {
 	return ""
 }
 
-func describeSilence(s alertadmin.Silence) string {
+func describeSilence(s admin.Silence) string {
 	text := s.Alert
 	if s.Subject != "" {
 		text += " for " + quoteIfAmbiguous(s.Subject)
@@ -81,8 +81,8 @@ type silenceArguments struct {
 
 // send makes the request on a NATS subject, and prints the silence after the words in done.
 func (s *silenceArguments) send(ctx context.Context, term terminal, done, subject, length string) error {
-	request := alertadmin.SilenceRequest{Alert: s.Alert, Subject: s.Subject, For: length, By: s.name(), Reason: s.Reason}
-	silence, err := ask[alertadmin.Silence](ctx, &s.remote, subject, request)
+	request := admin.SilenceRequest{Alert: s.Alert, Subject: s.Subject, For: length, By: s.name(), Reason: s.Reason}
+	silence, err := ask[admin.Silence](ctx, &s.remote, subject, request)
 	if err != nil {
 		return err
 	}
@@ -96,7 +96,7 @@ type alertsSilenceCommand struct {
 }
 
 func (c *alertsSilenceCommand) Run(ctx context.Context, term terminal) error {
-	return c.send(ctx, term, "Silenced:", alertadmin.SilenceSubject, c.For)
+	return c.send(ctx, term, "Silenced:", admin.SilenceSubject, c.For)
 }
 
 type alertsUnsilenceCommand struct {
@@ -104,7 +104,7 @@ type alertsUnsilenceCommand struct {
 }
 
 func (c *alertsUnsilenceCommand) Run(ctx context.Context, term terminal) error {
-	return c.send(ctx, term, "Removed the silence of", alertadmin.UnsilenceSubject, "")
+	return c.send(ctx, term, "Removed the silence of", admin.UnsilenceSubject, "")
 }
 
 type alertsTestCommand struct {
@@ -114,8 +114,8 @@ type alertsTestCommand struct {
 }
 
 func (c *alertsTestCommand) Run(ctx context.Context, term terminal) error {
-	request := alertadmin.TestRequest{Severity: c.Severity, By: c.name(), Reason: c.Reason}
-	result, err := ask[alertadmin.TestResult](ctx, &c.remote, alertadmin.TestSubject, request)
+	request := admin.TestPageRequest{Severity: c.Severity, By: c.name(), Reason: c.Reason}
+	result, err := ask[admin.TestPageResult](ctx, &c.remote, admin.TestPageSubject, request)
 	if err != nil {
 		return err
 	}
@@ -130,8 +130,8 @@ func (c *alertsTestCommand) Run(ctx context.Context, term terminal) error {
 		}
 		term.table(rows)
 	})
-	if slices.ContainsFunc(result.Targets, func(d alertadmin.Delivery) bool {
-		return d.Outcome != alertadmin.Delivered && d.Outcome != alertadmin.Skipped
+	if slices.ContainsFunc(result.Targets, func(d admin.PageDelivery) bool {
+		return d.Outcome != admin.PageDelivered && d.Outcome != admin.PageSkipped
 	}) {
 		return errors.New("the page has not reached every target")
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/nats-io/nats-server/v2/server"
 
 	"github.com/weir/weir/cmd/internal/app"
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
 )
@@ -114,7 +114,7 @@ func TestAPolicyLargerThanAMessageIsShownAndExplainedWhole(t *testing.T) {
 	}
 	explain := weir(t, "policy", "explain", "r1", "--user", "ada", "--json", "--live", "--nats", url)
 	explain.expect(t, 0)
-	var explained limiteradmin.Explained
+	var explained admin.Explained
 	testenv.Must(t, json.Unmarshal([]byte(explain.out), &explained))
 	if len(explained.Rules) != 200 || len(explained.Decision.Gates) != 100 || explained.Next != "" {
 		t.Errorf("%d rules and %d gates, then %q", len(explained.Rules), len(explained.Decision.Gates), explained.Next)

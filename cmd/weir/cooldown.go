@@ -10,7 +10,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 )
 
@@ -24,11 +24,11 @@ type cooldownListCommand struct {
 }
 
 func (c *cooldownListCommand) Run(ctx context.Context, term terminal) error {
-	cooldowns, err := askInPages(ctx, &c.remote, limiteradmin.CooldownListSubject, collectCooldowns)
+	cooldowns, err := askInPages(ctx, &c.remote, admin.CooldownListSubject, collectCooldowns)
 	if err != nil {
 		return err
 	}
-	slices.SortFunc(cooldowns, func(a, b limiteradmin.Cooldown) int { return a.Since.Compare(b.Since) })
+	slices.SortFunc(cooldowns, func(a, b admin.Cooldown) int { return a.Since.Compare(b.Since) })
 	return c.print(term, cooldowns, func() {
 		rows := [][]string{{"COUNTER", "CALLER", "TENANT", "STEP", "UNTIL"}}
 		for _, cooldown := range cooldowns {
@@ -45,10 +45,10 @@ func (c *cooldownListCommand) Run(ctx context.Context, term terminal) error {
 	})
 }
 
-func collectCooldowns(ctx context.Context, nc *nats.Conn) ([]limiteradmin.Cooldown, error) {
-	all := []limiteradmin.Cooldown{}
+func collectCooldowns(ctx context.Context, nc *nats.Conn) ([]admin.Cooldown, error) {
+	all := []admin.Cooldown{}
 	for after := ""; ; {
-		page, err := rpc.Call[limiteradmin.Cooldowns](ctx, nc, limiteradmin.CooldownListSubject, limiteradmin.ListCooldowns{After: after})
+		page, err := rpc.Call[admin.Cooldowns](ctx, nc, admin.CooldownListSubject, admin.ListCooldowns{After: after})
 		all, after = append(all, page.Cooldowns...), page.Next
 		if err != nil || after == "" {
 			return all, err
@@ -62,8 +62,8 @@ type cooldownLiftCommand struct {
 }
 
 func (c *cooldownLiftCommand) Run(ctx context.Context, term terminal) error {
-	request := limiteradmin.LiftCooldown{Counter: c.Counter, By: c.name(), Reason: c.Reason}
-	lifted, err := ask[limiteradmin.Cooldown](ctx, &c.remote, limiteradmin.CooldownLiftSubject, request)
+	request := admin.LiftCooldown{Counter: c.Counter, By: c.name(), Reason: c.Reason}
+	lifted, err := ask[admin.Cooldown](ctx, &c.remote, admin.CooldownLiftSubject, request)
 	if err != nil {
 		return err
 	}

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/weir/weir/cmd/internal/app"
-	"github.com/weir/weir/internal/admin/gatewayadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -19,7 +19,7 @@ func TestTheGatewayRunsOnlyWithAnAddressAndItsRole(t *testing.T) {
 		"--roles=limiter,gateway":               false,
 	} {
 		var banner strings.Builder
-		address := serve(t, app.Host{Out: &banner}, strings.Fields(flags)...).Gateway[gatewayadmin.API]
+		address := serve(t, app.Host{Out: &banner}, strings.Fields(flags)...).Gateway[admin.API]
 		if (address != "") != runs || strings.Contains(banner.String(), "gateway\n") != runs || !strings.Contains(banner.String(), address) {
 			t.Errorf("%s: the API is at %q, and the banner is:\n%s", flags, address, &banner)
 		}

@@ -13,7 +13,7 @@ import (
 	"github.com/goccy/go-yaml"
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
@@ -118,7 +118,7 @@ func (c *policyShowCommand) Run(ctx context.Context, term terminal) error {
 // document returns the chosen policy, and the text that it was read from unless it is the live one.
 func (c *policyShowCommand) document(ctx context.Context) (text []byte, document policy.Document, err error) {
 	if c.Live {
-		document, err = askInPages(ctx, &c.remote, limiteradmin.PolicySubject, limiteradmin.AskPolicy)
+		document, err = askInPages(ctx, &c.remote, admin.PolicySubject, admin.AskPolicy)
 		return nil, document, err
 	}
 	text, parsed, err := c.load()
@@ -143,14 +143,14 @@ func (c *policyExplainCommand) Run(ctx context.Context, term terminal) error {
 	return c.print(term, explained, func() { printExplanation(term, explained) })
 }
 
-func (c *policyExplainCommand) explain(ctx context.Context) (explained limiteradmin.Explained, err error) {
+func (c *policyExplainCommand) explain(ctx context.Context) (explained admin.Explained, err error) {
 	text, err := json.Marshal(c.check())
 	if err != nil {
 		return explained, err
 	}
 	if c.Live {
-		return askInPages(ctx, &c.remote, limiteradmin.ExplainSubject, func(ctx context.Context, nc *nats.Conn) (limiteradmin.Explained, error) {
-			return limiteradmin.AskExplain(ctx, nc, limiteradmin.Explain{Check: text, Lease: c.Lease})
+		return askInPages(ctx, &c.remote, admin.ExplainSubject, func(ctx context.Context, nc *nats.Conn) (admin.Explained, error) {
+			return admin.AskExplain(ctx, nc, admin.Explain{Check: text, Lease: c.Lease})
 		})
 	}
 	request, err := check.Parse(text)
@@ -164,7 +164,7 @@ func (c *policyExplainCommand) explain(ctx context.Context) (explained limiterad
 	return explained, err
 }
 
-func printExplanation(term terminal, e limiteradmin.Explained) {
+func printExplanation(term terminal, e admin.Explained) {
 	var applying, others [][]string
 	for _, rule := range e.Rules {
 		switch {

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/weir/weir/cmd/internal/gateway/envoy"
+	"github.com/weir/weir/limiter/gateway"
 )
 
 type policyImportCommands struct {
@@ -17,15 +17,15 @@ type importEnvoyCommand struct {
 
 // Run prints the notes on standard error as well, so that they are seen when the policy goes to a file.
 func (c *importEnvoyCommand) Run(term terminal) error {
-	var files []envoy.File
+	var files []gateway.EnvoyFile
 	for _, name := range c.Files {
 		text, err := os.ReadFile(name)
 		if err != nil {
 			return err
 		}
-		files = append(files, envoy.File{Name: name, Text: text})
+		files = append(files, gateway.EnvoyFile{Name: name, Text: text})
 	}
-	imported, notes, err := envoy.Import(files)
+	imported, notes, err := gateway.ImportEnvoy(files)
 	if err != nil {
 		return err
 	}

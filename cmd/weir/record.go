@@ -7,8 +7,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/weir/weir/cmd/internal/traffic"
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/limiter/simulate"
 )
 
 type recordCommand struct {
@@ -25,12 +25,12 @@ func (c *recordCommand) Run(ctx context.Context, term terminal) error {
 		return err
 	}
 	defer nc.Close()
-	recorded, err := traffic.Record(ctx, traffic.RecordConfig{
+	recorded, err := simulate.Record(ctx, simulate.RecordConfig{
 		NATS: nc, For: c.For, Out: bufio.NewWriter(term.out), Timeout: requestTimeout,
 		Started: func() { fmt.Fprintln(term.err, "Recording. Press Ctrl-C to stop.") },
 	})
 	if err != nil {
-		return withAdvice(nc, limiteradmin.RecordSubject, err)
+		return withAdvice(nc, admin.RecordSubject, err)
 	}
 	losses := "and dropped " + grouped(recorded.Dropped)
 	if len(recorded.Gaps) > 0 {

@@ -9,8 +9,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
-	"github.com/weir/weir/internal/admin/rosteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/broker"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/subjects"
@@ -60,11 +59,11 @@ func withAdvice(nc *nats.Conn, subject string, err error) error {
 // nobodyAnswers says what may be missing when a subject has no responder.
 func nobodyAnswers(subject string) error {
 	switch subject {
-	case limiteradmin.CooldownListSubject, limiteradmin.CooldownLiftSubject:
+	case admin.CooldownListSubject, admin.CooldownLiftSubject:
 		return errors.New("NATS is up, but no limiter whose policy has a cooldown answers")
-	case limiteradmin.RecordSubject:
+	case admin.RecordSubject:
 		return fmt.Errorf("no limiter answers %s; is one running, and does NATS let it subscribe to that?", subject)
-	case rosteradmin.ListSubject:
+	case admin.RosterSubject:
 		return errors.New("nothing lists the replicas, which takes an alerts role or a limiter of this release, with its NATS permissions")
 	default:
 		return fmt.Errorf("NATS is up, but no Weir answers %s; is the %s role running? `weir replicas` lists what is missing", subject, roleOf(subject))

@@ -10,7 +10,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/admin/rosteradmin"
+	"github.com/weir/weir/internal/admin"
 )
 
 // rosterTimeout is short, so that `weir status` is quick even if every process that could answer is frozen.
@@ -39,7 +39,7 @@ func (c *replicasCommand) Run(ctx context.Context, term terminal) error {
 		rows := [][]string{{"ROLE", "PROCESS", "STATE"}}
 		for _, replica := range roster.Replicas {
 			since := replica.LastHeard
-			if replica.State == rosteradmin.Running {
+			if replica.State == admin.Running {
 				since = replica.Started
 			}
 			rows = append(rows, []string{replica.Role, replica.Process, fmt.Sprintf("%s for %s", replica.State, ago(since))})
@@ -47,21 +47,21 @@ func (c *replicasCommand) Run(ctx context.Context, term terminal) error {
 		term.table(rows)
 		printProblems(term.out, roster)
 	})
-	failing := slices.ContainsFunc(roster.Replicas, func(replica rosteradmin.Replica) bool { return replica.Problem != "" })
+	failing := slices.ContainsFunc(roster.Replicas, func(replica admin.Replica) bool { return replica.Problem != "" })
 	if err == nil && (failing || len(roster.Problems) > 0) {
 		return errRefused
 	}
 	return err
 }
 
-func askRoster(ctx context.Context, nc *nats.Conn) (rosteradmin.Roster, error) {
+func askRoster(ctx context.Context, nc *nats.Conn) (admin.Roster, error) {
 	ctx, cancel := context.WithTimeout(ctx, rosterTimeout)
 	defer cancel()
-	roster, err := rosteradmin.Ask(ctx, nc)
-	return roster, withAdvice(nc, rosteradmin.ListSubject, err)
+	roster, err := admin.AskRoster(ctx, nc)
+	return roster, withAdvice(nc, admin.RosterSubject, err)
 }
 
-func printProblems(out io.Writer, roster rosteradmin.Roster) {
+func printProblems(out io.Writer, roster admin.Roster) {
 	for _, problem := range roster.Problems {
 		fmt.Fprintf(out, "\nProblem: %s\nIf it is gone on purpose: %s\n", harmless(problem.Summary), harmless(problem.Dismiss))
 	}
@@ -81,8 +81,8 @@ type dismissCommand struct {
 }
 
 func (c *dismissCommand) Run(ctx context.Context, term terminal) error {
-	request := rosteradmin.DismissRequest{Name: c.Name, By: c.name(), Reason: c.Reason}
-	dismissed, err := ask[rosteradmin.Dismissed](ctx, &c.remote, rosteradmin.DismissSubject, request)
+	request := admin.DismissRequest{Name: c.Name, By: c.name(), Reason: c.Reason}
+	dismissed, err := ask[admin.Dismissed](ctx, &c.remote, admin.DismissSubject, request)
 	if err != nil {
 		return err
 	}

@@ -10,7 +10,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/cmd/internal/app"
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -42,7 +42,7 @@ func TestADeadProcessIsMissedAcrossARestartWithNoAlertsRole(t *testing.T) {
 	replicas().expect(t, exitError, "nothing lists the replicas")
 	stop := startRoles(t, server.URL, "limiter")
 	// A killed process sends heartbeats, and then nothing.
-	testenv.Must(t, server.Connect().Publish(heartbeat.Subject, []byte(`{"role":"outbound","replica":"web-2-x","process":"web-2:41"}`)))
+	testenv.Must(t, server.Connect().Publish(role.HeartbeatSubject, []byte(`{"role":"outbound","replica":"web-2-x","process":"web-2:41"}`)))
 	awaitOutput(t, "web-2:41", replicas)
 	stop()
 

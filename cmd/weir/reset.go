@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 )
 
 type resetCommand struct {
@@ -20,9 +20,9 @@ type resetCommand struct {
 }
 
 func (c *resetCommand) Run(ctx context.Context, term terminal) error {
-	request := limiteradmin.Reset{Rule: c.Rule, By: c.name(), Reason: c.Reason, Check: c.check()}
+	request := admin.Reset{Rule: c.Rule, By: c.name(), Reason: c.Reason, Check: c.check()}
 	request.Check.Resource, request.Check.Service, request.Check.Operation = c.Resource, c.Service, c.Operation
-	done, err := ask[limiteradmin.ResetDone](ctx, &c.remote, limiteradmin.ResetSubject, request)
+	done, err := ask[admin.ResetDone](ctx, &c.remote, admin.ResetSubject, request)
 	if err != nil {
 		return err
 	}

@@ -18,7 +18,7 @@ import (
 	"google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/weir/weir/cmd/internal/app"
-	"github.com/weir/weir/internal/admin/gatewayadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -37,16 +37,16 @@ func TestEveryListenerSpeaksTLSAndFollowsTheCertificate(t *testing.T) {
 	running := serve(t, app.Host{Logger: zap.New(core)}, "--roles=limiter,gateway", "--tls-cert", first.File, "--tls-key", first.KeyFile,
 		"--gateway=127.0.0.1:0", "--gateway-grpc=127.0.0.1:0", "--proxy=127.0.0.1:0", "--upstream", upstream.URL,
 		"--policy", secretFile(t, "extends: simple\ngateway: {routes: [{path: /events, stream: true}]}"))
-	proxy := running.Gateway[gatewayadmin.Proxy]
+	proxy := running.Gateway[admin.Proxy]
 
 	expectServed := func(trusted *tls.Config) {
 		t.Helper()
 		client := http.Client{Transport: &http.Transport{TLSClientConfig: trusted, DisableKeepAlives: true}}
 		for url, want := range map[string]string{
-			running.HTTP + "/health": "alive",
-			"https://" + running.Gateway[gatewayadmin.API] + "/v1/openapi.json": "{",
-			"https://" + proxy + "/":       "reached by https",
-			"https://" + proxy + "/events": "reached by https",
+			running.HTTP + "/health":                                     "alive",
+			"https://" + running.Gateway[admin.API] + "/v1/openapi.json": "{",
+			"https://" + proxy + "/":                                     "reached by https",
+			"https://" + proxy + "/events":                               "reached by https",
 		} {
 			response, err := client.Get(url)
 			testenv.Must(t, err)
@@ -56,7 +56,7 @@ func TestEveryListenerSpeaksTLSAndFollowsTheCertificate(t *testing.T) {
 				t.Errorf("%s: %s %q", url, response.Status, line)
 			}
 		}
-		conn, err := grpc.NewClient(running.Gateway[gatewayadmin.GRPC], grpc.WithTransportCredentials(credentials.NewTLS(trusted)))
+		conn, err := grpc.NewClient(running.Gateway[admin.GRPC], grpc.WithTransportCredentials(credentials.NewTLS(trusted)))
 		testenv.Must(t, err)
 		defer conn.Close()
 		_, err = grpc_health_v1.NewHealthClient(conn).Check(t.Context(), new(grpc_health_v1.HealthCheckRequest))

@@ -29,7 +29,7 @@ import (
 
 	"github.com/weir/weir/cmd/internal/app"
 	"github.com/weir/weir/cmd/internal/otlp"
-	"github.com/weir/weir/internal/admin/gatewayadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/internal/traceparent"
 	"github.com/weir/weir/internal/tracing"
@@ -184,7 +184,7 @@ func TestATraceGoesThroughTheGatewayAndEachAttemptOfAWebhook(t *testing.T) {
 	t.Cleanup(outside.Close)
 	running := serve(t, app.Host{}, "--roles=limiter,gateway,outbound,broadcast", "--policy", secretFile(t, tracedPolicy),
 		"--gateway=127.0.0.1:0", "--gateway-grpc=127.0.0.1:0", "--proxy=127.0.0.1:0", "--upstream", outside.URL)
-	post := func(entry gatewayadmin.Entry, path, body string) (parent string) {
+	post := func(entry admin.Entry, path, body string) (parent string) {
 		_, parent = newTrace(t)
 		request, err := http.NewRequestWithContext(t.Context(), http.MethodPost, "http://"+running.Gateway[entry]+path, strings.NewReader(body))
 		testenv.Must(t, err)
@@ -201,11 +201,11 @@ func TestATraceGoesThroughTheGatewayAndEachAttemptOfAWebhook(t *testing.T) {
 		}
 	}
 
-	proxied := receiver.child(t, post(gatewayadmin.Proxy, "/", ""), "weir proxy")
+	proxied := receiver.child(t, post(admin.Proxy, "/", ""), "weir proxy")
 	receiver.child(t, proxied, subjects.CheckSubject, "weir.resource=http")
 	expectPassedOn(proxied)
 
-	span := post(gatewayadmin.API, "/v1/broadcast", `{"check": {"resource": "news", "user": "ada", "tenant": "acme", "id": "1"}, "recipients": ["bob"], "payload": 1}`)
+	span := post(admin.API, "/v1/broadcast", `{"check": {"resource": "news", "user": "ada", "tenant": "acme", "id": "1"}, "recipients": ["bob"], "payload": 1}`)
 	for _, name := range []string{"weir gateway", subjects.BroadcastSubject, subjects.Prefix + "internal.charge"} {
 		span = receiver.child(t, span, name)
 	}
@@ -224,7 +224,7 @@ func TestATraceGoesThroughTheGatewayAndEachAttemptOfAWebhook(t *testing.T) {
 	receiver.child(t, parent, "weir webhook attempt")
 	expectPassedOn(parent)
 
-	conn, err := grpc.NewClient(running.Gateway[gatewayadmin.GRPC], grpc.WithTransportCredentials(insecure.NewCredentials()))
+	conn, err := grpc.NewClient(running.Gateway[admin.GRPC], grpc.WithTransportCredentials(insecure.NewCredentials()))
 	testenv.Must(t, err)
 	defer conn.Close()
 	_, err = rls.NewRateLimitServiceClient(conn).ShouldRateLimit(metadata.AppendToOutgoingContext(t.Context(), "traceparent", parent), &rls.RateLimitRequest{

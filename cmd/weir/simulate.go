@@ -9,11 +9,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weir/weir/cmd/internal/traffic"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/retry"
-	"github.com/weir/weir/internal/simulation"
-	"github.com/weir/weir/limiter"
+	"github.com/weir/weir/limiter/simulate"
 )
 
 type simulateCommand struct {
@@ -30,15 +28,15 @@ func (c *simulateCommand) Run(ctx context.Context, term terminal) error {
 	if err != nil {
 		return err
 	}
-	reader, err := traffic.Open(traffic.Config{Paths: c.Files, Stdin: os.Stdin, Format: c.Format, Draft: draft, Current: current})
+	reader, err := simulate.OpenTraffic(simulate.TrafficConfig{Paths: c.Files, Stdin: os.Stdin, Format: c.Format, Draft: draft, Current: current})
 	if err != nil {
 		return err
 	}
 	defer reader.Close()
 
 	stopProgress := showProgress(ctx, term.progress(), reader)
-	report, err := limiter.Simulate(ctx, simulation.Config{
-		Draft: draft, Current: current, Calls: func(yield func(*simulation.Call) bool) { reader.Calls(ctx, yield) },
+	report, err := simulate.Run(ctx, simulate.Config{
+		Draft: draft, Current: current, Calls: func(yield func(*simulate.Call) bool) { reader.Calls(ctx, yield) },
 	})
 	stopProgress()
 	if err != nil {
@@ -66,7 +64,7 @@ func (c *simulateCommand) policies() (draft, current *policy.Policy, err error) 
 }
 
 // showProgress keeps one line up to date until stop is called, which erases it.
-func showProgress(ctx context.Context, to io.Writer, reader *traffic.Reader) (stop func()) {
+func showProgress(ctx context.Context, to io.Writer, reader *simulate.Traffic) (stop func()) {
 	const eraseLine = "\r\x1b[K"
 	ctx, cancel := context.WithCancel(ctx)
 	var showing sync.WaitGroup

@@ -12,8 +12,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/cmd/internal/traffic"
 	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/limiter/simulate"
 )
 
 // benchLines gives each format's line, from a time, an address and the number of an item.
@@ -48,7 +48,7 @@ var benchLines = map[string]func(w io.Writer, at time.Time, address string, item
 // asks for a million. The traffic is 1,000 requests a second from 20,000 addresses, a few of which
 // send much of it, and each line is up to a second out of order.
 func BenchmarkSimulate(b *testing.B) {
-	for _, format := range traffic.Formats {
+	for _, format := range simulate.Formats {
 		b.Run(format, func(b *testing.B) {
 			path := filepath.Join(b.TempDir(), "traffic")
 			file, err := os.Create(path)

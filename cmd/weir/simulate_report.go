@@ -8,13 +8,13 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/simulation"
+	"github.com/weir/weir/limiter/simulate"
 )
 
 // shownCallers is how many callers of each list the text names. The JSON has more.
 const shownCallers = 5
 
-func printSimulation(term terminal, report *simulation.Report, draft *policy.Policy) {
+func printSimulation(term terminal, report *simulate.Report, draft *policy.Policy) {
 	fmt.Fprintf(term.out, "%s from %s to %s UTC: %s allowed, %s refused%s.\n", counted(report.Checks, "check"),
 		report.From.Format(time.DateTime), report.To.Format(time.DateTime),
 		grouped(report.Allowed), grouped(report.Refused), shareOf(report.Refused, report.Checks))
@@ -31,7 +31,7 @@ func printSimulation(term terminal, report *simulation.Report, draft *policy.Pol
 	}
 }
 
-func printSimulatedRules(term terminal, rules []simulation.Rule, draft *policy.Policy) {
+func printSimulatedRules(term terminal, rules []simulate.Rule, draft *policy.Policy) {
 	rows := [][]string{{"RULE", "LIMIT", "CHECKS", "REFUSED", "CALLERS", "MEDIAN", "P99", "MOST"}}
 	var notes, idle []string
 	for _, rule := range rules {
@@ -82,13 +82,13 @@ func describeLimit(rule *policy.Rule) string {
 	return text
 }
 
-func printChanges(term terminal, report *simulation.Report) {
+func printChanges(term terminal, report *simulate.Report) {
 	against := report.Against
 	fmt.Fprintf(term.out, "\nThe current policy refuses %s. The draft newly refuses %s, and newly allows %s.\n",
 		grouped(against.Refused), describeRefusals(against.NewlyRefused), describeRefusals(against.NewlyAllowed))
 	var names []string
 	refusals := map[string][2]int64{}
-	for side, rules := range [][]simulation.Rule{against.Rules, report.Rules} {
+	for side, rules := range [][]simulate.Rule{against.Rules, report.Rules} {
 		for _, rule := range rules {
 			counts, listed := refusals[rule.Rule]
 			if !listed {
@@ -114,7 +114,7 @@ func printChanges(term terminal, report *simulation.Report) {
 	printCallers(term, "Newly allowed", against.NewlyAllowed.Top)
 }
 
-func printCallers(term terminal, heading string, callers []simulation.Caller) {
+func printCallers(term terminal, heading string, callers []simulate.Caller) {
 	if len(callers) == 0 {
 		return
 	}
@@ -126,7 +126,7 @@ func printCallers(term terminal, heading string, callers []simulation.Caller) {
 	term.table(rows)
 }
 
-func printSimulationWarnings(to io.Writer, report *simulation.Report, unreadable []string) {
+func printSimulationWarnings(to io.Writer, report *simulate.Report, unreadable []string) {
 	if report.Skipped > 0 {
 		fmt.Fprintf(to, "warning: skipped %s:\n", counted(report.Skipped, "unreadable line"))
 		for _, problem := range unreadable {
@@ -145,7 +145,7 @@ func printSimulationWarnings(to io.Writer, report *simulation.Report, unreadable
 	}
 }
 
-func describeRefusals(refusals simulation.Refusals) string {
+func describeRefusals(refusals simulate.Refusals) string {
 	if refusals.Refused == 0 {
 		return "none"
 	}
@@ -156,7 +156,7 @@ func describeRefusals(refusals simulation.Refusals) string {
 	return counted(refusals.Refused, "call") + " of " + callers
 }
 
-func callerCount(refusals simulation.Refusals) string {
+func callerCount(refusals simulate.Refusals) string {
 	if refusals.Estimated {
 		return "~" + grouped(refusals.Callers)
 	}

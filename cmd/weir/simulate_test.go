@@ -17,10 +17,10 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/cmd/internal/app"
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
-	"github.com/weir/weir/internal/simulation"
 	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/limiter/simulate"
 	"github.com/weir/weir/subjects"
 )
 
@@ -108,7 +108,7 @@ func TestSimulatingARecordingGivesTheLiveTotals(t *testing.T) {
 	}
 
 	simulated := weir(t, "simulate", saveFile(t, t.TempDir(), "traffic.jsonl", recorded.out), "--policy", file, "--json")
-	var report simulation.Report
+	var report simulate.Report
 	testenv.Must(t, json.Unmarshal([]byte(simulated.out), &report))
 	got := map[string]int64{"checks": report.Checks, "allowed": report.Allowed}
 	for _, rule := range report.Rules {
@@ -124,7 +124,7 @@ func TestSimulatingARecordingGivesTheLiveTotals(t *testing.T) {
 func awaitRecorders(t *testing.T, nc *nats.Conn, replicas int) {
 	inbox, err := nc.SubscribeSync(nc.NewInbox())
 	testenv.Must(t, err)
-	testenv.Must(t, nc.PublishRequest(limiteradmin.RecordSubject, inbox.Subject, []byte(`{"stop": true}`)))
+	testenv.Must(t, nc.PublishRequest(admin.RecordSubject, inbox.Subject, []byte(`{"stop": true}`)))
 	for range replicas {
 		_, err := inbox.NextMsg(testenv.Patience)
 		testenv.Must(t, err)

@@ -9,7 +9,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
 )
 
@@ -26,7 +26,7 @@ func (c *statusCommand) Run(ctx context.Context, term terminal) error {
 	defer nc.Close()
 	waiting, cancel := context.WithTimeout(ctx, c.Wait)
 	defer cancel()
-	statuses, err := limiteradmin.Statuses(waiting, nc)
+	statuses, err := admin.LimiterStatuses(waiting, nc)
 	if err != nil {
 		return err
 	}
@@ -53,11 +53,11 @@ func (c *statusCommand) printOtherRoles(ctx context.Context, term terminal, nc *
 	}
 }
 
-func (c *statusCommand) printLimiters(term terminal, statuses []limiteradmin.Status) error {
+func (c *statusCommand) printLimiters(term terminal, statuses []admin.LimiterStatus) error {
 	return c.print(term, statuses, func() {
 		rows := [][]string{{"REPLICA", "UP FOR", "POLICY", "ALLOWED", "REFUSED", "DEGRADED", "STORE"}}
 		for _, s := range statuses {
-			var all limiteradmin.Tally
+			var all admin.Tally
 			for _, service := range s.Services {
 				all.Allowed += service.Allowed
 				all.Refused += service.Refused

@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/cmd/internal/app"
-	"github.com/weir/weir/internal/admin/usageadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/testenv"
 )
@@ -121,7 +121,7 @@ func awaitReport(t *testing.T, url string, tally map[string]int64) {
 		}
 	}()
 	testenv.Eventually(t, "the report to equal the tally", func() bool {
-		var report usageadmin.Report
+		var report admin.UsageReport
 		_ = json.Unmarshal([]byte(weir(t, "usage", "report", "--from=2027-01-01", "--to=2028-12-31", "--by=day", "--json", "--nats", url).out), &report)
 		reported = map[string]int64{}
 		for _, row := range report.Rows {
@@ -169,7 +169,7 @@ func TestANameStaysTextInASpreadsheet(t *testing.T) {
 		"007": "'007", "1e5": "'1e5", "TRUE": "'TRUE", "MARCH1": "'MARCH1", "'quoted": "''quoted",
 	} {
 		var text strings.Builder
-		testenv.Must(t, writeUsageCSV(&text, []usageadmin.Row{{Tenant: name, Used: -1}}))
+		testenv.Must(t, writeUsageCSV(&text, []admin.UsageRow{{Tenant: name, Used: -1}}))
 		cells, err := csv.NewReader(strings.NewReader(text.String())).ReadAll()
 		if err != nil || cells[1][0] != want || cells[1][slices.Index(cells[0], "used")] != "-1" {
 			t.Errorf("%q became %q, %v", name, cells, err)

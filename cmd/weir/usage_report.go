@@ -14,7 +14,7 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/weir/weir/internal/admin/usageadmin"
+	"github.com/weir/weir/internal/admin"
 )
 
 type usageReportCommand struct {
@@ -39,8 +39,8 @@ func (c *usageReportCommand) Run(ctx context.Context, term terminal) error {
 		return err
 	}
 	defer nc.Close()
-	rows, err := usageadmin.AskReport(ctx, request, func(ctx context.Context, page usageadmin.ReportRequest) (usageadmin.Report, error) {
-		return call[usageadmin.Report](ctx, nc, usageadmin.ReportSubject, page)
+	rows, err := admin.AskReport(ctx, request, func(ctx context.Context, page admin.ReportRequest) (admin.UsageReport, error) {
+		return call[admin.UsageReport](ctx, nc, admin.ReportSubject, page)
 	})
 	switch {
 	case err != nil:
@@ -48,7 +48,7 @@ func (c *usageReportCommand) Run(ctx context.Context, term terminal) error {
 	case c.CSV:
 		return writeUsageCSV(term.out, rows)
 	}
-	return c.print(term, usageadmin.Report{Rows: rows}, func() {
+	return c.print(term, admin.UsageReport{Rows: rows}, func() {
 		if len(rows) == 0 {
 			fmt.Fprintf(term.out, "Nothing was metered%s from %s to %s.\n", c.describeFilters(), request.From, request.To)
 			return
@@ -68,8 +68,8 @@ func (c *usageReportCommand) describeFilters() (text string) {
 	return text
 }
 
-func (c *usageReportCommand) request() (usageadmin.ReportRequest, error) {
-	request := usageadmin.ReportRequest{From: strings.TrimSpace(c.From), To: strings.TrimSpace(c.To), Tenant: c.Tenant, Rule: c.Rule, By: c.By}
+func (c *usageReportCommand) request() (admin.ReportRequest, error) {
+	request := admin.ReportRequest{From: strings.TrimSpace(c.From), To: strings.TrimSpace(c.To), Tenant: c.Tenant, Rule: c.Rule, By: c.By}
 	switch {
 	case c.CSV && c.JSON:
 		return request, errors.New("--csv and --json do not go together")
@@ -90,7 +90,7 @@ func (c *usageReportCommand) request() (usageadmin.ReportRequest, error) {
 var usageColumns = []string{"tenant", "principal", "detail", "rule", "unit", "from", "to", "used", "included", "overage", "degraded"}
 
 // usageCells returns a row's cells. The texts among them pass through protect.
-func usageCells(row *usageadmin.Row, protect func(string) string) []string {
+func usageCells(row *admin.UsageRow, protect func(string) string) []string {
 	optional := func(number *int64) string {
 		if number == nil {
 			return ""
@@ -108,7 +108,7 @@ func usageCells(row *usageadmin.Row, protect func(string) string) []string {
 }
 
 // usageTable leaves out the columns that are empty in every row.
-func usageTable(rows []usageadmin.Row) [][]string {
+func usageTable(rows []admin.UsageRow) [][]string {
 	all := make([][]string, len(rows))
 	for i := range rows {
 		all[i] = usageCells(&rows[i], func(text string) string { return text })
@@ -126,7 +126,7 @@ func usageTable(rows []usageadmin.Row) [][]string {
 	return table
 }
 
-func writeUsageCSV(to io.Writer, rows []usageadmin.Row) error {
+func writeUsageCSV(to io.Writer, rows []admin.UsageRow) error {
 	records := [][]string{usageColumns}
 	for i := range rows {
 		records = append(records, usageCells(&rows[i], spreadsheetText))

@@ -18,9 +18,10 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/consumers"
-	"github.com/weir/weir/internal/admin/usageadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/subjects"
@@ -139,10 +140,11 @@ func (l *timeline) start(process int) {
 	nc := l.nats.Connect()
 	l.stops[process] = testenv.Run(l.t, func(ctx context.Context, ready func()) error {
 		if process == len(l.stops)-1 {
-			return consumers.RunUsage(ctx, consumers.UsageConfig{NATS: nc, Policy: []byte(timelinePolicy), Now: l.clock.Now, Ready: ready})
+			return consumers.RunUsage(ctx, consumers.UsageConfig{Env: role.Env{NATS: nc, Policy: []byte(timelinePolicy), Now: l.clock.Now, Ready: ready}})
 		}
 		return limiter.Run(ctx, limiter.Config{
-			NATS: nc, Policy: []byte(timelinePolicy), Redis: limiter.Redis{URL: l.redisURL, Timeout: testenv.Patience}, Now: l.clock.Now, Ready: ready,
+			Env:   role.Env{NATS: nc, Policy: []byte(timelinePolicy), Now: l.clock.Now, Ready: ready},
+			Redis: limiter.Redis{URL: l.redisURL, Timeout: testenv.Patience},
 		})
 	})
 }
@@ -374,11 +376,11 @@ func (l *timeline) loseJetStream() {
 
 func (l *timeline) expectPeriods() {
 	l.awaitReport()
-	var want []usageadmin.Row
+	var want []admin.UsageRow
 	for _, a := range l.accounts {
 		for _, p := range a.periods {
 			if p.used != 0 {
-				want = append(want, usageadmin.Row{
+				want = append(want, admin.UsageRow{
 					Tenant: a.name, Rule: "ai", Unit: "tokens", From: p.start.Format(time.DateOnly), To: p.end.AddDate(0, 0, -1).Format(time.DateOnly),
 					Used: p.used, Included: &p.included, Overage: new(max(0, p.used-p.included)),
 				})
@@ -386,7 +388,7 @@ func (l *timeline) expectPeriods() {
 		}
 	}
 	var wantCSV strings.Builder
-	testenv.Must(l.t, writeUsageCSV(&wantCSV, usageadmin.Tidy(want)))
+	testenv.Must(l.t, writeUsageCSV(&wantCSV, admin.TidyUsage(want)))
 	lastCell := regexp.MustCompile(`(?m),[^,]*$`) // The model does not follow which use was degraded.
 	var got string
 	defer func() {

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
 )
 
@@ -42,8 +42,8 @@ type webhookQueuesCommand struct {
 }
 
 func (c *webhookQueuesCommand) Run(ctx context.Context, term terminal) error {
-	reply, err := ask[webhookadmin.Queues](ctx, &c.remote, webhookadmin.QueuesSubject,
-		webhookadmin.QueuesRequest{Filter: webhookadmin.Filter(c.webhookFilter), Limit: c.Limit})
+	reply, err := ask[admin.Queues](ctx, &c.remote, admin.QueuesSubject,
+		admin.QueuesRequest{Filter: admin.Filter(c.webhookFilter), Limit: c.Limit})
 	if err != nil {
 		return err
 	}
@@ -66,8 +66,8 @@ func (c *webhookQueuesCommand) Run(ctx context.Context, term terminal) error {
 
 // printWebhookProblems says why webhooks are parked. If the table left buckets out, it also names those
 // that are paused or have dead letters.
-func printWebhookProblems(term terminal, reply webhookadmin.Queues) {
-	printEach := func(problem webhookadmin.Problem, kind string, describe func(webhookadmin.Bucket) string) {
+func printWebhookProblems(term terminal, reply admin.Queues) {
+	printEach := func(problem admin.WebhookProblem, kind string, describe func(admin.Bucket) string) {
 		for _, b := range problem.Buckets {
 			fmt.Fprintf(term.out, "%s of %s: %s\n", b.Queue, harmless(cmp.Or(b.Tenant, "all tenants")), harmless(describe(b)))
 		}
@@ -75,14 +75,14 @@ func printWebhookProblems(term terminal, reply webhookadmin.Queues) {
 			fmt.Fprintf(term.out, "… and %d more with %s; --tenant shows one.\n", more, kind)
 		}
 	}
-	printEach(reply.Problems.Parked, "parked webhooks", func(b webhookadmin.Bucket) string { return b.Parked.Describe() })
+	printEach(reply.Problems.Parked, "parked webhooks", func(b admin.Bucket) string { return b.Parked.Describe() })
 	if reply.Omitted > 0 {
-		printEach(reply.Problems.Paused, "paused webhooks", func(b webhookadmin.Bucket) string { return fmt.Sprintf("%d paused.", b.Pending+b.Retrying) })
-		printEach(reply.Problems.Dead, "dead letters", func(b webhookadmin.Bucket) string { return fmt.Sprintf("%d dead.", b.Dead) })
+		printEach(reply.Problems.Paused, "paused webhooks", func(b admin.Bucket) string { return fmt.Sprintf("%d paused.", b.Pending+b.Retrying) })
+		printEach(reply.Problems.Dead, "dead letters", func(b admin.Bucket) string { return fmt.Sprintf("%d dead.", b.Dead) })
 	}
 }
 
-func webhookBucketRow(b webhookadmin.Bucket) []string {
+func webhookBucketRow(b admin.Bucket) []string {
 	seconds := func(length time.Duration) string { return policy.FormatDuration(max(length, 0).Truncate(time.Second)) }
 	// The time to drain is rounded up to a whole second, and capped so that it fits in a Duration.
 	oldest, drain := "-", seconds(time.Duration(min(b.DrainMS, 1e12)+999)*time.Millisecond)
@@ -119,8 +119,8 @@ func (c *webhookPurgeCommand) Run(ctx context.Context, term terminal) error {
 	case c.webhookFilter == webhookFilter{} && !c.All:
 		return errors.New("say whose: --tenant, --queue or --all")
 	}
-	reply, err := ask[webhookadmin.Purged](ctx, &c.remote, webhookadmin.PurgeSubject, webhookadmin.PurgeRequest{
-		Filter: webhookadmin.Filter(c.webhookFilter), All: c.All, Backlog: c.Backlog, Dead: c.Dead, By: c.name(), Reason: c.Reason,
+	reply, err := ask[admin.Purged](ctx, &c.remote, admin.PurgeSubject, admin.PurgeRequest{
+		Filter: admin.Filter(c.webhookFilter), All: c.All, Backlog: c.Backlog, Dead: c.Dead, By: c.name(), Reason: c.Reason,
 	})
 	if err != nil {
 		return err
@@ -139,7 +139,7 @@ type webhookSecretCommand struct {
 
 // Run prints the secret alone on standard output, for scripts.
 func (c *webhookSecretCommand) Run(ctx context.Context, term terminal) error {
-	reply, err := ask[webhookadmin.Secret](ctx, &c.remote, webhookadmin.SecretSubject, webhookadmin.SecretRequest{
+	reply, err := ask[admin.Secret](ctx, &c.remote, admin.SecretSubject, admin.SecretRequest{
 		Tenant: c.Tenant, Rotate: c.Rotate, Set: c.Set, Grace: c.Grace, By: c.name(), Reason: c.Reason,
 	})
 	if err != nil {
@@ -158,14 +158,14 @@ type webhookEncryptCommand struct {
 }
 
 func (c *webhookEncryptCommand) Run(ctx context.Context, term terminal) error {
-	var total webhookadmin.Encrypted
+	var total admin.Encrypted
 	for more := true; more; more = total.Next != 0 {
-		page, err := ask[webhookadmin.Encrypted](ctx, &c.remote, webhookadmin.EncryptSubject,
-			webhookadmin.EncryptRequest{After: total.Next, By: c.name(), Reason: c.Reason})
+		page, err := ask[admin.Encrypted](ctx, &c.remote, admin.EncryptSubject,
+			admin.EncryptRequest{After: total.Next, By: c.name(), Reason: c.Reason})
 		if err != nil {
 			return err
 		}
-		total = webhookadmin.Encrypted{Encrypted: total.Encrypted + page.Encrypted, Next: page.Next}
+		total = admin.Encrypted{Encrypted: total.Encrypted + page.Encrypted, Next: page.Next}
 	}
 	return c.print(term, total, func() {
 		fmt.Fprintf(term.out, "Encrypted %d. Every secret is now under the first key.\n", total.Encrypted)

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 )
 
 // webhookSelection is the flags that pick dead letters.
@@ -18,8 +18,8 @@ type webhookSelection struct {
 	ID string `name:"id" help:"Only the webhook with this id."`
 }
 
-func (s webhookSelection) after(cursor string) webhookadmin.Selection {
-	return webhookadmin.Selection{Filter: webhookadmin.Filter(s.webhookFilter), ID: s.ID, After: cursor}
+func (s webhookSelection) after(cursor string) admin.Selection {
+	return admin.Selection{Filter: admin.Filter(s.webhookFilter), ID: s.ID, After: cursor}
 }
 
 type webhookDeadCommand struct {
@@ -33,10 +33,10 @@ func (c *webhookDeadCommand) Run(ctx context.Context, term terminal) error {
 	if c.Limit < 1 {
 		return errors.New("--limit: must be at least 1")
 	}
-	all := webhookadmin.DeadLetters{Letters: []webhookadmin.DeadLetter{}}
+	all := admin.DeadLetters{Letters: []admin.DeadLetter{}}
 	for more := true; more; more = all.Next != "" && len(all.Letters) < c.Limit {
-		page, err := ask[webhookadmin.DeadLetters](ctx, &c.remote, webhookadmin.DeadSubject,
-			webhookadmin.DeadRequest{Selection: c.after(all.Next), Limit: min(c.Limit-len(all.Letters), webhookadmin.MaxLimit)})
+		page, err := ask[admin.DeadLetters](ctx, &c.remote, admin.DeadSubject,
+			admin.DeadRequest{Selection: c.after(all.Next), Limit: min(c.Limit-len(all.Letters), admin.MaxWebhooksListed)})
 		if err != nil {
 			return err
 		}
@@ -81,14 +81,14 @@ func (c *webhookReplayCommand) Run(ctx context.Context, term terminal) error {
 	if c.webhookSelection == (webhookSelection{}) && !c.All {
 		return errors.New("say which: --tenant, --queue, --id or --all")
 	}
-	var total webhookadmin.Replayed
+	var total admin.Replayed
 	for more := true; more; more = total.Next != "" {
-		page, err := ask[webhookadmin.Replayed](ctx, &c.remote, webhookadmin.ReplaySubject,
-			webhookadmin.ReplayRequest{Selection: c.after(total.Next), All: c.All, By: c.name(), Reason: c.Reason})
+		page, err := ask[admin.Replayed](ctx, &c.remote, admin.ReplaySubject,
+			admin.ReplayRequest{Selection: c.after(total.Next), All: c.All, By: c.name(), Reason: c.Reason})
 		if err != nil {
 			return err
 		}
-		total = webhookadmin.Replayed{Replayed: total.Replayed + page.Replayed, Skipped: total.Skipped + page.Skipped, Next: page.Next}
+		total = admin.Replayed{Replayed: total.Replayed + page.Replayed, Skipped: total.Skipped + page.Skipped, Next: page.Next}
 	}
 	err := c.print(term, total, func() { fmt.Fprintf(term.out, "Replayed %d.\n", total.Replayed) })
 	switch {

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/subjects"
 )
@@ -45,7 +45,7 @@ func (c *webhookStatusCommand) Run(ctx context.Context, term terminal) (err erro
 			return err
 		}
 	}
-	status, err := askWhileUnavailable[subjects.WebhookStatus](ctx, &c.remote, webhookadmin.StatusSubject,
+	status, err := askWhileUnavailable[subjects.WebhookStatus](ctx, &c.remote, admin.WebhookStatusSubject,
 		subjects.WebhookRef{Tenant: c.Tenant, ID: c.ID, Queue: c.Queue}, nil)
 	if err != nil {
 		return err
@@ -54,7 +54,7 @@ func (c *webhookStatusCommand) Run(ctx context.Context, term terminal) (err erro
 }
 
 func (c *webhookStatusCommand) findTenant(ctx context.Context) (string, error) {
-	found, err := ask[webhookadmin.Tenants](ctx, &c.remote, webhookadmin.FindSubject, webhookadmin.FindRequest{ID: c.ID})
+	found, err := ask[admin.Tenants](ctx, &c.remote, admin.FindSubject, admin.FindRequest{ID: c.ID})
 	switch {
 	case err != nil:
 		return "", err
@@ -106,8 +106,8 @@ type webhookChange struct {
 	Queue  string `help:"Its queue, if the id was used in several."`
 }
 
-func (c *webhookChange) request() webhookadmin.ChangeRequest {
-	return webhookadmin.ChangeRequest{WebhookRef: subjects.WebhookRef{Tenant: c.Tenant, ID: c.ID, Queue: c.Queue}, By: c.name(), Reason: c.Reason}
+func (c *webhookChange) request() admin.ChangeRequest {
+	return admin.ChangeRequest{WebhookRef: subjects.WebhookRef{Tenant: c.Tenant, ID: c.ID, Queue: c.Queue}, By: c.name(), Reason: c.Reason}
 }
 
 type webhookCancelCommand struct {
@@ -115,7 +115,7 @@ type webhookCancelCommand struct {
 }
 
 func (c *webhookCancelCommand) Run(ctx context.Context, term terminal) error {
-	reply, err := askWhileUnavailable(ctx, &c.remote, webhookadmin.CancelSubject, c.request(), func(reply subjects.Cancelled) error {
+	reply, err := askWhileUnavailable(ctx, &c.remote, admin.CancelSubject, c.request(), func(reply subjects.Cancelled) error {
 		if reply.InFlight {
 			return errors.New("not cancelled: an attempt at it is still running")
 		}
@@ -144,7 +144,7 @@ type webhookRedeliverCommand struct {
 
 // Run does not repeat its request, since a webhook that was delivered meanwhile would then be sent twice.
 func (c *webhookRedeliverCommand) Run(ctx context.Context, term terminal) error {
-	reply, err := ask[webhookadmin.Redelivered](ctx, &c.remote, webhookadmin.RedeliverSubject, webhookadmin.RedeliverRequest{ChangeRequest: c.request(), URL: c.URL})
+	reply, err := ask[admin.Redelivered](ctx, &c.remote, admin.RedeliverSubject, admin.RedeliverRequest{ChangeRequest: c.request(), URL: c.URL})
 	if err != nil {
 		return err
 	}

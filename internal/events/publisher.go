@@ -15,7 +15,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/weir/weir/internal/bus/streams"
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/role"
 )
 
 const (
@@ -38,7 +38,7 @@ type Config struct {
 	Metrics prometheus.Registerer
 	Now     func() time.Time
 	// Heartbeat tells on-call of a flood, and of events that cannot be published.
-	Heartbeat *heartbeat.Sender
+	Heartbeat *role.Heart
 }
 
 // Publisher sends events to JetStream once a second, and holds them while it cannot. Identical events
@@ -151,7 +151,7 @@ func (p *Publisher) run(ctx context.Context) {
 		}
 		p.cfg.Logger.Warn("events are waiting for JetStream", zap.Int("events", p.outbox.waiting()), zap.Error(err))
 		if time.Since(lastSuccess) > outagePatience {
-			p.cfg.Heartbeat.ReportFull(heartbeat.Full{
+			p.cfg.Heartbeat.ReportFull(role.Full{
 				What: "events/buffer", Effect: "JetStream is not storing events. They wait in memory, and are lost if the process stops.",
 			})
 		}
@@ -163,7 +163,7 @@ func (p *Publisher) endSecond() []encoded {
 	ready, folded := p.outbox.endSecond()
 	if folded.occurrences > 0 {
 		p.folded.Add(float64(folded.occurrences))
-		p.cfg.Heartbeat.ReportFull(heartbeat.Full{
+		p.cfg.Heartbeat.ReportFull(role.Full{
 			What: "events", Holder: folded.source, Effect: "A flood of events is folded: the audit log has its total, but not its detail.",
 		})
 		p.floodLog.Do(func() {

@@ -13,7 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/testutil"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -103,9 +103,9 @@ func TestAnEventThatNATSCanNeverTakeHoldsUpNoOther(t *testing.T) {
 func TestOnCallIsToldWhoFloods(t *testing.T) {
 	t.Parallel()
 	nc := testenv.StartNATS(t).Connect()
-	heard, err := nc.SubscribeSync(heartbeat.Subject)
+	heard, err := nc.SubscribeSync(role.HeartbeatSubject)
 	testenv.Must(t, err)
-	beats := heartbeat.Start(nc, "limiter", "")
+	beats := role.StartHeart(nc, "limiter", "")
 	defer beats.Stop()
 	p, err := Start(t.Context(), Config{NATS: nc, Replicas: 1, Logger: zap.NewNop(), Metrics: prometheus.NewRegistry(), Now: time.Now, Heartbeat: beats})
 	testenv.Must(t, err)

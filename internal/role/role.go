@@ -12,43 +12,49 @@ import (
 	"go.uber.org/zap"
 )
 
-// Settings are the fields that every role's public Config has.
-type Settings struct {
+// Env is what every role is given. Only NATS is required.
+type Env struct {
+	// NATS must reach a server with JetStream, and should reconnect without limit. The role does not close it.
 	NATS *nats.Conn
+	// Policy is the text of a policy file. The default is the platform preset.
+	Policy []byte
+	// PolicyUpdates delivers new texts. A wrong one is logged, and the policy in force stays.
+	PolicyUpdates <-chan []byte
 	// Replicas is how many copies JetStream keeps of each stream that the role creates.
 	Replicas int
 	Logger   *zap.Logger
 	Metrics  prometheus.Registerer
-	Now      func() time.Time
+	// Now is for tests, in which every role must get the same clock. A limiter gives it to Redis too.
+	Now func() time.Time
 	// Ready is called once, when the role has started.
 	Ready func()
 	// Health is called with the cause when the role cannot work, and with nil when it works again.
 	Health func(problem error)
 }
 
-// WithDefaults returns the settings with every optional field filled in, or says which is wrong.
-func (s Settings) WithDefaults() (Settings, error) {
-	s.Replicas = cmp.Or(s.Replicas, 1)
-	s.Logger = cmp.Or(s.Logger, zap.NewNop())
-	if s.Metrics == nil {
-		s.Metrics = prometheus.NewRegistry()
+// WithDefaults returns the environment with every optional field filled in, or says which is wrong.
+func (e Env) WithDefaults() (Env, error) {
+	e.Replicas = cmp.Or(e.Replicas, 1)
+	e.Logger = cmp.Or(e.Logger, zap.NewNop())
+	if e.Metrics == nil {
+		e.Metrics = prometheus.NewRegistry()
 	}
-	if s.Now == nil {
-		s.Now = time.Now
+	if e.Now == nil {
+		e.Now = time.Now
 	}
-	if s.Ready == nil {
-		s.Ready = func() {}
+	if e.Ready == nil {
+		e.Ready = func() {}
 	}
-	if s.Health == nil {
-		s.Health = func(error) {}
+	if e.Health == nil {
+		e.Health = func(error) {}
 	}
 	switch {
-	case s.NATS == nil:
-		return s, errors.New("Config.NATS is required")
-	case s.Replicas < 1 || s.Replicas > 5:
-		return s, errors.New("Config.Replicas must be from 1 to 5")
+	case e.NATS == nil:
+		return e, errors.New("Config.NATS is required")
+	case e.Replicas < 1 || e.Replicas > 5:
+		return e, errors.New("Config.Replicas must be from 1 to 5")
 	}
-	return s, nil
+	return e, nil
 }
 
 // UnlessStopped returns err, or nil if the role has been asked to stop. A start that is cut short

@@ -14,12 +14,12 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/rosteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/subjects"
 )
 
@@ -80,8 +80,8 @@ func Listen(cfg Config) (*Keeper, error) {
 	}
 	k := &Keeper{cfg: cfg, js: js, firstHeard: make(chan struct{}), cancel: func() {}}
 	noteHeard := sync.OnceFunc(func() { close(k.firstHeard) })
-	k.listening, err = cfg.NATS.Subscribe(heartbeat.Subject, func(msg *nats.Msg) {
-		if message, err := heartbeat.Decode(msg.Data); err == nil {
+	k.listening, err = cfg.NATS.Subscribe(role.HeartbeatSubject, func(msg *nats.Msg) {
+		if message, err := role.DecodeHeartbeat(msg.Data); err == nil {
 			k.Hear(message, cfg.Now())
 			noteHeard()
 		}
@@ -119,9 +119,9 @@ func (k *Keeper) Close() {
 func (k *Keeper) run(ctx context.Context, audit *events.Publisher) {
 	k.syncAndReport(ctx)
 	// Every keeper answers a list, and not one of a queue group, so that a frozen one delays no answer.
-	list, listErr := k.cfg.NATS.Subscribe(rosteradmin.ListSubject, func(msg *nats.Msg) { rpc.Reply(msg, k.list(ctx), nil) })
-	dismiss, dismissErr := rpc.Handle(k.cfg.NATS, rosteradmin.DismissSubject,
-		func(ctx context.Context, request rosteradmin.DismissRequest) (rosteradmin.Dismissed, error) {
+	list, listErr := k.cfg.NATS.Subscribe(admin.RosterSubject, func(msg *nats.Msg) { rpc.Reply(msg, k.list(ctx), nil) })
+	dismiss, dismissErr := rpc.Handle(k.cfg.NATS, admin.DismissSubject,
+		func(ctx context.Context, request admin.DismissRequest) (admin.Dismissed, error) {
 			return k.dismiss(ctx, request, audit)
 		})
 	if errors.Join(listErr, dismissErr) != nil {
@@ -154,7 +154,7 @@ func (k *Keeper) syncAndReport(ctx context.Context) {
 	}
 }
 
-func (k *Keeper) list(ctx context.Context) rosteradmin.Roster {
+func (k *Keeper) list(ctx context.Context) admin.Roster {
 	problem := k.syncProblem.Load()
 	// A dismissal through another process should show at once, but the answer must not wait for a JetStream that is failing.
 	if problem == nil && k.syncing.TryLock() {
@@ -170,7 +170,7 @@ func (k *Keeper) list(ctx context.Context) rosteradmin.Roster {
 	return list
 }
 
-func (k *Keeper) dismiss(ctx context.Context, request rosteradmin.DismissRequest, audit *events.Publisher) (reply rosteradmin.Dismissed, err error) {
+func (k *Keeper) dismiss(ctx context.Context, request admin.DismissRequest, audit *events.Publisher) (reply admin.Dismissed, err error) {
 	if err := events.CheckByAndReason(request.By, request.Reason); err != nil {
 		return reply, err
 	}

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/weir/weir/internal/admin/rosteradmin"
+	"github.com/weir/weir/internal/admin"
 )
 
 // maxStoredLag is how far the stored time of a replica's last heartbeat may fall behind. It spares
@@ -24,7 +24,7 @@ func (r *Roster) merge(stored []record, now time.Time) (records []record, change
 	// A replica that has left the stored roster was dismissed through another process.
 	r.replicas = slices.DeleteFunc(r.replicas, func(known *replica) bool {
 		_, isStored := storedByKey[known.key()]
-		isRunning := known.State == rosteradmin.Running && r.heardLately(known)
+		isRunning := known.State == admin.Running && r.heardLately(known)
 		return stored != nil && known.stored && !isStored && !isRunning
 	})
 	for _, known := range r.replicas {
@@ -63,10 +63,10 @@ func (r *Roster) mergeOne(known *replica, theirs record, now time.Time) {
 	}
 	// While this process hears the replica run, it knows best. Otherwise another may have heard it say
 	// that it was stopping, or have found it silent or replaced first.
-	heardRunning := r.heardLately(known) && known.State == rosteradmin.Running
-	if !heardRunning && theirs.State != rosteradmin.Running {
+	heardRunning := r.heardLately(known) && known.State == admin.Running
+	if !heardRunning && theirs.State != admin.Running {
 		known.Replaced = known.Replaced || theirs.Replaced
-		if known.State != rosteradmin.Stopped {
+		if known.State != admin.Stopped {
 			known.State = theirs.State
 		}
 	}
@@ -97,10 +97,10 @@ func (r *Roster) markStored(records []record) {
 
 // withoutDismissed splits records into those that stay and the replicas that a dismissal forgets,
 // which are those of a process or a role that are neither running nor replaced.
-func withoutDismissed(records []record, name string) (kept []record, dismissed []rosteradmin.Replica) {
+func withoutDismissed(records []record, name string) (kept []record, dismissed []admin.Replica) {
 	kept = []record{}
 	for _, one := range records {
-		if (one.Process == name || one.Role == name) && one.State != rosteradmin.Running && !one.Replaced {
+		if (one.Process == name || one.Role == name) && one.State != admin.Running && !one.Replaced {
 			dismissed = append(dismissed, (&replica{record: one}).listed())
 		} else {
 			kept = append(kept, one)

@@ -9,13 +9,12 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
-	"github.com/weir/weir/internal/admin/rosteradmin"
+	"github.com/weir/weir/internal/admin"
 )
 
 // Absence is a replica that is silent, or that was stopped and has left its role without any.
 type Absence struct {
-	rosteradmin.Replica
+	admin.Replica
 	// UnheardFor is how long this process has listened for the replica in vain.
 	UnheardFor time.Duration
 	// Replaced says that a newer replica has taken the place of a silent one.
@@ -36,8 +35,8 @@ func (r *Roster) Absences() []Absence {
 func (r *Roster) absences() (absences []Absence) {
 	running := r.judge()
 	for _, known := range r.replicas {
-		silent := known.State == rosteradmin.Silent && (!known.Replaced || known.heardHere)
-		lastOfRole := known.State == rosteradmin.Stopped && !known.Replaced && !running[known.Role]
+		silent := known.State == admin.Silent && (!known.Replaced || known.heardHere)
+		lastOfRole := known.State == admin.Stopped && !known.Replaced && !running[known.Role]
 		if silent || lastOfRole {
 			absences = append(absences, Absence{known.listed(), r.unheardFor(known), known.Replaced, !running[known.Role]})
 		}
@@ -55,10 +54,10 @@ func (r *Roster) unheardFor(known *replica) time.Duration {
 func (r *Roster) judge() (running map[string]bool) {
 	running = map[string]bool{}
 	for _, known := range r.replicas {
-		if known.State == rosteradmin.Running && r.unheardFor(known) >= MaxGap {
-			known.State = rosteradmin.Silent
+		if known.State == admin.Running && r.unheardFor(known) >= MaxGap {
+			known.State = admin.Silent
 		}
-		running[known.Role] = running[known.Role] || known.State == rosteradmin.Running
+		running[known.Role] = running[known.Role] || known.State == admin.Running
 	}
 	for _, newer := range r.replicas {
 		if !newer.IsReplacement {
@@ -67,7 +66,7 @@ func (r *Roster) judge() (running map[string]bool) {
 	}
 	r.replicas = slices.DeleteFunc(r.replicas, func(known *replica) bool {
 		age := r.lastHeard.Sub(known.LastHeard)
-		scaledDown := known.State == rosteradmin.Stopped && running[known.Role]
+		scaledDown := known.State == admin.Stopped && running[known.Role]
 		return (known.Replaced && age > keepReplaced) || (scaledDown && age > keepStopped)
 	})
 	return running
@@ -84,26 +83,26 @@ func (r *Roster) findPredecessor(newer *replica) {
 			latest = known
 		}
 	}
-	if latest != nil && latest.State != rosteradmin.Running {
+	if latest != nil && latest.State != admin.Running {
 		latest.Replaced, newer.IsReplacement = true, true
 	}
 }
 
-func (r *replica) listed() rosteradmin.Replica {
-	listed := rosteradmin.Replica{
+func (r *replica) listed() admin.Replica {
+	listed := admin.Replica{
 		Role: r.Role, Replica: r.Replica, Process: r.Process, Started: r.Started, LastHeard: r.LastHeard.UTC(), State: r.State,
 	}
-	if r.State == rosteradmin.Running {
-		listed.Problem = r.reports[alertKey{alertadmin.RoleFailing, r.Role}].Cause
+	if r.State == admin.Running {
+		listed.Problem = r.reports[alertKey{admin.RoleFailing, r.Role}].Cause
 	}
 	return listed
 }
 
 // List returns the running and the missed replicas, and a problem for each process that has missed ones.
-func (r *Roster) List() rosteradmin.Roster {
+func (r *Roster) List() admin.Roster {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	list := rosteradmin.Roster{Replicas: []rosteradmin.Replica{}, Problems: []rosteradmin.Problem{}}
+	list := admin.Roster{Replicas: []admin.Replica{}, Problems: []admin.ReplicaProblem{}}
 	byProcess := map[string][]Absence{}
 	for _, absence := range r.absences() {
 		if !absence.Replaced {
@@ -112,25 +111,25 @@ func (r *Roster) List() rosteradmin.Roster {
 		}
 	}
 	for _, known := range r.replicas {
-		if known.State == rosteradmin.Running {
+		if known.State == admin.Running {
 			list.Replicas = append(list.Replicas, known.listed())
 		}
 	}
-	slices.SortFunc(list.Replicas, func(a, b rosteradmin.Replica) int {
+	slices.SortFunc(list.Replicas, func(a, b admin.Replica) int {
 		return cmp.Or(cmp.Compare(a.Role, b.Role), cmp.Compare(a.Process, b.Process), cmp.Compare(a.Replica, b.Replica))
 	})
 	for _, process := range slices.Sorted(maps.Keys(byProcess)) {
 		list.Problems = append(list.Problems, Describe(byProcess[process]))
 	}
-	slices.SortStableFunc(list.Problems, func(a, b rosteradmin.Problem) int { return len(b.RolesDown) - len(a.RolesDown) })
+	slices.SortStableFunc(list.Problems, func(a, b admin.ReplicaProblem) int { return len(b.RolesDown) - len(a.RolesDown) })
 	return list
 }
 
 // Describe makes one problem of the absences of one process, of which there must be at least one.
-func Describe(absences []Absence) rosteradmin.Problem {
+func Describe(absences []Absence) admin.ReplicaProblem {
 	process := absences[0].Process
-	problem := rosteradmin.Problem{
-		Process: process, Host: process[:max(0, strings.LastIndex(process, ":"))], State: rosteradmin.Stopped, Dismiss: "weir status",
+	problem := admin.ReplicaProblem{
+		Process: process, Host: process[:max(0, strings.LastIndex(process, ":"))], State: admin.Stopped, Dismiss: "weir status",
 	}
 	if plainName.MatchString(process) {
 		problem.Dismiss = "weir dismiss " + process
@@ -141,8 +140,8 @@ func Describe(absences []Absence) rosteradmin.Problem {
 		if absence.RoleDown {
 			rolesDown[absence.Role] = true
 		}
-		if absence.State == rosteradmin.Silent {
-			problem.State = rosteradmin.Silent
+		if absence.State == admin.Silent {
+			problem.State = admin.Silent
 		}
 		if absence.LastHeard.After(problem.Since) {
 			problem.Since = absence.LastHeard
@@ -155,10 +154,10 @@ func Describe(absences []Absence) rosteradmin.Problem {
 	return problem
 }
 
-func summary(problem *rosteradmin.Problem, replaced bool) string {
+func summary(problem *admin.ReplicaProblem, replaced bool) string {
 	text := fmt.Sprintf("Process %s, which runs %s, ", shown(problem.Process), shown(problem.Roles...))
 	since := problem.Since.Format(time.RFC3339)
-	if problem.State == rosteradmin.Silent {
+	if problem.State == admin.Silent {
 		text += "has not been heard since " + since + " and did not stop cleanly. It may be frozen, cut off or dead."
 	} else {
 		text += "was stopped at " + since + "."

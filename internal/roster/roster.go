@@ -10,14 +10,13 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
-	"github.com/weir/weir/internal/admin/rosteradmin"
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/role"
 )
 
 const (
 	// MaxGap is the longest time that may pass without a heartbeat while nothing is wrong.
-	MaxGap = 3 * heartbeat.Interval
+	MaxGap = 3 * role.HeartbeatInterval
 	// maxReplicas is how many replicas the roster holds. One more replaces the one that was heard longest ago.
 	maxReplicas = 1000
 	// A replica that is not missed is kept for a while after its last heartbeat. A replaced one may
@@ -40,13 +39,13 @@ type Roster struct {
 
 // record is what is stored of one run of one role. Its JSON names never change.
 type record struct {
-	Role       string            `json:"role"`
-	Replica    string            `json:"replica"`
-	Process    string            `json:"process"`
-	Started    time.Time         `json:"started"`
-	FirstHeard time.Time         `json:"first_heard"`
-	LastHeard  time.Time         `json:"last_heard"`
-	State      rosteradmin.State `json:"state"`
+	Role       string             `json:"role"`
+	Replica    string             `json:"replica"`
+	Process    string             `json:"process"`
+	Started    time.Time          `json:"started"`
+	FirstHeard time.Time          `json:"first_heard"`
+	LastHeard  time.Time          `json:"last_heard"`
+	State      admin.ReplicaState `json:"state"`
 	// Replaced is set on a silent or stopped replica once a newer one has taken its place, and
 	// IsReplacement is set on the newer one, so that it stands in for no other.
 	Replaced      bool `json:"replaced,omitempty"`
@@ -76,11 +75,11 @@ type Report struct {
 	Since time.Time
 	// Cause is the error of a role or of a target. For capacity_full, Full is set instead.
 	Cause string
-	Full  heartbeat.Full
+	Full  role.Full
 }
 
 // Hear records a heartbeat that has just arrived.
-func (r *Roster) Hear(message heartbeat.Message, now time.Time) {
+func (r *Roster) Hear(message role.Heartbeat, now time.Time) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if now.Sub(r.lastHeard) > MaxGap {
@@ -103,9 +102,9 @@ func (r *Roster) Hear(message heartbeat.Message, now time.Time) {
 		reports[key] = current
 	}
 	sender.LastHeard, sender.heardHere, sender.reports = now, true, reports
-	sender.State, sender.Replaced = rosteradmin.Running, false
+	sender.State, sender.Replaced = admin.Running, false
 	if message.Stopping {
-		sender.State = rosteradmin.Stopped
+		sender.State = admin.Stopped
 	}
 }
 
@@ -119,19 +118,19 @@ func (r *Roster) add(added record) *replica {
 }
 
 // reportsIn lists what a heartbeat says is wrong, each under the alert that it would fire.
-func reportsIn(message heartbeat.Message) map[alertKey]Report {
+func reportsIn(message role.Heartbeat) map[alertKey]Report {
 	if message.Stopping {
 		return nil
 	}
 	reports := map[alertKey]Report{}
 	if message.Problem != "" {
-		reports[alertKey{alertadmin.RoleFailing, message.Role}] = Report{Cause: message.Problem}
+		reports[alertKey{admin.RoleFailing, message.Role}] = Report{Cause: message.Problem}
 	}
 	for _, full := range message.Full {
-		reports[alertKey{alertadmin.CapacityFull, message.Role + "/" + full.What}] = Report{Full: full}
+		reports[alertKey{admin.CapacityFull, message.Role + "/" + full.What}] = Report{Full: full}
 	}
 	for target, cause := range message.FailingTargets {
-		reports[alertKey{alertadmin.TargetFailing, target}] = Report{Cause: cause}
+		reports[alertKey{admin.TargetFailing, target}] = Report{Cause: cause}
 	}
 	return reports
 }
@@ -158,7 +157,7 @@ func (r *Roster) Runs(process string) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return slices.ContainsFunc(r.replicas, func(known *replica) bool {
-		return known.Process == process && known.State == rosteradmin.Running && r.heardLately(known)
+		return known.Process == process && known.State == admin.Running && r.heardLately(known)
 	})
 }
 

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -19,7 +19,7 @@ func hear(r *Roster, from, to int, replicas ...string) {
 	for second := from; second <= to; second++ {
 		for _, replica := range append(replicas, "alerts listener:1") {
 			words := strings.Fields(replica)
-			r.Hear(heartbeat.Message{Role: words[0], Replica: words[1], Process: words[1], Stopping: len(words) > 2}, at(second))
+			r.Hear(role.Heartbeat{Role: words[0], Replica: words[1], Process: words[1], Stopping: len(words) > 2}, at(second))
 		}
 	}
 }
@@ -154,7 +154,7 @@ func TestAStrangeNameIsQuotedAndPutInNoCommand(t *testing.T) {
 func TestAFullRosterForgetsTheReplicaThatWasHeardLongestAgo(t *testing.T) {
 	r := new(Roster)
 	for i := range maxReplicas + 1 {
-		r.Hear(heartbeat.Message{Role: "limiter", Replica: fmt.Sprint(i), Process: fmt.Sprint(i)}, at(0).Add(time.Duration(i)))
+		r.Hear(role.Heartbeat{Role: "limiter", Replica: fmt.Sprint(i), Process: fmt.Sprint(i)}, at(0).Add(time.Duration(i)))
 	}
 	if len(r.replicas) != maxReplicas || r.Runs("0") || !r.Runs("1") {
 		t.Errorf("the roster has %d replicas, and the first is %s", len(r.replicas), r.replicas[0].Process)

@@ -16,6 +16,7 @@ import (
 	"github.com/nats-io/nats-server/v2/server"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/internal/testenv/leaks"
 	"github.com/weir/weir/limiter"
@@ -79,7 +80,7 @@ func TestABatchWhoseReplyWouldNotFitChargesEachCheckOnce(t *testing.T) {
 	t.Parallel()
 	broker := testenv.StartNATS(t, func(o *server.Options) { o.MaxPayload = 16 << 10 })
 	testenv.Run(t, func(ctx context.Context, ready func()) error {
-		return limiter.Run(ctx, limiter.Config{NATS: broker.Connect(), Policy: []byte(rules), Ready: ready})
+		return limiter.Run(ctx, limiter.Config{Env: role.Env{NATS: broker.Connect(), Policy: []byte(rules), Ready: ready}})
 	})
 	weir := newClient(t, broker.Connect(), longTimeout)
 	var callers sync.WaitGroup

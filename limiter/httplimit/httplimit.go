@@ -13,10 +13,10 @@ import (
 	"sync"
 
 	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/internal/clientaddr"
-	"github.com/weir/weir/internal/mcpcall"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/limiter/client"
+	"github.com/weir/weir/limiter/internal/httpcall"
+	"github.com/weir/weir/limiter/internal/mcpcall"
 	"github.com/weir/weir/limiter/internal/pace"
 	"github.com/weir/weir/subjects"
 )
@@ -50,7 +50,7 @@ type Config struct {
 type Limiter struct {
 	weir               *client.Client
 	cfg                Config
-	addresses          *clientaddr.Resolver
+	addresses          *httpcall.AddressResolver
 	sessionMessages    *mcpcall.SessionGuard
 	warnOfUnknownRoute *sync.Once
 }
@@ -69,7 +69,7 @@ func New(weir *client.Client, cfg Config) (*Limiter, error) {
 		return nil, errors.New("httplimit.Config.ReportLoad: needs Service, the name to report under")
 	}
 	cfg.Logger = cmp.Or(cfg.Logger, slog.Default())
-	addresses, err := clientaddr.New(cfg.TrustedProxies, cfg.ProxyHeader, cfg.Logger)
+	addresses, err := httpcall.NewAddressResolver(cfg.TrustedProxies, cfg.ProxyHeader, cfg.Logger)
 	if err != nil {
 		return nil, fmt.Errorf("httplimit.Config.TrustedProxies: %w", err)
 	}

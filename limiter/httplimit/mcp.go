@@ -7,8 +7,8 @@ import (
 
 	strict "github.com/go-json-experiment/json"
 
-	"github.com/weir/weir/internal/mcpcall"
 	"github.com/weir/weir/limiter/internal/handoff"
+	"github.com/weir/weir/limiter/internal/mcpcall"
 	"github.com/weir/weir/subjects"
 )
 

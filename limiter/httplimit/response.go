@@ -5,8 +5,8 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/weir/weir/internal/httpanswer"
 	"github.com/weir/weir/limiter/internal/headers"
+	"github.com/weir/weir/limiter/internal/httpcall"
 	"github.com/weir/weir/subjects"
 )
 
@@ -14,7 +14,7 @@ import (
 const limitHeader = "X-RateLimit-Limit"
 
 func setHeaders(w http.ResponseWriter, decision *subjects.Decision) {
-	httpanswer.SetHeaders(w.Header(), withHeaders(decision))
+	httpcall.SetHeaders(w.Header(), withHeaders(decision))
 }
 
 // setUncounted gives a response the one header of a request that no rule counted: its resource.
@@ -23,7 +23,7 @@ func setUncounted(w http.ResponseWriter, resource string) {
 }
 
 func refuse(w http.ResponseWriter, decision *subjects.Decision) {
-	httpanswer.Refuse(w, withHeaders(decision))
+	httpcall.Refuse(w, withHeaders(decision))
 }
 
 // withHeaders adds the headers to a decision that was not made by Weir, and so came without them.
@@ -42,9 +42,9 @@ func (l *Limiter) fail(w http.ResponseWriter, r *http.Request, resource string, 
 	setUncounted(w, resource)
 	rejection, ok := errors.AsType[*subjects.Error](err)
 	if !ok { // The request's context has ended.
-		httpanswer.Problem(w, http.StatusServiceUnavailable, httpanswer.Unavailable)
+		httpcall.Problem(w, http.StatusServiceUnavailable, httpcall.Unavailable)
 		return
 	}
 	l.cfg.Logger.ErrorContext(r.Context(), "Weir rejected a check", "resource", resource, "error", err)
-	httpanswer.Problem(w, http.StatusBadRequest, "cannot check the rate limit: "+rejection.Message)
+	httpcall.Problem(w, http.StatusBadRequest, "cannot check the rate limit: "+rejection.Message)
 }

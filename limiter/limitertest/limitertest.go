@@ -9,6 +9,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/limiter/client"
@@ -40,10 +41,10 @@ func Start(t testing.TB, policy string) *Weir {
 	w := &Weir{URL: server.URL, NATS: server.Connect()}
 	service := server.Connect()
 	testenv.Run(t, func(ctx context.Context, ready func()) error {
-		return limiter.Run(ctx, limiter.Config{NATS: service, Policy: text, Now: w.Now, Ready: ready})
+		return limiter.Run(ctx, limiter.Config{Env: role.Env{NATS: service, Policy: text, Now: w.Now, Ready: ready}})
 	})
 	testenv.Run(t, func(ctx context.Context, ready func()) error {
-		return outbound.RunBroadcast(ctx, outbound.Config{NATS: service, Policy: text, Now: w.Now, Ready: ready})
+		return outbound.RunBroadcast(ctx, outbound.Config{Env: role.Env{NATS: service, Policy: text, Now: w.Now, Ready: ready}})
 	})
 	var err error
 	w.Client, err = client.New(w.NATS, client.Config{Timeout: testenv.Patience})

@@ -9,8 +9,8 @@ import (
 	"maps"
 	"sync"
 
-	"github.com/weir/weir/internal/mcpcall"
 	"github.com/weir/weir/limiter/client"
+	"github.com/weir/weir/limiter/internal/mcpcall"
 	"github.com/weir/weir/subjects"
 )
 

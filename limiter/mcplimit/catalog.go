@@ -9,7 +9,7 @@ import (
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
-	"github.com/weir/weir/internal/mcpcall"
+	"github.com/weir/weir/limiter/internal/mcpcall"
 )
 
 const (

@@ -10,10 +10,10 @@ import (
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
-	"github.com/weir/weir/internal/mcpcall"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/internal/handoff"
+	"github.com/weir/weir/limiter/internal/mcpcall"
 	"github.com/weir/weir/limiter/internal/pace"
 	"github.com/weir/weir/subjects"
 )

@@ -17,6 +17,7 @@ import (
 
 	"github.com/weir/weir/internal/bus/broker"
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/outbound/webhook"
@@ -40,7 +41,7 @@ func startWeir() (natsURL, receiverURL string, stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	stopped := make(chan error)
 	go func() {
-		stopped <- outbound.Run(ctx, outbound.Config{NATS: nc, Policy: []byte("outbound: {allow_networks: [127.0.0.1]}\nextends: platform")})
+		stopped <- outbound.Run(ctx, outbound.Config{Env: role.Env{NATS: nc, Policy: []byte("outbound: {allow_networks: [127.0.0.1]}\nextends: platform")}})
 	}()
 	return server.URL(), receiver.URL, func() {
 		cancel()

@@ -14,7 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/gatewayadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/broker"
 	"github.com/weir/weir/internal/bus/streams"
 )
@@ -36,7 +36,7 @@ type Host struct {
 type Addresses struct {
 	NATS, HTTP string
 	// Gateway holds the host and port of each of the gateway's entries that is served.
-	Gateway map[gatewayadmin.Entry]string
+	Gateway map[admin.Entry]string
 }
 
 // service holds the parts of a running Weir. Each is set when it has started.

@@ -6,11 +6,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/weir/weir/cmd/internal/gateway"
-	"github.com/weir/weir/cmd/internal/servertls"
 	"github.com/weir/weir/internal/bus/broker"
 	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/httpserver"
 	"github.com/weir/weir/internal/suggest"
+	"github.com/weir/weir/limiter/gateway"
 )
 
 // Config is the settings of `weir serve`. The flags are made from its struct tags.
@@ -21,9 +21,9 @@ type Config struct {
 	HTTP   string   `name:"http" default:"127.0.0.1:8480" help:"Address of /health, /ready, /metrics and the dashboard."`
 	Data   string   `default:"./weir-data" help:"Folder for the embedded JetStream and the audit log."`
 
-	Dashboard DashboardConfig `embed:""`
-	Gateway   gateway.Flags   `embed:""`
-	TLS       servertls.Flags `embed:""`
+	Dashboard DashboardConfig     `embed:""`
+	Gateway   gateway.Flags       `embed:""`
+	TLS       httpserver.TLSFlags `embed:""`
 
 	Listen     string        `group:"NATS" default:"127.0.0.1:4222" help:"Address of the embedded NATS."`
 	SyncAlways bool          `group:"NATS" help:"Make the embedded NATS sync every write to disk: slower, but a power cut loses nothing."`

@@ -27,7 +27,7 @@ type ConsumerConfig struct {
 func runAudit(ctx context.Context, env roleEnv) error {
 	flags := &env.Config.Consumers
 	return consumers.RunAudit(ctx, consumers.AuditConfig{
-		NATS: env.NATS, Replicas: env.Config.Replicas, Logger: env.Logger, Metrics: env.Metrics, Now: env.Now, Ready: env.Ready, Health: env.Health,
+		Env: env.Env,
 		Dir: string(auditlog.In(env.Config.Data)), RetentionDays: flags.AuditRetentionDays, MongoURI: flags.AuditMongo,
 	})
 }
@@ -35,8 +35,7 @@ func runAudit(ctx context.Context, env roleEnv) error {
 func runAlerts(ctx context.Context, env roleEnv) error {
 	flags := &env.Config.Consumers
 	cfg := consumers.AlertsConfig{
-		NATS: env.NATS, Policy: env.Policy, PolicyUpdates: env.PolicyUpdates, Replicas: env.Config.Replicas,
-		Logger: env.Logger, Metrics: env.Metrics, Now: env.Now, Ready: env.Ready, Health: env.Health,
+		Env:          env.Env,
 		PagerDutyKey: flags.PagerDutyKey,
 		DashboardURL: flags.DashboardURL,
 		PagerDuty:    consumers.Target{URL: flags.PagerDutyURL, MinSeverity: flags.PagerDutyMinSeverity},
@@ -51,7 +50,6 @@ func runAlerts(ctx context.Context, env roleEnv) error {
 
 func runUsage(ctx context.Context, env roleEnv) error {
 	return consumers.RunUsage(ctx, consumers.UsageConfig{
-		NATS: env.NATS, Policy: env.Policy, PolicyUpdates: env.PolicyUpdates, Replicas: env.Config.Replicas,
-		Logger: env.Logger, Metrics: env.Metrics, Now: env.Now, Ready: env.Ready, Health: env.Health,
+		Env: env.Env,
 	})
 }

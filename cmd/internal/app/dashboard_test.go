@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -24,7 +25,7 @@ func TestOnlyTheDashboardNeedsATokenOffLoopback(t *testing.T) {
 		w.loopback = false // The test opens no port to other machines.
 		core, logs := observer.New(zap.WarnLevel)
 		testenv.Run(t, func(ctx context.Context, ready func()) error {
-			return (&service{http: w}).runDashboard(ctx, roleEnv{Config: &Config{Dashboard: DashboardConfig{Token: token}}, NATS: nc, Logger: zap.New(core), Ready: ready})
+			return (&service{http: w}).runDashboard(ctx, roleEnv{Config: &Config{Dashboard: DashboardConfig{Token: token}}, Env: role.Env{NATS: nc, Logger: zap.New(core), Ready: ready}})
 		})
 
 		if warned := logs.FilterMessageSnippet("--dashboard-token").Len() > 0; warned != (token == "") {

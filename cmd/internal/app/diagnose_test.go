@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/cmd/internal/doctor"
-	"github.com/weir/weir/cmd/internal/servertls"
+	"github.com/weir/weir/internal/httpserver"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -29,7 +29,7 @@ func TestTheVersionOfNATSIsJudgedForTheRolesThatRun(t *testing.T) {
 
 func TestACertificateNearItsEndIsReported(t *testing.T) {
 	certificate := testenv.NewCertificate(t)
-	cfg := Config{TLS: servertls.Flags{Cert: certificate.File, Key: certificate.KeyFile}}
+	cfg := Config{TLS: httpserver.TLSFlags{Cert: certificate.File, Key: certificate.KeyFile}}
 	expiry := certificate.TLS.Certificates[0].Leaf.NotAfter
 	for left, want := range map[time.Duration]doctor.Level{time.Hour: doctor.OK, time.Minute: doctor.Warning, -time.Minute: doctor.Failure} {
 		if got := cfg.diagnoseCertificate(expiry.Add(-left)); got[0].Level != want {

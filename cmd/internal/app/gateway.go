@@ -5,18 +5,17 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/weir/weir/cmd/internal/gateway"
-	"github.com/weir/weir/internal/admin/gatewayadmin"
-	"github.com/weir/weir/internal/role"
+	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/limiter/gateway"
 )
 
 const gatewayRole = "gateway"
 
 func runGateway(ctx context.Context, env roleEnv) error {
 	return gateway.Run(ctx, gateway.Config{
-		Flags: env.Config.Gateway, TLS: env.TLS, Policy: env.Policy, PolicyUpdates: env.PolicyUpdates,
-		Settings:  role.Settings{NATS: env.NATS, Logger: env.Logger, Metrics: env.Metrics, Now: env.Now, Ready: env.Ready, Health: env.Health},
-		Listening: func(addresses map[gatewayadmin.Entry]string) { env.Addresses.Gateway = addresses },
+		Flags: env.Config.Gateway, TLS: env.TLS,
+		Env:       env.Env,
+		Listening: func(addresses map[admin.Entry]string) { env.Addresses.Gateway = addresses },
 	})
 }
 
@@ -35,13 +34,13 @@ func (c *Config) validateGateway() error {
 // describeGateway gives the banner a line for each of the gateway's ports.
 func (s *service) describeGateway(line func(label, format string, args ...any)) {
 	addresses := s.addresses.Gateway
-	if address := addresses[gatewayadmin.Proxy]; address != "" {
+	if address := addresses[admin.Proxy]; address != "" {
 		line("Proxy", "%s (in front of %s)", httpURL(address, s.tls), s.cfg.Gateway.Upstream)
 	}
-	if address := addresses[gatewayadmin.API]; address != "" {
+	if address := addresses[admin.API]; address != "" {
 		line("Gateway", "%s (HTTP API, forward auth)", httpURL(address, s.tls))
 	}
-	if address := addresses[gatewayadmin.GRPC]; address != "" {
+	if address := addresses[admin.GRPC]; address != "" {
 		line("Envoy", "%s (gRPC)", address)
 	}
 }

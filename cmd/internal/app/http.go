@@ -13,7 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/cmd/internal/servertls"
+	"github.com/weir/weir/internal/httpserver"
 )
 
 // httpServer listens on --http. It serves /health, /ready and /metrics, and the dashboard adds its
@@ -39,9 +39,9 @@ func startHTTP(address string, secure *tls.Config, metrics prometheus.Gatherer, 
 	h.mux.HandleFunc("GET /health", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "alive") })
 	h.mux.Handle("GET /ready", ready)
 	h.mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
-	h.server = &http.Server{Handler: h.mux, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, ErrorLog: servertls.ErrorLog(log)}
+	h.server = &http.Server{Handler: h.mux, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, ErrorLog: httpserver.ErrorLog(log)}
 	go func() {
-		if err := h.server.Serve(servertls.Wrap(listener, secure)); !errors.Is(err, http.ErrServerClosed) {
+		if err := h.server.Serve(httpserver.WrapTLS(listener, secure)); !errors.Is(err, http.ErrServerClosed) {
 			log.Error("HTTP has stopped", zap.Error(err))
 		}
 	}()

@@ -17,13 +17,12 @@ func runLimiter(ctx context.Context, env roleEnv) error {
 		return err
 	}
 	return limiter.Run(ctx, limiter.Config{
-		NATS: env.NATS, Policy: env.Policy, PolicyUpdates: env.PolicyUpdates,
+		Env: env.Env,
 		Redis: limiter.Redis{
 			URL: cfg.Redis, Mode: cfg.RedisMode, Partitions: cfg.RedisPartitions, Placement: cfg.RedisPlacement,
 			Prefix: cfg.RedisPrefix, TLS: tlsConfig, Timeout: cfg.StoreTimeout,
 		},
-		MemoryCounters: cfg.MemoryCounters, Replicas: cfg.Replicas,
-		Logger: env.Logger, Metrics: env.Metrics, Now: env.Now, Ready: env.Ready,
+		MemoryCounters: cfg.MemoryCounters,
 	})
 }
 

@@ -16,7 +16,6 @@ func runBroadcast(ctx context.Context, env roleEnv) error {
 
 func outboundConfig(env roleEnv) outbound.Config {
 	return outbound.Config{
-		NATS: env.NATS, Policy: env.Policy, PolicyUpdates: env.PolicyUpdates, Replicas: env.Config.Replicas, SecretsKeys: env.Config.SecretsKey,
-		Logger: env.Logger, Metrics: env.Metrics, Now: env.Now, Ready: env.Ready, Health: env.Health,
+		Env: env.Env, SecretsKeys: env.Config.SecretsKey,
 	}
 }

@@ -8,12 +8,12 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
-	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/bus/broker"
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/internal/role"
 )
 
 const limiterRole = "limiter"
@@ -48,24 +48,14 @@ var roleSpecs = []roleSpec{
 	{name: gatewayRole, run: runGateway},
 }
 
-// roleEnv is what every role is given.
+// roleEnv adds to a role's environment what its wiring needs.
 type roleEnv struct {
-	Config        *Config
-	NATS          *nats.Conn
-	Policy        []byte
-	PolicyUpdates <-chan []byte
-	Logger        *zap.Logger
-	Metrics       prometheus.Registerer
-	Now           func() time.Time
+	role.Env
+	Config *Config
 	// TLS is for the role's listeners. It is nil without --tls-cert.
 	TLS *tls.Config
 	// Addresses is where a role that listens says so, before it calls Ready.
 	Addresses *Addresses
-	// Ready must be called once, when the role has started.
-	Ready func()
-	// Health takes the reason why the role cannot work, for /ready, or nil when it works again. The
-	// limiter does not use it, because once started it always answers.
-	Health func(problem error)
 }
 
 // startRole runs a role and waits until it has started. Each role has a connection of its own, so
@@ -83,9 +73,11 @@ func (s *service) startRole(ctx context.Context, status *roleStatus) error {
 
 	started, stopped := make(chan struct{}), make(chan struct{})
 	env := roleEnv{
-		Config: &s.cfg, NATS: nc, Policy: s.policy.text, PolicyUpdates: s.policy.subscribe(),
-		Logger: log, Metrics: s.metrics, Now: s.host.Now, TLS: s.tls, Addresses: &s.addresses,
-		Ready: func() { close(started) }, Health: status.setHealth,
+		Env: role.Env{
+			NATS: nc, Policy: s.policy.text, PolicyUpdates: s.policy.subscribe(), Replicas: s.cfg.Replicas,
+			Logger: log, Metrics: s.metrics, Now: s.host.Now, Ready: func() { close(started) }, Health: status.setHealth,
+		},
+		Config: &s.cfg, TLS: s.tls, Addresses: &s.addresses,
 	}
 	// The role does not end with ctx, because the service stops its roles one at a time.
 	running, cancel := context.WithCancel(context.WithoutCancel(ctx))

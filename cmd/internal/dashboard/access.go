@@ -3,7 +3,7 @@ package dashboard
 import (
 	"net/http"
 
-	"github.com/weir/weir/cmd/internal/credentials"
+	"github.com/weir/weir/internal/httpserver"
 )
 
 // contentPolicy lets the page load only its own files. Trusted types make the browser refuse to parse
@@ -45,9 +45,9 @@ func (a access) guard(next http.Handler) http.Handler {
 		switch {
 		case a.off():
 			http.Error(w, offMessage, http.StatusForbidden)
-		case a.token == "" && !credentials.NamesLoopback(r.Host):
+		case a.token == "" && !httpserver.NamesLoopback(r.Host):
 			http.Error(w, hostMessage, http.StatusForbidden)
-		case a.token != "" && !credentials.HasToken(r, a.token):
+		case a.token != "" && !httpserver.HasToken(r, a.token):
 			header.Set("WWW-Authenticate", `Basic realm="Weir: the password is the dashboard token", charset="UTF-8"`)
 			http.Error(w, tokenMessage, http.StatusUnauthorized)
 		default:

@@ -11,9 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
-	"github.com/weir/weir/internal/admin/gatewayadmin"
-	"github.com/weir/weir/internal/admin/rosteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/subjects"
@@ -37,8 +35,8 @@ type state struct {
 	CommandNATS string                              `json:"command_nats,omitempty"`
 	Traffic     traffic                             `json:"traffic"`
 	Replicas    latestAnswer[[]replica]             `json:"replicas"`
-	Roster      latestAnswer[rosteradmin.Roster]    `json:"roster"`
-	Gateways    latestAnswer[[]gatewayadmin.Status] `json:"gateways"`
+	Roster      latestAnswer[admin.Roster]          `json:"roster"`
+	Gateways    latestAnswer[[]admin.GatewayStatus] `json:"gateways"`
 	Alerts      latestAnswer[alertStatus]           `json:"alerts"`
 	Webhooks    latestAnswer[webhooks]              `json:"webhooks"`
 	Changes     latestAnswer[changeList]            `json:"changes"`
@@ -54,7 +52,7 @@ func (d *Dashboard) serveState(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithTimeout(r.Context(), answerWait)
 	defer cancel()
 	s := state{CommandNATS: d.commandNATS}
-	var alerts latestAnswer[alertadmin.Status]
+	var alerts latestAnswer[admin.AlertStatus]
 	var changes latestAnswer[changeIndex]
 	var all sync.WaitGroup
 	all.Go(func() { s.Replicas = d.replicas.read(ctx) })
@@ -66,7 +64,7 @@ func (d *Dashboard) serveState(w http.ResponseWriter, r *http.Request) {
 	all.Go(func() { s.Cooldowns = convert(d.cooldowns.read(ctx), (*cooldownList).newest) })
 	all.Wait()
 	s.Changes = convert(changes, (*changeIndex).newest)
-	s.Alerts = convert(alerts, func(status *alertadmin.Status) alertStatus {
+	s.Alerts = convert(alerts, func(status *admin.AlertStatus) alertStatus {
 		return alertStatus{*status, withChanges(status.Firing, changes.current())}
 	})
 	s.Now, s.Traffic = time.Now(), d.history.traffic(span)

@@ -16,7 +16,7 @@ import (
 
 	"github.com/weir/weir/cmd/internal/dashboard"
 	"github.com/weir/weir/cmd/internal/dashboard/dashboardtest"
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
 )
@@ -69,7 +69,7 @@ outbound: {allow_networks: [127.0.0.1/32]}
 	d.Send(1, subjects.Webhook{Tenant: "a", ID: "a", URL: d.Receiver(http.StatusGone, "")})
 	testenv.Eventually(t, "a cooldown", func() bool {
 		d.Check(1, subjects.Check{Resource: "a", Tenant: "a"})
-		return dashboardtest.Call[limiteradmin.Status](d, limiteradmin.StatusSubject, nil).Cooldowns > 0
+		return dashboardtest.Call[admin.LimiterStatus](d, admin.LimiterStatusSubject, nil).Cooldowns > 0
 	})
 
 	// Its own connection shows all that the dashboard sends, and the spy shows on which subjects.
@@ -111,7 +111,7 @@ outbound: {allow_networks: [127.0.0.1/32]}
 	testenv.Eventually(t, "the spy to hear the last request", func() bool {
 		mu.Lock()
 		defer mu.Unlock()
-		return asked[limiteradmin.ExplainSubject] > 0
+		return asked[admin.ExplainSubject] > 0
 	})
 	mu.Lock()
 	defer mu.Unlock()

@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
 )
@@ -115,25 +115,25 @@ func (x *changeIndex) blocksOn(r *check.Request) []overrides.Change {
 
 // alertStatus is what the alerts role says, with a [shownAlert] in place of each firing alert.
 type alertStatus struct {
-	alertadmin.Status
+	admin.AlertStatus
 	Firing []shownAlert `json:"firing"`
 }
 
 // shownAlert is a firing alert, with what has been done about it.
 type shownAlert struct {
-	alertadmin.Alert
+	admin.Alert
 	// Change is a live change of the kind that the alert's command makes: a block on its subject, or
 	// a limit for its tenant and rule. Running the command would replace it.
 	Change *overrides.Change `json:"change,omitempty"`
 }
 
 // withChanges finds the change, if any, that belongs to each alert. The index may be nil.
-func withChanges(alerts []alertadmin.Alert, x *changeIndex) []shownAlert {
+func withChanges(alerts []admin.Alert, x *changeIndex) []shownAlert {
 	shown := make([]shownAlert, len(alerts))
 	for i, alert := range alerts {
 		shown[i].Alert = alert
 		concerned, isCaller := callerOf(alert)
-		if alert.Name == alertadmin.TenantBudget {
+		if alert.Name == admin.TenantBudget {
 			concerned = subject{tenantKind, alert.Tenant}
 		}
 		if x == nil || concerned.Name == "" {
@@ -150,9 +150,9 @@ func withChanges(alerts []alertadmin.Alert, x *changeIndex) []shownAlert {
 }
 
 // callerOf returns the principal, address or network that an alert is about, if it is about one.
-func callerOf(alert alertadmin.Alert) (subject, bool) {
+func callerOf(alert admin.Alert) (subject, bool) {
 	switch alert.Name {
-	case alertadmin.TokenHits, alertadmin.AnonymousIPHits, alertadmin.SubnetSurge:
+	case admin.TokenHits, admin.AnonymousIPHits, admin.SubnetSurge:
 		return parseCaller(alert.Subject)
 	}
 	return subject{}, false

@@ -11,9 +11,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
-	"github.com/weir/weir/internal/admin/gatewayadmin"
-	"github.com/weir/weir/internal/admin/rosteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/subjects"
 )
@@ -62,9 +60,9 @@ type Dashboard struct {
 
 	// These are about the whole deployment.
 	replicas  *cachedAnswer[[]replica]
-	roster    *cachedAnswer[rosteradmin.Roster]
-	gateways  *cachedAnswer[[]gatewayadmin.Status]
-	alerts    *cachedAnswer[alertadmin.Status]
+	roster    *cachedAnswer[admin.Roster]
+	gateways  *cachedAnswer[[]admin.GatewayStatus]
+	alerts    *cachedAnswer[admin.AlertStatus]
 	webhooks  *cachedAnswer[webhooks]
 	changes   *cachedAnswer[changeIndex]
 	cooldowns *cachedAnswer[cooldownList]

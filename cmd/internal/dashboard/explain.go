@@ -9,7 +9,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
@@ -25,7 +25,7 @@ const (
 
 // explanation is a limiter's explanation of a check, with its time and the blocks that stop the check.
 type explanation struct {
-	limiteradmin.Explained
+	admin.Explained
 	At     time.Time          `json:"at"`
 	Blocks []overrides.Change `json:"blocks,omitempty"`
 }
@@ -46,7 +46,7 @@ func (d *Dashboard) explain(ctx context.Context, body io.Reader) (e explanation,
 	} else if err != nil {
 		return e, err
 	}
-	request, err := rpc.Decode[limiteradmin.Explain](text)
+	request, err := rpc.Decode[admin.Explain](text)
 	if err != nil {
 		return e, err
 	}
@@ -56,9 +56,9 @@ func (d *Dashboard) explain(ctx context.Context, body io.Reader) (e explanation,
 	default:
 		return e, errors.New("too many checks are being explained; try again")
 	}
-	e.Explained, err = askIfConnected(ctx, d.nc, func(ctx context.Context) (limiteradmin.Explained, error) {
-		return ifAllowed(ctx, d, limiteradmin.ExplainSubject, func(ctx context.Context, nc *nats.Conn) (limiteradmin.Explained, error) {
-			return limiteradmin.AskExplain(ctx, nc, request)
+	e.Explained, err = askIfConnected(ctx, d.nc, func(ctx context.Context) (admin.Explained, error) {
+		return ifAllowed(ctx, d, admin.ExplainSubject, func(ctx context.Context, nc *nats.Conn) (admin.Explained, error) {
+			return admin.AskExplain(ctx, nc, request)
 		})
 	})
 	if errors.Is(err, nats.ErrNoResponders) {

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
@@ -36,7 +36,7 @@ type subjectPage struct {
 	// Plan is the policy's entry for the tenant, or for a principal's tenant. Listed is the principal's
 	// entry among the most limited.
 	Plan   *policy.TenantDocument `json:"plan,omitempty"`
-	Listed *alertadmin.Principal  `json:"listed,omitempty"`
+	Listed *admin.Principal       `json:"listed,omitempty"`
 	Alerts []shownAlert           `json:"alerts,omitempty"`
 
 	Changes      *latestAnswer[[]overrides.Change]  `json:"changes,omitempty"`
@@ -83,7 +83,7 @@ func (d *Dashboard) serveFind(w http.ResponseWriter, r *http.Request) {
 // fillPage gathers the page of a tenant or a caller.
 func (d *Dashboard) fillPage(ctx context.Context, page *subjectPage) {
 	s := page.subject
-	var alerts *alertadmin.Status
+	var alerts *admin.AlertStatus
 	var document *policy.Document
 	var changes latestAnswer[changeIndex]
 	var all sync.WaitGroup
@@ -154,8 +154,8 @@ func (page *subjectPage) addTermsOfTenant(document *policy.Document, changes *ch
 }
 
 // addAlerts adds what the alerts role says of the page's subject.
-func (page *subjectPage) addAlerts(status *alertadmin.Status, changes *changeIndex) {
-	own := slices.DeleteFunc(slices.Clone(status.Firing), func(alert alertadmin.Alert) bool {
+func (page *subjectPage) addAlerts(status *admin.AlertStatus, changes *changeIndex) {
+	own := slices.DeleteFunc(slices.Clone(status.Firing), func(alert admin.Alert) bool {
 		_, aboutCaller := callerOf(alert)
 		return !page.isTenant(alert.Tenant) && (!aboutCaller || !page.isCaller(alert.Subject))
 	})
@@ -166,7 +166,7 @@ func (page *subjectPage) addAlerts(status *alertadmin.Status, changes *changeInd
 		}
 		page.Known = page.Known || page.isTenant(principal.Tenant)
 	}
-	page.Known = page.Known || slices.ContainsFunc(status.Budgets, func(b alertadmin.Budget) bool { return page.isTenant(b.Tenant) })
+	page.Known = page.Known || slices.ContainsFunc(status.Budgets, func(b admin.Budget) bool { return page.isTenant(b.Tenant) })
 }
 
 // hasTrace says whether anything on the page shows that its subject exists. Limits alone do not,

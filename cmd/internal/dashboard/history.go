@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 )
 
 const (
@@ -21,18 +21,18 @@ const (
 
 // replica is a limiter as it last answered.
 type replica struct {
-	Name    string                   `json:"name"`
-	Started time.Time                `json:"started"`
-	Policy  string                   `json:"policy"`
-	Store   limiteradmin.StoreStatus `json:"store"`
-	Heard   time.Time                `json:"heard"`
+	Name    string            `json:"name"`
+	Started time.Time         `json:"started"`
+	Policy  string            `json:"policy"`
+	Store   admin.StoreStatus `json:"store"`
+	Heard   time.Time         `json:"heard"`
 	// Adaptive and Cooldowns are as in [limiteradmin.Status].
-	Adaptive  []limiteradmin.Adaptation `json:"adaptive,omitempty"`
-	Cooldowns int                       `json:"cooldowns,omitempty"`
+	Adaptive  []admin.Adaptation `json:"adaptive,omitempty"`
+	Cooldowns int                `json:"cooldowns,omitempty"`
 	// Silent says that it missed the latest poll.
 	Silent bool `json:"silent,omitempty"`
 
-	tallies map[string]limiteradmin.Tally
+	tallies map[string]admin.Tally
 }
 
 // history turns the replicas' running tallies into the deployment's traffic over time.
@@ -52,7 +52,7 @@ func newHistory() *history {
 }
 
 // record takes the answers to a poll. It returns the replicas by name, with the silent ones last.
-func (h *history) record(at time.Time, statuses []limiteradmin.Status) []replica {
+func (h *history) record(at time.Time, statuses []admin.LimiterStatus) []replica {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.first.IsZero() {
@@ -81,7 +81,7 @@ func (h *history) record(at time.Time, statuses []limiteradmin.Status) []replica
 }
 
 // addGrowth adds to each service's series what one replica's tallies grew by between two times.
-func (h *history) addGrowth(from, to time.Duration, before, after map[string]limiteradmin.Tally) {
+func (h *history) addGrowth(from, to time.Duration, before, after map[string]admin.Tally) {
 	for service, tally := range after {
 		old := before[service]
 		if tally == old || to <= from {

@@ -9,18 +9,18 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/testenv"
 )
 
 func second(n int) time.Time { return testenv.Epoch.Add(time.Duration(n) * time.Second) }
 
 // says is the answer of a replica that has allowed so many checks of the service "api".
-func says(name string, started, allowed int) limiteradmin.Status {
-	return limiteradmin.Status{Replica: name, Started: second(started), Services: map[string]limiteradmin.Tally{"api": {Allowed: int64(allowed)}}}
+func says(name string, started, allowed int) admin.LimiterStatus {
+	return admin.LimiterStatus{Replica: name, Started: second(started), Services: map[string]admin.Tally{"api": {Allowed: int64(allowed)}}}
 }
 
-type rollCalls map[int][]limiteradmin.Status
+type rollCalls map[int][]admin.LimiterStatus
 
 func (calls rollCalls) play() (h *history, last []replica) {
 	h = newHistory()
@@ -86,10 +86,10 @@ func TestASilentReplicaIsListedAndThenForgotten(t *testing.T) {
 	if len(listed) != 2 || listed[0].Name != "b" || listed[0].Silent || !listed[1].Silent || !listed[1].Heard.Equal(second(2)) {
 		t.Errorf("after five minutes: %+v", listed)
 	}
-	if listed = h.record(second(304), []limiteradmin.Status{says("b", 1, 0)}); len(listed) != 1 {
+	if listed = h.record(second(304), []admin.LimiterStatus{says("b", 1, 0)}); len(listed) != 1 {
 		t.Errorf("later: %+v", listed)
 	}
-	h.record(second(306), []limiteradmin.Status{says("a", 1, 10)})
+	h.record(second(306), []admin.LimiterStatus{says("a", 1, 10)})
 	if total := h.traffic(retention).Services[0].Total.Allowed; math.Round(total) != 10 {
 		t.Errorf("when it came back, its 10 decisions became %v", total)
 	}
@@ -100,8 +100,8 @@ func TestTheHistoryIsBounded(t *testing.T) {
 	h.record(second(0), nil)
 	const crashes = 3 * maxServices
 	for i := 1; i <= crashes; i++ {
-		h.record(second(i), []limiteradmin.Status{{
-			Replica: fmt.Sprint("r", i), Started: second(i), Services: map[string]limiteradmin.Tally{fmt.Sprint("s", i): {Refused: 1}},
+		h.record(second(i), []admin.LimiterStatus{{
+			Replica: fmt.Sprint("r", i), Started: second(i), Services: map[string]admin.Tally{fmt.Sprint("s", i): {Refused: 1}},
 		}})
 	}
 	refused := 0.0
@@ -122,13 +122,13 @@ func TestASpanHoldsWhatWasDecidedInIt(t *testing.T) {
 		type stretch struct{ from, to, allowed int }
 		var model []stretch
 		h, now, allowed := newHistory(), 0, 0
-		h.record(second(0), []limiteradmin.Status{says("a", -1, 0)})
+		h.record(second(0), []admin.LimiterStatus{says("a", -1, 0)})
 		for range rapid.IntRange(1, 30).Draw(t, "polls") {
 			pause := rapid.SampledFrom([]int{1, 2, 3, 10, 299, 1801, 3599, 3600, 3602, 9000}).Draw(t, "pause")
 			more := rapid.SampledFrom([]int{0, 1, 70_000}).Draw(t, "more")
 			model = append(model, stretch{now, now + pause, more})
 			now, allowed = now+pause, allowed+more
-			h.record(second(now), []limiteradmin.Status{says("a", -1, allowed)})
+			h.record(second(now), []admin.LimiterStatus{says("a", -1, allowed)})
 		}
 		for _, span := range spans {
 			step := int(span.Seconds()) / maxPoints

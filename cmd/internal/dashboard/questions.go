@@ -8,10 +8,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
-	"github.com/weir/weir/internal/admin/gatewayadmin"
-	"github.com/weir/weir/internal/admin/limiteradmin"
-	"github.com/weir/weir/internal/admin/rosteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
 )
 
@@ -28,7 +25,7 @@ func (d *Dashboard) askReplicas(ctx context.Context) ([]replica, error) {
 	ctx, cancel := context.WithTimeout(ctx, statusWait)
 	defer cancel()
 	asked := d.now()
-	statuses, err := ifAllowed(ctx, d, limiteradmin.StatusSubject, limiteradmin.Statuses)
+	statuses, err := ifAllowed(ctx, d, admin.LimiterStatusSubject, admin.LimiterStatuses)
 	if err != nil {
 		return nil, err
 	}
@@ -42,62 +39,62 @@ func (d *Dashboard) askReplicas(ctx context.Context) ([]replica, error) {
 	return replicas, nil
 }
 
-func (d *Dashboard) askRoster(ctx context.Context) (rosteradmin.Roster, error) {
-	return ifAllowed(ctx, d, rosteradmin.ListSubject, rosteradmin.Ask)
+func (d *Dashboard) askRoster(ctx context.Context) (admin.Roster, error) {
+	return ifAllowed(ctx, d, admin.RosterSubject, admin.AskRoster)
 }
 
 // hasRole says whether the roster knows of any replica of a role, running or not.
 func (d *Dashboard) hasRole(ctx context.Context, role string) bool {
 	roster := d.roster.read(ctx).Data
-	return roster != nil && slices.ContainsFunc(roster.Replicas, func(r rosteradmin.Replica) bool { return r.Role == role })
+	return roster != nil && slices.ContainsFunc(roster.Replicas, func(r admin.Replica) bool { return r.Role == role })
 }
 
 // askGateways sends no request in a deployment without a gateway, whose permissions may not allow one.
-func (d *Dashboard) askGateways(ctx context.Context) ([]gatewayadmin.Status, error) {
+func (d *Dashboard) askGateways(ctx context.Context) ([]admin.GatewayStatus, error) {
 	if !d.hasRole(ctx, "gateway") {
-		return []gatewayadmin.Status{}, nil
+		return []admin.GatewayStatus{}, nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, statusWait)
 	defer cancel()
-	statuses, err := ifAllowed(ctx, d, gatewayadmin.StatusSubject, gatewayadmin.Statuses)
+	statuses, err := ifAllowed(ctx, d, admin.GatewayStatusSubject, admin.GatewayStatuses)
 	if err == nil && len(statuses) == 0 {
 		err = fmt.Errorf("no gateway answered within %v", statusWait)
 	}
 	return statuses, err
 }
 
-func (d *Dashboard) askAlerts(ctx context.Context) (alertadmin.Status, error) {
-	return call[alertadmin.Status](ctx, d, alertadmin.StatusSubject, struct{}{})
+func (d *Dashboard) askAlerts(ctx context.Context) (admin.AlertStatus, error) {
+	return call[admin.AlertStatus](ctx, d, admin.AlertStatusSubject, struct{}{})
 }
 
 func (d *Dashboard) askPolicy(ctx context.Context) (policy.Document, error) {
-	return ifAllowed(ctx, d, limiteradmin.PolicySubject, limiteradmin.AskPolicy)
+	return ifAllowed(ctx, d, admin.PolicySubject, admin.AskPolicy)
 }
 
 // cooldownList is some cooldowns, newest first. Total also counts those that are left out.
 type cooldownList struct {
-	Cooldowns []limiteradmin.Cooldown `json:"cooldowns"`
-	Total     int                     `json:"total"`
+	Cooldowns []admin.Cooldown `json:"cooldowns"`
+	Total     int              `json:"total"`
 }
 
 // askCooldowns sends no request while the limiters report no cooldown, because they answer only if
 // their policy has one.
 func (d *Dashboard) askCooldowns(ctx context.Context) (cooldownList, error) {
-	all := []limiteradmin.Cooldown{}
+	all := []admin.Cooldown{}
 	replicas, _ := d.replicas.peek()
 	if replicas.Data == nil {
 		replicas = d.replicas.read(ctx)
 	}
 	more := replicas.Data != nil && slices.ContainsFunc(*replicas.Data, func(r replica) bool { return !r.Silent && r.Cooldowns > 0 })
 	for after, pages := "", 0; more && pages < maxListPages; pages++ {
-		page, err := call[limiteradmin.Cooldowns](ctx, d, limiteradmin.CooldownListSubject, limiteradmin.ListCooldowns{After: after})
+		page, err := call[admin.Cooldowns](ctx, d, admin.CooldownListSubject, admin.ListCooldowns{After: after})
 		if err != nil {
 			return cooldownList{}, err
 		}
 		all = append(all, page.Cooldowns...)
 		after, more = page.Next, page.Next != ""
 	}
-	slices.SortStableFunc(all, func(a, b limiteradmin.Cooldown) int { return b.Since.Compare(a.Since) })
+	slices.SortStableFunc(all, func(a, b admin.Cooldown) int { return b.Since.Compare(a.Since) })
 	return cooldownList{all, len(all)}, nil
 }
 
@@ -107,7 +104,7 @@ func (l *cooldownList) newest() cooldownList {
 
 // of returns the newest cooldowns that concern a subject.
 func (l *cooldownList) of(s subject) cooldownList {
-	own := slices.DeleteFunc(slices.Clone(l.Cooldowns), func(c limiteradmin.Cooldown) bool {
+	own := slices.DeleteFunc(slices.Clone(l.Cooldowns), func(c admin.Cooldown) bool {
 		return !s.isTenant(c.Tenant) && !s.isCaller(c.Principal) && !s.isCaller(c.IP)
 	})
 	return cooldownList{first(own, listedRows), len(own)}

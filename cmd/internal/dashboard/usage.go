@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/weir/weir/internal/admin/usageadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/subjects"
@@ -87,12 +87,12 @@ func (d *Dashboard) askUsageHistory(ctx context.Context, s subject) (history usa
 		history.Rules = append(history.Rules, ruleHistory{rule.Name, rule.Unit, make([]int64, historyDays)})
 	}
 
-	request := usageadmin.ReportRequest{From: history.Days[0], To: history.Days[historyDays-1], By: usageadmin.ByDay}
+	request := admin.ReportRequest{From: history.Days[0], To: history.Days[historyDays-1], By: admin.ByDay}
 	if s.Kind == tenantKind {
 		request.Tenant = s.Name
 	}
 	for range maxListPages {
-		page, err := call[usageadmin.Report](ctx, d, usageadmin.ReportSubject, request)
+		page, err := call[admin.UsageReport](ctx, d, admin.ReportSubject, request)
 		if err != nil {
 			return history, err
 		}
@@ -109,7 +109,7 @@ func (d *Dashboard) askUsageHistory(ctx context.Context, s subject) (history usa
 	return history, fmt.Errorf("the history has more than %d pages; use weir usage report", maxListPages)
 }
 
-func (h *usageHistory) add(row usageadmin.Row) {
+func (h *usageHistory) add(row admin.UsageRow) {
 	rule := slices.IndexFunc(h.Rules, func(r ruleHistory) bool { return r.Rule == row.Rule && r.Unit == row.Unit })
 	if day := slices.Index(h.Days, row.From); rule >= 0 && day >= 0 {
 		h.Rules[rule].Used[day] += row.Used

@@ -5,8 +5,7 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/subjects"
 )
 
@@ -21,9 +20,9 @@ const (
 
 // webhooks is the largest backlogs, and the problems of all backlogs.
 type webhooks struct {
-	webhookadmin.Queues
+	admin.Queues
 	// Letters has the oldest dead letter of each bucket in Problems.Dead.
-	Letters []webhookadmin.DeadLetter `json:"letters"`
+	Letters []admin.DeadLetter `json:"letters"`
 	// Cleared lists the tenants for which dead_letters is firing, but which have none left.
 	Cleared []string `json:"cleared,omitempty"`
 	// InRoster is false if the role sends no heartbeats, as in the first release. The roster cannot
@@ -32,16 +31,16 @@ type webhooks struct {
 }
 
 func (d *Dashboard) askWebhooks(ctx context.Context) (w webhooks, err error) {
-	w.Queues, err = call[webhookadmin.Queues](ctx, d, webhookadmin.QueuesSubject, webhookadmin.QueuesRequest{Limit: webhookRows})
+	w.Queues, err = call[admin.Queues](ctx, d, admin.QueuesSubject, admin.QueuesRequest{Limit: webhookRows})
 	if err != nil {
 		return w, err
 	}
 	if w.Problems.Paused.Count+w.Problems.Dead.Count == 0 {
 		w.findProblems()
 	}
-	w.Letters = []webhookadmin.DeadLetter{}
+	w.Letters = []admin.DeadLetter{}
 	for _, bucket := range w.Problems.Dead.Buckets {
-		oldest, err := d.askLetters(ctx, webhookadmin.Filter{Tenant: bucket.Tenant, Queue: bucket.Queue}, 1)
+		oldest, err := d.askLetters(ctx, admin.Filter{Tenant: bucket.Tenant, Queue: bucket.Queue}, 1)
 		if err != nil {
 			return w, err
 		}
@@ -54,9 +53,9 @@ func (d *Dashboard) askWebhooks(ctx context.Context) (w webhooks, err error) {
 
 // findProblems judges the listed buckets, for a worker of the first release, which reports no problems.
 func (w *webhooks) findProblems() {
-	add := func(problem *webhookadmin.Problem, bucket webhookadmin.Bucket) {
+	add := func(problem *admin.WebhookProblem, bucket admin.Bucket) {
 		problem.Count++
-		problem.Buckets = first(append(problem.Buckets, bucket), webhookadmin.MaxProblemBuckets)
+		problem.Buckets = first(append(problem.Buckets, bucket), admin.MaxProblemBuckets)
 	}
 	for _, bucket := range w.Buckets {
 		if bucket.Paused && bucket.Pending+bucket.Retrying > 0 {
@@ -77,13 +76,13 @@ func (d *Dashboard) askCleared(ctx context.Context, allDead int64) (cleared []st
 	}
 	asked := 0
 	for _, alert := range alerts.Firing {
-		if alert.Name != alertadmin.DeadLetters || len(alert.Group) > 0 || asked == webhookRows {
+		if alert.Name != admin.DeadLettersAlert || len(alert.Group) > 0 || asked == webhookRows {
 			continue
 		}
-		var left webhookadmin.DeadLetters
+		var left admin.DeadLetters
 		if allDead > 0 {
 			asked++
-			left, err = d.askLetters(ctx, webhookadmin.Filter{Tenant: alert.Subject}, 1)
+			left, err = d.askLetters(ctx, admin.Filter{Tenant: alert.Subject}, 1)
 			if err != nil {
 				return nil, err
 			}
@@ -96,10 +95,10 @@ func (d *Dashboard) askCleared(ctx context.Context, allDead int64) (cleared []st
 }
 
 // askLetters returns the first page of dead letters that is not empty.
-func (d *Dashboard) askLetters(ctx context.Context, filter webhookadmin.Filter, limit int) (page webhookadmin.DeadLetters, err error) {
+func (d *Dashboard) askLetters(ctx context.Context, filter admin.Filter, limit int) (page admin.DeadLetters, err error) {
 	for range maxLetterPages {
-		request := webhookadmin.DeadRequest{Selection: webhookadmin.Selection{Filter: filter, After: page.Next}, Limit: limit}
-		page, err = call[webhookadmin.DeadLetters](ctx, d, webhookadmin.DeadSubject, request)
+		request := admin.DeadRequest{Selection: admin.Selection{Filter: filter, After: page.Next}, Limit: limit}
+		page, err = call[admin.DeadLetters](ctx, d, admin.DeadSubject, request)
 		if err != nil || len(page.Letters) > 0 || page.Next == "" {
 			break
 		}
@@ -109,13 +108,13 @@ func (d *Dashboard) askLetters(ctx context.Context, filter webhookadmin.Filter, 
 
 // tenantWebhooks is one tenant's backlogs and its oldest dead letters.
 type tenantWebhooks struct {
-	webhookadmin.Queues
-	Letters []webhookadmin.DeadLetter `json:"letters,omitempty"`
+	admin.Queues
+	Letters []admin.DeadLetter `json:"letters,omitempty"`
 }
 
 func (d *Dashboard) askTenantWebhooks(ctx context.Context, tenant string) (tenantWebhooks, error) {
-	filter := webhookadmin.Filter{Tenant: tenant}
-	queues, err := call[webhookadmin.Queues](ctx, d, webhookadmin.QueuesSubject, webhookadmin.QueuesRequest{Filter: filter})
+	filter := admin.Filter{Tenant: tenant}
+	queues, err := call[admin.Queues](ctx, d, admin.QueuesSubject, admin.QueuesRequest{Filter: filter})
 	if err != nil {
 		return tenantWebhooks{}, err
 	}
@@ -141,9 +140,9 @@ type webhookStatus struct {
 // askWebhookStatuses looks among all tenants if the reference names none.
 func (d *Dashboard) askWebhookStatuses(ctx context.Context, ref subjects.WebhookRef) (found webhookStatuses, err error) {
 	found.Webhooks = []webhookStatus{}
-	users := webhookadmin.Tenants{Tenants: []string{ref.Tenant}}
+	users := admin.Tenants{Tenants: []string{ref.Tenant}}
 	if ref.Tenant == "" {
-		users, err = call[webhookadmin.Tenants](ctx, d, webhookadmin.FindSubject, webhookadmin.FindRequest{ID: ref.ID})
+		users, err = call[admin.Tenants](ctx, d, admin.FindSubject, admin.FindRequest{ID: ref.ID})
 		if refusal, ok := errors.AsType[*subjects.Error](err); ok && refusal.Code != subjects.Unavailable {
 			return found, nil // No webhook can have this id.
 		} else if err != nil {
@@ -154,7 +153,7 @@ func (d *Dashboard) askWebhookStatuses(ctx context.Context, ref subjects.Webhook
 	shown := first(users.Tenants, maxSameID)
 	found.Others, found.Omitted = users.Tenants[len(shown):], users.Omitted
 	for _, ref.Tenant = range shown {
-		status, err := call[*subjects.WebhookStatus](ctx, d, webhookadmin.StatusSubject, ref)
+		status, err := call[*subjects.WebhookStatus](ctx, d, admin.WebhookStatusSubject, ref)
 		one := webhookStatus{Tenant: ref.Tenant, Status: status}
 		if refusal, ok := errors.AsType[*subjects.Error](err); ok {
 			one.Message = refusal.Message

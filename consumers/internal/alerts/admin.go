@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/consumers/internal/oncall"
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/subjects"
 )
@@ -20,10 +20,10 @@ const maxListBytes = 768 << 10
 // subscribeToAdmin starts to answer operators' requests. Only the leader does, since only it has the figures.
 func (l *leader) subscribeToAdmin() error {
 	err := errors.Join(
-		handleOnceLoaded(l, alertadmin.StatusSubject, l.status),
-		handleOnceLoaded(l, alertadmin.SilenceSubject, l.silence),
-		handleOnceLoaded(l, alertadmin.UnsilenceSubject, l.unsilence),
-		handleOnceLoaded(l, alertadmin.TestSubject, l.sendTestPage),
+		handleOnceLoaded(l, admin.AlertStatusSubject, l.status),
+		handleOnceLoaded(l, admin.SilenceSubject, l.silence),
+		handleOnceLoaded(l, admin.UnsilenceSubject, l.unsilence),
+		handleOnceLoaded(l, admin.TestPageSubject, l.sendTestPage),
 	)
 	_ = l.NATS.FlushTimeout(callTimeout) // If NATS is away, the client subscribes when it reconnects.
 	return err
@@ -44,12 +44,12 @@ func handleOnceLoaded[In, Out any](l *leader, subject string, answer func(contex
 	return err
 }
 
-func (l *leader) status(context.Context, struct{}) (alertadmin.Status, error) {
+func (l *leader) status(context.Context, struct{}) (admin.AlertStatus, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	now := l.now()
-	status := alertadmin.Status{
-		Firing: []alertadmin.Alert{}, Silences: l.silences.inForce(now), CatchingUp: !l.progress[countedEvents].Steady(),
+	status := admin.AlertStatus{
+		Firing: []admin.Alert{}, Silences: l.silences.inForce(now), CatchingUp: !l.progress[countedEvents].Steady(),
 		PrincipalsWindowMS: l.detectors.principals.window.Milliseconds(),
 	}
 	status.Principals, status.Budgets = l.topLists(now)
@@ -58,11 +58,11 @@ func (l *leader) status(context.Context, struct{}) (alertadmin.Status, error) {
 	for _, definition := range l.detectors.definitions {
 		firing := l.firing[definition.name]
 		if firing.group != nil {
-			mostUrgent = insertBounded(mostUrgent, listedAlert{Alert: firing.group}, alertadmin.MaxListed, byUrgency)
+			mostUrgent = insertBounded(mostUrgent, listedAlert{Alert: firing.group}, admin.MaxAlertsListed, byUrgency)
 			status.FiringTotal++
 		}
 		for _, alert := range firing.bySubject {
-			mostUrgent = insertBounded(mostUrgent, listedAlert{&alert.Alert, definition.detector}, alertadmin.MaxListed, byUrgency)
+			mostUrgent = insertBounded(mostUrgent, listedAlert{&alert.Alert, definition.detector}, admin.MaxAlertsListed, byUrgency)
 			status.FiringTotal++
 		}
 	}
@@ -85,16 +85,16 @@ func (l *leader) status(context.Context, struct{}) (alertadmin.Status, error) {
 }
 
 // topLists returns the most limited principals and the fullest budgets. The caller holds mu.
-func (l *leader) topLists(now time.Time) ([]alertadmin.Principal, []alertadmin.Budget) {
+func (l *leader) topLists(now time.Time) ([]admin.Principal, []admin.Budget) {
 	if l.detectors.budgets == nil {
-		return l.detectors.principals.mostLimited(now), []alertadmin.Budget{}
+		return l.detectors.principals.mostLimited(now), []admin.Budget{}
 	}
 	return l.detectors.principals.mostLimited(now), l.detectors.budgets.fullest(now)
 }
 
 // listedAlert is a firing alert, with the detector that can bring its figures up to date, if it has one.
 type listedAlert struct {
-	*alertadmin.Alert
+	*admin.Alert
 	detector detector
 }
 

@@ -8,7 +8,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/feed"
 	"github.com/weir/weir/subjects"
 )
@@ -49,13 +49,13 @@ type alertStream struct {
 
 // catchUpIfStale passes each unread message to record. It reads only at the start and after a publish has
 // failed. At other times, a message from another leader shows itself by making the next publish fail.
-func (s *alertStream) catchUpIfStale(ctx context.Context, record func(alertadmin.Alert)) (err error) {
+func (s *alertStream) catchUpIfStale(ctx context.Context, record func(admin.Alert)) (err error) {
 	if s.upToDate {
 		return nil
 	}
 	s.lastSequence, err = s.feed.CatchUp(ctx, &s.position, func(_ context.Context, batch []feed.Message) error {
 		for _, msg := range batch {
-			var alert alertadmin.Alert
+			var alert admin.Alert
 			if json.Unmarshal(msg.Data(), &alert) == nil {
 				record(alert)
 			}
@@ -68,7 +68,7 @@ func (s *alertStream) catchUpIfStale(ctx context.Context, record func(alertadmin
 
 // publish stores one change of an alert, unless the stream has a message that we have not read.
 // After an error the change may or may not be stored, and catchUpIfStale finds out which.
-func (s *alertStream) publish(ctx context.Context, alert alertadmin.Alert) error {
+func (s *alertStream) publish(ctx context.Context, alert admin.Alert) error {
 	data, _ := json.Marshal(alert) // Plain fields always encode.
 	lastToken := pagedToken
 	if alert.Held != "" {

@@ -6,7 +6,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/overrides"
 )
@@ -20,7 +20,7 @@ const (
 
 // blockSubnets asks the limiter to block the anonymous traffic of surging subnets, if the policy says
 // so. It runs before the round's changes are published, so that a page can say that its subnet is blocked.
-func (l *leader) blockSubnets(ctx context.Context, changes []alertadmin.Alert) {
+func (l *leader) blockSubnets(ctx context.Context, changes []admin.Alert) {
 	subnets := l.detectors.subnets
 	if subnets == nil || subnets.blockFor == 0 || time.Since(l.blockFailedAt) < blockRetryPause {
 		return
@@ -30,7 +30,7 @@ func (l *leader) blockSubnets(ctx context.Context, changes []alertadmin.Alert) {
 	for _, alert := range l.alertsNeedingBlock(subnets, changes) {
 		// The limiter tells an automatic block from an operator's by this value of By.
 		block, err := rpc.Call[overrides.Change](ctx, l.NATS, overrides.Block.SetSubject(), overrides.Request{
-			Setting: overrides.Setting{IP: alert.Subject, Anonymous: true, By: alertadmin.SubnetSurge}, For: duration(subnets.blockFor),
+			Setting: overrides.Setting{IP: alert.Subject, Anonymous: true, By: admin.SubnetSurge}, For: duration(subnets.blockFor),
 		})
 		if err != nil {
 			l.blockFailedAt = time.Now()
@@ -45,16 +45,16 @@ func (l *leader) blockSubnets(ctx context.Context, changes []alertadmin.Alert) {
 
 // alertsNeedingBlock returns the alerts that are about to fire, and then those that are firing but
 // whose subnet has come back after its block, or could not be blocked before.
-func (l *leader) alertsNeedingBlock(subnets *surgeDetector, changes []alertadmin.Alert) (alerts []*alertadmin.Alert) {
+func (l *leader) alertsNeedingBlock(subnets *surgeDetector, changes []admin.Alert) (alerts []*admin.Alert) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for i := range changes {
-		if alert := &changes[i]; alert.Status == alertadmin.Firing && subnets.needsBlock(alert) {
+		if alert := &changes[i]; alert.Status == admin.Firing && subnets.needsBlock(alert) {
 			alerts = append(alerts, alert)
 		}
 	}
 	for cidr := range subnets.breaching(l.now()) {
-		if firing := l.firing[alertadmin.SubnetSurge].bySubject[cidr]; firing != nil && subnets.needsBlock(&firing.Alert) {
+		if firing := l.firing[admin.SubnetSurge].bySubject[cidr]; firing != nil && subnets.needsBlock(&firing.Alert) {
 			alerts = append(alerts, &firing.Alert)
 		}
 	}

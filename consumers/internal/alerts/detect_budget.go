@@ -5,7 +5,7 @@ import (
 	"math"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
 )
@@ -110,7 +110,7 @@ func (d *budgetDetector) judgedShare(sum *subjectSum[budgetLevel], now time.Time
 	return float64(max(0, d.total(sum, now))) / float64(d.window.Microseconds())
 }
 
-func (d *budgetDetector) describe(alert *alertadmin.Alert, now time.Time) {
+func (d *budgetDetector) describe(alert *admin.Alert, now time.Time) {
 	if sum := d.bySubject[alert.Subject]; sum != nil {
 		alert.Count, alert.Rule, alert.Tenant = int64(math.Round(100*d.judgedShare(sum, now))), d.rule, alert.Subject
 		alert.Summary = budgetSummary(alert, d.window, &sum.detail)
@@ -118,12 +118,12 @@ func (d *budgetDetector) describe(alert *alertadmin.Alert, now time.Time) {
 }
 
 // fullest returns the budgets with the highest levels, whether or not they are past the threshold.
-func (d *budgetDetector) fullest(now time.Time) []alertadmin.Budget {
-	top := []alertadmin.Budget{}
+func (d *budgetDetector) fullest(now time.Time) []admin.Budget {
+	top := []admin.Budget{}
 	for tenant, sum := range d.bySubject {
 		if level := &sum.detail; !level.expired(now) {
-			budget := alertadmin.Budget{Tenant: tenant, Rule: d.rule, Used: level.used, Limit: level.limit, Share: level.share(), Average: d.judgedShare(sum, now)}
-			top = insertBounded(top, budget, alertadmin.MaxBudgets, func(a, b alertadmin.Budget) int {
+			budget := admin.Budget{Tenant: tenant, Rule: d.rule, Used: level.used, Limit: level.limit, Share: level.share(), Average: d.judgedShare(sum, now)}
+			top = insertBounded(top, budget, admin.MaxBudgets, func(a, b admin.Budget) int {
 				return cmp.Or(cmp.Compare(b.Share, a.Share), cmp.Compare(a.Tenant, b.Tenant))
 			})
 		}

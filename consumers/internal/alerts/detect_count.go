@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
 )
@@ -14,10 +14,10 @@ import (
 type countDetector struct {
 	// The detail of each sum is the rule, or the queue, of the subject's latest event.
 	*windowSums[string]
-	summary func(alert *alertadmin.Alert, within time.Duration) string
+	summary func(alert *admin.Alert, within time.Duration) string
 }
 
-func newCountDetector(a *policy.CountAlert, summary func(*alertadmin.Alert, time.Duration) string) *countDetector {
+func newCountDetector(a *policy.CountAlert, summary func(*admin.Alert, time.Duration) string) *countDetector {
 	return &countDetector{newWindowSums[string](a.Within, a.Above), summary}
 }
 
@@ -36,7 +36,7 @@ func (d *countDetector) breaching(now time.Time) tenantBySubject {
 	return subjects
 }
 
-func (d *countDetector) describe(alert *alertadmin.Alert, now time.Time) {
+func (d *countDetector) describe(alert *admin.Alert, now time.Time) {
 	if sum := d.bySubject[alert.Subject]; sum != nil {
 		alert.Count, alert.Rule, alert.Tenant = d.total(sum, now), sum.detail, sum.tenant
 		alert.Summary = d.summary(alert, d.window)
@@ -44,12 +44,12 @@ func (d *countDetector) describe(alert *alertadmin.Alert, now time.Time) {
 }
 
 // mostLimited returns the subjects with the highest totals, whether or not they are past the threshold.
-func (d *countDetector) mostLimited(now time.Time) []alertadmin.Principal {
-	top := []alertadmin.Principal{}
+func (d *countDetector) mostLimited(now time.Time) []admin.Principal {
+	top := []admin.Principal{}
 	for subject, sum := range d.bySubject {
 		if hits := d.total(sum, now); hits > 0 {
-			principal := alertadmin.Principal{Principal: subject, Hits: hits, Rule: sum.detail, Tenant: sum.tenant}
-			top = insertBounded(top, principal, alertadmin.MaxPrincipals, func(a, b alertadmin.Principal) int {
+			principal := admin.Principal{Principal: subject, Hits: hits, Rule: sum.detail, Tenant: sum.tenant}
+			top = insertBounded(top, principal, admin.MaxPrincipals, func(a, b admin.Principal) int {
 				return cmp.Or(cmp.Compare(b.Hits, a.Hits), cmp.Compare(a.Principal, b.Principal))
 			})
 		}

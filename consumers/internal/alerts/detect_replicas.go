@@ -3,7 +3,7 @@ package alerts
 import (
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/roster"
 )
 
@@ -41,7 +41,7 @@ func (d silentReplicaDetector) breaching(now time.Time) tenantBySubject {
 	return withoutTenants(d.byProcess(now))
 }
 
-func (d silentReplicaDetector) describe(alert *alertadmin.Alert, now time.Time) {
+func (d silentReplicaDetector) describe(alert *admin.Alert, now time.Time) {
 	if absences := d.byProcess(now)[alert.Subject]; len(absences) > 0 {
 		alert.Count = int64(len(absences))
 		alert.Summary = roster.Describe(absences).Summary + " Next: weir status"
@@ -64,7 +64,7 @@ type problemDetector struct {
 }
 
 // problemSummary writes an alert's summary from the report of the replica that has had the problem longest.
-type problemSummary func(alert *alertadmin.Alert, oldest roster.Report, age time.Duration) string
+type problemSummary func(alert *admin.Alert, oldest roster.Report, age time.Duration) string
 
 func (d problemDetector) breaching(now time.Time) tenantBySubject {
 	subjects := tenantBySubject{}
@@ -76,7 +76,7 @@ func (d problemDetector) breaching(now time.Time) tenantBySubject {
 	return subjects
 }
 
-func (d problemDetector) describe(alert *alertadmin.Alert, now time.Time) {
+func (d problemDetector) describe(alert *admin.Alert, now time.Time) {
 	if reports := d.roster.Reports(d.alert)[alert.Subject]; len(reports) > 0 {
 		alert.Count = int64(len(reports))
 		alert.Summary = d.summary(alert, reports[0], now.Sub(reports[0].Since))

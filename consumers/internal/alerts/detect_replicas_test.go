@@ -5,17 +5,17 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/roster"
 )
 
-func heartbeatOf(role, process string) heartbeat.Message {
-	return heartbeat.Message{Role: role, Replica: role + " in " + process, Process: process}
+func heartbeatOf(name, process string) role.Heartbeat {
+	return role.Heartbeat{Role: name, Replica: name + " in " + process, Process: process}
 }
 
 // hearEverySecond hands over the listener's own heartbeat and the given ones, from one time to another.
-func hearEverySecond(r *roster.Roster, from, to time.Duration, messages ...heartbeat.Message) {
+func hearEverySecond(r *roster.Roster, from, to time.Duration, messages ...role.Heartbeat) {
 	for elapsed := from; elapsed <= to; elapsed += time.Second {
 		for _, message := range append(messages, heartbeatOf("alerts", "listener")) {
 			r.Hear(message, at(elapsed))
@@ -34,7 +34,7 @@ func TestOnlyAProcessThatDidNotSayItWasStoppingIsSilent(t *testing.T) {
 	expectBreaching(t, silent, 14*time.Second)
 	hearEverySecond(r, 15*time.Second, 15*time.Second)
 	expectBreaching(t, silent, 15*time.Second, "frozen")
-	alert := alertadmin.Alert{Subject: "frozen"}
+	alert := admin.Alert{Subject: "frozen"}
 	silent.describe(&alert, at(15*time.Second))
 	if !strings.Contains(alert.Summary, "runs limiter, outbound, has not been heard since") {
 		t.Errorf("the summary is: %s", alert.Summary)
@@ -70,7 +70,7 @@ func TestANewReplicaReplacesOneSilentReplica(t *testing.T) {
 
 func TestAProblemMustLastAndEndsWithItsReplica(t *testing.T) {
 	r := new(roster.Roster)
-	failing := problemDetector{r, alertadmin.RoleFailing, 30 * time.Second, failingRoleSummary}
+	failing := problemDetector{r, admin.RoleFailing, 30 * time.Second, failingRoleSummary}
 	healthy := heartbeatOf("audit", "a")
 	broken := healthy
 	broken.Problem = "the disk is full"

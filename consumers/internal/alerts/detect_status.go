@@ -4,7 +4,7 @@ import (
 	"maps"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
 )
 
@@ -85,7 +85,7 @@ func (d *storeDownDetector) breaching(now time.Time) tenantBySubject {
 	return nil
 }
 
-func (d *storeDownDetector) describe(alert *alertadmin.Alert, now time.Time) {
+func (d *storeDownDetector) describe(alert *admin.Alert, now time.Time) {
 	if longest, found := d.longestOutage(now); found {
 		alert.Count = int64(len(d.down))
 		alert.Summary = storeSummary(alert, longest.age(now), longest.Error)
@@ -124,7 +124,7 @@ func (d *backlogDetector) breaching(now time.Time) tenantBySubject {
 	return subjects
 }
 
-func (d *backlogDetector) describe(alert *alertadmin.Alert, now time.Time) {
+func (d *backlogDetector) describe(alert *admin.Alert, now time.Time) {
 	if r, known := d.reports[alert.Subject]; known {
 		alert.Count, alert.Rule, alert.Tenant = r.Pending, r.Queue, r.Tenant
 		alert.Summary = backlogSummary(alert, r.age(now))

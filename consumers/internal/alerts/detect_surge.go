@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/overrides"
@@ -79,7 +79,7 @@ func (d *surgeDetector) breaching(now time.Time) tenantBySubject {
 	return subjects
 }
 
-func (d *surgeDetector) describe(alert *alertadmin.Alert, now time.Time) {
+func (d *surgeDetector) describe(alert *admin.Alert, now time.Time) {
 	if sum := d.bySubject[alert.Subject]; sum != nil {
 		alert.Count, alert.Rule = d.total(sum, now), sum.detail.rule
 		alert.Summary = surgeSummary(alert, d.window, d.minAddresses, sum.detail.blockedByOperator(sum.latest, now), now)
@@ -88,7 +88,7 @@ func (d *surgeDetector) describe(alert *alertadmin.Alert, now time.Time) {
 
 // needsBlock says whether an alert's subnet has had a hit since it was last known to be blocked. A
 // blocked subnet has no hits, because its checks are refused before any rule counts them.
-func (d *surgeDetector) needsBlock(alert *alertadmin.Alert) bool {
+func (d *surgeDetector) needsBlock(alert *admin.Alert) bool {
 	sum := d.bySubject[alert.Subject]
 	return sum != nil && sum.latest.After(alert.BlockedUntil) && sum.latest.After(sum.detail.operatorsBlockSeen)
 }
@@ -101,8 +101,8 @@ func (n *subnet) blockedByOperator(latestHit, now time.Time) bool {
 
 // noteBlock records the block that the limiter says is in force. That is the one that we asked for,
 // unless an operator's block lasts longer.
-func (d *surgeDetector) noteBlock(alert *alertadmin.Alert, block overrides.Change, now time.Time) {
-	if block.By == alertadmin.SubnetSurge {
+func (d *surgeDetector) noteBlock(alert *admin.Alert, block overrides.Change, now time.Time) {
+	if block.By == admin.SubnetSurge {
 		alert.BlockedUntil = block.Until
 	} else if sum := d.bySubject[alert.Subject]; sum != nil {
 		sum.detail.operatorsBlockSeen, sum.detail.operatorsBlockEnds = now, block.Until

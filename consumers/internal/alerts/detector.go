@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/roster"
@@ -16,7 +16,7 @@ type detector interface {
 	// breaching returns the subjects that are past the threshold now.
 	breaching(now time.Time) tenantBySubject
 	// describe sets an alert's summary and figures. It leaves them alone if it has forgotten the subject.
-	describe(alert *alertadmin.Alert, now time.Time)
+	describe(alert *admin.Alert, now time.Time)
 	// mayResolve is asked about a firing subject that is no longer breaching. belowFor is how long
 	// that has been so, and upToDateFor is how long the detector's input has been up to date.
 	mayResolve(subject string, belowFor, upToDateFor time.Duration) bool
@@ -95,53 +95,53 @@ type detectors struct {
 
 func newDetectors(t thresholds, testPages testPageDetector, replicas *roster.Roster) *detectors {
 	d := &detectors{definitions: []definition{
-		{name: alertadmin.StoreDown, input: statusEvents}, {name: alertadmin.Test, input: statusEvents, detector: testPages},
-		{name: alertadmin.ReplicaSilent, input: heartbeats}, {name: alertadmin.RoleFailing, input: heartbeats},
-		{name: alertadmin.TargetFailing, input: heartbeats}, {name: alertadmin.CapacityFull, input: heartbeats},
-		{name: alertadmin.SubnetSurge, input: countedEvents}, {name: alertadmin.AnonymousIPHits, input: countedEvents},
-		{name: alertadmin.TokenHits, input: countedEvents}, {name: alertadmin.TenantBudget, input: countedEvents},
-		{name: alertadmin.WebhookBacklog, input: statusEvents}, {name: alertadmin.DeadLetters, input: countedEvents},
+		{name: admin.StoreDown, input: statusEvents}, {name: admin.TestAlert, input: statusEvents, detector: testPages},
+		{name: admin.ReplicaSilent, input: heartbeats}, {name: admin.RoleFailing, input: heartbeats},
+		{name: admin.TargetFailing, input: heartbeats}, {name: admin.CapacityFull, input: heartbeats},
+		{name: admin.SubnetSurge, input: countedEvents}, {name: admin.AnonymousIPHits, input: countedEvents},
+		{name: admin.TokenHits, input: countedEvents}, {name: admin.TenantBudget, input: countedEvents},
+		{name: admin.WebhookBacklog, input: statusEvents}, {name: admin.DeadLettersAlert, input: countedEvents},
 	}}
 	d.principals = newCountDetector(cmp.Or(t.TokenHits, &policy.CountAlert{Above: policy.MaxLimit, Within: time.Hour}), principalSummary)
 	d.longestWindow = d.principals.window
 	if a := t.TokenHits; a != nil {
-		d.enable(alertadmin.TokenHits, a.Severity, d.principals, a.Within)
+		d.enable(admin.TokenHits, a.Severity, d.principals, a.Within)
 	}
 	if a := t.AnonymousIPHits; a != nil {
 		d.addresses = newCountDetector(a, addressSummary)
-		d.enable(alertadmin.AnonymousIPHits, a.Severity, d.addresses, a.Within)
+		d.enable(admin.AnonymousIPHits, a.Severity, d.addresses, a.Within)
 	}
 	if a := t.DeadLetters; a != nil {
 		d.deadLetters = newCountDetector(a, deadLetterSummary)
-		d.enable(alertadmin.DeadLetters, a.Severity, d.deadLetters, a.Within)
+		d.enable(admin.DeadLettersAlert, a.Severity, d.deadLetters, a.Within)
 	}
 	if a := t.SubnetSurge; a != nil {
 		d.subnets = &surgeDetector{newWindowSums[subnet](a.Within, a.Above), a.Addresses, a.Block}
-		d.enable(alertadmin.SubnetSurge, a.Severity, d.subnets, a.Within)
+		d.enable(admin.SubnetSurge, a.Severity, d.subnets, a.Within)
 	}
 	if a := t.TenantBudget; a != nil {
 		d.budgets = newBudgetDetector(a, t.budgetRuleWindow)
-		d.enable(alertadmin.TenantBudget, a.Severity, d.budgets, a.For+d.budgets.forgetAfter)
+		d.enable(admin.TenantBudget, a.Severity, d.budgets, a.For+d.budgets.forgetAfter)
 	}
 	if a := t.StoreDown; a != nil {
 		d.store = &storeDownDetector{after: a.For, down: latestReports{}}
-		d.enable(alertadmin.StoreDown, a.Severity, d.store, 0)
+		d.enable(admin.StoreDown, a.Severity, d.store, 0)
 	}
 	if a := t.WebhookBacklog; a != nil {
 		d.backlogs = &backlogDetector{reports: latestReports{}}
-		d.enable(alertadmin.WebhookBacklog, a.Severity, d.backlogs, 0)
+		d.enable(admin.WebhookBacklog, a.Severity, d.backlogs, 0)
 	}
 	if a := t.ReplicaSilent; a != nil {
-		d.enable(alertadmin.ReplicaSilent, a.Severity, silentReplicaDetector{replicas, a.For}, 0)
+		d.enable(admin.ReplicaSilent, a.Severity, silentReplicaDetector{replicas, a.For}, 0)
 	}
 	enableProblemAlert := func(name string, a *policy.LastingAlert, summary problemSummary) {
 		if a != nil {
 			d.enable(name, a.Severity, problemDetector{replicas, name, a.For, summary}, 0)
 		}
 	}
-	enableProblemAlert(alertadmin.RoleFailing, t.RoleFailing, failingRoleSummary)
-	enableProblemAlert(alertadmin.TargetFailing, t.TargetFailing, failingTargetSummary)
-	enableProblemAlert(alertadmin.CapacityFull, t.CapacityFull, fullSummary)
+	enableProblemAlert(admin.RoleFailing, t.RoleFailing, failingRoleSummary)
+	enableProblemAlert(admin.TargetFailing, t.TargetFailing, failingTargetSummary)
+	enableProblemAlert(admin.CapacityFull, t.CapacityFull, fullSummary)
 	return d
 }
 

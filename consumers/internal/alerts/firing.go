@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 )
 
 const (
@@ -37,14 +37,14 @@ type firingAlerts struct {
 	recentPages map[pageKey]string
 
 	// group is the group page while it is firing, and otherwise nil.
-	group            *alertadmin.Alert
+	group            *admin.Alert
 	groupPublishedAt time.Time
 	// groupHasGrown says that the group has gained members since it was last published.
 	groupHasGrown bool
 }
 
 type firingAlert struct {
-	alertadmin.Alert
+	admin.Alert
 	// lastBreaching is the last time that the subject was seen past the threshold.
 	lastBreaching time.Time
 }
@@ -61,8 +61,8 @@ func newFiringAlerts() *firingAlerts {
 
 // record takes in a change that has been published. After a failure the same changes may be read
 // again, in order, and they then lead to the same subjects firing.
-func (f *firingAlerts) record(change alertadmin.Alert, now time.Time) {
-	isGroup, isFiring := len(change.Group) > 0, change.Status == alertadmin.Firing
+func (f *firingAlerts) record(change admin.Alert, now time.Time) {
+	isGroup, isFiring := len(change.Group) > 0, change.Status == admin.Firing
 	switch {
 	case isGroup && isFiring:
 		f.group, f.groupPublishedAt, f.groupHasGrown = &change, now, false
@@ -70,7 +70,7 @@ func (f *firingAlerts) record(change alertadmin.Alert, now time.Time) {
 		f.group = nil
 	case isFiring:
 		f.bySubject[change.Subject] = &firingAlert{change, now}
-		f.groupHasGrown = f.groupHasGrown || change.Held == alertadmin.Grouped
+		f.groupHasGrown = f.groupHasGrown || change.Held == admin.Grouped
 		if change.Held == "" && now.Sub(change.Since) < pagingWindow {
 			f.recentPages[pageKey{change.Subject, change.Since}] = change.Tenant
 		}
@@ -81,7 +81,7 @@ func (f *firingAlerts) record(change alertadmin.Alert, now time.Time) {
 
 // changes returns what must be published to bring the alert stream into line with the detector.
 // It records none of them; the caller does that for each one that it has published.
-func (f *firingAlerts) changes(r round) []alertadmin.Alert {
+func (f *firingAlerts) changes(r round) []admin.Alert {
 	// While old events are being read, a sum can only grow, so it is safe to fire on. A latest report
 	// is not: an old "Redis is down" may be followed by its "Redis is up".
 	if r.behind && r.goesByLatestReport() {
@@ -96,10 +96,10 @@ func (f *firingAlerts) changes(r round) []alertadmin.Alert {
 
 // toFire returns an alert for each breaching subject that is not firing yet, and for each that fired
 // under a silence which has now ended.
-func (f *firingAlerts) toFire(r round, breaching tenantBySubject) (changes []alertadmin.Alert) {
+func (f *firingAlerts) toFire(r round, breaching tenantBySubject) (changes []admin.Alert) {
 	firing, openPages, recentPages := f.allowances(r.now)
 	for subject, tenant := range breaching {
-		alert := alertadmin.Alert{Name: r.name, Status: alertadmin.Firing, Severity: r.severity, Subject: subject, Since: r.now}
+		alert := admin.Alert{Name: r.name, Status: admin.Firing, Severity: r.severity, Subject: subject, Since: r.now}
 		known := f.bySubject[subject]
 		switch {
 		case known != nil:
@@ -112,7 +112,7 @@ func (f *firingAlerts) toFire(r round, breaching tenantBySubject) (changes []ale
 		}
 		// This is why an alert fires once: a subject that is firing is not published again, unless
 		// a silence has so far kept it from on-call.
-		if (known != nil && known.Held != alertadmin.Silenced) || len(changes) >= maxChanges {
+		if (known != nil && known.Held != admin.Silenced) || len(changes) >= maxChanges {
 			continue
 		}
 		silenced := !r.silences.until(r.name, subject, r.now).IsZero()
@@ -120,13 +120,13 @@ func (f *firingAlerts) toFire(r round, breaching tenantBySubject) (changes []ale
 		case silenced && known != nil:
 			continue
 		case silenced:
-			alert.Held = alertadmin.Silenced
-		case r.name == alertadmin.Test, openPages.hasRoomFor(tenant) && recentPages.hasRoomFor(tenant):
+			alert.Held = admin.Silenced
+		case r.name == admin.TestAlert, openPages.hasRoomFor(tenant) && recentPages.hasRoomFor(tenant):
 			alert.Held = ""
 			openPages.take(tenant)
 			recentPages.take(tenant)
 		default:
-			alert.Held = alertadmin.Grouped
+			alert.Held = admin.Grouped
 		}
 		r.detector.describe(&alert, r.now)
 		changes = append(changes, alert)
@@ -152,7 +152,7 @@ func (f *firingAlerts) allowances(now time.Time) (firing, openPages, recentPages
 }
 
 // toResolve returns a resolution for each firing subject that is no longer breaching, if its detector agrees.
-func (f *firingAlerts) toResolve(r round, breaching tenantBySubject) (changes []alertadmin.Alert) {
+func (f *firingAlerts) toResolve(r round, breaching tenantBySubject) (changes []admin.Alert) {
 	for subject, alert := range f.bySubject {
 		if _, still := breaching[subject]; still || len(changes) == maxChanges {
 			continue
@@ -164,30 +164,30 @@ func (f *firingAlerts) toResolve(r round, breaching tenantBySubject) (changes []
 	return changes
 }
 
-func resolved(alert alertadmin.Alert, now time.Time) alertadmin.Alert {
-	alert.Status, alert.Until = alertadmin.Resolved, now
+func resolved(alert admin.Alert, now time.Time) admin.Alert {
+	alert.Status, alert.Until = admin.Resolved, now
 	alert.Summary = resolvedSummary(&alert)
 	return alert
 }
 
 // groupChange returns the group page if it is due to fire, to be repeated or to resolve.
-func (f *firingAlerts) groupChange(r round) []alertadmin.Alert {
+func (f *firingAlerts) groupChange(r round) []admin.Alert {
 	var members []*firingAlert
 	for _, alert := range f.bySubject {
-		if alert.Held == alertadmin.Grouped {
+		if alert.Held == admin.Grouped {
 			members = append(members, alert)
 		}
 	}
 	switch {
 	case len(members) == 0 && f.group != nil:
-		return []alertadmin.Alert{resolved(*f.group, r.now)}
+		return []admin.Alert{resolved(*f.group, r.now)}
 	case len(members) == 0 || !r.silences.until(r.name, groupSubject, r.now).IsZero():
 		return nil
 	case f.group != nil && (!f.groupHasGrown || r.now.Sub(f.groupPublishedAt) < repeatGroupAfter):
 		return nil
 	}
 	slices.SortFunc(members, func(a, b *firingAlert) int { return b.Since.Compare(a.Since) }) // The newest are listed.
-	group := alertadmin.Alert{Name: r.name, Status: alertadmin.Firing, Severity: members[0].Severity, Subject: groupSubject, Since: r.now}
+	group := admin.Alert{Name: r.name, Status: admin.Firing, Severity: members[0].Severity, Subject: groupSubject, Since: r.now}
 	if f.group != nil {
 		group.Severity, group.Since = f.group.Severity, f.group.Since
 	}
@@ -196,5 +196,5 @@ func (f *firingAlerts) groupChange(r round) []alertadmin.Alert {
 	}
 	group.Count = int64(len(members))
 	group.Summary = groupSummary(&group)
-	return []alertadmin.Alert{group}
+	return []admin.Alert{group}
 }

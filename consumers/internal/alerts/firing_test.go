@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
 )
 
@@ -15,7 +15,7 @@ const upToDate, behind = false, true
 // runRounds runs rounds until nothing changes, and counts the changes by status and by why they are held.
 func runRounds(f *firingAlerts, on detector, elapsed time.Duration, behind bool) string {
 	counts := map[string]int{}
-	r := round{definition: definition{name: alertadmin.TokenHits, input: countedEvents, detector: on}, now: at(elapsed), behind: behind}
+	r := round{definition: definition{name: admin.TokenHits, input: countedEvents, detector: on}, now: at(elapsed), behind: behind}
 	for changes := f.changes(r); len(changes) > 0; changes = f.changes(r) {
 		for _, alert := range changes {
 			f.record(alert, r.now)

@@ -6,8 +6,8 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/role"
 )
 
 // round is what is needed to judge one alert at one moment.
@@ -35,7 +35,7 @@ func (l *leader) runRound(ctx context.Context, upToDateSince map[input]time.Time
 		changes := l.firing[alert.name].changes(round{alert, now, l.silences, since.IsZero(), max(0, now.Sub(since))})
 		l.reportOverflow(alert)
 		l.mu.Unlock()
-		if alert.name == alertadmin.SubnetSurge {
+		if alert.name == admin.SubnetSurge {
 			l.blockSubnets(ctx, changes)
 		}
 		for _, change := range changes {
@@ -53,7 +53,7 @@ func (l *leader) runRound(ctx context.Context, upToDateSince map[input]time.Time
 
 // record takes in a change that is stored in the alert stream. It skips an alert that only a later
 // release knows.
-func (l *leader) record(change alertadmin.Alert) {
+func (l *leader) record(change admin.Alert) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if firing := l.firing[change.Name]; firing != nil {
@@ -65,7 +65,7 @@ func (l *leader) record(change alertadmin.Alert) {
 func (l *leader) reportOverflow(alert definition) {
 	report := func(bounded overflowReporter, what, effect string) {
 		if tenant, overflowed := bounded.takeOverflow(); overflowed {
-			l.heartbeats.ReportFull(heartbeat.Full{What: what + "/" + alert.name, Holder: heartbeat.TenantHolder(tenant), Effect: effect})
+			l.heartbeats.ReportFull(role.Full{What: what + "/" + alert.name, Holder: role.TenantHolder(tenant), Effect: effect})
 		}
 	}
 	report(l.firing[alert.name], "firing", "Further subjects fire when some have resolved.")
@@ -74,9 +74,9 @@ func (l *leader) reportOverflow(alert definition) {
 	}
 }
 
-func (l *leader) log(change *alertadmin.Alert) {
+func (l *leader) log(change *admin.Alert) {
 	level := zap.WarnLevel
-	if change.Status == alertadmin.Resolved {
+	if change.Status == admin.Resolved {
 		level = zap.InfoLevel
 	}
 	fields := []zap.Field{

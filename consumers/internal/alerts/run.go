@@ -14,7 +14,6 @@ import (
 	"github.com/weir/weir/internal/bus/feed"
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/internal/role"
@@ -24,7 +23,7 @@ import (
 
 // Config is what [Run] needs. Every field but Targets and DashboardURL is required.
 type Config struct {
-	role.Settings
+	role.Env
 	JS      jetstream.JetStream
 	Policy  *policy.Source
 	Targets []*oncall.Target
@@ -37,7 +36,7 @@ type runner struct {
 	Config
 	// auditEvents publishes what operators do: silences and test pages.
 	auditEvents *events.Publisher
-	heartbeats  *heartbeat.Sender
+	heartbeats  *role.Heart
 	problems    *role.Problems
 	keeper      *roster.Keeper
 	rounds      prometheus.Counter
@@ -56,7 +55,7 @@ func Run(ctx context.Context, cfg Config) error {
 	}
 	defer keeper.Close()
 	r.keeper = keeper
-	r.heartbeats = heartbeat.Start(cfg.NATS, "alerts", "")
+	r.heartbeats = role.StartHeart(cfg.NATS, "alerts", "")
 	defer r.heartbeats.Stop()
 
 	lease := &leaderLease{js: cfg.JS, replicas: cfg.Replicas, id: nuid.Next()}

@@ -11,7 +11,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
@@ -29,14 +29,14 @@ const (
 
 // silenceable lists the alerts that can be silenced, which is all but the test page.
 var silenceable = []string{
-	alertadmin.TokenHits, alertadmin.TenantBudget, alertadmin.AnonymousIPHits, alertadmin.SubnetSurge,
-	alertadmin.StoreDown, alertadmin.WebhookBacklog, alertadmin.DeadLetters,
-	alertadmin.ReplicaSilent, alertadmin.RoleFailing, alertadmin.CapacityFull, alertadmin.TargetFailing,
+	admin.TokenHits, admin.TenantBudget, admin.AnonymousIPHits, admin.SubnetSurge,
+	admin.StoreDown, admin.WebhookBacklog, admin.DeadLettersAlert,
+	admin.ReplicaSilent, admin.RoleFailing, admin.CapacityFull, admin.TargetFailing,
 }
 
 // silences is the list of all silences, as it is stored under silencesKey. A change makes a new list,
 // so whoever has the old one may go on reading it.
-type silences []alertadmin.Silence
+type silences []admin.Silence
 
 // until returns when the last silence that covers an alert's subject ends, or the zero time if none covers it.
 func (s silences) until(name, subject string, now time.Time) (until time.Time) {
@@ -51,19 +51,19 @@ func (s silences) until(name, subject string, now time.Time) (until time.Time) {
 
 // inForce returns a new list, never nil, of the silences that have not ended.
 func (s silences) inForce(now time.Time) silences {
-	return slices.DeleteFunc(append(silences{}, s...), func(silence alertadmin.Silence) bool { return !silence.Until.After(now) })
+	return slices.DeleteFunc(append(silences{}, s...), func(silence admin.Silence) bool { return !silence.Until.After(now) })
 }
 
 // find returns the index of the silence with the same alert and subject, or -1.
-func (s silences) find(wanted alertadmin.Silence) int {
-	return slices.IndexFunc(s, func(other alertadmin.Silence) bool {
+func (s silences) find(wanted admin.Silence) int {
+	return slices.IndexFunc(s, func(other admin.Silence) bool {
 		return other.Alert == wanted.Alert && other.Subject == wanted.Subject
 	})
 }
 
 // parseSilence checks which alert and subject a request names. The silence that it returns has no end yet.
-func parseSilence(request alertadmin.SilenceRequest) (alertadmin.Silence, error) {
-	silence := alertadmin.Silence{Alert: check.Keyword(request.Alert), Subject: request.Subject, By: request.By, Reason: request.Reason}
+func parseSilence(request admin.SilenceRequest) (admin.Silence, error) {
+	silence := admin.Silence{Alert: check.Keyword(request.Alert), Subject: request.Subject, By: request.By, Reason: request.Reason}
 	if err := events.CheckByAndReason(request.By, request.Reason); err != nil {
 		return silence, err
 	}
@@ -84,12 +84,12 @@ func parseSilence(request alertadmin.SilenceRequest) (alertadmin.Silence, error)
 // or says why the alert can never have it.
 func canonicalSubject(name, subject string) (string, error) {
 	switch name {
-	case alertadmin.StoreDown:
+	case admin.StoreDown:
 		if check.Name(subject) != storeSubject {
 			return "", rpc.BadRequest("subject: that of %s is always %s", name, storeSubject)
 		}
 		return storeSubject, nil
-	case alertadmin.TokenHits:
+	case admin.TokenHits:
 		kind, id, _ := strings.Cut(subject, ":")
 		kind, fingerprint := check.Name(kind), check.Name(id)
 		if kind == check.User && id != "" {
@@ -99,7 +99,7 @@ func canonicalSubject(name, subject string) (string, error) {
 			return kind + ":" + fingerprint, nil
 		}
 		return "", rpc.BadRequest("subject: must be user:ID, token:FINGERPRINT or api_key:FINGERPRINT, as `weir alerts` shows it")
-	case alertadmin.AnonymousIPHits, alertadmin.SubnetSurge:
+	case admin.AnonymousIPHits, admin.SubnetSurge:
 		return canonicalNetwork(name, subject)
 	}
 	return subject, nil
@@ -113,7 +113,7 @@ func canonicalNetwork(name, subject string) (string, error) {
 		return "", rpc.BadRequest("subject: %v", err)
 	}
 	watched := check.Subnet(network.Addr())
-	if name == alertadmin.AnonymousIPHits {
+	if name == admin.AnonymousIPHits {
 		watched, _ = check.ParseNetwork(network.Addr().String()) // An address always parses.
 	}
 	switch {
@@ -125,7 +125,7 @@ func canonicalNetwork(name, subject string) (string, error) {
 	return watched.String(), nil
 }
 
-func (l *leader) silence(ctx context.Context, request alertadmin.SilenceRequest) (alertadmin.Silence, error) {
+func (l *leader) silence(ctx context.Context, request admin.SilenceRequest) (admin.Silence, error) {
 	silence, err := parseSilence(request)
 	if err != nil {
 		return silence, err
@@ -141,14 +141,14 @@ func (l *leader) silence(ctx context.Context, request alertadmin.SilenceRequest)
 		if at := all.find(silence); at >= 0 {
 			all = slices.Delete(all, at, at+1)
 		}
-		if silence.Subject != "" && len(all) >= alertadmin.MaxSilences {
+		if silence.Subject != "" && len(all) >= admin.MaxSilences {
 			return nil, rpc.Errorf(subjects.TooLarge, "there are %d silences already; silence a whole alert instead", len(all))
 		}
 		return append(all, silence), nil
 	})
 }
 
-func (l *leader) unsilence(ctx context.Context, request alertadmin.SilenceRequest) (alertadmin.Silence, error) {
+func (l *leader) unsilence(ctx context.Context, request admin.SilenceRequest) (admin.Silence, error) {
 	silence, err := parseSilence(request)
 	if err != nil {
 		return silence, err
@@ -167,18 +167,18 @@ func (l *leader) unsilence(ctx context.Context, request alertadmin.SilenceReques
 
 // silenceEvent returns the audit event for a request. The subject goes in the field that the audit
 // log is searched by, and an address is named only by its fingerprint.
-func silenceEvent(act string, asked alertadmin.Silence) events.Event {
+func silenceEvent(act string, asked admin.Silence) events.Event {
 	event := events.OperatorAct(act, asked.By, asked.Reason)
 	event.Detail = asked.Alert
 	switch name := asked.Alert; {
 	case asked.Subject == "":
 	case asked.Subject == groupSubject:
 		event.Detail += " " + groupSubject
-	case name == alertadmin.TokenHits:
+	case name == admin.TokenHits:
 		event.Principal = asked.Subject
-	case name == alertadmin.AnonymousIPHits || name == alertadmin.SubnetSurge:
+	case name == admin.AnonymousIPHits || name == admin.SubnetSurge:
 		event.AddressFingerprint = events.AddressFingerprint(asked.Subject)
-	case name == alertadmin.TenantBudget || name == alertadmin.DeadLetters:
+	case name == admin.TenantBudget || name == admin.DeadLettersAlert:
 		event.Tenant = asked.Subject
 	default:
 		event.Detail += " " + asked.Subject

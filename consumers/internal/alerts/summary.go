@@ -9,7 +9,7 @@ import (
 	"unicode"
 
 	"github.com/weir/weir/consumers/internal/oncall"
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/roster"
@@ -19,7 +19,7 @@ import (
 // so that on-call can copy from "weir" to the end of the line. Ids and names come from callers, so
 // they pass through displayed when they are in the text, and through shellWord when in the command.
 
-func principalSummary(a *alertadmin.Alert, within time.Duration) string {
+func principalSummary(a *admin.Alert, within time.Duration) string {
 	who, flag := displayed(a.Subject), "--fingerprint"
 	if a.Tenant != "" {
 		who += " of tenant " + displayed(a.Tenant)
@@ -32,12 +32,12 @@ func principalSummary(a *alertadmin.Alert, within time.Duration) string {
 		who, plural(a.Count, "hit"), duration(within), displayed(a.Rule), flagWithValue(flag, id))
 }
 
-func addressSummary(a *alertadmin.Alert, within time.Duration) string {
+func addressSummary(a *admin.Alert, within time.Duration) string {
 	return fmt.Sprintf("Address %s had %s in %s, most recently on rule %s. To shut it out: %s",
 		displayed(a.Subject), plural(a.Count, "anonymous hit"), duration(within), displayed(a.Rule), blockCommand(a.Subject))
 }
 
-func surgeSummary(a *alertadmin.Alert, within time.Duration, addresses int, blockedByOperator bool, now time.Time) string {
+func surgeSummary(a *admin.Alert, within time.Duration, addresses int, blockedByOperator bool, now time.Time) string {
 	next := "Add it to the firewall, or shut it out here: " + blockCommand(a.Subject)
 	if blockedByOperator {
 		next = "An operator has blocked it already, and Weir leaves that block as it is. Next: weir block list"
@@ -53,7 +53,7 @@ func blockCommand(network string) string {
 	return "weir block add " + flagWithValue("--ip", network) + " --anonymous --for 1h"
 }
 
-func budgetSummary(a *alertadmin.Alert, over time.Duration, level *budgetLevel) string {
+func budgetSummary(a *admin.Alert, over time.Duration, level *budgetLevel) string {
 	command := "weir limit set --for 2h "
 	if strings.HasPrefix(a.Tenant, "-") {
 		command += "-- " // Otherwise the tenant would be read as a flag.
@@ -63,12 +63,12 @@ func budgetSummary(a *alertadmin.Alert, over time.Duration, level *budgetLevel) 
 		command, shellWord(a.Tenant), a.Rule, min(2*level.limit, policy.MaxLimit), duration(level.ruleWindow))
 }
 
-func storeSummary(a *alertadmin.Alert, age time.Duration, cause string) string {
+func storeSummary(a *admin.Alert, age time.Duration, cause string) string {
 	return fmt.Sprintf("Redis has been failing for %s on %s: %s. Each rule follows its on_store_failure until it is back. Next: weir status",
 		duration(age.Round(time.Second)), plural(a.Count, "replica"), quoteUnlessPlain(oncall.Truncate(cause, 200)))
 }
 
-func backlogSummary(a *alertadmin.Alert, age time.Duration) string {
+func backlogSummary(a *admin.Alert, age time.Duration) string {
 	whose := ""
 	if a.Tenant != "" {
 		whose = " for tenant " + displayed(a.Tenant)
@@ -77,22 +77,22 @@ func backlogSummary(a *alertadmin.Alert, age time.Duration) string {
 		displayed(a.Rule), plural(a.Count, "webhook"), whose, duration(age.Round(time.Second)))
 }
 
-func deadLetterSummary(a *alertadmin.Alert, within time.Duration) string {
+func deadLetterSummary(a *admin.Alert, within time.Duration) string {
 	return fmt.Sprintf("Tenant %s had %s given up on in %s, most recently in queue %s. Next: weir webhook dead %s",
 		displayed(a.Subject), plural(a.Count, "webhook"), duration(within), displayed(a.Rule), flagWithValue("--tenant", a.Subject))
 }
 
-func failingRoleSummary(a *alertadmin.Alert, oldest roster.Report, age time.Duration) string {
+func failingRoleSummary(a *admin.Alert, oldest roster.Report, age time.Duration) string {
 	return fmt.Sprintf("The %s role has been unable to work for %s on %s: %s. Next: weir status",
 		displayed(a.Subject), duration(age.Round(time.Second)), plural(a.Count, "replica"), quoteUnlessPlain(oncall.Truncate(oldest.Cause, 300)))
 }
 
-func failingTargetSummary(a *alertadmin.Alert, oldest roster.Report, _ time.Duration) string {
+func failingTargetSummary(a *admin.Alert, oldest roster.Report, _ time.Duration) string {
 	return fmt.Sprintf("Pages are not reaching %s: %s. Once it is mended, try it: weir alerts test",
 		displayed(a.Subject), quoteUnlessPlain(oncall.Truncate(oldest.Cause, 300)))
 }
 
-func fullSummary(a *alertadmin.Alert, oldest roster.Report, _ time.Duration) string {
+func fullSummary(a *admin.Alert, oldest roster.Report, _ time.Duration) string {
 	text := displayed(a.Subject) + " is full"
 	if holder := oldest.Full.Holder; holder != "" {
 		text += ", and " + displayed(holder) + " holds the most"
@@ -100,12 +100,12 @@ func fullSummary(a *alertadmin.Alert, oldest roster.Report, _ time.Duration) str
 	return strings.TrimSpace(text+". "+oldest.Full.Effect) + " Next: weir alerts"
 }
 
-func groupSummary(a *alertadmin.Alert) string {
+func groupSummary(a *admin.Alert) string {
 	return fmt.Sprintf("A storm of %s: at least %d more are firing than were paged one by one, such as %s. Next: weir alerts",
 		a.Name, a.Count, strings.Join(a.Group[:min(len(a.Group), 3)], ", "))
 }
 
-func resolvedSummary(a *alertadmin.Alert) string {
+func resolvedSummary(a *admin.Alert) string {
 	what := a.Name + " for " + displayed(a.Subject)
 	if len(a.Group) > 0 {
 		what = "The storm of " + a.Name

@@ -11,7 +11,7 @@ import (
 	"github.com/nats-io/nuid"
 
 	"github.com/weir/weir/consumers/internal/oncall"
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
@@ -29,14 +29,14 @@ const (
 
 // testPageDetector holds the test pages that operators have asked for, by subject. It is a detector
 // so that a test page is published and delivered by the same code as a real one.
-type testPageDetector map[string]alertadmin.Alert
+type testPageDetector map[string]admin.Alert
 
 func (t testPageDetector) breaching(now time.Time) tenantBySubject {
-	maps.DeleteFunc(t, func(_ string, page alertadmin.Alert) bool { return now.Sub(page.Since) >= testLength })
+	maps.DeleteFunc(t, func(_ string, page admin.Alert) bool { return now.Sub(page.Since) >= testLength })
 	return withoutTenants(t)
 }
 
-func (t testPageDetector) describe(alert *alertadmin.Alert, _ time.Time) {
+func (t testPageDetector) describe(alert *admin.Alert, _ time.Time) {
 	if page, known := t[alert.Subject]; known {
 		*alert = page
 	}
@@ -45,7 +45,7 @@ func (t testPageDetector) describe(alert *alertadmin.Alert, _ time.Time) {
 func (testPageDetector) mayResolve(_ string, _, _ time.Duration) bool { return true }
 
 // sendTestPage fires a test page, and waits to hear what became of the first attempt at each target.
-func (l *leader) sendTestPage(ctx context.Context, request alertadmin.TestRequest) (result alertadmin.TestResult, err error) {
+func (l *leader) sendTestPage(ctx context.Context, request admin.TestPageRequest) (result admin.TestPageResult, err error) {
 	severity, err := policy.ParseSeverity(cmp.Or(request.Severity, string(policy.Critical)))
 	if err != nil {
 		return result, rpc.BadRequest("severity: %.200v", err)
@@ -53,8 +53,8 @@ func (l *leader) sendTestPage(ctx context.Context, request alertadmin.TestReques
 	if err := events.CheckByAndReason(request.By, request.Reason); err != nil {
 		return result, err
 	}
-	page := alertadmin.Alert{
-		Name: alertadmin.Test, Status: alertadmin.Firing, Severity: severity, Subject: nuid.Next(), Since: l.now(),
+	page := admin.Alert{
+		Name: admin.TestAlert, Status: admin.Firing, Severity: severity, Subject: nuid.Next(), Since: l.now(),
 		Summary: "This is a test page from Weir. Nothing is wrong, and it resolves in a minute.",
 	}
 	// Any process may be the one that delivers the page, so the outcomes come over NATS.
@@ -73,20 +73,20 @@ func (l *leader) sendTestPage(ctx context.Context, request alertadmin.TestReques
 	audit.Detail = string(severity)
 	l.auditEvents.Emit(audit)
 
-	result = alertadmin.TestResult{Alert: page, Targets: make([]alertadmin.Delivery, len(l.Targets))}
+	result = admin.TestPageResult{Alert: page, Targets: make([]admin.PageDelivery, len(l.Targets))}
 	for i, target := range l.Targets {
-		result.Targets[i] = alertadmin.Delivery{Target: target.Name, Outcome: alertadmin.Skipped}
+		result.Targets[i] = admin.PageDelivery{Target: target.Name, Outcome: admin.PageSkipped}
 		if target.Wants(severity) {
-			result.Targets[i].Outcome = alertadmin.Queued
+			result.Targets[i].Outcome = admin.PageQueued
 		}
 	}
-	isQueued := func(d alertadmin.Delivery) bool { return d.Outcome == alertadmin.Queued }
+	isQueued := func(d admin.PageDelivery) bool { return d.Outcome == admin.PageQueued }
 	for slices.ContainsFunc(result.Targets, isQueued) && ctx.Err() == nil {
-		var heard alertadmin.Delivery
+		var heard admin.PageDelivery
 		if msg, err := outcomes.NextMsgWithContext(ctx); err != nil || json.Unmarshal(msg.Data, &heard) != nil {
 			break
 		}
-		if at := slices.IndexFunc(result.Targets, func(d alertadmin.Delivery) bool { return d.Target == heard.Target }); at >= 0 {
+		if at := slices.IndexFunc(result.Targets, func(d admin.PageDelivery) bool { return d.Target == heard.Target }); at >= 0 {
 			result.Targets[at] = heard
 		}
 	}
@@ -95,14 +95,14 @@ func (l *leader) sendTestPage(ctx context.Context, request alertadmin.TestReques
 
 // fireTestPage adds a page to the detector, and waits until a round has published it. If ctx ends
 // first, it takes the page back.
-func (l *leader) fireTestPage(ctx context.Context, page alertadmin.Alert) error {
+func (l *leader) fireTestPage(ctx context.Context, page admin.Alert) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.testPages) >= maxPages {
 		return rpc.Errorf(subjects.TooLarge, "%d test pages are firing already; wait a minute", maxPages)
 	}
 	l.testPages[page.Subject] = page
-	for l.firing[alertadmin.Test].bySubject[page.Subject] == nil {
+	for l.firing[admin.TestAlert].bySubject[page.Subject] == nil {
 		l.mu.Unlock()
 		err := retry.Sleep(ctx, roundInterval/5)
 		l.mu.Lock()

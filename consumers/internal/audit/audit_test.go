@@ -53,7 +53,7 @@ func startNATS(t *testing.T) jetstream.JetStream {
 func run(t *testing.T, js jetstream.JetStream, sink Sink) *runningSink {
 	r := &runningSink{Sink: sink, t: t, js: js}
 	r.problem.Store("")
-	settings, err := role.Settings{NATS: js.Conn()}.WithDefaults()
+	settings, err := role.Env{NATS: js.Conn()}.WithDefaults()
 	testenv.Must(t, err)
 	intake := NewIntake(js, settings, role.NewProblems(func(err error) { r.problem.Store(fmt.Sprint(err)) }))
 	testenv.Run(t, func(ctx context.Context, ready func()) error {
@@ -109,7 +109,7 @@ func TestWaitingForAnotherWriterIsNoProblem(t *testing.T) {
 	first.publishHit()
 	first.awaitHit()
 
-	settings, err := role.Settings{NATS: js.Conn()}.WithDefaults()
+	settings, err := role.Env{NATS: js.Conn()}.WithDefaults()
 	testenv.Must(t, err)
 	second := NewIntake(js, settings, role.NewProblems(func(err error) { t.Errorf("the problem is %v", err) }))
 	attempts := 0

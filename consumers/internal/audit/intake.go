@@ -38,7 +38,7 @@ type Intake struct {
 }
 
 // NewIntake registers the role's metrics. Whatever keeps the role from working is set in problems.
-func NewIntake(js jetstream.JetStream, settings role.Settings, problems *role.Problems) *Intake {
+func NewIntake(js jetstream.JetStream, settings role.Env, problems *role.Problems) *Intake {
 	metrics := promauto.With(settings.Metrics)
 	in := &Intake{
 		events: feed.Feed{

@@ -54,7 +54,7 @@ type share struct {
 	logging rate.Sometimes
 }
 
-func newSetAside(js jetstream.JetStream, settings role.Settings) *setAside {
+func newSetAside(js jetstream.JetStream, settings role.Env) *setAside {
 	return &setAside{
 		js: js, log: settings.Logger, shares: map[string]*share{},
 		stream: jetstream.StreamConfig{

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/secreturl"
 )
@@ -45,13 +45,13 @@ func Alertmanager(address string) (*Target, error) {
 	return &Target{
 		Name: "alertmanager " + strings.ToLower(endpoint.Host) + endpoint.Path, MinSeverity: policy.Low,
 		url: endpoint.JoinPath(alertmanagerPath), remindEvery: alertmanagerReminder,
-		encode: func(alert alertadmin.Alert) ([]byte, error) { return encodeAlertmanager(alert, time.Now()) },
+		encode: func(alert admin.Alert) ([]byte, error) { return encodeAlertmanager(alert, time.Now()) },
 	}, nil
 }
 
 // encodeAlertmanager writes the body of a post. Alertmanager identifies an alert by its labels, so
 // whatever may change while the alert fires goes in the annotations.
-func encodeAlertmanager(alert alertadmin.Alert, now time.Time) ([]byte, error) {
+func encodeAlertmanager(alert admin.Alert, now time.Time) ([]byte, error) {
 	posted := alertmanagerAlert{
 		Labels:      map[string]string{"alertname": alert.Name, "subject": alert.Subject, "severity": string(alert.Severity), "source": "weir"},
 		Annotations: map[string]string{"summary": alert.Summary, "count": strconv.FormatInt(alert.Count, 10), "rule": alert.Rule, "tenant": alert.Tenant},
@@ -60,7 +60,7 @@ func encodeAlertmanager(alert alertadmin.Alert, now time.Time) ([]byte, error) {
 	if len(alert.Group) > 0 {
 		posted.Labels["storm"] = "true"
 	}
-	if alert.Status == alertadmin.Firing {
+	if alert.Status == admin.Firing {
 		posted.EndsAt = now.Add(alertmanagerValidity)
 	}
 	if posted.StartsAt.After(posted.EndsAt) { // Alertmanager refuses an alert that ends before it starts.

@@ -4,12 +4,12 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/testenv"
 )
 
 func TestEachTargetGetsTheLinkWhereItShowsOne(t *testing.T) {
-	alert := alertadmin.Alert{Status: alertadmin.Firing, Summary: "Next: weir status", Link: "https://w/#/find/a"}
+	alert := admin.Alert{Status: admin.Firing, Summary: "Next: weir status", Link: "https://w/#/find/a"}
 	slack, _ := encodeSlack(alert)
 	pagerDuty, _ := encodePagerDuty("key", alert)
 	alertmanager, _ := encodeAlertmanager(alert, testenv.Epoch)

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
 )
 
@@ -42,12 +42,12 @@ type pagerDutyLink struct {
 }
 
 type pagerDutyPayload struct {
-	Summary   string           `json:"summary"`
-	Source    string           `json:"source"`
-	Severity  string           `json:"severity"`
-	Timestamp time.Time        `json:"timestamp"`
-	Class     string           `json:"class"`
-	Details   alertadmin.Alert `json:"custom_details"`
+	Summary   string      `json:"summary"`
+	Source    string      `json:"source"`
+	Severity  string      `json:"severity"`
+	Timestamp time.Time   `json:"timestamp"`
+	Class     string      `json:"class"`
+	Details   admin.Alert `json:"custom_details"`
 }
 
 // PagerDuty returns the target for Events API v2, which takes about 120 calls a minute for a key.
@@ -59,7 +59,7 @@ func PagerDuty(address, key string) (*Target, error) {
 	key = strings.TrimSpace(key)
 	target := &Target{
 		Name: "pagerduty", MinSeverity: policy.High, url: endpoint, minInterval: time.Minute / 120,
-		encode:     func(alert alertadmin.Alert) ([]byte, error) { return encodePagerDuty(key, alert) },
+		encode:     func(alert admin.Alert) ([]byte, error) { return encodePagerDuty(key, alert) },
 		blamesPage: pagerDutyBlamesPage,
 	}
 	if !pagerDutyKey.MatchString(key) {
@@ -79,12 +79,12 @@ func pagerDutyBlamesPage(body []byte) bool {
 
 // encodePagerDuty writes the body of a post. PagerDuty finds the incident that a resolution closes by
 // its dedup_key, and the incident may have been opened by an earlier release, so that key must never change.
-func encodePagerDuty(key string, alert alertadmin.Alert) ([]byte, error) {
+func encodePagerDuty(key string, alert admin.Alert) ([]byte, error) {
 	event := pagerDutyEvent{
 		RoutingKey: key, Action: "resolve",
 		DedupKey: "weir/" + alert.Name + "/" + digest(alert.Subject, strconv.FormatBool(len(alert.Group) > 0)),
 	}
-	if alert.Status == alertadmin.Firing {
+	if alert.Status == admin.Firing {
 		event.Action, event.Payload = "trigger", &pagerDutyPayload{
 			Summary: Truncate(alert.Name+": "+alert.Summary, maxPagerDutySummary), Source: "weir",
 			Severity: pagerDutySeverities[alert.Severity], Timestamp: alert.Since, Class: alert.Name, Details: alert,

@@ -7,7 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/retry"
 )
@@ -38,11 +38,11 @@ func (s *pageSender) remind(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var ended []alertadmin.Alert
+	var ended []admin.Alert
 	for _, alert := range before {
-		same := func(other alertadmin.Alert) bool { return other.Name == alert.Name && other.Subject == alert.Subject }
+		same := func(other admin.Alert) bool { return other.Name == alert.Name && other.Subject == alert.Subject }
 		if !slices.ContainsFunc(after, same) {
-			alert.Status = alertadmin.Resolved
+			alert.Status = admin.Resolved
 			ended = append(ended, alert)
 		}
 	}
@@ -50,14 +50,14 @@ func (s *pageSender) remind(ctx context.Context) error {
 }
 
 // openPages asks the leader which alerts have paged this target and are still firing.
-func (s *pageSender) openPages(ctx context.Context) ([]alertadmin.Alert, error) {
+func (s *pageSender) openPages(ctx context.Context) ([]admin.Alert, error) {
 	ctx, cancel := context.WithTimeout(ctx, natsTimeout)
 	defer cancel()
-	status, err := rpc.Call[alertadmin.Status](ctx, s.pages.JS.Conn(), alertadmin.StatusSubject, struct{}{})
-	return slices.DeleteFunc(status.Firing, func(alert alertadmin.Alert) bool { return alert.Held != "" || !s.target.takes(alert) }), err
+	status, err := rpc.Call[admin.AlertStatus](ctx, s.pages.JS.Conn(), admin.AlertStatusSubject, struct{}{})
+	return slices.DeleteFunc(status.Firing, func(alert admin.Alert) bool { return alert.Held != "" || !s.target.takes(alert) }), err
 }
 
-func (s *pageSender) postAll(ctx context.Context, alerts []alertadmin.Alert) error {
+func (s *pageSender) postAll(ctx context.Context, alerts []admin.Alert) error {
 	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
 	for _, alert := range alerts {

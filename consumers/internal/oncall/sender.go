@@ -13,11 +13,11 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/feed"
 	"github.com/weir/weir/internal/bus/rpc"
-	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/internal/role"
 )
 
 // OutcomePrefix begins the NATS subject on which each attempt to deliver a test page is reported.
@@ -60,14 +60,14 @@ type pageSender struct {
 
 	attempts   *prometheus.CounterVec
 	failing    prometheus.Gauge
-	heartbeats *heartbeat.Sender
+	heartbeats *role.Heart
 	// dropTimer ends the report of a dropped page. It is nil until one has been dropped.
 	dropTimer *time.Timer
 }
 
 // Deliver posts the pages of a feed to the target until ctx ends. While the target takes no pages,
 // it says so in a metric and in the heartbeats, from which the leader fires target_failing.
-func Deliver(ctx context.Context, target *Target, pages feed.Feed, metrics prometheus.Registerer, heartbeats *heartbeat.Sender) error {
+func Deliver(ctx context.Context, target *Target, pages feed.Feed, metrics prometheus.Registerer, heartbeats *role.Heart) error {
 	pages.Logger = pages.Logger.With(zap.String("target", target.Name))
 	pages.Progress = feed.NewProgress(metrics, target.Name)
 	s := &pageSender{target: target, pages: pages, client: newClient(), heartbeats: heartbeats}
@@ -88,7 +88,7 @@ func Deliver(ctx context.Context, target *Target, pages feed.Feed, metrics prome
 
 	queue := feed.Durable{Name: target.queueName(), InOrder: true, Backfill: backfill}
 	return s.pages.Share(ctx, queue, func(ctx context.Context, batch []feed.Message) error {
-		var alert alertadmin.Alert
+		var alert admin.Alert
 		page := batch[0] // A queue that is read in order gives one message at a time.
 		if json.Unmarshal(page.Data(), &alert) == nil && target.takes(alert) {
 			return s.deliver(ctx, alert, page.Position)
@@ -105,13 +105,13 @@ func (s *pageSender) registerMetrics(metrics prometheus.Registerer) {
 	s.attempts = promauto.With(metrics).NewCounterVec(prometheus.CounterOpts{
 		Name: "weir_alert_deliveries_total", Help: "Attempts to deliver an alert, by outcome.", ConstLabels: labels,
 	}, []string{"outcome"})
-	for _, outcome := range []string{alertadmin.Delivered, alertadmin.Retrying, alertadmin.Rejected, expired} {
+	for _, outcome := range []string{admin.PageDelivered, admin.PageRetrying, admin.PageRejected, expired} {
 		s.attempts.WithLabelValues(outcome) // This makes the series start at zero.
 	}
 }
 
 // deliver tries one page until it is delivered, rejected or too old. It fails only if ctx ends first.
-func (s *pageSender) deliver(ctx context.Context, alert alertadmin.Alert, position feed.Position) error {
+func (s *pageSender) deliver(ctx context.Context, alert admin.Alert, position feed.Position) error {
 	nextPause := retryPolicy.Pauses()
 	// There is a pause even before the first attempt. No other process has a page for this target
 	// meanwhile, so the pause keeps the target's pace over all of them.
@@ -134,13 +134,13 @@ func (s *pageSender) deliver(ctx context.Context, alert alertadmin.Alert, positi
 		refused, _ := errors.AsType[refusal](err)
 		switch {
 		case err == nil:
-			s.reportOutcome(alert, alertadmin.Delivered, nil)
+			s.reportOutcome(alert, admin.PageDelivered, nil)
 			return nil
 		case refused.pageAtFault:
-			s.reportOutcome(alert, alertadmin.Rejected, err)
+			s.reportOutcome(alert, admin.PageRejected, err)
 			return nil
 		}
-		s.reportOutcome(alert, alertadmin.Retrying, err)
+		s.reportOutcome(alert, admin.PageRetrying, err)
 		pause = max(nextPause(), s.target.minInterval, min(refused.retryAfter, maxRetryAfter))
 	}
 	return ctx.Err()
@@ -163,7 +163,7 @@ func (s *pageSender) doneElsewhere(ctx context.Context, page feed.Position) (boo
 }
 
 // attempt posts a page once. If ctx ends, the post has stopGrace more to finish.
-func (s *pageSender) attempt(ctx context.Context, alert alertadmin.Alert) error {
+func (s *pageSender) attempt(ctx context.Context, alert admin.Alert) error {
 	postCtx, cancelPost := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancelPost()
 	stopWatching := context.AfterFunc(ctx, func() { time.AfterFunc(stopGrace, cancelPost) })
@@ -175,23 +175,23 @@ func (s *pageSender) attempt(ctx context.Context, alert alertadmin.Alert) error 
 
 // reportOutcome tells the metrics, the log and the heartbeats what became of an attempt. For a test
 // page it also tells the leader, where an operator's request is waiting.
-func (s *pageSender) reportOutcome(alert alertadmin.Alert, outcome string, err error) {
+func (s *pageSender) reportOutcome(alert admin.Alert, outcome string, err error) {
 	s.attempts.WithLabelValues(outcome).Inc()
 	if s.dropTimer != nil {
 		s.dropTimer.Stop()
 	}
 	s.setProblem(err)
-	if outcome == alertadmin.Rejected || outcome == expired {
+	if outcome == admin.PageRejected || outcome == expired {
 		s.dropTimer = time.AfterFunc(dropReportedFor, func() { s.setProblem(nil) })
 	}
 
-	delivery := alertadmin.Delivery{Target: s.target.Name, Outcome: outcome}
+	delivery := admin.PageDelivery{Target: s.target.Name, Outcome: outcome}
 	if err != nil {
 		delivery.Error = err.Error()
 		s.pages.Logger.Error("a page was not delivered", zap.String("outcome", outcome),
 			zap.String("alert", alert.Name), zap.String("subject", alert.Subject), zap.Error(err))
 	}
-	if alert.Name == alertadmin.Test && alert.Status == alertadmin.Firing {
+	if alert.Name == admin.TestAlert && alert.Status == admin.Firing {
 		data, _ := json.Marshal(delivery)                                // Strings always encode.
 		_ = s.pages.JS.Conn().Publish(OutcomePrefix+alert.Subject, data) // If this is lost, the page is shown as queued.
 	}

@@ -15,7 +15,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/feed"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/policy"
@@ -38,11 +38,11 @@ func TestAlertmanagerHearsAgainOfWhatHasPaged(t *testing.T) {
 	target.remindEvery, target.MinSeverity = 10*time.Millisecond, policy.Medium
 
 	nc := testenv.StartNATS(t).Connect()
-	_, err = rpc.Handle(nc, alertadmin.StatusSubject, func(context.Context, struct{}) (alertadmin.Status, error) {
-		return alertadmin.Status{Firing: []alertadmin.Alert{
-			{Status: alertadmin.Firing, Severity: policy.High, Subject: "held", Held: alertadmin.Grouped},
-			{Status: alertadmin.Firing, Severity: policy.Low, Subject: "mild"},
-			{Status: alertadmin.Firing, Severity: policy.High, Subject: "paged"},
+	_, err = rpc.Handle(nc, admin.AlertStatusSubject, func(context.Context, struct{}) (admin.AlertStatus, error) {
+		return admin.AlertStatus{Firing: []admin.Alert{
+			{Status: admin.Firing, Severity: policy.High, Subject: "held", Held: admin.Grouped},
+			{Status: admin.Firing, Severity: policy.Low, Subject: "mild"},
+			{Status: admin.Firing, Severity: policy.High, Subject: "paged"},
 		}}, nil
 	})
 	testenv.Must(t, err)
@@ -68,7 +68,7 @@ func serve(t *testing.T, handler http.HandlerFunc) (url string) {
 	return server.URL
 }
 
-var adaFiring = alertadmin.Alert{Name: alertadmin.TokenHits, Status: alertadmin.Firing, Severity: policy.High, Subject: "user:ada"}
+var adaFiring = admin.Alert{Name: admin.TokenHits, Status: admin.Firing, Severity: policy.High, Subject: "user:ada"}
 
 func TestAReminderThatCrossesAResolutionIsUndone(t *testing.T) {
 	t.Parallel()
@@ -83,11 +83,11 @@ func TestAReminderThatCrossesAResolutionIsUndone(t *testing.T) {
 	target.remindEvery = 10 * time.Millisecond
 
 	nc := testenv.StartNATS(t).Connect()
-	_, err = rpc.Handle(nc, alertadmin.StatusSubject, func(context.Context, struct{}) (alertadmin.Status, error) {
+	_, err = rpc.Handle(nc, admin.AlertStatusSubject, func(context.Context, struct{}) (admin.AlertStatus, error) {
 		if reminded.Load() { // The alert resolved while the reminder was on its way.
-			return alertadmin.Status{}, nil
+			return admin.AlertStatus{}, nil
 		}
-		return alertadmin.Status{Firing: []alertadmin.Alert{adaFiring}}, nil
+		return admin.AlertStatus{Firing: []admin.Alert{adaFiring}}, nil
 	})
 	testenv.Must(t, err)
 	js, _ := jetstream.New(nc)
@@ -104,7 +104,7 @@ func TestAPageThatAnotherProcessHasDeliveredIsNotTriedAgain(t *testing.T) {
 	delivered := make(chan string, 2)
 	target, err := Webhook(serve(t, func(w http.ResponseWriter, r *http.Request) {
 		if attempts.Add(1) > 1 {
-			var alert alertadmin.Alert
+			var alert admin.Alert
 			_ = json.NewDecoder(r.Body).Decode(&alert)
 			delivered <- alert.Status
 			return
@@ -119,20 +119,20 @@ func TestAPageThatAnotherProcessHasDeliveredIsNotTriedAgain(t *testing.T) {
 	deliverPages(t, js, target)
 
 	alert := adaFiring
-	for _, alert.Status = range []string{alertadmin.Firing, alertadmin.Resolved} {
+	for _, alert.Status = range []string{admin.Firing, admin.Resolved} {
 		data, _ := json.Marshal(alert)
 		_, err := js.Publish(t.Context(), "PAGES", data)
 		testenv.Must(t, err)
 	}
 	testenv.Eventually(t, "a delivery", func() bool { return len(delivered) > 0 })
-	if status := <-delivered; status != alertadmin.Resolved {
+	if status := <-delivered; status != admin.Resolved {
 		t.Errorf("the page was delivered a second time, as %s", status)
 	}
 }
 
 // An incident opened by one release is resolved by the next, so its key is a stored format.
 func TestPagerDutysKeyAndSummary(t *testing.T) {
-	alert := alertadmin.Alert{Name: alertadmin.TokenHits, Status: alertadmin.Firing, Subject: "user:ada", Summary: strings.Repeat("é", 2000)}
+	alert := admin.Alert{Name: admin.TokenHits, Status: admin.Firing, Subject: "user:ada", Summary: strings.Repeat("é", 2000)}
 	data, err := encodePagerDuty("key", alert)
 	testenv.Must(t, err)
 	var event pagerDutyEvent

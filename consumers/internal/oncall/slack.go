@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
 )
 
@@ -26,7 +26,7 @@ func Slack(address string) (*Target, error) {
 	return &Target{Name: "slack", MinSeverity: policy.Low, url: endpoint, minInterval: time.Second, encode: encodeSlack}, err
 }
 
-func encodeSlack(alert alertadmin.Alert) ([]byte, error) {
+func encodeSlack(alert admin.Alert) ([]byte, error) {
 	text := fmt.Sprintf("[%s] %s (%s): %s", strings.ToUpper(alert.Status), alert.Name, alert.Severity, Truncate(alert.Summary, 3000))
 	text = slackEscaper.Replace(text)
 	if alert.Link != "" {

@@ -22,7 +22,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/internal/secreturl"
@@ -38,7 +38,7 @@ type Target struct {
 	MinSeverity policy.Severity
 
 	url    *url.URL
-	encode func(alertadmin.Alert) ([]byte, error)
+	encode func(admin.Alert) ([]byte, error)
 	// minInterval is the least time between two posts.
 	minInterval time.Duration
 	// remindEvery, unless zero, is how often the target must hear again of what is firing.
@@ -53,8 +53,8 @@ type Target struct {
 
 // takes says whether an alert is posted to the target. One about its own failure would arrive only
 // after the failure had ended.
-func (t *Target) takes(alert alertadmin.Alert) bool {
-	return t.Wants(alert.Severity) && (alert.Name != alertadmin.TargetFailing || alert.Subject != t.Name)
+func (t *Target) takes(alert admin.Alert) bool {
+	return t.Wants(alert.Severity) && (alert.Name != admin.TargetFailing || alert.Subject != t.Name)
 }
 
 // queueName is the name of the target's durable consumer on the alert stream.
@@ -105,7 +105,7 @@ func newClient() *http.Client {
 }
 
 // post sends an alert to the target once. An answer other than 2xx is returned as a [refusal].
-func (t *Target) post(ctx context.Context, client *http.Client, alert alertadmin.Alert) error {
+func (t *Target) post(ctx context.Context, client *http.Client, alert admin.Alert) error {
 	body, err := t.encode(alert)
 	if err != nil {
 		return err

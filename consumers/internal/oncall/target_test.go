@@ -15,7 +15,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -103,7 +103,7 @@ func TestARealAlertmanagerResolvesAtOnceThoughOurClockIsAhead(t *testing.T) {
 	for _, age := range []time.Duration{0, time.Hour} {
 		alert := adaFiring
 		alert.Subject, alert.Since = age.String(), time.Now().Add(ahead-age)
-		for _, alert.Status = range []string{alertadmin.Firing, alertadmin.Resolved} {
+		for _, alert.Status = range []string{admin.Firing, admin.Resolved} {
 			body, err := encodeAlertmanager(alert, time.Now().Add(ahead))
 			testenv.Must(t, err)
 			posted, err := http.Post(endpoint, "application/json", bytes.NewReader(body))
@@ -113,7 +113,7 @@ func TestARealAlertmanagerResolvesAtOnceThoughOurClockIsAhead(t *testing.T) {
 			testenv.Must(t, err)
 			firing, _ := io.ReadAll(listed.Body)
 			listed.Body.Close()
-			if bytes.Contains(firing, []byte(alert.Name)) != (alert.Status == alertadmin.Firing) {
+			if bytes.Contains(firing, []byte(alert.Name)) != (alert.Status == admin.Firing) {
 				t.Errorf("after a post that is %s and %v old, Alertmanager lists %s", alert.Status, age, firing)
 			}
 		}

@@ -3,7 +3,7 @@ package oncall
 import (
 	"encoding/json"
 
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
 )
 
@@ -12,6 +12,6 @@ func Webhook(address string) (*Target, error) {
 	endpoint, err := parseURL(address)
 	return &Target{
 		Name: "webhook", MinSeverity: policy.Low, url: endpoint,
-		encode: func(alert alertadmin.Alert) ([]byte, error) { return json.Marshal(alert) },
+		encode: func(alert admin.Alert) ([]byte, error) { return json.Marshal(alert) },
 	}, err
 }

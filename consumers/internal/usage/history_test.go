@@ -16,7 +16,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/usageadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/metering"
@@ -81,8 +81,8 @@ func (f fixture) compactAll() {
 	}
 }
 
-func (f fixture) rows(request usageadmin.ReportRequest, today string) (rows []usageadmin.Row, pages int) {
-	rows, err := usageadmin.AskReport(f.t.Context(), request, func(ctx context.Context, r usageadmin.ReportRequest) (usageadmin.Report, error) {
+func (f fixture) rows(request admin.ReportRequest, today string) (rows []admin.UsageRow, pages int) {
+	rows, err := admin.AskReport(f.t.Context(), request, func(ctx context.Context, r admin.ReportRequest) (admin.UsageReport, error) {
 		q, err := parseQuery(r, day(today))
 		testenv.Must(f.t, err)
 		page, err := f.report(ctx, q, 62)
@@ -96,7 +96,7 @@ func (f fixture) rows(request usageadmin.ReportRequest, today string) (rows []us
 	return rows, pages
 }
 
-var wholeJanuary = usageadmin.ReportRequest{From: "2027-01-01", To: "2027-01-31"}
+var wholeJanuary = admin.ReportRequest{From: "2027-01-01", To: "2027-01-31"}
 
 func (f fixture) expectTotals(want map[string]int64) {
 	f.t.Helper()
@@ -245,7 +245,7 @@ func TestOverageFollowsPeriodsAndThePlanAtTheirEnd(t *testing.T) {
 			return *number
 		}
 		got := ""
-		rows, _ := f.rows(usageadmin.ReportRequest{From: c.from, To: c.to, By: c.by}, c.today)
+		rows, _ := f.rows(admin.ReportRequest{From: c.from, To: c.to, By: c.by}, c.today)
 		for _, row := range rows {
 			got += fmt.Sprintf("%s %s %d %v %v;", row.From, row.To, row.Used, optional(row.Included), optional(row.Overage))
 		}
@@ -261,7 +261,7 @@ func TestAPeriodIsWholeHoweverOftenItWasLengthened(t *testing.T) {
 	early, late := use("acme", "", day("2027-01-05"), 7), use("acme", "", day("2027-06-05"), 1)
 	late.Terms.At.MS, late.Terms.To = 1, day("2027-06-16")
 	f.publish("a", 1, early, late)
-	rows, _ := f.rows(usageadmin.ReportRequest{From: "2027-06-01", To: "2027-06-30", By: "period"}, "2027-07-01")
+	rows, _ := f.rows(admin.ReportRequest{From: "2027-06-01", To: "2027-06-30", By: "period"}, "2027-07-01")
 	if len(rows) != 1 || rows[0].Used != 8 {
 		t.Errorf("got %+v", rows)
 	}
@@ -269,7 +269,7 @@ func TestAPeriodIsWholeHoweverOftenItWasLengthened(t *testing.T) {
 
 func TestBadRequestsNameTheirField(t *testing.T) {
 	t.Parallel()
-	for field, request := range map[string]usageadmin.ReportRequest{
+	for field, request := range map[string]admin.ReportRequest{
 		"from:": {From: "1/1/2027", To: "2027-01-31"},
 		"to: i": {From: "2027-01-02", To: "2027-01-01"},
 		`to: "`: {From: "2027-01-02", To: "2027-02-30"},
@@ -321,7 +321,7 @@ func BenchmarkMonthOfTenThousandTenants(b *testing.B) {
 	const days, tenants = 31, 10_000
 	f := newFixture(b)
 	bytes := f.fill(days, tenants, func(i int) metering.Key { return metering.Key{Tenant: fmt.Sprint("tenant-", i), Rule: "calls"} })
-	for by, wantRows := range map[string]int{"": tenants, usageadmin.ByDay: days * tenants} {
+	for by, wantRows := range map[string]int{"": tenants, admin.ByDay: days * tenants} {
 		b.Run("by="+by, func(b *testing.B) {
 			request := wholeJanuary
 			request.By = by
@@ -335,7 +335,7 @@ func BenchmarkMonthOfTenThousandTenants(b *testing.B) {
 	}
 	b.Run("one tenant", func(b *testing.B) { // This is what a tenant's page on the dashboard asks.
 		request := wholeJanuary
-		request.By, request.Tenant = usageadmin.ByDay, "tenant-0"
+		request.By, request.Tenant = admin.ByDay, "tenant-0"
 		for b.Loop() {
 			if rows, _ := f.rows(request, "2027-02-01"); len(rows) != days {
 				b.Fatalf("%d rows", len(rows))

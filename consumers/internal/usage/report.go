@@ -5,7 +5,7 @@ import (
 	"context"
 	"slices"
 
-	"github.com/weir/weir/internal/admin/usageadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/metering"
@@ -13,11 +13,11 @@ import (
 
 // query is a valid request for a report.
 type query struct {
-	usageadmin.ReportRequest
+	admin.ReportRequest
 	from, to, today metering.Day
 }
 
-func parseQuery(request usageadmin.ReportRequest, today metering.Day) (q query, err error) {
+func parseQuery(request admin.ReportRequest, today metering.Day) (q query, err error) {
 	q = query{ReportRequest: request, today: today}
 	q.Rule, q.By = check.Name(q.Rule), check.Name(q.By)
 	if q.from, err = metering.ParseDay(request.From); err != nil {
@@ -29,18 +29,18 @@ func parseQuery(request usageadmin.ReportRequest, today metering.Day) (q query, 
 	switch {
 	case q.to < q.from:
 		return q, rpc.BadRequest("to: is before from")
-	case q.By != "" && q.By != usageadmin.ByDay && q.By != usageadmin.ByPeriod:
+	case q.By != "" && q.By != admin.ByDay && q.By != admin.ByPeriod:
 		return q, rpc.BadRequest("by: must be day or period, or be left out")
 	}
 	return q, nil
 }
 
 // report returns one page. margin is how many days before and after the range its periods reach, as a rule.
-func (h *history) report(ctx context.Context, q query, margin metering.Day) (usageadmin.Report, error) {
-	if q.By == usageadmin.ByDay {
+func (h *history) report(ctx context.Context, q query, margin metering.Day) (admin.UsageReport, error) {
+	if q.By == admin.ByDay {
 		margin = 0
 	}
-	rows, size := []usageadmin.Row{}, 0
+	rows, size := []admin.UsageRow{}, 0
 	next, err := h.run(ctx, scan{
 		from: q.from, to: q.to, margin: margin, after: q.After,
 		wanted: func(r *metering.Record) bool {
@@ -61,7 +61,7 @@ func (h *history) report(ctx context.Context, q query, margin metering.Day) (usa
 			return true
 		},
 	})
-	return usageadmin.Report{Rows: usageadmin.Tidy(rows), Next: next}, err
+	return admin.UsageReport{Rows: admin.TidyUsage(rows), Next: next}, err
 }
 
 // addToDay keeps one record for each day, with only what a report needs. A block's records are followed
@@ -82,7 +82,7 @@ func addToDay(days []metering.Record, part *metering.Record) []metering.Record {
 }
 
 // mostJSONBytes is more than the row can take as JSON.
-func mostJSONBytes(row *usageadmin.Row) int {
+func mostJSONBytes(row *admin.UsageRow) int {
 	const frame, escapedByte = 240, len(`\u0000`)
 	size := frame
 	for _, text := range [...]string{row.Tenant, row.Principal, row.Detail, row.Rule, row.Unit} {
@@ -137,7 +137,7 @@ func (p *period) included(today metering.Day) int64 {
 
 // sum adds the period's use on the days from one to another to a row, and says whether there was any.
 // The overage of those days is by how much they raised the period's, so the overages of adjoining ranges add up.
-func (p *period) sum(row *usageadmin.Row, from, to, today metering.Day) (used bool) {
+func (p *period) sum(row *admin.UsageRow, from, to, today metering.Day) (used bool) {
 	var before, within int64
 	for _, day := range p.days {
 		switch {
@@ -161,16 +161,16 @@ func (p *period) sum(row *usageadmin.Row, from, to, today metering.Day) (used bo
 }
 
 // rowsOf returns the rows of one key. A day or a period in which nothing was used has none.
-func (q *query) rowsOf(days []metering.Record) (rows []usageadmin.Row) {
+func (q *query) rowsOf(days []metering.Record) (rows []admin.UsageRow) {
 	slices.SortFunc(days, func(a, b metering.Record) int { return cmp.Compare(a.Day, b.Day) })
-	newRow := func(from, to metering.Day) usageadmin.Row {
+	newRow := func(from, to metering.Day) admin.UsageRow {
 		key := days[0].Key
-		return usageadmin.Row{
+		return admin.UsageRow{
 			Tenant: key.Tenant, Principal: key.Principal, Detail: key.Detail, Rule: key.Rule, Unit: key.Unit, From: from.String(), To: to.String(),
 		}
 	}
 	switch q.By {
-	case usageadmin.ByDay:
+	case admin.ByDay:
 		for _, day := range days {
 			if day.Used != 0 || day.Degraded != 0 {
 				row := newRow(day.Day, day.Day)
@@ -178,7 +178,7 @@ func (q *query) rowsOf(days []metering.Record) (rows []usageadmin.Row) {
 				rows = append(rows, row)
 			}
 		}
-	case usageadmin.ByPeriod:
+	case admin.ByPeriod:
 		for _, p := range periodsOf(days) {
 			if row := newRow(p.from, p.to); p.from <= q.to && q.from <= p.to && p.sum(&row, p.from, p.to, q.today) {
 				rows = append(rows, row)

@@ -17,10 +17,9 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
-	"github.com/weir/weir/internal/admin/usageadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/bus/streams"
-	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/metering"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/retry"
@@ -47,14 +46,14 @@ const (
 
 // Config is what [Run] needs. Every field is required.
 type Config struct {
-	role.Settings
+	role.Env
 	JS     jetstream.JetStream
 	Policy *policy.Source
 }
 
 type keeper struct {
 	Config
-	beats *heartbeat.Sender
+	beats *role.Heart
 
 	historyBytes, journalBatches prometheus.Gauge
 	combined                     prometheus.Counter
@@ -65,7 +64,7 @@ type keeper struct {
 func Run(ctx context.Context, cfg Config) error {
 	metrics := promauto.With(cfg.Metrics)
 	k := &keeper{
-		Config: cfg, beats: heartbeat.Start(cfg.NATS, "usage", ""), lastCompaction: time.Now(),
+		Config: cfg, beats: role.StartHeart(cfg.NATS, "usage", ""), lastCompaction: time.Now(),
 		historyBytes:   metrics.NewGauge(prometheus.GaugeOpts{Name: "weir_usage_history_bytes", Help: "Size of the history of use."}),
 		journalBatches: metrics.NewGauge(prometheus.GaugeOpts{Name: "weir_usage_journal_batches", Help: "Batches of use that are not yet in the history."}),
 		combined: metrics.NewCounter(prometheus.CounterOpts{
@@ -73,7 +72,7 @@ func Run(ctx context.Context, cfg Config) error {
 		}),
 	}
 	defer k.beats.Stop()
-	reports, err := rpc.Handle(cfg.NATS, usageadmin.ReportSubject, k.report)
+	reports, err := rpc.Handle(cfg.NATS, admin.ReportSubject, k.report)
 	if err != nil {
 		return fmt.Errorf("subscribe: %w", err)
 	}
@@ -123,7 +122,7 @@ func (k *keeper) calendar() (today, longestPeriod metering.Day) {
 	return metering.DayOf(k.Now(), p.Zone), metering.Day(2 * (longest/day + longest/month))
 }
 
-func (k *keeper) report(ctx context.Context, request usageadmin.ReportRequest) (none usageadmin.Report, err error) {
+func (k *keeper) report(ctx context.Context, request admin.ReportRequest) (none admin.UsageReport, err error) {
 	today, longestPeriod := k.calendar()
 	q, err := parseQuery(request, today)
 	if err != nil {
@@ -191,8 +190,8 @@ func (k *keeper) compactIfDue(ctx context.Context) (caughtUp bool, err error) {
 	}
 	if done.combined > 0 {
 		k.combined.Add(float64(done.combined))
-		k.beats.ReportFull(heartbeat.Full{
-			What: "usage/day", Holder: heartbeat.TenantHolder(done.crowdedBy),
+		k.beats.ReportFull(role.Full{
+			What: "usage/day", Holder: role.TenantHolder(done.crowdedBy),
 			Effect: `Today has more callers than the history can name. The smallest are reported together, as "others".`,
 		})
 	}
@@ -206,7 +205,7 @@ func (k *keeper) watchSize(history *jetstream.StreamInfo, usualBlockBytes int) i
 	if size <= 0 || used < warningShare*size {
 		return usualBlockBytes
 	}
-	k.beats.ReportFull(heartbeat.Full{
+	k.beats.ReportFull(role.Full{
 		What: "usage/history", Effect: "The history of use is over three quarters full. Raise max_bytes of the stream " + history.Config.Name + ".",
 	})
 	if used < savingShare*size {

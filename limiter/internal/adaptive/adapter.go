@@ -12,7 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/retry"
@@ -123,12 +123,12 @@ func (a *Adapter) Observe(outcome *pipeline.Outcome) {
 }
 
 // Status describes every entry, in the order of the policy.
-func (a *Adapter) Status() (all []limiteradmin.Adaptation) {
+func (a *Adapter) Status() (all []admin.Adaptation) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for _, settings := range a.followed.Adaptive {
 		s := (*a.entries.Load())[settings.Name].state
-		all = append(all, limiteradmin.Adaptation{
+		all = append(all, admin.Adaptation{
 			Name: settings.Name, Service: settings.Service, Rules: settings.Rules, Factor: rounded(s.Factor), Since: s.Since, Cause: s.Cause,
 		})
 	}

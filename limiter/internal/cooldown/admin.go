@@ -7,7 +7,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/subjects"
@@ -15,20 +15,20 @@ import (
 
 // subscribeAdmin starts answering operators' requests, and passes each subscription to keep.
 func (s *Sharer) subscribeAdmin(keep func(*nats.Subscription, error)) {
-	keep(rpc.Handle(s.NATS, limiteradmin.CooldownListSubject, func(_ context.Context, r limiteradmin.ListCooldowns) (limiteradmin.Cooldowns, error) {
+	keep(rpc.Handle(s.NATS, admin.CooldownListSubject, func(_ context.Context, r admin.ListCooldowns) (admin.Cooldowns, error) {
 		return s.table.List(s.Policy(), r.After, s.Now()), nil
 	}))
-	keep(rpc.Handle(s.NATS, limiteradmin.CooldownLiftSubject, s.lift))
+	keep(rpc.Handle(s.NATS, admin.CooldownLiftSubject, s.lift))
 }
 
-func (s *Sharer) lift(_ context.Context, r limiteradmin.LiftCooldown) (limiteradmin.Cooldown, error) {
+func (s *Sharer) lift(_ context.Context, r admin.LiftCooldown) (admin.Cooldown, error) {
 	if err := events.CheckByAndReason(r.By, r.Reason); err != nil {
-		return limiteradmin.Cooldown{}, err
+		return admin.Cooldown{}, err
 	}
 	now := s.Now()
 	record := s.table.record(strings.TrimSpace(r.Counter), now)
 	if record == nil || !now.Before(record.Until) {
-		return limiteradmin.Cooldown{}, rpc.Errorf(subjects.UnknownID, "counter: no cooldown is in force on %.100q", r.Counter)
+		return admin.Cooldown{}, rpc.Errorf(subjects.UnknownID, "counter: no cooldown is in force on %.100q", r.Counter)
 	}
 	s.Lift(record.Counter, now)
 	event := events.OperatorAct("cooldown.lift", r.By, r.Reason)

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"time"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/limiter/internal/fair"
 )
 
@@ -12,7 +12,7 @@ import (
 // Records are stored, so their JSON may be added to but never changed.
 type Record struct {
 	// Cooldown has only Counter and Since if the record is of a lift.
-	limiteradmin.Cooldown
+	admin.Cooldown
 	Lifted bool `json:"lifted,omitempty"`
 	// Expires is when the counter's steps are forgotten.
 	Expires time.Time `json:"expires"`

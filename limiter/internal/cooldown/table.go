@@ -12,7 +12,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/limiter/internal/engine"
@@ -60,7 +60,7 @@ type News struct {
 
 // caller is who a watched counter belongs to, and what its rule has in store for it.
 type caller struct {
-	limiteradmin.Cooldown
+	admin.Cooldown
 	settings *policy.Cooldown
 }
 
@@ -143,7 +143,7 @@ func (t *Table) countOwn(refusal *Refusals, rule *policy.Rule, request *check.Re
 // describe names the caller of a counter as events do: a token by its fingerprint, and by its address only
 // if it is anonymous.
 func describe(counter string, rule *policy.Rule, request *check.Request) *caller {
-	who := &caller{settings: rule.Cooldown, Cooldown: limiteradmin.Cooldown{
+	who := &caller{settings: rule.Cooldown, Cooldown: admin.Cooldown{
 		Counter: counter, Rule: rule.Name, Shadow: rule.Shadow, Resource: strings.Clone(request.Resource),
 		Tenant: strings.Clone(request.Tenant), User: strings.Clone(request.User), Principal: request.PrincipalLabel(),
 	}}
@@ -322,7 +322,7 @@ func (t *Table) inForce(p *policy.Policy, now time.Time, visit func(*Record)) {
 }
 
 // List returns a page of the cooldowns in force, in the order of their counters.
-func (t *Table) List(p *policy.Policy, after string, now time.Time) limiteradmin.Cooldowns {
+func (t *Table) List(p *policy.Policy, after string, now time.Time) admin.Cooldowns {
 	var later []*Record
 	t.inForce(p, now, func(record *Record) {
 		if record.Counter > after {
@@ -330,7 +330,7 @@ func (t *Table) List(p *policy.Policy, after string, now time.Time) limiteradmin
 		}
 	})
 	slices.SortFunc(later, func(a, b *Record) int { return strings.Compare(a.Counter, b.Counter) })
-	page := limiteradmin.Cooldowns{Cooldowns: []limiteradmin.Cooldown{}}
+	page := admin.Cooldowns{Cooldowns: []admin.Cooldown{}}
 	if len(later) > pageSize {
 		later, page.Next = later[:pageSize], later[pageSize-1].Counter
 	}

@@ -19,8 +19,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/limiter/internal/engine"
 	"github.com/weir/weir/limiter/internal/pipeline"
 	"github.com/weir/weir/limiter/internal/store"
@@ -49,7 +49,7 @@ type Config struct {
 	Replicas  int
 	Engine    *engine.Engine
 	Emit      func(events.Event)
-	Heartbeat *heartbeat.Sender
+	Heartbeat *role.Heart
 	Logger    *zap.Logger
 	Metrics   prometheus.Registerer
 	Pace      Pace

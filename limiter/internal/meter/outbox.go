@@ -13,9 +13,9 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/weir/weir/internal/bus/streams"
-	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/metering"
 	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/internal/role"
 )
 
 const (
@@ -135,8 +135,8 @@ func (o *outbox) keepSealing(ctx context.Context) {
 // adds up in the table, and an outage of any length takes no more memory.
 func (o *outbox) sealIfDue() {
 	if tenant, crowded := o.table.crowding(); crowded {
-		o.Heartbeat.ReportFull(heartbeat.Full{
-			What: "usage/buffer", Holder: heartbeat.TenantHolder(tenant),
+		o.Heartbeat.ReportFull(role.Full{
+			What: "usage/buffer", Holder: role.TenantHolder(tenant),
 			Effect: `The use of new callers is recorded together, as "others".`,
 		})
 	}
@@ -246,7 +246,7 @@ func (o *outbox) noteFailure(err error, since time.Time) {
 	o.mu.Unlock()
 	o.warnings.Do(func() { o.Logger.Warn("metered use is waiting for JetStream", zap.Error(err)) })
 	if time.Since(since) > outagePatience {
-		o.Heartbeat.ReportFull(heartbeat.Full{
+		o.Heartbeat.ReportFull(role.Full{
 			What:   "usage/journal",
 			Effect: "JetStream is not storing metered use. It waits in memory, and is lost if the process stops. Check that the role usage runs.",
 		})

@@ -10,7 +10,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/limiter/internal/engine"
 	"github.com/weir/weir/limiter/internal/fair"
@@ -48,11 +48,11 @@ type seriesLabels struct{ service, rule, result string }
 
 type service struct {
 	label string
-	tally limiteradmin.Tally
+	tally admin.Tally
 }
 
 // New registers the metrics.
-func New(registry prometheus.Registerer, storeStatus func() limiteradmin.StoreStatus) *Observer {
+func New(registry prometheus.Registerer, storeStatus func() admin.StoreStatus) *Observer {
 	with := promauto.With(registry)
 	counters := func(name, help string, labels ...string) *prometheus.CounterVec {
 		return with.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
@@ -157,10 +157,10 @@ func (o *Observer) countError(err error) {
 }
 
 // Tallies returns the decisions since the start, by service label.
-func (o *Observer) Tallies() map[string]limiteradmin.Tally {
+func (o *Observer) Tallies() map[string]admin.Tally {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	tallies := make(map[string]limiteradmin.Tally, len(o.services))
+	tallies := make(map[string]admin.Tally, len(o.services))
 	for label, service := range o.services {
 		tallies[label] = service.tally
 	}

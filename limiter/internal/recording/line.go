@@ -4,7 +4,7 @@ import (
 	"encoding/json"
 	"time"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/limiter/internal/store"
 	"github.com/weir/weir/subjects"
@@ -29,7 +29,7 @@ func (r *Recordings) line(c call, text []byte) ([]byte, error) {
 		return nil, err
 	}
 	request := settlement.Reserved
-	line := limiteradmin.RecordedCall{Time: c.time.UTC().Truncate(time.Microsecond), TenantTier: r.operatorsTier(request.Tenant, c.time)}
+	line := admin.RecordedCall{Time: c.time.UTC().Truncate(time.Microsecond), TenantTier: r.operatorsTier(request.Tenant, c.time)}
 	if c.kind == store.Check {
 		line.Check, err = json.Marshal(withoutSecrets(request))
 	} else {

@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/limiter/internal/engine"
 	"github.com/weir/weir/limiter/internal/pipeline"
 	"github.com/weir/weir/limiter/internal/store"
@@ -56,7 +56,7 @@ type call struct {
 
 // New returns an observer that records nothing until [Recordings.Fetch] is called.
 func New(e *engine.Engine) *Recordings {
-	return &Recordings{engine: e, maxWaitingBytes: maxWaitingBytes, lifetime: limiteradmin.RecordingLifetime}
+	return &Recordings{engine: e, maxWaitingBytes: maxWaitingBytes, lifetime: admin.RecordingLifetime}
 }
 
 // Observe implements [pipeline.Observer].
@@ -92,7 +92,7 @@ func (r *Recordings) timeOf(outcome *pipeline.Outcome) time.Time {
 
 // Fetch passes what waits for a recorder to send, in parts whose lines take about partBytes. It sends
 // at least one part. It starts a recording if the recorder has none, and ends it if stop is set.
-func (r *Recordings) Fetch(recorder string, stop bool, partBytes int, send func(limiteradmin.Recorded)) {
+func (r *Recordings) Fetch(recorder string, stop bool, partBytes int, send func(admin.Recorded)) {
 	part, waiting, texts := r.take(recorder, stop)
 	size := 0
 	for _, c := range waiting {
@@ -111,7 +111,7 @@ func (r *Recordings) Fetch(recorder string, stop bool, partBytes int, send func(
 	send(part)
 }
 
-func (r *Recordings) take(recorder string, stop bool) (part limiteradmin.Recorded, waiting []call, texts []byte) {
+func (r *Recordings) take(recorder string, stop bool) (part admin.Recorded, waiting []call, texts []byte) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	at := slices.IndexFunc(r.all, func(rec *recording) bool { return rec.recorder == recorder })

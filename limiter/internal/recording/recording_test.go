@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
@@ -27,8 +27,8 @@ func outcomeOf(t *testing.T, r *Recordings, kind pipeline.Kind, text string) *pi
 	return &pipeline.Outcome{Text: []byte(text), Task: task}
 }
 
-func fetch(r *Recordings, recorder string, stop bool) (lines []string, parts []limiteradmin.Recorded) {
-	r.Fetch(recorder, stop, 300, func(part limiteradmin.Recorded) {
+func fetch(r *Recordings, recorder string, stop bool) (lines []string, parts []admin.Recorded) {
+	r.Fetch(recorder, stop, 300, func(part admin.Recorded) {
 		parts = append(parts, part)
 		for _, line := range part.Lines {
 			lines = append(lines, string(line))

@@ -7,7 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/limiter/internal/pipeline"
 )
@@ -22,7 +22,7 @@ type Config struct {
 	Now    func() time.Time
 	// Replica names this replica in the events about its store.
 	Replica     string
-	StoreStatus func() limiteradmin.StoreStatus
+	StoreStatus func() admin.StoreStatus
 	// BudgetInterval is how often tenants' budget levels are reported.
 	BudgetInterval time.Duration
 }

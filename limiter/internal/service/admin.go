@@ -11,7 +11,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
@@ -35,10 +35,10 @@ func (s *service) subscribeAdmin(add func(*nats.Subscription, error)) {
 		}))
 	}
 	add(rpc.Handle(s.NATS, overrides.GrantSubject, s.grant))
-	add(rpc.Handle(s.NATS, limiteradmin.ResetSubject, s.reset))
+	add(rpc.Handle(s.NATS, admin.ResetSubject, s.reset))
 
 	currentPager := s.cachedPager()
-	add(rpc.Handle(s.NATS, limiteradmin.ExplainSubject, func(ctx context.Context, r limiteradmin.Explain) (limiteradmin.Explained, error) {
+	add(rpc.Handle(s.NATS, admin.ExplainSubject, func(ctx context.Context, r admin.Explain) (admin.Explained, error) {
 		pager := currentPager()
 		explained, err := s.explain(ctx, pager.Policy, r)
 		if err != nil {
@@ -46,10 +46,10 @@ func (s *service) subscribeAdmin(add func(*nats.Subscription, error)) {
 		}
 		return pager.ExplainedPage(explained, r.After, int(s.NATS.MaxPayload()))
 	}))
-	add(rpc.Handle(s.NATS, limiteradmin.PolicySubject, func(_ context.Context, r limiteradmin.PolicyRequest) (limiteradmin.PolicyPage, error) {
+	add(rpc.Handle(s.NATS, admin.PolicySubject, func(_ context.Context, r admin.PolicyRequest) (admin.PolicyPage, error) {
 		return currentPager().PolicyPage(r.After, int(s.NATS.MaxPayload()))
 	}))
-	add(s.NATS.Subscribe(limiteradmin.StatusSubject, func(msg *nats.Msg) {
+	add(s.NATS.Subscribe(admin.LimiterStatusSubject, func(msg *nats.Msg) {
 		rpc.Reply(msg, s.status(currentPager()), nil)
 	}))
 }
@@ -135,7 +135,7 @@ func (s *service) audit(event events.Event, more ...zap.Field) {
 }
 
 // explain says which rules apply, and adds the decision that the check would get. Nothing is charged.
-func (s *service) explain(ctx context.Context, p *policy.Policy, r limiteradmin.Explain) (explained limiteradmin.Explained, err error) {
+func (s *service) explain(ctx context.Context, p *policy.Policy, r admin.Explain) (explained admin.Explained, err error) {
 	if len(r.Check) == 0 {
 		return explained, rpc.BadRequest("check: is required")
 	}
@@ -160,8 +160,8 @@ func (s *service) explain(ctx context.Context, p *policy.Policy, r limiteradmin.
 	return explained, nil
 }
 
-func (s *service) status(pager *limiteradmin.Pager) limiteradmin.Status {
-	return limiteradmin.Status{
+func (s *service) status(pager *admin.PolicyPager) admin.LimiterStatus {
+	return admin.LimiterStatus{
 		Replica: s.Replica, Started: s.started.UTC(), Policy: pager.Digest, Store: s.StoreStatus(), Services: s.Tallies(),
 		Adaptive: s.Adaptations(), Cooldowns: s.CooldownsInForce(),
 	}
@@ -169,14 +169,14 @@ func (s *service) status(pager *limiteradmin.Pager) limiteradmin.Status {
 
 // cachedPager returns a function that gives the pager of the policy in force, and makes a new one
 // only after a reload.
-func (s *service) cachedPager() func() *limiteradmin.Pager {
+func (s *service) cachedPager() func() *admin.PolicyPager {
 	var mu sync.Mutex
-	var pager *limiteradmin.Pager
-	return func() *limiteradmin.Pager {
+	var pager *admin.PolicyPager
+	return func() *admin.PolicyPager {
 		mu.Lock()
 		defer mu.Unlock()
 		if current := s.Engine.Policy(); pager == nil || pager.Policy != current {
-			pager = limiteradmin.NewPager(current)
+			pager = admin.NewPolicyPager(current)
 		}
 		return pager
 	}

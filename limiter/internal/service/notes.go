@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/limiter/internal/engine"
 )
@@ -28,7 +28,7 @@ func (s *service) addNotes(explanation *policy.Explanation, task *engine.Task) {
 		var notes []string
 		if adapted := task.Adaptation(gate); gate.Limit.Count < adapted.Usual {
 			note := fmt.Sprintf("lowered from %s by %s", explained.Limit, adapted.By.Name)
-			if at := slices.IndexFunc(adaptations, func(a limiteradmin.Adaptation) bool { return a.Name == adapted.By.Name }); at >= 0 {
+			if at := slices.IndexFunc(adaptations, func(a admin.Adaptation) bool { return a.Name == adapted.By.Name }); at >= 0 {
 				note += fmt.Sprintf(" (factor %.2g): %s", adapted.Factor, adaptations[at].Cause)
 			}
 			explained.Limit, notes = gate.Limit.String(), append(notes, note)

@@ -6,7 +6,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/limiter/internal/engine"
 	"github.com/weir/weir/limiter/internal/pipeline"
@@ -35,7 +35,7 @@ func (s *service) subscribePeers(add func(*nats.Subscription, error)) {
 	listen(peerSettle, func(text []byte) { s.settleLocally(pipeline.Settle, text) })
 	listen(peerVoid, func(text []byte) { s.settleLocally(pipeline.Void, text) })
 	listen(peerReset, func(text []byte) {
-		request, err := rpc.Decode[limiteradmin.Reset](text)
+		request, err := rpc.Decode[admin.Reset](text)
 		if err == nil {
 			_, _, err = s.resetCounters(context.Background(), request, true)
 		}

@@ -3,7 +3,7 @@ package service
 import (
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 )
 
@@ -15,13 +15,13 @@ func (s *service) serveRecorder(msg *nats.Msg) {
 	if msg.Reply == "" {
 		return
 	}
-	request, err := rpc.Decode[limiteradmin.Record](msg.Data)
+	request, err := rpc.Decode[admin.Record](msg.Data)
 	if err != nil {
 		rpc.Reply(msg, nil, err)
 		return
 	}
 	partBytes := min(recordedPartBytes, int(s.NATS.MaxPayload()/2))
-	s.recordings.Fetch(msg.Reply, request.Stop, partBytes, func(part limiteradmin.Recorded) {
+	s.recordings.Fetch(msg.Reply, request.Stop, partBytes, func(part admin.Recorded) {
 		part.Replica = s.Replica
 		rpc.Reply(msg, part, nil)
 	})

@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
@@ -18,7 +18,7 @@ import (
 const maxSkipped, maxSkippedInError = 1000, 5
 
 // reset clears counters in the store, and tells the other replicas to clear those in their memory.
-func (s *service) reset(ctx context.Context, r limiteradmin.Reset) (limiteradmin.ResetDone, error) {
+func (s *service) reset(ctx context.Context, r admin.Reset) (admin.ResetDone, error) {
 	request, rules, err := s.resetCounters(ctx, r, false)
 	if request != nil {
 		forPeers := r
@@ -27,19 +27,19 @@ func (s *service) reset(ctx context.Context, r limiteradmin.Reset) (limiteradmin
 		s.tellPeers(peerReset, text)
 	}
 	if err != nil {
-		return limiteradmin.ResetDone{}, err
+		return admin.ResetDone{}, err
 	}
 	event := events.OperatorAct("reset", r.By, r.Reason)
 	event.Rule, event.Detail = check.Name(r.Rule), fmt.Sprintf("counters: %d", len(rules))
 	event.Tenant, event.User, event.Principal = request.Tenant, request.User, request.PrincipalLabel()
 	event.AddressFingerprint, event.AccountFingerprint = events.AddressFingerprint(request.IP), events.AccountFingerprint(request.Account)
 	s.audit(event)
-	return limiteradmin.ResetDone{Rules: rules, Skipped: skippedRules(s.Engine.Policy(), request, event.Rule)}, nil
+	return admin.ResetDone{Rules: rules, Skipped: skippedRules(s.Engine.Policy(), request, event.Rule)}, nil
 }
 
 // resetCounters returns the parsed check and the names of the rules that were reset. The check is nil
 // if the request was invalid. With local set, it clears only this replica's memory.
-func (s *service) resetCounters(ctx context.Context, r limiteradmin.Reset, local bool) (*check.Request, []string, error) {
+func (s *service) resetCounters(ctx context.Context, r admin.Reset, local bool) (*check.Request, []string, error) {
 	rule := check.Name(r.Rule)
 	if rule != "" {
 		if err := s.Engine.Policy().CheckRule(rule); err != nil {
@@ -73,18 +73,18 @@ func (s *service) resetCounters(ctx context.Context, r limiteradmin.Reset, local
 
 // skippedRules returns the rules that a reset was meant for, but whose counters it cannot find. A
 // counter's key is a hash of all the fields in its rule's per, so some of them are not enough.
-func skippedRules(p *policy.Policy, request *check.Request, onlyRule string) (skipped []limiteradmin.SkippedRule) {
+func skippedRules(p *policy.Policy, request *check.Request, onlyRule string) (skipped []admin.SkippedRule) {
 	call := policy.Call{Request: request, AppliedTier: request.Tier}
 	for _, rule := range p.Rules {
 		meant := rule.Name == onlyRule || (onlyRule == "" && rule.CountsCallerOf(call))
 		if needs := rule.Lacking(call); meant && rule.Limited && len(needs) > 0 && len(skipped) < maxSkipped {
-			skipped = append(skipped, limiteradmin.SkippedRule{Rule: rule.Name, Needs: needs})
+			skipped = append(skipped, admin.SkippedRule{Rule: rule.Name, Needs: needs})
 		}
 	}
 	return skipped
 }
 
-func nothingToReset(skipped []limiteradmin.SkippedRule) error {
+func nothingToReset(skipped []admin.SkippedRule) error {
 	advice := "give all that the rule's per names"
 	if len(skipped) > 0 {
 		var needs []string

@@ -14,7 +14,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
-	"github.com/weir/weir/internal/admin/limiteradmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/compact"
 	"github.com/weir/weir/internal/events"
@@ -58,9 +58,9 @@ type Config struct {
 	// Observers are told the outcome of each request.
 	Observers []pipeline.Observer
 	// These supply the reply to an operator's status request.
-	StoreStatus      func() limiteradmin.StoreStatus
-	Tallies          func() map[string]limiteradmin.Tally
-	Adaptations      func() []limiteradmin.Adaptation
+	StoreStatus      func() admin.StoreStatus
+	Tallies          func() map[string]admin.Tally
+	Adaptations      func() []admin.Adaptation
 	CooldownsInForce func() int
 	// Ready is called once requests are being answered.
 	Ready func()
@@ -134,7 +134,7 @@ func (s *service) subscribe(ctx context.Context, watchers *sync.WaitGroup) ([]*n
 	}
 	s.subscribeAdmin(add)
 	s.subscribePeers(add)
-	add(s.NATS.Subscribe(limiteradmin.RecordSubject, s.serveRecorder))
+	add(s.NATS.Subscribe(admin.RecordSubject, s.serveRecorder))
 	if failure != nil {
 		return subs, failure
 	}

@@ -14,7 +14,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
@@ -58,16 +58,16 @@ func (s *Service) Start() (stop func(), err error) {
 		atOnce  int
 		handle  requests.Handler
 	}{
-		{webhookadmin.QueuesSubject, 1, answering(s.queues)},
-		{webhookadmin.DeadSubject, 1, answering(s.dead)},
-		{webhookadmin.ReplaySubject, 1, answering(s.replay)},
-		{webhookadmin.PurgeSubject, 1, answering(s.purge)},
-		{webhookadmin.SecretSubject, 1, answering(s.secret)},
-		{webhookadmin.EncryptSubject, 1, answering(s.encrypt)},
-		{webhookadmin.FindSubject, 1, answering(s.findTenants)},
-		{webhookadmin.StatusSubject, maxRequests, answering(s.status)},
-		{webhookadmin.CancelSubject, maxRequests, answering(s.cancelForOperator)},
-		{webhookadmin.RedeliverSubject, maxRequests, answering(s.redeliver)},
+		{admin.QueuesSubject, 1, answering(s.queues)},
+		{admin.DeadSubject, 1, answering(s.dead)},
+		{admin.ReplaySubject, 1, answering(s.replay)},
+		{admin.PurgeSubject, 1, answering(s.purge)},
+		{admin.SecretSubject, 1, answering(s.secret)},
+		{admin.EncryptSubject, 1, answering(s.encrypt)},
+		{admin.FindSubject, 1, answering(s.findTenants)},
+		{admin.WebhookStatusSubject, maxRequests, answering(s.status)},
+		{admin.CancelSubject, maxRequests, answering(s.cancelForOperator)},
+		{admin.RedeliverSubject, maxRequests, answering(s.redeliver)},
 		// Permissions that were written for the first release deny these two. NATS then reports that on
 		// the connection, and all else works.
 		{subjects.WebhookStatusSubject, maxRequests, answering(s.status)},
@@ -89,7 +89,7 @@ func answering[In, Out any](handle func(context.Context, In) (Out, error)) reque
 	}
 }
 
-func (s *Service) parseFilter(filter webhookadmin.Filter) (queue.Key, error) {
+func (s *Service) parseFilter(filter admin.Filter) (queue.Key, error) {
 	key, queues := queue.Key{Queue: check.Name(filter.Queue), Tenant: filter.Tenant}, s.Policy.Current().Outbound.Queues
 	if _, known := queues[key.Queue]; key.Queue != "" && !known && !s.Queues.Has(key.Queue) {
 		return key, rpc.BadRequest("queue: none is named %.64q%s", key.Queue, suggest.Hint(key.Queue, slices.Sorted(maps.Keys(queues))))
@@ -98,10 +98,10 @@ func (s *Service) parseFilter(filter webhookadmin.Filter) (queue.Key, error) {
 }
 
 func parseLimit(limit int) (int, error) {
-	if limit < 0 || limit > webhookadmin.MaxLimit {
-		return 0, rpc.BadRequest("limit: must be from 1 to %d", webhookadmin.MaxLimit)
+	if limit < 0 || limit > admin.MaxWebhooksListed {
+		return 0, rpc.BadRequest("limit: must be from 1 to %d", admin.MaxWebhooksListed)
 	}
-	return cmp.Or(limit, webhookadmin.DefaultLimit), nil
+	return cmp.Or(limit, admin.DefaultWebhooksListed), nil
 }
 
 func (s *Service) audit(subject string, key queue.Key, by, reason, detail string) {
@@ -114,7 +114,7 @@ func act(subject string, key queue.Key, by, reason, detail string) events.Event 
 	return event
 }
 
-func (s *Service) purge(ctx context.Context, r webhookadmin.PurgeRequest) (reply webhookadmin.Purged, err error) {
+func (s *Service) purge(ctx context.Context, r admin.PurgeRequest) (reply admin.Purged, err error) {
 	key, err := s.parseFilter(r.Filter)
 	err = cmp.Or(err, events.CheckByAndReason(r.By, r.Reason))
 	switch {
@@ -136,11 +136,11 @@ func (s *Service) purge(ctx context.Context, r webhookadmin.PurgeRequest) (reply
 		counts.Dead, err = s.Queues.Purge(ctx, queue.Dead, key)
 	}
 	// A purge that failed part of the way is audited too, since it may have deleted webhooks.
-	s.audit(webhookadmin.PurgeSubject, key, r.By, r.Reason, counts.String())
+	s.audit(admin.PurgeSubject, key, r.By, r.Reason, counts.String())
 	return reply, err
 }
 
-func (s *Service) secret(ctx context.Context, r webhookadmin.SecretRequest) (reply webhookadmin.Secret, err error) {
+func (s *Service) secret(ctx context.Context, r admin.SecretRequest) (reply admin.Secret, err error) {
 	if err := cmp.Or(field.ID(r.Tenant).Required("tenant"), events.CheckByAndReason(r.By, r.Reason)); err != nil {
 		return reply, err
 	}
@@ -159,24 +159,24 @@ func (s *Service) secret(ctx context.Context, r webhookadmin.SecretRequest) (rep
 	if err != nil {
 		return reply, err
 	}
-	s.audit(webhookadmin.SecretSubject, queue.Key{Tenant: r.Tenant}, r.By, r.Reason, detail)
-	return webhookadmin.Secret{Tenant: r.Tenant, Secret: keys.Current.Text(), GraceUntil: keys.GraceUntil(s.Now())}, nil
+	s.audit(admin.SecretSubject, queue.Key{Tenant: r.Tenant}, r.By, r.Reason, detail)
+	return admin.Secret{Tenant: r.Tenant, Secret: keys.Current.Text(), GraceUntil: keys.GraceUntil(s.Now())}, nil
 }
 
-func (s *Service) encrypt(ctx context.Context, r webhookadmin.EncryptRequest) (reply webhookadmin.Encrypted, err error) {
+func (s *Service) encrypt(ctx context.Context, r admin.EncryptRequest) (reply admin.Encrypted, err error) {
 	if err := events.CheckByAndReason(r.By, r.Reason); err != nil {
 		return reply, err
 	}
 	reply.Encrypted, reply.Next, err = s.Secrets.Encrypt(ctx, r.After, time.Now().Add(scanTime))
 	if reply.Encrypted > 0 {
-		s.audit(webhookadmin.EncryptSubject, queue.Key{}, r.By, r.Reason, fmt.Sprintf("%d secrets encrypted", reply.Encrypted))
+		s.audit(admin.EncryptSubject, queue.Key{}, r.By, r.Reason, fmt.Sprintf("%d secrets encrypted", reply.Encrypted))
 	}
 	return reply, err
 }
 
 // parseRotation returns the new key and the old one's grace. It returns no key if the request only asks to see the
 // secret.
-func parseRotation(r webhookadmin.SecretRequest) (next secret.Key, grace time.Duration, err error) {
+func parseRotation(r admin.SecretRequest) (next secret.Key, grace time.Duration, err error) {
 	switch {
 	case r.Set != "":
 		if next, err = secret.Parse(r.Set); err != nil {

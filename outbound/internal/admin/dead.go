@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/outbound/internal/field"
@@ -30,7 +30,7 @@ const (
 // scanDead visits the selected dead letters until visit has had enough or the time is up, and returns the cursor
 // for the rest. It leaves out letters that died after the first page was asked for. Otherwise a replay would never
 // end if the replayed webhooks kept dying again.
-func (s *Service) scanDead(ctx context.Context, key queue.Key, selection webhookadmin.Selection, visit func(*queue.Webhook) (enough bool, err error)) (next string, err error) {
+func (s *Service) scanDead(ctx context.Context, key queue.Key, selection admin.Selection, visit func(*queue.Webhook) (enough bool, err error)) (next string, err error) {
 	var after, through uint64
 	if selection.After == "" {
 		through, err = s.Queues.LastDeadSeq(ctx, key)
@@ -58,16 +58,16 @@ func (s *Service) scanDead(ctx context.Context, key queue.Key, selection webhook
 	return "", err
 }
 
-func (s *Service) dead(ctx context.Context, r webhookadmin.DeadRequest) (reply webhookadmin.DeadLetters, err error) {
+func (s *Service) dead(ctx context.Context, r admin.DeadRequest) (reply admin.DeadLetters, err error) {
 	key, keyErr := s.parseFilter(r.Filter)
 	limit, limitErr := parseLimit(r.Limit)
 	if err := cmp.Or(keyErr, limitErr); err != nil {
 		return reply, err
 	}
-	reply.Letters = []webhookadmin.DeadLetter{}
+	reply.Letters = []admin.DeadLetter{}
 	responseBytes := 0
 	reply.Next, err = s.scanDead(ctx, key, r.Selection, func(hook *queue.Webhook) (bool, error) {
-		reply.Letters = append(reply.Letters, webhookadmin.DeadLetter{
+		reply.Letters = append(reply.Letters, admin.DeadLetter{
 			ID: hook.ID, Tenant: hook.Tenant, Queue: hook.Queue, Host: hook.Host(), Accepted: hook.Accepted, Died: hook.Died,
 			Reason: hook.Reason, Attempts: hook.Attempts, Error: hook.Error, HTTPStatus: hook.HTTPStatus, Response: hook.Response,
 		})
@@ -77,7 +77,7 @@ func (s *Service) dead(ctx context.Context, r webhookadmin.DeadRequest) (reply w
 	return reply, err
 }
 
-func (s *Service) replay(ctx context.Context, r webhookadmin.ReplayRequest) (reply webhookadmin.Replayed, err error) {
+func (s *Service) replay(ctx context.Context, r admin.ReplayRequest) (reply admin.Replayed, err error) {
 	key, err := s.parseFilter(r.Filter)
 	if err := cmp.Or(err, events.CheckByAndReason(r.By, r.Reason), field.ID(r.ID).Optional("id")); err != nil {
 		return reply, err
@@ -103,7 +103,7 @@ func (s *Service) replay(ctx context.Context, r webhookadmin.ReplayRequest) (rep
 		return false, nil
 	})
 	if reply.Replayed > 0 {
-		s.audit(webhookadmin.ReplaySubject, key, r.By, r.Reason, fmt.Sprintf("%d replayed", reply.Replayed))
+		s.audit(admin.ReplaySubject, key, r.By, r.Reason, fmt.Sprintf("%d replayed", reply.Replayed))
 	}
 	return reply, err
 }

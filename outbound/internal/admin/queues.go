@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/outbound/internal/pacer"
 	"github.com/weir/weir/outbound/internal/queue"
@@ -25,13 +25,13 @@ type survey struct {
 	*Service
 	policy *policy.Policy
 	filter queue.Key
-	counts map[queue.Key]webhookadmin.Counts
+	counts map[queue.Key]admin.Counts
 
 	answers pacer.Delays
 	delays  map[queue.Key]pacer.Delay
 }
 
-func (s *Service) queues(ctx context.Context, r webhookadmin.QueuesRequest) (reply webhookadmin.Queues, err error) {
+func (s *Service) queues(ctx context.Context, r admin.QueuesRequest) (reply admin.Queues, err error) {
 	filter, filterErr := s.parseFilter(r.Filter)
 	limit, limitErr := parseLimit(r.Limit)
 	if err := cmp.Or(filterErr, limitErr); err != nil {
@@ -60,14 +60,14 @@ func (s *Service) queues(ctx context.Context, r webhookadmin.QueuesRequest) (rep
 
 	var lookups errgroup.Group
 	lookups.SetLimit(maxLookups)
-	problem := func(keys []queue.Key, count int) webhookadmin.Problem {
+	problem := func(keys []queue.Key, count int) admin.WebhookProblem {
 		if len(keys) == 0 {
-			return webhookadmin.Problem{}
+			return admin.WebhookProblem{}
 		}
-		return webhookadmin.Problem{Count: count, Buckets: v.rows(ctx, &lookups, worst(keys))}
+		return admin.WebhookProblem{Count: count, Buckets: v.rows(ctx, &lookups, worst(keys))}
 	}
 	reply.Buckets, reply.Omitted = v.rows(ctx, &lookups, listed), len(largest)-len(listed)
-	reply.Problems = webhookadmin.Problems{
+	reply.Problems = admin.WebhookProblems{
 		Paused: problem(paused, len(paused)), Dead: problem(dead, len(dead)), Parked: problem(parked, max(len(parked), v.answers.ParkedBuckets)),
 	}
 	return reply, lookups.Wait()
@@ -86,7 +86,7 @@ func rank(keys []queue.Key, affected func(queue.Key) int64) (ranked []queue.Key)
 }
 
 func worst(ranked []queue.Key) []queue.Key {
-	return ranked[:min(len(ranked), webhookadmin.MaxProblemBuckets)]
+	return ranked[:min(len(ranked), admin.MaxProblemBuckets)]
 }
 
 func (v *survey) pausedWebhooks(key queue.Key) int64 {
@@ -106,8 +106,8 @@ func (v *survey) askWorkers(ctx context.Context, wanted []queue.Key) (err error)
 }
 
 // rows describes buckets. Their ages are filled in once lookups has finished.
-func (v *survey) rows(ctx context.Context, lookups *errgroup.Group, keys []queue.Key) []webhookadmin.Bucket {
-	rows := make([]webhookadmin.Bucket, len(keys))
+func (v *survey) rows(ctx context.Context, lookups *errgroup.Group, keys []queue.Key) []admin.Bucket {
+	rows := make([]admin.Bucket, len(keys))
 	for i, key := range keys {
 		if rows[i] = v.describe(key); rows[i].Pending > 0 {
 			lookups.Go(func() error { return v.findOldest(ctx, &rows[i]) })
@@ -116,9 +116,9 @@ func (v *survey) rows(ctx context.Context, lookups *errgroup.Group, keys []queue
 	return rows
 }
 
-func (v *survey) describe(key queue.Key) webhookadmin.Bucket {
+func (v *survey) describe(key queue.Key) admin.Bucket {
 	rate, delay := v.Queues.Rate(v.policy, key), v.delays[key]
-	row := webhookadmin.Bucket{Queue: key.Queue, Tenant: key.Tenant, Counts: v.counts[key], Paused: rate.Count == 0, Parked: delay.Parked}
+	row := admin.Bucket{Queue: key.Queue, Tenant: key.Tenant, Counts: v.counts[key], Paused: rate.Count == 0, Parked: delay.Parked}
 	if rate.Window > 0 {
 		row.Rate = rate.String()
 	}
@@ -136,7 +136,7 @@ func (v *survey) describe(key queue.Key) webhookadmin.Bucket {
 	return row
 }
 
-func (v *survey) findOldest(ctx context.Context, row *webhookadmin.Bucket) error {
+func (v *survey) findOldest(ctx context.Context, row *admin.Bucket) error {
 	hook, err := v.Queues.Next(ctx, queue.Pending, queue.Key{Queue: row.Queue, Tenant: cmp.Or(row.Tenant, v.filter.Tenant)}, 0)
 	if err == nil {
 		row.Oldest = hook.Accepted

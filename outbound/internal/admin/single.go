@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/retry"
@@ -27,7 +27,7 @@ const attemptWait, attemptPoll = 2 * time.Second, 50 * time.Millisecond
 const bySender = "(sender)"
 
 func (s *Service) find(ctx context.Context, ref subjects.WebhookRef) (lookup.Found, error) {
-	key, err := s.parseFilter(webhookadmin.Filter{Tenant: ref.Tenant, Queue: ref.Queue})
+	key, err := s.parseFilter(admin.Filter{Tenant: ref.Tenant, Queue: ref.Queue})
 	if err := cmp.Or(field.ID(ref.Tenant).Required("tenant"), field.ID(ref.ID).Required("id"), err); err != nil {
 		return lookup.Found{}, err
 	}
@@ -44,30 +44,30 @@ func (s *Service) status(ctx context.Context, ref subjects.WebhookRef) (subjects
 	return found.WebhookStatus, err
 }
 
-func (s *Service) findTenants(ctx context.Context, r webhookadmin.FindRequest) (webhookadmin.Tenants, error) {
+func (s *Service) findTenants(ctx context.Context, r admin.FindRequest) (admin.Tenants, error) {
 	if err := field.ID(r.ID).Required("id"); err != nil {
-		return webhookadmin.Tenants{}, err
+		return admin.Tenants{}, err
 	}
 	all, err := s.Queues.History.Tenants(ctx, r.ID)
-	listed := min(len(all), webhookadmin.DefaultLimit)
-	return webhookadmin.Tenants{Tenants: all[:listed], Omitted: len(all) - listed}, err
+	listed := min(len(all), admin.DefaultWebhooksListed)
+	return admin.Tenants{Tenants: all[:listed], Omitted: len(all) - listed}, err
 }
 
 // change is a request to cancel or redeliver a webhook, and how it is audited.
 type change struct {
-	webhookadmin.ChangeRequest
+	admin.ChangeRequest
 	// subject names the act, and emit records it.
 	subject string
 	emit    func(events.Event)
 }
 
-func (s *Service) cancelForOperator(ctx context.Context, r webhookadmin.ChangeRequest) (subjects.Cancelled, error) {
-	return s.cancel(ctx, change{r, webhookadmin.CancelSubject, s.Events.Emit})
+func (s *Service) cancelForOperator(ctx context.Context, r admin.ChangeRequest) (subjects.Cancelled, error) {
+	return s.cancel(ctx, change{r, admin.CancelSubject, s.Events.Emit})
 }
 
 // cancelForSender takes no name and no reason, so that a sender cannot pass for an operator in the audit log.
 func (s *Service) cancelForSender(ctx context.Context, ref subjects.WebhookRef) (subjects.Cancelled, error) {
-	return s.cancel(ctx, change{webhookadmin.ChangeRequest{WebhookRef: ref, By: bySender}, webhookadmin.CancelSubject, s.Events.EmitForCaller})
+	return s.cancel(ctx, change{admin.ChangeRequest{WebhookRef: ref, By: bySender}, admin.CancelSubject, s.Events.EmitForCaller})
 }
 
 func (s *Service) cancel(ctx context.Context, r change) (subjects.Cancelled, error) {
@@ -78,13 +78,13 @@ func (s *Service) cancel(ctx context.Context, r change) (subjects.Cancelled, err
 	return subjects.Cancelled{Cancelled: found.State == subjects.WebhookCancelled, State: found.State, InFlight: result == pacer.InFlight}, err
 }
 
-func (s *Service) redeliver(ctx context.Context, r webhookadmin.RedeliverRequest) (reply webhookadmin.Redelivered, err error) {
+func (s *Service) redeliver(ctx context.Context, r admin.RedeliverRequest) (reply admin.Redelivered, err error) {
 	if r.URL != "" {
 		if r.URL, err = intake.CleanURL(r.URL); err != nil {
 			return reply, err
 		}
 	}
-	redelivery := change{r.ChangeRequest, webhookadmin.RedeliverSubject, s.Events.Emit}
+	redelivery := change{r.ChangeRequest, admin.RedeliverSubject, s.Events.Emit}
 	found, result, err := s.withdraw(ctx, redelivery, pacer.Withdrawal{Requeue: true, URL: r.URL})
 	switch {
 	case err != nil, result == pacer.Withdrawn:
@@ -99,7 +99,7 @@ func (s *Service) redeliver(ctx context.Context, r webhookadmin.RedeliverRequest
 			redelivery.audit(hook, r.URL, "")
 		}
 	}
-	return webhookadmin.Redelivered{Queued: true}, err
+	return admin.Redelivered{Queued: true}, err
 }
 
 func bodyIsGone(state subjects.WebhookState) error {

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/role"
 )
 
 const (
@@ -33,7 +33,7 @@ type Holder struct {
 }
 
 // String names the holder for on-call.
-func (h Holder) String() string { return heartbeat.TenantHolder(h.Tenant) }
+func (h Holder) String() string { return role.TenantHolder(h.Tenant) }
 
 // usage estimates how many bytes of one stream each holder has. It has to estimate, because JetStream
 // counts the messages of each subject, but the bytes only of the whole stream. It does no I/O.

@@ -9,7 +9,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/outbound/internal/queue"
 	"github.com/weir/weir/outbound/internal/shard"
@@ -28,7 +28,7 @@ const (
 // Delay is what holds up one bucket's webhooks.
 type Delay struct {
 	queue.Key
-	Parked webhookadmin.Parking `json:"parked,omitzero"`
+	Parked admin.Parking `json:"parked,omitzero"`
 	// FirstRetry is when the first of its retries falls due.
 	FirstRetry time.Time `json:"first_retry,omitzero"`
 }
@@ -110,7 +110,7 @@ func (w *Worker) delays(request DelaysRequest) (reply Delays) {
 	slices.SortFunc(parked, func(a, b Delay) int {
 		return cmp.Or(cmp.Compare(b.Parked.Webhooks, a.Parked.Webhooks), cmp.Compare(a.Queue, b.Queue), cmp.Compare(a.Tenant, b.Tenant))
 	})
-	reply.Buckets = append(reply.Buckets, parked[:min(len(parked), webhookadmin.MaxProblemBuckets)]...)
+	reply.Buckets = append(reply.Buckets, parked[:min(len(parked), admin.MaxProblemBuckets)]...)
 	reply.ParkedBuckets = len(parked)
 	return reply
 }
@@ -126,7 +126,7 @@ func (b *bucket) shareDelay() {
 	}
 }
 
-func (s *scheduler) describeParking(now unixMS) (parking webhookadmin.Parking) {
+func (s *scheduler) describeParking(now unixMS) (parking admin.Parking) {
 	if s.parked == 0 {
 		return parking
 	}

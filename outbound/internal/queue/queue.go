@@ -18,7 +18,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/outbound/internal/fairshare"
@@ -256,8 +256,8 @@ func (q *Queues) Delete(ctx context.Context, hook *Webhook) error {
 
 // Count counts the webhooks that the key selects, by bucket. If a stream does not answer, it returns the error
 // together with the counts of the other streams.
-func (q *Queues) Count(ctx context.Context, key Key) (byBucket map[Key]webhookadmin.Counts, failure error) {
-	byBucket = map[Key]webhookadmin.Counts{}
+func (q *Queues) Count(ctx context.Context, key Key) (byBucket map[Key]admin.Counts, failure error) {
+	byBucket = map[Key]admin.Counts{}
 	p := q.Policy.Current()
 	for _, state := range []State{Pending, Retrying, Dead} {
 		for _, stream := range q.streams(state, key) {
@@ -284,16 +284,16 @@ func countSubjects(ctx context.Context, stream *fairshare.Stream, state State, k
 }
 
 // counts returns n webhooks in this state.
-func (s State) counts(n int64) webhookadmin.Counts {
+func (s State) counts(n int64) admin.Counts {
 	switch s {
 	case Pending:
-		return webhookadmin.Counts{Pending: n}
+		return admin.Counts{Pending: n}
 	case Retrying:
-		return webhookadmin.Counts{Retrying: n}
+		return admin.Counts{Retrying: n}
 	case Dead:
-		return webhookadmin.Counts{Dead: n}
+		return admin.Counts{Dead: n}
 	default:
-		return webhookadmin.Counts{}
+		return admin.Counts{}
 	}
 }
 

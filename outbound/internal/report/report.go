@@ -13,9 +13,8 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
-	"github.com/weir/weir/internal/heartbeat"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/outbound/internal/queue"
@@ -30,7 +29,7 @@ type Config struct {
 	Logger    *zap.Logger
 	Metrics   prometheus.Registerer
 	Problems  *role.Problems
-	Heartbeat *heartbeat.Sender
+	Heartbeat *role.Heart
 }
 
 // Reporter reports on one worker. Its metrics cover only that worker's shards, so they add up over
@@ -116,13 +115,13 @@ func (r *Reporter) JetStreamFailed(err error) {
 // Full tells on-call that something in the worker's memory is full, which tenant holds the most of
 // it if that is known, and what the worker does about it.
 func (r *Reporter) Full(what, tenant, effect string) {
-	r.Heartbeat.ReportFull(heartbeat.Full{What: what, Holder: heartbeat.TenantHolder(tenant), Effect: effect})
+	r.Heartbeat.ReportFull(role.Full{What: what, Holder: role.TenantHolder(tenant), Effect: effect})
 }
 
 // Backlog is what one bucket holds.
 type Backlog struct {
 	queue.Key
-	webhookadmin.Counts
+	admin.Counts
 	Parked int64
 	// Oldest is when the longest-waiting untried webhook was accepted. If there is none, it is the time of the count.
 	Oldest time.Time
@@ -139,7 +138,7 @@ func (r *Reporter) Recounted(p *policy.Policy, backlogs []Backlog, now time.Time
 	for name := range p.Outbound.Queues {
 		r.knownQueues[name] = true
 	}
-	counts, parked, ages := map[string]webhookadmin.Counts{}, map[string]int64{}, map[string]time.Duration{}
+	counts, parked, ages := map[string]admin.Counts{}, map[string]int64{}, map[string]time.Duration{}
 	for _, b := range backlogs {
 		r.knownQueues[b.Queue] = true
 		counts[b.Queue] = counts[b.Queue].Plus(b.Counts)

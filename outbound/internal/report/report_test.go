@@ -4,14 +4,14 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
 )
 
 func TestOnlyTheOldestBacklogsAreReportedAndOnlyIfThePolicyHasTheAlert(t *testing.T) {
 	var backlogs []Backlog
 	for i := range int64(maxBacklogEvents + 50) {
-		backlogs = append(backlogs, Backlog{Counts: webhookadmin.Counts{Pending: 1}, Oldest: time.UnixMilli(5000 - i)})
+		backlogs = append(backlogs, Backlog{Counts: admin.Counts{Pending: 1}, Oldest: time.UnixMilli(5000 - i)})
 	}
 	now, oldest := time.UnixMilli(10_000), backlogs[len(backlogs)-1].Oldest
 	if got := tooOld(&policy.LastingAlert{For: time.Second}, backlogs, now); len(got) != maxBacklogEvents || !got[0].Oldest.Equal(oldest) {

@@ -8,7 +8,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/bus/streams"
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/role"
 )
 
 // failureMemory is how long a failed write counts against a stream that is not written again. A role
@@ -46,5 +46,5 @@ func (c *Client) WriteProblem() error {
 // ReportFull tells on-call that the stream is out of room, who holds the most of it if that is known,
 // and what Weir does about it.
 func (s *Stream) ReportFull(holder, effect string) {
-	s.client.Heartbeat.ReportFull(heartbeat.Full{What: s.config.Name, Holder: holder, Effect: effect})
+	s.client.Heartbeat.ReportFull(role.Full{What: s.config.Name, Holder: holder, Effect: effect})
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/bus/streams"
-	"github.com/weir/weir/internal/heartbeat"
+	"github.com/weir/weir/internal/role"
 )
 
 const (
@@ -39,7 +39,7 @@ type Client struct {
 	NATS      *nats.Conn
 	JetStream jetstream.JetStream
 	// Heartbeat is told when a stream is full. It may be nil.
-	Heartbeat *heartbeat.Sender
+	Heartbeat *role.Heart
 	replicas  int
 	// failedWrites maps the name of each stream whose latest write failed to a failedWrite.
 	failedWrites sync.Map

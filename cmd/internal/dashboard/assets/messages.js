@@ -75,9 +75,9 @@
  * @property {boolean} [catching_up]
  */
 
-/** @typedef {{pending: number, retrying: number, dead: number}} WebhookCounts */
+/** @typedef {{pending: number, retrying: number, dead: number}} Counts */
 /** @typedef {{webhooks: number, urls: number, host: string, error: string, retry_after?: boolean, until: string}} Parking */
-/** @typedef {WebhookCounts & {queue: string, tenant?: string, rate: string, paused?: boolean, drain_ms: number, drain_at_least?: boolean, parked?: Parking, oldest?: string}} Bucket */
+/** @typedef {Counts & {queue: string, tenant?: string, rate: string, paused?: boolean, drain_ms: number, drain_at_least?: boolean, parked?: Parking, oldest?: string}} Bucket */
 /** @typedef {{count: number, buckets: Bucket[]}} BucketProblem */
 /**
  * @typedef {object} Letter
@@ -91,7 +91,7 @@
  * @property {string} [error]
  * @property {string} [response]
  */
-/** @typedef {{buckets: Bucket[], total: WebhookCounts, omitted: number, letters?: Letter[]}} Queues */
+/** @typedef {{buckets: Bucket[], total: Counts, omitted: number, letters?: Letter[]}} Queues */
 /** @typedef {Queues & {problems?: {paused?: BucketProblem, parked?: BucketProblem, dead?: BucketProblem}, cleared?: string[], in_roster: boolean}} Webhooks */
 /** @typedef {{time: string, ms: number, http_status?: number, error?: string, response?: string}} Attempt */
 /**

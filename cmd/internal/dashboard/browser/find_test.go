@@ -10,8 +10,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/cmd/internal/dashboard/dashboardtest"
-	"github.com/weir/weir/internal/admin/limiteradmin"
-	"github.com/weir/weir/internal/admin/usageadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/testenv"
@@ -43,7 +42,7 @@ func TestATenantsPageAndTheCallersThatItLeadsTo(t *testing.T) {
 	d.Send(3, subjects.Webhook{Tenant: oddTenant, Queue: "slow", URL: d.Receiver(http.StatusOK, "")})
 	testenv.Eventually(t, "the history of use", func() bool {
 		today := time.Now()
-		report := dashboardtest.Call[usageadmin.Report](d, usageadmin.ReportSubject, usageadmin.ReportRequest{
+		report := dashboardtest.Call[admin.UsageReport](d, admin.ReportSubject, admin.ReportRequest{
 			From: today.AddDate(0, 0, -2).Format(time.DateOnly), To: today.AddDate(0, 0, 2).Format(time.DateOnly),
 		})
 		return len(report.Rows) == 1 && report.Rows[0].Used == 6
@@ -144,7 +143,7 @@ func TestCooldownsLoweredLimitsAndTheGatewayHaveTheirPlace(t *testing.T) {
 		time.Sleep(100 * time.Millisecond)
 		d.Check(1, subjects.Check{Resource: "login", IP: "192.0.2.7"})
 		testenv.Must(t, d.Conn.Publish(subjects.LoadSubject, slow))
-		return dashboardtest.Call[limiteradmin.Status](d, limiteradmin.StatusSubject, nil).Cooldowns > 0 &&
+		return dashboardtest.Call[admin.LimiterStatus](d, admin.LimiterStatusSubject, nil).Cooldowns > 0 &&
 			strings.Contains(p.text("#adaptive"), "latency 900ms is above 100ms")
 	})
 	p.shows("#attention", "Limits are lowered", "The gateway cannot reach the app")

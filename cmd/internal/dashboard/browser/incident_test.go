@@ -11,9 +11,7 @@ import (
 	"testing"
 
 	"github.com/weir/weir/cmd/internal/dashboard/dashboardtest"
-	"github.com/weir/weir/internal/admin/alertadmin"
-	"github.com/weir/weir/internal/admin/rosteradmin"
-	"github.com/weir/weir/internal/admin/webhookadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
@@ -29,9 +27,9 @@ func TestARoleThatDiedBeforeThePageWasOpenedIsTheTopItem(t *testing.T) {
 	d.Send(500, subjects.Webhook{Tenant: oddTenant, Queue: "slow", URL: d.Receiver(http.StatusOK, "")})
 	link.Stall() // To everyone else, this is a process that was killed.
 	t.Cleanup(link.Resume)
-	var missing []rosteradmin.Problem
+	var missing []admin.ReplicaProblem
 	testenv.Eventually(t, "the role to be missed", func() bool {
-		missing = dashboardtest.Call[rosteradmin.Roster](d, rosteradmin.ListSubject, struct{}{}).Problems
+		missing = dashboardtest.Call[admin.Roster](d, admin.RosterSubject, struct{}{}).Problems
 		return len(missing) > 0 && fmt.Sprint(missing[0].Roles) == "[outbound]"
 	})
 	process := missing[0].Process
@@ -82,7 +80,7 @@ func TestProblemsAreJudgedOverAllTenants(t *testing.T) {
 	p.shows("#verdict", "4 things")
 	p.isSound()
 
-	dashboardtest.Call[webhookadmin.Purged](d, webhookadmin.PurgeSubject, webhookadmin.PurgeRequest{Filter: webhookadmin.Filter{Tenant: oddTenant}, Dead: true})
+	dashboardtest.Call[admin.Purged](d, admin.PurgeSubject, admin.PurgeRequest{Filter: admin.Filter{Tenant: oddTenant}, Dead: true})
 	p.shows("#attention li:last-child", "Dealt with", oddTenant, "None is left")
 	p.hides("#attention li:last-child", "weir webhook")
 	p.shows("#verdict", "3 things")
@@ -148,8 +146,8 @@ func TestAStormIsOneItem(t *testing.T) {
 	}
 	var paged int
 	testenv.Eventually(t, "every alert and their storm", func() bool {
-		status := dashboardtest.Call[alertadmin.Status](d, alertadmin.StatusSubject, struct{}{})
-		paged = len(slices.DeleteFunc(status.Firing, func(a alertadmin.Alert) bool { return a.Held != "" }))
+		status := dashboardtest.Call[admin.AlertStatus](d, admin.AlertStatusSubject, struct{}{})
+		paged = len(slices.DeleteFunc(status.Firing, func(a admin.Alert) bool { return a.Held != "" }))
 		return status.FiringTotal == users+1
 	})
 	p := openPage(t, url)

@@ -9,7 +9,7 @@ import (
 	"github.com/chromedp/chromedp"
 
 	"github.com/weir/weir/cmd/internal/dashboard/dashboardtest"
-	"github.com/weir/weir/internal/admin/alertadmin"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
@@ -125,7 +125,7 @@ func useTheControls(d dashboardtest.Deployment, p *page) {
 	p.shows("#changes", "20/day")
 
 	copied := p.copyCommand("#attention")
-	dashboardtest.Call[alertadmin.Silence](d, alertadmin.SilenceSubject, alertadmin.SilenceRequest{Alert: alertadmin.TokenHits, For: "3h"})
+	dashboardtest.Call[admin.Silence](d, admin.SilenceSubject, admin.SilenceRequest{Alert: admin.TokenHits, For: "3h"})
 	p.shows("#attention li:last-child", "A principal keeps being refused", "silenced for another 3 h")
 	if focused := evaluate[string](p, `document.activeElement.textContent`); focused != "Show fewer" {
 		d.T.Errorf("a refresh moved the focus to %.60q", focused)

@@ -1,0 +1,154 @@
+// Package load plays Weir's callers and its webhooks' receiver, and records every request and reply.
+package load
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"math/rand/v2"
+	"net/http/httptest"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/weir/weir/cmd/dev/soak/internal/history"
+	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/subjects"
+)
+
+const (
+	operationInterval = 25 * time.Millisecond
+	// operationsPerUser is how long each rule keeps one user. A user then gets about twice the limit.
+	operationsPerUser = 120
+	// Webhooks come in bursts, which make a backlog, so that the pace is what holds them back.
+	operationsPerBurst = 120
+	webhooksPerBurst   = 15
+	webhookTenants     = 3
+
+	tenant          = "soak"
+	estimatedTokens = 100
+)
+
+// Load is the callers of one seed.
+type Load struct {
+	clock    history.Clock
+	conns    []*nats.Conn
+	receiver *httptest.Server
+
+	mu         sync.Mutex
+	checks     []history.Check
+	webhooks   []history.Webhook
+	deliveries []history.Delivery
+	// failedOnce holds the webhooks that the receiver has failed on purpose.
+	failedOnce map[string]bool
+}
+
+// Connect opens a connection to each NATS node, and starts the receiver on loopback.
+func Connect(urls []string, clock history.Clock) (*Load, error) {
+	l := &Load{clock: clock, failedOnce: map[string]bool{}}
+	l.receiver = httptest.NewServer(l.receive())
+	for i := range urls {
+		// With no buffer, a request made while there is no connection is known not to have been sent.
+		conn, err := nats.Connect(strings.Join(slices.Concat(urls[i:], urls[:i]), ","), nats.DontRandomize(), nats.ReconnectBufSize(-1),
+			nats.MaxReconnects(-1), nats.ReconnectWait(250*time.Millisecond), nats.Timeout(10*time.Second))
+		if err != nil {
+			l.Close()
+			return nil, err
+		}
+		l.conns = append(l.conns, conn)
+	}
+	return l, nil
+}
+
+// Close closes the connections and the receiver.
+func (l *Load) Close() {
+	for _, conn := range l.conns {
+		conn.Close()
+	}
+	l.receiver.Close()
+}
+
+// Run starts operations at an even pace until the clock reaches the duration, and waits for them to end.
+// The seed decides the operations. A slow machine makes fewer of them.
+func (l *Load) Run(ctx context.Context, seed uint64, duration time.Duration) {
+	random := rand.New(rand.NewPCG(seed, 1))
+	var running sync.WaitGroup
+	defer running.Wait()
+	for n := 0; l.clock.Now() < duration && retry.Sleep(ctx, operationInterval) == nil; n++ {
+		check, repeat := drawCheck(random, n), random.IntN(3) == 0
+		running.Go(func() { l.sendCheck(ctx, check, repeat) })
+		if n%operationsPerBurst != 0 {
+			continue
+		}
+		for i := range webhooksPerBurst {
+			webhook := history.Webhook{Tenant: fmt.Sprint("tenant", n/operationsPerBurst%webhookTenants), ID: fmt.Sprintf("w%d-%d", n, i)}
+			if random.IntN(8) == 0 {
+				webhook.ID += failOnceSuffix
+			}
+			running.Go(func() { l.sendWebhook(ctx, webhook) })
+		}
+	}
+}
+
+// drawCheck returns the nth operation. Every other user gives its checks ids, so that the doubt about
+// checks without one does not loosen the bounds on those with one.
+func drawCheck(random *rand.Rand, n int) history.Check {
+	mix := []string{"window", "window", "window", "bucket", "bucket", "bucket", "local", "local", "log", "log", "log", "log", tokensRule, tokensRule, broadcastRule}
+	rule, user := mix[random.IntN(len(mix))], n/operationsPerUser
+	check := history.Check{Rule: rule, User: fmt.Sprint(rule, user), ID: fmt.Sprint("c", n), Amount: 1}
+	switch {
+	case rule == tokensRule:
+		check.Amount, check.SettledAmount = estimatedTokens, random.Int64N(2*estimatedTokens)
+	case rule == broadcastRule:
+		for i := range 1 + random.IntN(8) {
+			check.Recipients = append(check.Recipients, fmt.Sprint("r", i))
+		}
+	case (user+len(rule))%2 == 0:
+		check.ID = ""
+	}
+	return check
+}
+
+// sendCheck sends a check or a broadcast, and settles a check that has tokens. With repeat, it sends
+// each request once more after Weir has accepted it, like a caller that missed the reply.
+func (l *Load) sendCheck(ctx context.Context, check history.Check, repeat bool) {
+	wire := subjects.Check{Resource: check.Rule, User: check.User, Tenant: tenant, ID: check.ID}
+	switch {
+	case check.ID == "":
+		check.Attempts = []history.Attempt{l.attempt(ctx, subjects.CheckSubject, wire)}
+	case check.Rule == broadcastRule:
+		broadcast := subjects.Broadcast{Check: wire, Recipients: check.Recipients, Payload: json.RawMessage(`{}`)}
+		check.Attempts = l.attemptUntilAnswered(ctx, subjects.BroadcastSubject, broadcast, repeat)
+	case check.Rule == tokensRule:
+		wire.Units = map[string]int64{"tokens": check.Amount}
+		check.Attempts = l.attemptUntilAnswered(ctx, subjects.CheckSubject, wire, repeat)
+		if slices.ContainsFunc(check.Attempts, history.Attempt.AcceptedExactly) {
+			settle := subjects.Settle{Check: wire, Units: map[string]int64{"tokens": check.SettledAmount}}
+			check.Settlements = l.attemptUntilAnswered(ctx, subjects.SettleSubject, settle, repeat)
+		}
+	default:
+		check.Attempts = l.attemptUntilAnswered(ctx, subjects.CheckSubject, wire, repeat)
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.checks = append(l.checks, check)
+}
+
+func (l *Load) sendWebhook(ctx context.Context, webhook history.Webhook) {
+	wire := subjects.Webhook{Tenant: webhook.Tenant, ID: webhook.ID, URL: l.receiver.URL + "/" + webhook.Tenant, Payload: json.RawMessage(`{}`)}
+	webhook.Attempts = l.attemptUntilAnswered(ctx, subjects.WebhookSendSubject, wire, false)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.webhooks = append(l.webhooks, webhook)
+}
+
+// Record copies into the history what the callers and the receiver have seen so far.
+func (l *Load) Record(h *history.History) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	h.Rules, h.WebhooksPerSecond = rules, webhooksPerSecond
+	h.Checks, h.Webhooks, h.Deliveries = slices.Clone(l.checks), slices.Clone(l.webhooks), slices.Clone(l.deliveries)
+}

@@ -1,0 +1,191 @@
+// Package gateway is the role that lets programs which cannot speak NATS use Weir. It serves a
+// reverse proxy, forward auth for other proxies, an HTTP API and Envoy's rate-limit protocol.
+//
+// It is an ordinary caller of the limiter, so it needs no Redis and keeps no counts. Its sub-packages
+// each do one step: route and identity turn a request into checks, upstream passes it to the app,
+// mcpwire reads MCP messages, and api and envoy serve those two protocols.
+package gateway
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/role"
+	"github.com/weir/weir/limiter/gateway/internal/listen"
+	"github.com/weir/weir/limiter/gateway/internal/upstream"
+)
+
+// Flags is the settings that `weir serve` takes for the gateway. Its tags make the flags.
+type Flags struct {
+	Proxy     string `group:"Gateway" placeholder:"ADDR" help:"Serve a reverse proxy here that limits what it passes to --upstream."`
+	Upstream  string `group:"Gateway" placeholder:"URL" help:"The app behind --proxy, such as http://127.0.0.1:3000."`
+	API       string `group:"Gateway" name:"gateway" placeholder:"ADDR" help:"Serve the HTTP API and forward auth here."`
+	Token     string `group:"Gateway" name:"gateway-token" placeholder:"TOKEN" help:"Bearer token of the HTTP API. Without it, the API works only when --gateway is a loopback address."`
+	GRPC      string `group:"Gateway" name:"gateway-grpc" placeholder:"ADDR" help:"Serve Envoy's rate-limit protocol here."`
+	JWTSecret string `group:"Gateway" name:"jwt-secret" placeholder:"SECRET" help:"Key that verifies HS256 tokens."`
+}
+
+// HasAddress says whether there is anything to serve.
+func (f *Flags) HasAddress() bool { return f.Proxy != "" || f.API != "" || f.GRPC != "" }
+
+// CheckTogether says which flag lacks the one that it goes with.
+func (f *Flags) CheckTogether() error {
+	switch {
+	case f.Proxy != "" && f.Upstream == "":
+		return errors.New("--proxy needs --upstream, the URL of the app, such as http://127.0.0.1:3000")
+	case f.Proxy == "" && f.Upstream != "":
+		return errors.New("--upstream needs --proxy, the address to serve the app on, such as :8080")
+	}
+	return nil
+}
+
+// Config is the role's settings.
+type Config struct {
+	Flags
+	role.Env
+	// TLS, if set, is spoken on every port.
+	TLS *tls.Config
+	// Listening, if set, is told each entry's address before Ready is called.
+	Listening func(map[admin.Entry]string)
+	// Bounds lets a test scale the bounds down. A zero field has its default.
+	Bounds Bounds
+}
+
+// Bounds says how long the gateway waits, and how much clients may hold.
+type Bounds struct {
+	// Check is how long a limiter may take before on_unreachable decides.
+	Check time.Duration
+	// Header is how long a client may take to send a request's header.
+	Header time.Duration
+	// Stall is how long a client may pause in sending a body, or in reading a response. A body that the
+	// gateway reads itself must arrive whole within it.
+	Stall time.Duration
+	// Drain is how long a stop waits for open requests and streams.
+	Drain time.Duration
+	// Connections is how many may be open on one port, and PerClient is how many one address may have.
+	Connections, PerClient int
+}
+
+func (b Bounds) withDefaults() Bounds {
+	return Bounds{
+		Check: cmp.Or(b.Check, time.Second), Header: cmp.Or(b.Header, 10*time.Second),
+		Stall: cmp.Or(b.Stall, 30*time.Second), Drain: cmp.Or(b.Drain, 10*time.Second),
+		Connections: cmp.Or(b.Connections, 20_000), PerClient: cmp.Or(b.PerClient, 2_000),
+	}
+}
+
+// gateway is a running replica.
+type gateway struct {
+	Config
+	// replica names this run of the role, and host is the node in its leases.
+	replica, host string
+	started       time.Time
+	// background lasts until a stop has drained. Requests, leases and the refreshing of keys run under it.
+	background context.Context
+
+	current   atomic.Pointer[ruleset]
+	upstream  *upstream.Upstream // nil without a proxy
+	listeners map[admin.Entry]*listen.Listener
+	counts    *counts
+	warnings  *warnings
+	beats     *role.Heart
+	mcp       mcpState
+}
+
+// Run serves until ctx ends. It then stops accepting, and lets what is open finish.
+func Run(ctx context.Context, cfg Config) (err error) {
+	if cfg.Env, err = cfg.WithDefaults(); err != nil {
+		return err
+	}
+	cfg.Bounds = cfg.Bounds.withDefaults()
+	background, stopBackground := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopBackground()
+	g, err := newGateway(background, cfg)
+	if err != nil {
+		return err
+	}
+	g.beats = role.StartHeart(g.NATS, "gateway", g.replica)
+	defer g.beats.Stop()
+	if err := g.adopt(cfg.Policy); err != nil {
+		return err
+	}
+	servers, err := g.openServers()
+	if err != nil {
+		return err
+	}
+	failed := make(chan error, len(servers))
+	for _, s := range servers {
+		go func() { failed <- s.serve() }()
+	}
+	defer g.drain(servers, stopBackground)
+
+	g.registerMetrics()
+	status, err := g.NATS.Subscribe(admin.GatewayStatusSubject, g.answerStatus)
+	if err != nil {
+		return fmt.Errorf("subscribe to %s: %w", admin.GatewayStatusSubject, err)
+	}
+	defer status.Unsubscribe() //nolint:errcheck // It fails only on a closed connection.
+	if g.Listening != nil {
+		g.Listening(g.addresses())
+	}
+	g.Ready()
+	return g.followPolicy(ctx, failed)
+}
+
+func newGateway(background context.Context, cfg Config) (*gateway, error) {
+	host, _ := os.Hostname() // Without a host name, leases are counted on the node "gateway".
+	g := &gateway{
+		Config: cfg, background: background, started: time.Now(),
+		replica: role.NewReplicaName(), host: cmp.Or(host, "gateway"),
+		listeners: map[admin.Entry]*listen.Listener{}, counts: newCounts(), warnings: newWarnings(cfg.Logger),
+	}
+	if cfg.Proxy != "" {
+		var err error
+		if g.upstream, err = upstream.New(background, cfg.Upstream, cfg.Bounds.Stall, cfg.Logger); err != nil {
+			return nil, fmt.Errorf("--upstream: %w", err)
+		}
+	}
+	return g, nil
+}
+
+// followPolicy adopts each new policy, until ctx ends or a server fails.
+func (g *gateway) followPolicy(ctx context.Context, failed <-chan error) error {
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case err := <-failed:
+			return err
+		case text := <-g.PolicyUpdates:
+			if err := g.adopt(text); err != nil {
+				g.Logger.Error("cannot use the new policy; keeping the old one", zap.Error(err))
+			}
+		}
+	}
+}
+
+// drain stops every server at once, so that they share one deadline. It then cuts off whatever is still
+// waiting for the app.
+func (g *gateway) drain(servers []server, stopBackground context.CancelFunc) {
+	ctx, cancel := context.WithTimeout(context.Background(), g.Bounds.Drain)
+	defer cancel()
+	var stopping sync.WaitGroup
+	for _, s := range servers {
+		stopping.Go(func() { s.stop(ctx) })
+	}
+	stopping.Wait()
+	stopBackground()
+	if g.upstream != nil {
+		g.upstream.Close()
+	}
+}

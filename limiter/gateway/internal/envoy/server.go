@@ -1,0 +1,169 @@
+// Package envoy serves Envoy's rate-limit protocol, and converts the configuration files of Envoy's
+// own rate-limit service into a policy.
+package envoy
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	common "github.com/envoyproxy/go-control-plane/envoy/extensions/common/ratelimit/v3"
+	rls "github.com/envoyproxy/go-control-plane/envoy/service/ratelimit/v3"
+	"go.uber.org/zap"
+	"golang.org/x/time/rate"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/health"
+	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+
+	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/limiter/client"
+	"github.com/weir/weir/subjects"
+)
+
+const (
+	maxDescriptors  = 100
+	maxEntries      = 32
+	maxRequestBytes = 4 << 20
+	// maxStreams bounds the calls that one connection has under way. Envoy opens another when it is reached.
+	maxStreams = 1024
+	// streamWorkers is how many goroutines are kept for serving calls. A new goroutine would spend much
+	// of a short call on growing its stack.
+	streamWorkers = 256
+)
+
+// Config is what the server needs.
+type Config struct {
+	// Current returns the policy in force, and its client.
+	Current func() (*client.Client, *policy.Policy)
+	MayAsk  func(peer netip.Addr) bool
+	Now     func() time.Time
+	Logger  *zap.Logger
+	// Count is told the outcome of each request.
+	Count func(admin.Outcome)
+}
+
+// Server serves RateLimitService v3 and gRPC health.
+type Server struct {
+	rls.UnimplementedRateLimitServiceServer
+	cfg    Config
+	grpc   *grpc.Server
+	health *health.Server
+
+	warnOfRejection, warnOfOverride rate.Sometimes
+}
+
+// NewServer makes a server. The options are added to its own.
+func NewServer(cfg Config, options ...grpc.ServerOption) *Server {
+	s := &Server{
+		cfg: cfg, health: health.NewServer(),
+		warnOfRejection: rate.Sometimes{Interval: time.Minute}, warnOfOverride: rate.Sometimes{Interval: time.Hour},
+		grpc: grpc.NewServer(append([]grpc.ServerOption{
+			grpc.MaxRecvMsgSize(maxRequestBytes), grpc.MaxConcurrentStreams(maxStreams), grpc.NumStreamWorkers(streamWorkers),
+			grpc.ConnectionTimeout(10 * time.Second),
+			// By default, gRPC hangs up on a client that pings more often than every five minutes.
+			grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second, PermitWithoutStream: true}),
+		}, options...)...),
+	}
+	rls.RegisterRateLimitServiceServer(s.grpc, s)
+	grpc_health_v1.RegisterHealthServer(s.grpc, s.health)
+	// Deployments of Envoy's own service probe it as "ratelimit".
+	for _, name := range []string{rls.RateLimitService_ServiceDesc.ServiceName, "ratelimit"} {
+		s.health.SetServingStatus(name, grpc_health_v1.HealthCheckResponse_SERVING)
+	}
+	return s
+}
+
+// Serve returns once the server has stopped.
+func (s *Server) Serve(listener net.Listener) error { return s.grpc.Serve(listener) }
+
+// Stop lets the calls that are under way finish, until ctx ends.
+func (s *Server) Stop(ctx context.Context) {
+	s.health.Shutdown()
+	defer context.AfterFunc(ctx, s.grpc.Stop)()
+	s.grpc.GracefulStop()
+}
+
+// ShouldRateLimit makes one check for each descriptor. As in Envoy's own service, each is charged
+// whether or not another is refused.
+func (s *Server) ShouldRateLimit(ctx context.Context, request *rls.RateLimitRequest) (*rls.RateLimitResponse, error) {
+	if err := s.validate(ctx, request); err != nil {
+		s.cfg.Count(admin.Rejected)
+		return nil, err
+	}
+	weir, inForce := s.cfg.Current()
+	descriptors := request.GetDescriptors()
+	decisions := make([]subjects.Decision, len(descriptors))
+	// The checks are made at the same time, so that the client sends them in one message.
+	var others sync.WaitGroup
+	for i := 1; i < len(descriptors); i++ {
+		others.Go(func() { decisions[i] = s.decide(ctx, weir, request, descriptors[i]) })
+	}
+	decisions[0] = s.decide(ctx, weir, request, descriptors[0])
+	others.Wait()
+	if err := waitForDelay(ctx, decisions); err != nil {
+		s.cfg.Count(admin.Failed)
+		return nil, status.FromContextError(err).Err()
+	}
+	response, outcome := respond(decisions, inForce, s.cfg.Now())
+	s.cfg.Count(outcome)
+	return response, nil
+}
+
+func (s *Server) validate(ctx context.Context, request *rls.RateLimitRequest) error {
+	var address netip.Addr
+	if caller, known := peer.FromContext(ctx); known {
+		if tcp, ok := caller.Addr.(*net.TCPAddr); ok {
+			address = tcp.AddrPort().Addr().Unmap().WithZone("")
+		}
+	}
+	switch count := len(request.GetDescriptors()); {
+	case !s.cfg.MayAsk(address):
+		return status.Errorf(codes.PermissionDenied, "%s may not ask; add it to gateway.trusted_proxies in the policy", address)
+	case request.GetDomain() == "" || len(request.GetDomain()) > check.MaxValueBytes:
+		return status.Errorf(codes.InvalidArgument, "domain: must have from 1 to %d bytes", check.MaxValueBytes)
+	case count == 0 || count > maxDescriptors:
+		return status.Errorf(codes.InvalidArgument, "descriptors: there must be from 1 to %d", maxDescriptors)
+	}
+	for _, descriptor := range request.GetDescriptors() {
+		if count := len(descriptor.GetEntries()); count == 0 || count > maxEntries {
+			return status.Errorf(codes.InvalidArgument, "descriptors: each must have from 1 to %d entries", maxEntries)
+		}
+	}
+	return nil
+}
+
+// decide refuses a descriptor that cannot be judged. An error would make Envoy let the request through.
+func (s *Server) decide(ctx context.Context, weir *client.Client, request *rls.RateLimitRequest, descriptor *common.RateLimitDescriptor) subjects.Decision {
+	if descriptor.GetLimit() != nil {
+		s.warnOfOverride.Do(func() {
+			s.cfg.Logger.Warn("a descriptor has a limit of its own, which is ignored: limits come from the policy")
+		})
+	}
+	c := checkOf(request.GetDomain(), descriptor.GetEntries())
+	// A tenant can have a window of its own, which only the decision's headers tell.
+	c.Headers = c.Tenant != ""
+	hits := uint64(max(1, request.GetHitsAddend()))
+	if own := descriptor.GetHitsAddend(); own != nil {
+		hits = own.GetValue()
+	}
+	ask := weir.Check
+	if hits == 0 || descriptor.GetIsNegativeHits() {
+		ask = weir.Peek
+	} else if hits > 1 {
+		c.Cost = int64(min(hits, check.MaxAmount))
+	}
+	decision, err := ask(ctx, c)
+	if _, rejected := errors.AsType[*subjects.Error](err); rejected {
+		s.warnOfRejection.Do(func() { s.cfg.Logger.Warn("refusing a descriptor that cannot be judged", zap.Error(err)) })
+	}
+	return decision
+}

@@ -1,0 +1,119 @@
+package gateway
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"slices"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/exp/zapslog"
+
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/limiter/client"
+	"github.com/weir/weir/limiter/internal/httpcall"
+	"github.com/weir/weir/limiter/internal/identity"
+	"github.com/weir/weir/limiter/internal/route"
+)
+
+// ruleset is all that the gateway makes from one version of the policy. A request uses one ruleset
+// from start to end, so a reload never gives it half of each.
+type ruleset struct {
+	policy     *policy.Policy
+	client     *client.Client
+	routes     *route.Table
+	identifier *identity.Identifier
+	addresses  *httpcall.AddressResolver
+	keys       *followedKeys
+}
+
+// followedKeys is a key set that is being refreshed. It passes from one ruleset to the next for as
+// long as the policy names the same source, so that a reload during an outage loses no keys.
+type followedKeys struct {
+	set  *identity.KeySet // nil when the policy names none
+	stop context.CancelFunc
+}
+
+// adopt puts a policy in force.
+func (g *gateway) adopt(text []byte) error {
+	p, err := policy.Parse(text)
+	if err != nil {
+		return fmt.Errorf("policy: %w", err)
+	}
+	next := &ruleset{policy: p, routes: route.NewTable(p)}
+	next.client, err = client.New(g.NATS, client.Config{
+		Timeout: g.Bounds.Check, FailClosed: p.Gateway.OnUnreachable == policy.FailClosed, OnUnreachable: g.limiterUnreachable,
+	})
+	if err != nil {
+		return err
+	}
+	var trusted []string
+	for _, network := range p.Gateway.TrustedProxies {
+		trusted = append(trusted, network.String())
+	}
+	if next.addresses, err = httpcall.NewAddressResolver(trusted, p.Gateway.AddressHeader, slog.New(zapslog.NewHandler(g.Logger.Core()))); err != nil {
+		return fmt.Errorf("policy: gateway: address_header: %w", err)
+	}
+	previous := g.current.Load()
+	if previous != nil && previous.policy.Gateway.JWT.JWKS == p.Gateway.JWT.JWKS {
+		next.keys = previous.keys
+	} else if next.keys, err = g.followKeys(p.Gateway.JWT); err != nil {
+		return err
+	}
+	if jwt := p.Gateway.JWT; jwt.JWKS == "" && g.JWTSecret == "" && !jwt.IsDefault() {
+		g.Logger.Warn("no token can be verified: the policy has no gateway.jwt.jwks, and --jwt-secret is not set")
+	}
+	next.identifier = identity.New(identity.Config{Policy: p, Keys: next.keys.set, Secret: g.JWTSecret, Now: g.Now, Rejected: g.tokenRejected})
+
+	g.current.Store(next)
+	if previous != nil && previous.keys != next.keys {
+		previous.keys.stop()
+	}
+	return nil
+}
+
+// followKeys reads the keys once before it returns. A file that cannot be read is a mistake, and so an
+// error. A URL that does not answer is an outage, which must not keep the app from being served.
+func (g *gateway) followKeys(jwt policy.JWT) (*followedKeys, error) {
+	if jwt.JWKS == "" {
+		g.beats.SetProblem(nil)
+		return &followedKeys{stop: func() {}}, nil
+	}
+	set := identity.NewKeySet(jwt.JWKS, g.Now, func(state identity.KeySetState) {
+		var problem error
+		if state.Err != nil {
+			g.warnings.warn("cannot read the key set", zap.Int("keys_in_use", state.Keys), zap.Error(state.Err))
+		}
+		// This pages on-call, but leaves the replica ready, so that the app is still served.
+		if state.Keys == 0 && jwt.JWKSIsURL() {
+			problem = fmt.Errorf("every token is anonymous, since gateway.jwt.jwks has never been read: %w", state.Err)
+		}
+		g.beats.SetProblem(problem)
+	})
+	set.Refresh(g.background)
+	if err := set.State().Err; err != nil && !jwt.JWKSIsURL() {
+		return nil, fmt.Errorf("policy: gateway: jwt: jwks: %w", err)
+	}
+	ctx, stop := context.WithCancel(g.background)
+	go set.Follow(ctx)
+	return &followedKeys{set, stop}, nil
+}
+
+func (g *gateway) limiterUnreachable(err error) {
+	g.counts.unanswered.Add(1)
+	g.warnings.warn("no limiter answers, so on_unreachable decides", zap.Error(err))
+}
+
+func (g *gateway) tokenRejected(err error) {
+	g.counts.rejectedTokens.Add(1)
+	g.warnings.warn("a token did not verify, so it names nobody", zap.String("cause", fmt.Sprintf("%.200v", err)))
+}
+
+// trusts says whether a peer is one of the policy's trusted proxies.
+func (s *ruleset) trusts(peer netip.Addr) bool {
+	return slices.ContainsFunc(s.policy.Gateway.TrustedProxies, func(network netip.Prefix) bool { return network.Contains(peer) })
+}
+
+// mayAsk says whether a peer may ask about requests that are not its own.
+func (s *ruleset) mayAsk(peer netip.Addr) bool { return peer.IsLoopback() || s.trusts(peer) }

@@ -1,0 +1,74 @@
+// Package httpcall holds what the middleware and the gateway do alike with an HTTP request: they find its
+// client's address, which may be behind proxies, and write a decision as its response.
+package httpcall
+
+import (
+	"encoding/json"
+	"net/http"
+	"slices"
+
+	"github.com/weir/weir/subjects"
+)
+
+// Unavailable is the detail of a 503.
+const Unavailable = "service unavailable; try again later"
+
+// limitHeaders are those that a decision has only if a rule counted it. They are written as
+// net/http keeps them, so that they need not be converted for every response.
+var limitHeaders = [...]string{"X-Ratelimit-Limit", "X-Ratelimit-Remaining", "X-Ratelimit-Reset", "Ratelimit", "Ratelimit-Policy"}
+
+// canonicalNames gives the usual headers of a decision as net/http keeps them, for the same reason.
+var canonicalNames = map[string]string{
+	"X-RateLimit-Limit": "X-Ratelimit-Limit", "X-RateLimit-Remaining": "X-Ratelimit-Remaining", "X-RateLimit-Reset": "X-Ratelimit-Reset",
+	"X-RateLimit-Resource": "X-Ratelimit-Resource", "RateLimit": "Ratelimit", "RateLimit-Policy": "Ratelimit-Policy",
+}
+
+// problem is the body of every response that Weir gives in place of the application's.
+type problem struct {
+	Detail string `json:"detail"`
+	Action string `json:"action,omitempty"`
+}
+
+// SetHeaders copies a decision's Headers into a response. It first removes those of any earlier
+// decision, so that the response describes one rule.
+func SetHeaders(header http.Header, decision *subjects.Decision) {
+	for _, name := range limitHeaders {
+		delete(header, name)
+	}
+	values := make([]string, 0, len(decision.Headers)) // One allocation serves all the headers.
+	for name, value := range decision.Headers {
+		canonical, known := canonicalNames[name]
+		if !known {
+			canonical = http.CanonicalHeaderKey(name)
+		}
+		values = append(values, value)
+		header[canonical] = slices.Clip(values[len(values)-1:])
+	}
+}
+
+// Refuse writes the headers, status and body of a refusal.
+func Refuse(w http.ResponseWriter, decision *subjects.Decision) {
+	SetHeaders(w.Header(), decision)
+	switch decision.Reason {
+	case subjects.Forbidden:
+		Problem(w, http.StatusForbidden, "forbidden")
+	case subjects.NotInPlan:
+		Problem(w, http.StatusForbidden, "not included in your plan")
+	case subjects.Overloaded, subjects.StoreUnavailable:
+		Problem(w, http.StatusServiceUnavailable, Unavailable)
+	default:
+		write(w, http.StatusTooManyRequests, problem{Detail: "rate limit exceeded; slow down", Action: decision.Action})
+	}
+}
+
+// Problem writes an error in the same form as a refusal.
+func Problem(w http.ResponseWriter, status int, detail string) {
+	write(w, status, problem{Detail: detail})
+}
+
+func write(w http.ResponseWriter, status int, body problem) {
+	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("Cache-Control", "no-store")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(body) // If the client has gone, there is nobody to tell.
+}

@@ -1,0 +1,213 @@
+package simulate
+
+import (
+	"cmp"
+	"container/heap"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"sync/atomic"
+
+	"github.com/weir/weir/internal/policy"
+)
+
+const (
+	// maxDisorder is how many lines from its place in time a line may stand, and still be put there.
+	// Servers write a line when its request ends, and replicas' recordings arrive in turns.
+	maxDisorder = 50_000
+	// maxShown is how many unreadable lines are described.
+	maxShown = 5
+)
+
+// TrafficConfig says what to read.
+type TrafficConfig struct {
+	// Paths names the files, in any order. "-" stands for Stdin.
+	Paths []string
+	Stdin io.Reader
+	// Format is one of [Formats].
+	Format string
+	// Draft and Current give the routes for an access log. Current may be nil.
+	Draft, Current *policy.Policy
+}
+
+// Traffic merges files into one sequence of calls, in the order of their times. Its memory does not
+// grow with the files.
+type Traffic struct {
+	cfg     TrafficConfig
+	convert converter
+	files   []*file
+	// totalBytes is the size of all files as they are stored. It is 0 if a size is unknown.
+	totalBytes       int64
+	readBytes, lines atomic.Int64
+
+	// Skipped, Unreadable and Err are to be read once [Reader.Calls] has returned.
+
+	// Skipped counts the unreadable lines, and Unreadable describes the first few.
+	Skipped    int64
+	Unreadable []string
+	// Err is why the calls ended early.
+	Err error
+}
+
+// OpenTraffic opens all the files. The reader must be closed.
+func OpenTraffic(cfg TrafficConfig) (*Traffic, error) {
+	r := &Traffic{cfg: cfg}
+	var err error
+	if r.convert, err = newConverter(cfg.Format, cfg.Draft, cfg.Current); err != nil {
+		return nil, err
+	}
+	sizesKnown := true
+	for _, path := range cfg.Paths {
+		f, err := openFile(path, cfg.Stdin, &r.readBytes)
+		if err != nil {
+			r.Close()
+			return nil, err
+		}
+		r.files = append(r.files, f)
+		r.totalBytes, sizesKnown = r.totalBytes+f.size, sizesKnown && f.size >= 0
+	}
+	if !sizesKnown {
+		r.totalBytes = 0
+	}
+	return r, nil
+}
+
+// Close closes the files.
+func (r *Traffic) Close() {
+	for _, f := range r.files {
+		f.close()
+	}
+}
+
+// Progress says how many lines have been read, and what percentage of the files that is, or -1 if that
+// is unknown. It may be called at any time, from any goroutine.
+func (r *Traffic) Progress() (lines, percent int64) {
+	if r.totalBytes == 0 {
+		return r.lines.Load(), -1
+	}
+	return r.lines.Load(), min(100, 100*r.readBytes.Load()/r.totalBytes)
+}
+
+// Calls passes each call to yield. It reads ahead in another goroutine, so that reading and deciding
+// each have a processor. It may be called once.
+func (r *Traffic) Calls(ctx context.Context, yield func(*Call) bool) {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	batches := make(chan []numberedCall)
+	go func() {
+		defer close(batches)
+		r.Err = r.read(ctx, batches)
+	}()
+	for {
+		// A read from a pipe cannot be interrupted, so an early end does not wait for the goroutine.
+		select {
+		case <-ctx.Done():
+			return
+		case batch, open := <-batches:
+			if !open || slices.ContainsFunc(batch, func(c numberedCall) bool { return !yield(c.call) }) {
+				return
+			}
+		}
+	}
+}
+
+// numberedCall has what sorting needs beside the call. Calls of the same time keep the order of their lines.
+type numberedCall struct {
+	time, number int64
+	call         *Call
+}
+
+// read merges the files by their next calls. Whenever it holds twice maxDisorder calls, it sorts them
+// and sends the earlier half.
+func (r *Traffic) read(ctx context.Context, batches chan<- []numberedCall) error {
+	var unfinished byNextCall
+	for _, f := range r.files {
+		if err := r.advance(ctx, f); err != nil {
+			return err
+		}
+		if f.next != nil {
+			heap.Push(&unfinished, f)
+		}
+	}
+	if len(unfinished) == 0 {
+		return errors.New("there is nothing to simulate: the input is empty")
+	}
+	var held []numberedCall
+	send := func(count int) {
+		slices.SortFunc(held, func(a, b numberedCall) int {
+			return cmp.Or(cmp.Compare(a.time, b.time), cmp.Compare(a.number, b.number))
+		})
+		select {
+		case batches <- slices.Clone(held[:count]):
+		case <-ctx.Done():
+		}
+		held = slices.Delete(held, 0, count)
+	}
+	for number := int64(0); len(unfinished) > 0; number++ {
+		f := unfinished[0]
+		if held = append(held, numberedCall{f.next.Time.UnixNano(), number, f.next}); len(held) == 2*maxDisorder {
+			send(maxDisorder)
+		}
+		if err := r.advance(ctx, f); err != nil {
+			return err
+		}
+		if f.next == nil {
+			heap.Pop(&unfinished)
+		} else {
+			heap.Fix(&unfinished, 0)
+		}
+	}
+	send(len(held))
+	return nil
+}
+
+// advance sets f.next to the file's next call, or to nil at its end.
+func (r *Traffic) advance(ctx context.Context, f *file) error {
+	hadCalls := f.next != nil
+	// Until a line has been read, the first that was not is kept to explain why.
+	var firstProblem, suggestion string
+	for f.next = nil; ctx.Err() == nil; {
+		line, err := f.readLine()
+		switch {
+		case errors.Is(err, io.EOF) && (hadCalls || firstProblem == ""):
+			return nil
+		case errors.Is(err, io.EOF):
+			return fmt.Errorf("%s has no line in the format %s (%s); %s", f.name, r.cfg.Format, firstProblem, cmp.Or(suggestion, chooseAFormat))
+		case err == nil:
+			f.next, err = r.convert(line)
+		case !errors.Is(err, errLineTooLong):
+			return fmt.Errorf("%s: %w", f.name, err)
+		}
+		r.lines.Add(1)
+		if err == nil {
+			return nil
+		}
+		if r.Skipped++; len(r.Unreadable) < maxShown {
+			r.Unreadable = append(r.Unreadable, fmt.Sprintf("%s:%d: %.200v", f.name, f.lineNumber, err))
+		}
+		if !hadCalls && firstProblem == "" {
+			firstProblem, suggestion = fmt.Sprintf("line %d: %.200v", f.lineNumber, err), suggestFormat(line, r.cfg.Format)
+		}
+	}
+	return ctx.Err()
+}
+
+// byNextCall is a heap of files, for container/heap.
+type byNextCall []*file
+
+func (h byNextCall) Len() int           { return len(h) }
+func (h byNextCall) Less(i, j int) bool { return h[i].next.Time.Before(h[j].next.Time) }
+func (h byNextCall) Swap(i, j int)      { h[i], h[j] = h[j], h[i] }
+
+func (h *byNextCall) Push(value any) {
+	f, _ := value.(*file)
+	*h = append(*h, f)
+}
+
+func (h *byNextCall) Pop() any {
+	last := (*h)[len(*h)-1]
+	*h = (*h)[:len(*h)-1]
+	return last
+}
