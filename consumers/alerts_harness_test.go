@@ -7,13 +7,13 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/consumers/alerts"
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/testenv"
 )
 
-func (d *deployment) startAlerts(cfg consumers.AlertsConfig) *replica {
+func (d *deployment) startAlerts(cfg alerts.Config) *replica {
 	d.t.Helper()
 	r := newRole(d.t)
 	d.alertsRoles = append(d.alertsRoles, r)
@@ -23,7 +23,7 @@ func (d *deployment) startAlerts(cfg consumers.AlertsConfig) *replica {
 	cfg.Policy, cfg.Replicas, cfg.Now, cfg.Logger, cfg.Metrics = d.policy, d.replicas, d.now, r.logger, r.metrics
 	r.stop = testenv.Run(d.t, func(ctx context.Context, ready func()) error {
 		cfg.Ready = ready
-		return consumers.RunAlerts(ctx, cfg)
+		return alerts.Run(ctx, cfg)
 	})
 	return r
 }
@@ -32,7 +32,7 @@ func (d *deployment) startAlerts(cfg consumers.AlertsConfig) *replica {
 func (d *deployment) startLimiterAndAlerts() *replica {
 	d.t.Helper()
 	d.startLimiter(inMemory)
-	return d.startAlerts(consumers.AlertsConfig{})
+	return d.startAlerts(alerts.Config{})
 }
 
 // awaitStatus asks for the status until it holds. It keeps asking while there is no leader to answer.

@@ -11,7 +11,7 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/consumers/alerts"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
@@ -22,7 +22,7 @@ func TestOnCallIsToldOfALimiterThatFallsSilent(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "alerts: {replica_silent: {for: 6s}}")
 	d.useRealTime()
-	d.startAlerts(consumers.AlertsConfig{})
+	d.startAlerts(alerts.Config{})
 	heartbeats, err := d.nc.SubscribeSync(role.HeartbeatSubject)
 	testenv.Must(t, err)
 	link := testenv.StartLink(t, d.server.Address)
@@ -47,7 +47,7 @@ func TestOnCallIsToldOfARoleThatCannotWorkAndOfAFullQueue(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "alerts: {role_failing: {for: 0s}}")
 	d.useRealTime()
-	d.startAlerts(consumers.AlertsConfig{})
+	d.startAlerts(alerts.Config{})
 	sender := role.StartHeart(d.connect(), "outbound", "")
 	t.Cleanup(sender.Stop)
 	sender.SetProblem(errors.New("the disk is full"))
@@ -72,7 +72,7 @@ func TestAnAlertsRoleThatCannotReadLeadOrStoreAlertsSaysSoAndRecovers(t *testing
 	testenv.Must(t, err)
 	d.startLimiter(inMemory)
 	var health atomic.Value
-	d.startAlerts(consumers.AlertsConfig{Env: role.Env{Health: func(problem error) { health.Store(fmt.Sprint(problem)) }}})
+	d.startAlerts(alerts.Config{Env: role.Env{Health: func(problem error) { health.Store(fmt.Sprint(problem)) }}})
 	awaitHealth := func(want string) {
 		t.Helper()
 		testenv.Eventually(t, want, func() bool { return strings.Contains(fmt.Sprint(health.Load()), want) })

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/consumers/alerts"
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
@@ -26,24 +26,24 @@ const (
 func TestCountsAndAlertsSurviveARestart(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "")
-	alerts := d.startLimiterAndAlerts()
+	alertsRole := d.startLimiterAndAlerts()
 	d.hit(60, "ada")
 	d.publish(events.Hit, "not an event")
 	d.awaitAllHitsCounted()
-	alerts.stop()
+	alertsRole.stop()
 
 	d.hit(41, "ada")
-	alerts = d.startAlerts(consumers.AlertsConfig{})
+	alertsRole = d.startAlerts(alerts.Config{})
 	expectEqual(t, d.await(adaFiring).Count, 101)
-	alerts.stop()
+	alertsRole.stop()
 
-	alerts = d.startAlerts(consumers.AlertsConfig{})
+	alertsRole = d.startAlerts(alerts.Config{})
 	d.awaitHits("ada", 101)
 	d.expectOnly(adaFiring)
-	alerts.stop()
+	alertsRole.stop()
 
 	d.clock.Advance(2 * time.Hour)
-	d.startAlerts(consumers.AlertsConfig{})
+	d.startAlerts(alerts.Config{})
 	d.awaitStatus("the new leader", func(status admin.AlertStatus) bool { return len(status.Firing) == 1 })
 	d.clock.Advance(5 * time.Minute)
 	d.await(adaResolved)
@@ -54,8 +54,8 @@ func TestTwoConsumersPageOnceEvenWhenBothThinkTheyLead(t *testing.T) {
 	d := deploy(t, "")
 	d.startLimiter(inMemory)
 	hook, link := startReceiver(t, acceptAny), testenv.StartLink(t, d.server.Address)
-	first := d.startAlerts(consumers.AlertsConfig{Env: role.Env{NATS: testenv.Connect(t, link.Address)}, Webhook: hook.target()})
-	second := d.startAlerts(consumers.AlertsConfig{Webhook: hook.target()})
+	first := d.startAlerts(alerts.Config{Env: role.Env{NATS: testenv.Connect(t, link.Address)}, Webhook: hook.target()})
+	second := d.startAlerts(alerts.Config{Webhook: hook.target()})
 	d.hit(101, "ada")
 	hook.await(1)
 	d.expectOnly(adaFiring)
@@ -79,7 +79,7 @@ func TestAlertsGoOnWhenNATSComesBackEmpty(t *testing.T) {
 	d := deploy(t, "")
 	d.startLimiter(inMemory)
 	hook := startReceiver(t, acceptAny)
-	d.startAlerts(consumers.AlertsConfig{Webhook: hook.target()})
+	d.startAlerts(alerts.Config{Webhook: hook.target()})
 	d.hit(101, "ada")
 	d.hit(100, "bob")
 	d.awaitHits("bob", 100)
@@ -98,7 +98,7 @@ func TestAStormIsGrouped(t *testing.T) {
 	d := deploy(t, "alerts: {token_hits: {above: 0}}")
 	d.startLimiter(inMemory)
 	hook := startReceiver(t, acceptAny)
-	alerts := d.startAlerts(consumers.AlertsConfig{Webhook: hook.target()})
+	alertsRole := d.startAlerts(alerts.Config{Webhook: hook.target()})
 	checks := make([]subjects.Check, users)
 	for i := range checks {
 		checks[i] = comment(numbered("u", i))
@@ -107,7 +107,7 @@ func TestAStormIsGrouped(t *testing.T) {
 	d.decide(checks)
 	status := d.awaitStatus("the whole storm", func(status admin.AlertStatus) bool { return status.FiringTotal == users+1 })
 	expectEqual(t, len(status.Firing), admin.MaxAlertsListed)
-	expectEqual(t, strings.Count(alerts.scrape(), "\nweir_principal_hits{"), admin.MaxPrincipals)
+	expectEqual(t, strings.Count(alertsRole.scrape(), "\nweir_principal_hits{"), admin.MaxPrincipals)
 	hook.await(11)
 	expectEqual(t, headline(hook.alerts()[10]), "firing token_hits many")
 	expectIn(t, hook.alerts()[10].Summary, "A storm of token_hits", "weir alerts")
@@ -125,10 +125,10 @@ func TestASilenceHoldsAPageUntilItEnds(t *testing.T) {
 	d := deploy(t, "")
 	d.startLimiter(inMemory)
 	hook := startReceiver(t, acceptAny)
-	cfg := consumers.AlertsConfig{Webhook: hook.target()}
-	alerts := d.startAlerts(cfg)
+	cfg := alerts.Config{Webhook: hook.target()}
+	alertsRole := d.startAlerts(cfg)
 	ask[admin.Silence](d, admin.SilenceSubject, admin.SilenceRequest{Alert: " Token-Hits", Subject: "User:ada", For: "30 Minutes", By: "eva"})
-	alerts.stop()
+	alertsRole.stop()
 	d.startAlerts(cfg)
 
 	d.hit(101, "ada")
@@ -143,7 +143,7 @@ func TestASilenceHoldsAPageUntilItEnds(t *testing.T) {
 func TestWrongAdminRequests(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "")
-	d.startAlerts(consumers.AlertsConfig{})
+	d.startAlerts(alerts.Config{})
 	type silence = admin.SilenceRequest
 	refuses := func(subject string, request any, want string) {
 		t.Helper()
@@ -181,7 +181,7 @@ func TestANewThresholdAppliesToPastHits(t *testing.T) {
 	d := deploy(t, "")
 	d.startLimiter(inMemory)
 	updates := make(chan []byte, 1)
-	d.startAlerts(consumers.AlertsConfig{Env: role.Env{PolicyUpdates: updates}})
+	d.startAlerts(alerts.Config{Env: role.Env{PolicyUpdates: updates}})
 	d.hit(51, "ada")
 	d.awaitHits("ada", 51)
 	updates <- []byte("extends: platform\nalerts: {token_hits: {above: 50}}")

@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/consumers/audit"
 	"github.com/weir/weir/internal/auditlog"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
@@ -20,13 +20,13 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-func (d *deployment) startAudit(cfg consumers.AuditConfig) *replica {
+func (d *deployment) startAudit(cfg audit.Config) *replica {
 	d.t.Helper()
 	r := newRole(d.t)
 	cfg.NATS, cfg.Replicas, cfg.Now, cfg.Logger, cfg.Metrics = d.connect(), d.replicas, d.now, r.logger, r.metrics
 	r.stop = testenv.Run(d.t, func(ctx context.Context, ready func()) error {
 		cfg.Ready = ready
-		return consumers.RunAudit(ctx, cfg)
+		return audit.Run(ctx, cfg)
 	})
 	return r
 }
@@ -88,7 +88,7 @@ const firstDay = "2027-01-04.jsonl"
 func TestEveryKindOfRecordAndNothingPersonal(t *testing.T) {
 	t.Parallel()
 	d, folder := deploy(t, "rules: [{name: trial, match: {resource: trial}, per: [user], limit: 0/hour, shadow: true}]"), t.TempDir()
-	audit := d.startAudit(consumers.AuditConfig{Dir: folder})
+	auditRole := d.startAudit(audit.Config{Dir: folder})
 	stopLimiter := d.startLimiter(inMemory)
 	caller := func(resource string, scopes ...string) subjects.Check {
 		return subjects.Check{Resource: resource, Scopes: scopes, User: "ada", Tenant: "slovan", IP: "192.0.2.7", Token: "t_5f"}
@@ -106,7 +106,7 @@ func TestEveryKindOfRecordAndNothingPersonal(t *testing.T) {
 	d.send(1, caller("report"), 1)
 	stopLimiter()
 	d.publish(events.Admin, `{"id":"x","type":"admin","time":"2027-01-04T01:00:00+01:00","count":1,"act":"webhook.purge","queue":"payments","later":1}`)
-	audit.stop() // A clean stop first writes what is waiting.
+	auditRole.stop() // A clean stop first writes what is waiting.
 
 	varying := regexp.MustCompile(`("id":|"stored":)"[^"]+"|("sequence":)\d+`)
 	expectGolden(t, "audit-version1.txt", varying.ReplaceAllString(read(t, folder, firstDay)+read(t, folder, "position.json"), "$1$2…"))
@@ -114,17 +114,17 @@ func TestEveryKindOfRecordAndNothingPersonal(t *testing.T) {
 
 func TestACrashBeforeThePositionIsStoredWritesNothingTwice(t *testing.T) {
 	t.Parallel()
-	d, cfg := deploy(t, ""), consumers.AuditConfig{Dir: t.TempDir()}
-	audit := d.startAudit(cfg)
+	d, cfg := deploy(t, ""), audit.Config{Dir: t.TempDir()}
+	auditRole := d.startAudit(cfg)
 	d.publishHits("a")
 	d.expectIDs("a")
-	audit.stop()
+	auditRole.stop()
 	position := read(t, cfg.Dir, "position.json")
 
-	audit = d.startAudit(cfg)
+	auditRole = d.startAudit(cfg)
 	d.publishHits("b", "c")
 	d.expectIDs("a b c")
-	audit.stop()
+	auditRole.stop()
 	whole := read(t, cfg.Dir, firstDay)
 	write(t, whole[:len(whole)-20], cfg.Dir, firstDay)
 	write(t, position, cfg.Dir, "position.json")
@@ -139,21 +139,21 @@ func TestAFolderThatCannotBeWrittenIsWaitedFor(t *testing.T) {
 	d, folder := deploy(t, ""), t.TempDir()
 	obstacle := filepath.Join(folder, firstDay)
 	testenv.Must(t, os.Mkdir(obstacle, 0o700))
-	audit := d.startAudit(consumers.AuditConfig{Dir: folder})
+	auditRole := d.startAudit(audit.Config{Dir: folder})
 	d.publishHits("a", "b")
-	audit.awaitMetric("weir_audit_sink_up 0")
-	if strings.Contains(audit.scrape(), `weir_consumer_lag_seconds{consumer="audit"} 0`+"\n") {
+	auditRole.awaitMetric("weir_audit_sink_up 0")
+	if strings.Contains(auditRole.scrape(), `weir_consumer_lag_seconds{consumer="audit"} 0`+"\n") {
 		t.Error("it shows no lag")
 	}
 	testenv.Must(t, os.Remove(obstacle))
 	d.expectIDs("a b")
-	audit.awaitMetric("weir_audit_sink_up 1")
-	audit.awaitMetric(`weir_consumer_lag_seconds{consumer="audit"} 0`)
+	auditRole.awaitMetric("weir_audit_sink_up 1")
+	auditRole.awaitMetric(`weir_consumer_lag_seconds{consumer="audit"} 0`)
 }
 
 func TestASecondWriterOfAFolderWaitsItsTurn(t *testing.T) {
 	t.Parallel()
-	d, cfg := deploy(t, ""), consumers.AuditConfig{Dir: t.TempDir()}
+	d, cfg := deploy(t, ""), audit.Config{Dir: t.TempDir()}
 	first := d.startAudit(cfg)
 	d.publishHits("a")
 	d.expectIDs("a")
@@ -169,27 +169,27 @@ func TestOldFilesAreRemoved(t *testing.T) {
 	for _, name := range []string{"2027-01-01.jsonl", "2027-01-02.jsonl", "2020-01-01.txt"} {
 		write(t, "", folder, name)
 	}
-	audit := d.startAudit(consumers.AuditConfig{Dir: folder, RetentionDays: 2})
+	auditRole := d.startAudit(audit.Config{Dir: folder, RetentionDays: 2})
 	d.publishHits("a")
 	d.expectIDs("a")
-	audit.stop()
+	auditRole.stop()
 	left, err := filepath.Glob(filepath.Join(folder, "20*"))
 	testenv.Must(t, err)
 	expectEqual(t, strings.ReplaceAll(strings.Join(left, ""), folder, ""), "/2020-01-01.txt/2027-01-02.jsonl/"+firstDay)
 }
 
 // onBothSinks runs a test with files and with a real MongoDB.
-func onBothSinks(t *testing.T, test func(*testing.T, consumers.AuditConfig)) {
+func onBothSinks(t *testing.T, test func(*testing.T, audit.Config)) {
 	t.Parallel()
-	t.Run("files", func(t *testing.T) { t.Parallel(); test(t, consumers.AuditConfig{Dir: t.TempDir()}) })
-	t.Run("mongo", func(t *testing.T) { t.Parallel(); test(t, consumers.AuditConfig{MongoURI: startMongo(t).uri}) })
+	t.Run("files", func(t *testing.T) { t.Parallel(); test(t, audit.Config{Dir: t.TempDir()}) })
+	t.Run("mongo", func(t *testing.T) { t.Parallel(); test(t, audit.Config{MongoURI: startMongo(t).uri}) })
 }
 
 func TestEachSink(t *testing.T) {
-	onBothSinks(t, func(t *testing.T, cfg consumers.AuditConfig) {
+	onBothSinks(t, func(t *testing.T, cfg audit.Config) {
 		d := deploy(t, "")
-		audit := d.startAudit(cfg)
-		setsAsideWhatItCannotParse(d, audit)
+		auditRole := d.startAudit(cfg)
+		setsAsideWhatItCannotParse(d, auditRole)
 
 		d.server.RestartEmpty() // Sequences start again from 1.
 		d.publishHits("d", "c", "e")
@@ -198,7 +198,7 @@ func TestEachSink(t *testing.T) {
 	})
 }
 
-func setsAsideWhatItCannotParse(d *deployment, audit *replica) {
+func setsAsideWhatItCannotParse(d *deployment, auditRole *replica) {
 	d.publishHits("a", "b", "a")
 	unparsable := []string{"", "\xff", `{"id":"x"}`, `{"ip":["192.0.2.7"]}`, hitEvent("x", d.now(), strings.Repeat("x", 20_000))}
 	for _, data := range unparsable {
@@ -207,8 +207,8 @@ func setsAsideWhatItCannotParse(d *deployment, audit *replica) {
 	d.publish("of_a_later_release", "?")
 	d.publishHits("c")
 	d.expectIDs("a b c")
-	audit.awaitMetric("weir_audit_records_total 3")
-	audit.awaitMetric("weir_audit_set_aside_total 5")
+	auditRole.awaitMetric("weir_audit_records_total 3")
+	auditRole.awaitMetric("weir_audit_set_aside_total 5")
 	aside := d.stored("WEIR_SET_ASIDE")
 	expectEqual(d.t, len(aside), len(unparsable))
 	expectEqual(d.t, fmt.Sprintln(aside[2].Subject, aside[2].Header.Get("Weir-Subject"), aside[2].Header.Get("Weir-Error"), string(aside[2].Data)),

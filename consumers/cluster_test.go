@@ -4,7 +4,8 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/consumers/alerts"
+	"github.com/weir/weir/consumers/audit"
 	"github.com/weir/weir/internal/auditlog"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/testenv"
@@ -16,8 +17,8 @@ func TestBothRolesOutliveTheNodeThatLeadsTheEventStream(t *testing.T) {
 	d := deployOn(t, testenv.URLs(nodes), "")
 	d.replicas = len(nodes)
 	hook := startReceiver(t, acceptAny)
-	d.startAudit(consumers.AuditConfig{Dir: t.TempDir()})
-	d.startAlerts(consumers.AlertsConfig{Webhook: hook.target()})
+	d.startAudit(audit.Config{Dir: t.TempDir()})
+	d.startAlerts(alerts.Config{Webhook: hook.target()})
 	d.startLimiter(inMemory)
 	d.hit(100, "ada")
 	d.awaitHits("ada", 100)

@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/consumers/audit"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
 )
@@ -19,7 +19,7 @@ import (
 func TestAHundredThousandHitsAreAuditedExactlyThroughCrashes(t *testing.T) {
 	const rounds, hitsARound = 4, 25_000
 	program := testenv.BuildWeir(t)
-	onBothSinks(t, func(t *testing.T, sink consumers.AuditConfig) {
+	onBothSinks(t, func(t *testing.T, sink audit.Config) {
 		address, folder := testenv.FreeAddress(t), t.TempDir()
 		serve := func(flags ...string) *testenv.Process {
 			service := testenv.Start(t, program, append([]string{"serve", "--http=127.0.0.1:0", "--log-level=warn"}, flags...)...)

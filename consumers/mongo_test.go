@@ -8,7 +8,7 @@ import (
 	"go.mongodb.org/mongo-driver/v2/mongo"
 	"go.mongodb.org/mongo-driver/v2/mongo/options"
 
-	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/consumers/audit"
 	"github.com/weir/weir/internal/auditlog"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/testenv"
@@ -46,21 +46,21 @@ func TestMongoIsWaitedForAndSharedWithThePlatform(t *testing.T) {
 	_, err = collection.InsertOne(t.Context(), bson.M{"action": "admin", "timestamp": testenv.Epoch, "note": "the platform's own"})
 	testenv.Must(t, err)
 
-	audit := d.startAudit(consumers.AuditConfig{MongoURI: server.uri})
+	auditRole := d.startAudit(audit.Config{MongoURI: server.uri})
 	d.publishHits("a")
 	d.expectIDs("a")
 	document, err := collection.FindOne(t.Context(), bson.M{"id": "a"}).Raw()
 	testenv.Must(t, err)
 	expectGolden(t, "mongo-version1.json", document.String()+"\n")
-	audit.awaitMetric("weir_audit_records_total 1")
+	auditRole.awaitMetric("weir_audit_records_total 1")
 
 	server.Kill()
 	d.publishHits("b", "a", "c")
-	audit.awaitMetric("weir_audit_sink_up 0")
-	audit.stop()
+	auditRole.awaitMetric("weir_audit_sink_up 0")
+	auditRole.stop()
 	server.start()
 	for range 2 {
-		d.startAudit(consumers.AuditConfig{MongoURI: server.uri})
+		d.startAudit(audit.Config{MongoURI: server.uri})
 	}
 	d.publishHits("d")
 	poll(t, "four records, beside the platform's", func() bool {

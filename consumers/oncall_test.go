@@ -10,7 +10,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/consumers/alerts"
+	"github.com/weir/weir/consumers/audit"
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
@@ -22,9 +23,9 @@ func TestEveryTargetGetsWhatItAsksForWithinItsLimits(t *testing.T) {
 	d.startLimiter(inMemory)
 	pagerDuty, slack, hook := startReceiver(t, pagerDutyLimits), startReceiver(t, slackLimits), startReceiver(t, acceptAny)
 	for range 2 { // The pace holds over both processes.
-		d.startAlerts(consumers.AlertsConfig{
+		d.startAlerts(alerts.Config{
 			PagerDutyKey: routingKey + "\n", PagerDuty: pagerDuty.target(), Slack: slack.target(),
-			Webhook: consumers.Target{URL: hook.url, MinSeverity: "High "},
+			Webhook: alerts.Target{URL: hook.url, MinSeverity: "High "},
 		})
 	}
 	d.send(32, browse("192.0.2.7"), 2)
@@ -60,25 +61,25 @@ func TestAFailingTargetDelaysNoOtherAndLosesNothingInARestart(t *testing.T) {
 	pagerDuty, slack, hook := startReceiver(t, pagerDutyLimits), startReceiver(t, slackLimits), startReceiver(t, acceptAny)
 	pagerDuty.fail(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() })
 	hook.fail(answer(http.StatusServiceUnavailable))
-	cfg := consumers.AlertsConfig{PagerDutyKey: routingKey, PagerDuty: pagerDuty.target(), Slack: slack.target(), Webhook: hook.target()}
-	alerts := d.startAlerts(cfg)
+	cfg := alerts.Config{PagerDutyKey: routingKey, PagerDuty: pagerDuty.target(), Slack: slack.target(), Webhook: hook.target()}
+	alertsRole := d.startAlerts(cfg)
 	d.hit(101, "ada")
 	pagerDuty.awaitAttempts(1)
 	d.hit(101, "bob")
 	slack.await(2)
 	hook.awaitAttempts(2)
-	expectIn(t, alerts.scrape(), `weir_alert_deliveries_total{outcome="delivered",target="webhook"} 0`)
-	if strings.Contains(alerts.scrape(), `weir_consumer_lag_seconds{consumer="webhook"} 0`+"\n") {
+	expectIn(t, alertsRole.scrape(), `weir_alert_deliveries_total{outcome="delivered",target="webhook"} 0`)
+	if strings.Contains(alertsRole.scrape(), `weir_consumer_lag_seconds{consumer="webhook"} 0`+"\n") {
 		t.Error("the failing target shows no lag")
 	}
 
-	alerts.stop()
+	alertsRole.stop()
 	pagerDuty.fail(nil)
 	hook.fail(nil)
-	alerts = d.startAlerts(cfg)
+	alertsRole = d.startAlerts(cfg)
 	pagerDuty.await(2)
 	hook.await(2)
-	alerts.awaitMetric(`weir_consumer_lag_seconds{consumer="webhook"} 0`)
+	alertsRole.awaitMetric(`weir_consumer_lag_seconds{consumer="webhook"} 0`)
 	expectEqual(t, headlines(hook.alerts()), adaFiring+"\n"+bobFiring)
 	expectEqual(t, len(slack.bodies()), 2)
 }
@@ -94,9 +95,9 @@ func TestATestPageReportsEachTargetAndShowsNoSecret(t *testing.T) {
 	hook.fail(answer(http.StatusBadRequest))
 	cutOff := httpServer(t, func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) })
 	redirecting := httpServer(t, func(w http.ResponseWriter, r *http.Request) { http.Redirect(w, r, hook.url, http.StatusFound) })
-	alerts := d.startAlerts(consumers.AlertsConfig{
+	alertsRole := d.startAlerts(alerts.Config{
 		PagerDutyKey: routingKey, PagerDuty: pagerDuty.target(), Slack: slack.target(), Webhook: hook.target(),
-		Alertmanagers: []consumers.Target{{URL: "http://weir:s3cr3t@" + cutOff + "?key=s3cr3t"}, {URL: "http://" + redirecting}},
+		Alertmanagers: []alerts.Target{{URL: "http://weir:s3cr3t@" + cutOff + "?key=s3cr3t"}, {URL: "http://" + redirecting}},
 	})
 
 	result := ask[admin.TestPageResult](d, admin.TestPageSubject, admin.TestPageRequest{Severity: "medium"})
@@ -111,8 +112,8 @@ func TestATestPageReportsEachTargetAndShowsNoSecret(t *testing.T) {
 	d.clock.Advance(time.Minute)
 	hook.await(1) // The page that was rejected does not hold up the next.
 	expectEqual(t, headlines(hook.alerts()), "resolved test "+result.Alert.Subject)
-	shown := fmt.Sprint(result, alerts.scrape())
-	for _, line := range alerts.logs.All() {
+	shown := fmt.Sprint(result, alertsRole.scrape())
+	for _, line := range alertsRole.logs.All() {
 		shown += fmt.Sprintln(line.Message, line.ContextMap())
 	}
 	if strings.Contains(shown, "s3cr3t") || strings.Contains(shown, routingKey) {
@@ -129,16 +130,16 @@ func TestPagesWaitForTheRightPagerDutyKeyAndTheOtherTargetsAreTold(t *testing.T)
 	pagerDuty.fail(func(w http.ResponseWriter, _ *http.Request) {
 		http.Error(w, "Invalid routing key", http.StatusBadRequest)
 	})
-	cfg := consumers.AlertsConfig{PagerDutyKey: "s3cr3t", PagerDuty: pagerDuty.target(), Webhook: hook.target()}
-	alerts := d.startAlerts(cfg)
+	cfg := alerts.Config{PagerDutyKey: "s3cr3t", PagerDuty: pagerDuty.target(), Webhook: hook.target()}
+	alertsRole := d.startAlerts(cfg)
 	d.hit(101, "ada")
 	hook.await(2)
 	expectEqual(t, headlines(hook.alerts()), adaFiring+"\nfiring target_failing pagerduty")
 	expectIn(t, hook.alerts()[1].Summary, "HTTP 400", "weir alerts test")
-	alerts.awaitMetric(`weir_alert_target_failing{target="pagerduty"} 1`)
-	expectEqual(t, alerts.logs.FilterMessage("an on-call target's settings look wrong").Len(), 1)
+	alertsRole.awaitMetric(`weir_alert_target_failing{target="pagerduty"} 1`)
+	expectEqual(t, alertsRole.logs.FilterMessage("an on-call target's settings look wrong").Len(), 1)
 
-	alerts.stop()
+	alertsRole.stop()
 	pagerDuty.fail(nil)
 	cfg.PagerDutyKey = routingKey
 	d.startAlerts(cfg)
@@ -161,7 +162,7 @@ receivers: [{name: on-call, webhook_configs: [{url: %q, send_resolved: true}]}]`
 	d := deploy(t, "")
 	d.useRealTime()
 	d.startLimiter(inMemory)
-	d.startAlerts(consumers.AlertsConfig{Alertmanagers: []consumers.Target{{URL: "http://" + address + "/"}}})
+	d.startAlerts(alerts.Config{Alertmanagers: []alerts.Target{{URL: "http://" + address + "/"}}})
 	d.hit(101, "ada")
 	expectIn(t, onCall.await(1)[0], `"status":"firing"`, "had 101 hits in 1h",
 		`"labels":{"alertname":"token_hits","severity":"medium","source":"weir","subject":"user:ada"}`)
@@ -172,17 +173,17 @@ receivers: [{name: on-call, webhook_configs: [{url: %q, send_resolved: true}]}]`
 func TestWrongSettings(t *testing.T) {
 	t.Parallel()
 	nc, url := testenv.StartNATS(t).Connect(), startReceiver(t, acceptAny).url
-	alerts := func(cfg consumers.AlertsConfig) error { cfg.NATS = nc; return consumers.RunAlerts(t.Context(), cfg) }
-	audit := func(cfg consumers.AuditConfig) error { cfg.NATS = nc; return consumers.RunAudit(t.Context(), cfg) }
+	alertsRole := func(cfg alerts.Config) error { cfg.NATS = nc; return alerts.Run(t.Context(), cfg) }
+	auditRole := func(cfg audit.Config) error { cfg.NATS = nc; return audit.Run(t.Context(), cfg) }
 	for want, err := range map[string]error{
-		"is required":                    consumers.RunAudit(t.Context(), consumers.AuditConfig{}),
-		"must be from 1 to 5":            alerts(consumers.AlertsConfig{Env: role.Env{Replicas: 6}}),
-		"policy: ":                       alerts(consumers.AlertsConfig{Env: role.Env{Policy: []byte("alerts: {token_hit: {}}")}}),
-		"has a URL but no key":           alerts(consumers.AlertsConfig{PagerDuty: consumers.Target{URL: url}}),
-		"Slack webhook URL: must be":     alerts(consumers.AlertsConfig{Slack: consumers.Target{URL: strings.TrimPrefix(url, "http://")}}),
-		"alert webhook minimum severity": alerts(consumers.AlertsConfig{Webhook: consumers.Target{URL: url, MinSeverity: "urgent"}}),
-		"retention: must be":             audit(consumers.AuditConfig{RetentionDays: -1}),
-		"MongoDB URI: ":                  audit(consumers.AuditConfig{MongoURI: "mongo://weir:s3cr3t@" + testenv.FreeAddress(t)}),
+		"is required":                    audit.Run(t.Context(), audit.Config{}),
+		"must be from 1 to 5":            alertsRole(alerts.Config{Env: role.Env{Replicas: 6}}),
+		"policy: ":                       alertsRole(alerts.Config{Env: role.Env{Policy: []byte("alerts: {token_hit: {}}")}}),
+		"has a URL but no key":           alertsRole(alerts.Config{PagerDuty: alerts.Target{URL: url}}),
+		"Slack webhook URL: must be":     alertsRole(alerts.Config{Slack: alerts.Target{URL: strings.TrimPrefix(url, "http://")}}),
+		"alert webhook minimum severity": alertsRole(alerts.Config{Webhook: alerts.Target{URL: url, MinSeverity: "urgent"}}),
+		"retention: must be":             auditRole(audit.Config{RetentionDays: -1}),
+		"MongoDB URI: ":                  auditRole(audit.Config{MongoURI: "mongo://weir:s3cr3t@" + testenv.FreeAddress(t)}),
 	} {
 		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "s3cr3t") {
 			t.Errorf("got %v, want %s", err, want)

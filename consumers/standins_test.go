@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/consumers/alerts"
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/testenv"
 )
@@ -74,7 +74,7 @@ func (r *receiver) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 	}
 }
 
-func (r *receiver) target() consumers.Target { return consumers.Target{URL: r.url} }
+func (r *receiver) target() alerts.Target { return alerts.Target{URL: r.url} }
 
 // fail answers every post with the handler. Nil mends the receiver.
 func (r *receiver) fail(with http.HandlerFunc) {

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/consumers/alerts"
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
@@ -26,7 +26,7 @@ func TestTokenHitsOverTwoReplicas(t *testing.T) {
 	redis := limiter.Redis{URL: testenv.StartRedis(t).URL, Timeout: testenv.Patience}
 	d.startLimiter(redis)
 	d.startLimiter(redis)
-	alerts := d.startAlerts(consumers.AlertsConfig{})
+	alertsRole := d.startAlerts(alerts.Config{})
 	key := subjects.Check{Resource: "mcp.tool.create_comment", APIKey: "key-1", Tenant: "slovan"}
 	who := "api_key:" + check.Fingerprint("key-1")
 
@@ -34,7 +34,7 @@ func TestTokenHitsOverTwoReplicas(t *testing.T) {
 	for range 100 {
 		d.send(1, key, 1)
 	}
-	alerts.awaitMetric(fmt.Sprintf(`weir_principal_hits{principal=%q} 100`, who))
+	alertsRole.awaitMetric(fmt.Sprintf(`weir_principal_hits{principal=%q} 100`, who))
 	d.expectOnly()
 
 	d.send(1, key, 1)
@@ -42,15 +42,15 @@ func TestTokenHitsOverTwoReplicas(t *testing.T) {
 	expectEqual(t, alert.Severity, "medium")
 	expectEqual(t, alert.Summary, who+" of tenant slovan had 101 hits in 1h, most recently on rule comment-create. "+
 		"To shut it out: weir block add --fingerprint "+check.Fingerprint("key-1")+" --for 1h")
-	alerts.awaitMetric(`weir_alerts_firing{alert="token_hits"} 1`)
+	alertsRole.awaitMetric(`weir_alerts_firing{alert="token_hits"} 1`)
 
 	d.clock.Advance(59 * time.Minute)
 	d.expectOnly("firing token_hits " + who)
 	d.clock.Advance(6 * time.Minute)
 	d.await("resolved token_hits " + who)
 	d.expectOnly("firing token_hits "+who, "resolved token_hits "+who)
-	expectEqual(t, alerts.logs.FilterMessage("alert firing").Len(), 1)
-	expectEqual(t, alerts.logs.FilterMessage("alert resolved").Len(), 1)
+	expectEqual(t, alertsRole.logs.FilterMessage("alert firing").Len(), 1)
+	expectEqual(t, alertsRole.logs.FilterMessage("alert resolved").Len(), 1)
 }
 
 // browse is a check of which the platform preset admits 30 a minute.
@@ -118,7 +118,7 @@ func TestASurgeLeavesAnOperatorsBlockAsItIs(t *testing.T) {
 	testenv.Must(t, err)
 	testenv.Must(t, d.nc.Flush())
 
-	d.startAlerts(consumers.AlertsConfig{})
+	d.startAlerts(alerts.Config{})
 	expectIn(t, d.await("firing subnet_surge 192.0.2.0/24").Summary, "An operator has blocked it already")
 	d.expectOnly("firing subnet_surge 192.0.2.0/24")
 	asked, _, _ := requests.Pending()
@@ -130,7 +130,7 @@ func TestASurgeLeavesAnOperatorsBlockAsItIs(t *testing.T) {
 func TestTenantBudget(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "rules: [{name: tenant-total, per: [tenant], limit: 1000/10m, algorithm: fixed_window}]")
-	alerts := d.startLimiterAndAlerts()
+	alertsRole := d.startLimiterAndAlerts()
 	spend := func(tenant string, cost int64, wantAverage float64) {
 		t.Helper()
 		d.send(1, subjects.Check{Resource: "r", Tenant: tenant, Cost: cost}, 0)
@@ -145,7 +145,7 @@ func TestTenantBudget(t *testing.T) {
 		d.clock.Advance(10 * time.Minute)
 	}
 	spend("slovan", 800, 0.8)
-	alerts.awaitMetric(`weir_tenant_budget_used_ratio{rule="tenant-total",tenant="slovan"} 0.8`)
+	alertsRole.awaitMetric(`weir_tenant_budget_used_ratio{rule="tenant-total",tenant="slovan"} 0.8`)
 	d.expectOnly()
 
 	spend("slovan", 1, 2401.0/3000)
@@ -164,7 +164,7 @@ func TestStoreDownWithNoTraffic(t *testing.T) {
 	redis := testenv.StartRedis(t)
 	d.startLimiter(limiter.Redis{URL: redis.URL, Timeout: testenv.Patience})
 	d.startLimiter(limiter.Redis{URL: redis.URL, Timeout: testenv.Patience})
-	d.startAlerts(consumers.AlertsConfig{})
+	d.startAlerts(alerts.Config{})
 	d.send(1, comment("ada"), 0)
 
 	killed := time.Now()

@@ -17,7 +17,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/consumers/usage"
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
@@ -140,7 +140,7 @@ func (l *timeline) start(process int) {
 	nc := l.nats.Connect()
 	l.stops[process] = testenv.Run(l.t, func(ctx context.Context, ready func()) error {
 		if process == len(l.stops)-1 {
-			return consumers.RunUsage(ctx, consumers.UsageConfig{Env: role.Env{NATS: nc, Policy: []byte(timelinePolicy), Now: l.clock.Now, Ready: ready}})
+			return usage.Run(ctx, usage.Config{Env: role.Env{NATS: nc, Policy: []byte(timelinePolicy), Now: l.clock.Now, Ready: ready}})
 		}
 		return limiter.Run(ctx, limiter.Config{
 			Env:   role.Env{NATS: nc, Policy: []byte(timelinePolicy), Now: l.clock.Now, Ready: ready},

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 )
@@ -16,6 +17,8 @@ import (
 type Env struct {
 	// NATS must reach a server with JetStream, and should reconnect without limit. The role does not close it.
 	NATS *nats.Conn
+	// JS is the role's only way to JetStream. The default reaches the one of NATS's own domain.
+	JS jetstream.JetStream
 	// Policy is the text of a policy file. The default is the platform preset.
 	Policy []byte
 	// PolicyUpdates delivers new texts. A wrong one is logged, and the policy in force stays.
@@ -53,8 +56,12 @@ func (e Env) WithDefaults() (Env, error) {
 		return e, errors.New("Config.NATS is required")
 	case e.Replicas < 1 || e.Replicas > 5:
 		return e, errors.New("Config.Replicas must be from 1 to 5")
+	case e.JS != nil:
+		return e, nil
 	}
-	return e, nil
+	var err error
+	e.JS, err = jetstream.New(e.NATS)
+	return e, err
 }
 
 // UnlessStopped returns err, or nil if the role has been asked to stop. A start that is cut short

@@ -3,7 +3,9 @@ package app
 import (
 	"context"
 
-	"github.com/weir/weir/consumers"
+	"github.com/weir/weir/consumers/alerts"
+	"github.com/weir/weir/consumers/audit"
+	"github.com/weir/weir/consumers/usage"
 	"github.com/weir/weir/internal/auditlog"
 )
 
@@ -26,7 +28,7 @@ type ConsumerConfig struct {
 
 func runAudit(ctx context.Context, env roleEnv) error {
 	flags := &env.Config.Consumers
-	return consumers.RunAudit(ctx, consumers.AuditConfig{
+	return audit.Run(ctx, audit.Config{
 		Env: env.Env,
 		Dir: string(auditlog.In(env.Config.Data)), RetentionDays: flags.AuditRetentionDays, MongoURI: flags.AuditMongo,
 	})
@@ -34,22 +36,22 @@ func runAudit(ctx context.Context, env roleEnv) error {
 
 func runAlerts(ctx context.Context, env roleEnv) error {
 	flags := &env.Config.Consumers
-	cfg := consumers.AlertsConfig{
+	cfg := alerts.Config{
 		Env:          env.Env,
 		PagerDutyKey: flags.PagerDutyKey,
 		DashboardURL: flags.DashboardURL,
-		PagerDuty:    consumers.Target{URL: flags.PagerDutyURL, MinSeverity: flags.PagerDutyMinSeverity},
-		Slack:        consumers.Target{URL: flags.SlackWebhook, MinSeverity: flags.SlackMinSeverity},
-		Webhook:      consumers.Target{URL: flags.AlertWebhook, MinSeverity: flags.AlertWebhookMinSeverity},
+		PagerDuty:    alerts.Target{URL: flags.PagerDutyURL, MinSeverity: flags.PagerDutyMinSeverity},
+		Slack:        alerts.Target{URL: flags.SlackWebhook, MinSeverity: flags.SlackMinSeverity},
+		Webhook:      alerts.Target{URL: flags.AlertWebhook, MinSeverity: flags.AlertWebhookMinSeverity},
 	}
 	for _, url := range flags.Alertmanager {
-		cfg.Alertmanagers = append(cfg.Alertmanagers, consumers.Target{URL: url, MinSeverity: flags.AlertmanagerMinSeverity})
+		cfg.Alertmanagers = append(cfg.Alertmanagers, alerts.Target{URL: url, MinSeverity: flags.AlertmanagerMinSeverity})
 	}
-	return consumers.RunAlerts(ctx, cfg)
+	return alerts.Run(ctx, cfg)
 }
 
 func runUsage(ctx context.Context, env roleEnv) error {
-	return consumers.RunUsage(ctx, consumers.UsageConfig{
+	return usage.Run(ctx, usage.Config{
 		Env: env.Env,
 	})
 }

@@ -61,7 +61,7 @@ func (r *runner) startLeading(ctx context.Context) (err error) {
 	}
 	ctx, l.cancel = context.WithCancel(ctx)
 	l.stopped = ctx.Done()
-	l.detectors = newDetectors(thresholdsOf(r.Policy.Current()), l.testPages, &r.keeper.Roster)
+	l.detectors = newDetectors(thresholdsOf(r.policy.Current()), l.testPages, &r.keeper.Roster)
 	for _, alert := range l.detectors.definitions {
 		l.firing[alert.name] = newFiringAlerts()
 	}
@@ -117,7 +117,7 @@ func (l *leader) loadState(ctx context.Context) {
 // returns when ctx ends or the policy's thresholds change. The next call reads the recent events
 // again, which is how a new threshold comes to apply to them.
 func (l *leader) runUntilThresholdsChange(ctx context.Context) {
-	inForce := thresholdsOf(l.Policy.Current())
+	inForce := thresholdsOf(l.policy.Current())
 	l.mu.Lock()
 	l.detectors = newDetectors(inForce, l.testPages, &l.keeper.Roster)
 	l.mu.Unlock()
@@ -132,7 +132,7 @@ func (l *leader) runUntilThresholdsChange(ctx context.Context) {
 	readers.Go(func() { l.readEvents(ctx, statusEvents, storeReportLasts, events.Store, events.Backlog) })
 
 	upToDateSince, forgotAt := map[input]time.Time{}, time.Now()
-	for retry.Sleep(ctx, roundInterval) == nil && reflect.DeepEqual(inForce, thresholdsOf(l.Policy.Current())) {
+	for retry.Sleep(ctx, roundInterval) == nil && reflect.DeepEqual(inForce, thresholdsOf(l.policy.Current())) {
 		l.noteProgress(upToDateSince)
 		err := role.UnlessStopped(ctx, l.runRound(ctx, upToDateSince))
 		l.problems.Set(storingAlerts, err)

@@ -1,4 +1,4 @@
-package consumers
+package audit
 
 import (
 	"cmp"
@@ -7,9 +7,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/nats-io/nats.go/jetstream"
-
-	"github.com/weir/weir/consumers/internal/audit"
 	"github.com/weir/weir/internal/auditlog"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/bus/streams"
@@ -17,8 +14,8 @@ import (
 	"github.com/weir/weir/internal/role"
 )
 
-// AuditConfig is the settings of [RunAudit]. Only NATS is required.
-type AuditConfig struct {
+// Config is the settings of [Run]. Only NATS is required.
+type Config struct {
 	role.Env
 
 	// Dir is the folder of the JSON Lines files. The default is weir-data/audit.
@@ -30,18 +27,14 @@ type AuditConfig struct {
 	MongoURI string
 }
 
-// RunAudit writes each audited event once, and answers searches, until ctx ends. While its sink is
+// Run writes each audited event once, and answers searches, until ctx ends. While its sink is
 // down, events wait in NATS. It returns nil after a clean stop.
-func RunAudit(ctx context.Context, cfg AuditConfig) error {
+func Run(ctx context.Context, cfg Config) error {
 	settings, err := cfg.WithDefaults()
 	if err != nil {
 		return err
 	}
-	sink, err := newAuditSink(&cfg, settings.Now)
-	if err != nil {
-		return err
-	}
-	js, err := jetstream.New(cfg.NATS)
+	sink, err := newSink(&cfg, settings.Now)
 	if err != nil {
 		return err
 	}
@@ -52,7 +45,7 @@ func RunAudit(ctx context.Context, cfg AuditConfig) error {
 		beats.SetProblem(problem)
 	})
 	err = streams.Retry(ctx, settings.Logger, func() error {
-		_, err := streams.Ensure(ctx, js, events.Stream(settings.Replicas))
+		_, err := streams.Ensure(ctx, settings.JS, events.Stream(settings.Replicas))
 		beats.SetProblem(err)
 		return err
 	})
@@ -75,20 +68,20 @@ func RunAudit(ctx context.Context, cfg AuditConfig) error {
 		rpc.Drain(draining, searches)
 	}()
 	_ = cfg.NATS.FlushTimeout(3 * time.Second) // If NATS is away, the subscription is sent on reconnecting.
-	intake := audit.NewIntake(js, settings, problems)
+	intake := NewIntake(settings.JS, settings, problems)
 	settings.Ready()
 	return sink.Consume(ctx, intake)
 }
 
-func newAuditSink(cfg *AuditConfig, now func() time.Time) (audit.Sink, error) {
+func newSink(cfg *Config, now func() time.Time) (Sink, error) {
 	if cfg.RetentionDays < 0 || cfg.RetentionDays > 36_500 {
 		return nil, errors.New("retention: must be from 1 to 36500 days, or 0 to keep files for ever")
 	}
 	if cfg.MongoURI == "" {
 		folder := cmp.Or(auditlog.Folder(cfg.Dir), auditlog.In("weir-data"))
-		return &audit.Files{Folder: folder, KeepDays: cfg.RetentionDays, Now: now}, nil
+		return &Files{Folder: folder, KeepDays: cfg.RetentionDays, Now: now}, nil
 	}
-	mongo, err := audit.NewMongo(cfg.MongoURI)
+	mongo, err := NewMongo(cfg.MongoURI)
 	if err != nil {
 		return nil, fmt.Errorf("MongoDB URI: %w", err)
 	}

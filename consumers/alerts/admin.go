@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/weir/weir/consumers/internal/oncall"
+	"github.com/weir/weir/consumers/alerts/internal/oncall"
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/subjects"

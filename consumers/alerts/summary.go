@@ -8,7 +8,7 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/weir/weir/consumers/internal/oncall"
+	"github.com/weir/weir/consumers/alerts/internal/oncall"
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"

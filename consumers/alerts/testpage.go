@@ -10,7 +10,7 @@ import (
 
 	"github.com/nats-io/nuid"
 
-	"github.com/weir/weir/consumers/internal/oncall"
+	"github.com/weir/weir/consumers/alerts/internal/oncall"
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
@@ -73,8 +73,8 @@ func (l *leader) sendTestPage(ctx context.Context, request admin.TestPageRequest
 	audit.Detail = string(severity)
 	l.auditEvents.Emit(audit)
 
-	result = admin.TestPageResult{Alert: page, Targets: make([]admin.PageDelivery, len(l.Targets))}
-	for i, target := range l.Targets {
+	result = admin.TestPageResult{Alert: page, Targets: make([]admin.PageDelivery, len(l.oncall))}
+	for i, target := range l.oncall {
 		result.Targets[i] = admin.PageDelivery{Target: target.Name, Outcome: admin.PageSkipped}
 		if target.Wants(severity) {
 			result.Targets[i].Outcome = admin.PageQueued

@@ -1,25 +1,21 @@
-package consumers
+package alerts
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"net/url"
 	"slices"
 	"strings"
 
-	"github.com/nats-io/nats.go/jetstream"
-
-	"github.com/weir/weir/consumers/internal/alerts"
-	"github.com/weir/weir/consumers/internal/oncall"
+	"github.com/weir/weir/consumers/alerts/internal/oncall"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/role"
 )
 
-// AlertsConfig is the settings of [RunAlerts]. Only NATS is required. Alerts always go to the log
+// Config is the settings of [Run]. Only NATS is required. Alerts always go to the log
 // and to the subjects under ratelimit.v1.alert.
-type AlertsConfig struct {
+type Config struct {
 	role.Env
 
 	// PagerDutyKey is an Events API v2 integration key. With it, PagerDuty.URL defaults to PagerDuty's own.
@@ -40,36 +36,6 @@ type Target struct {
 	MinSeverity string
 }
 
-// RunAlerts fires and resolves alerts, and delivers them, until ctx ends. Any number of processes
-// may run it, and on-call is paged once. It returns nil after a clean stop.
-func RunAlerts(ctx context.Context, cfg AlertsConfig) error {
-	settings, err := cfg.WithDefaults()
-	if err != nil {
-		return err
-	}
-	js, err := jetstream.New(cfg.NATS)
-	if err != nil {
-		return err
-	}
-	targets, err := cfg.targets()
-	if err != nil {
-		return err
-	}
-	dashboardURL, err := parseDashboardURL(cfg.DashboardURL)
-	if err != nil {
-		return err
-	}
-	running, cancel := context.WithCancel(ctx)
-	defer cancel()
-	source, err := policy.Follow(running, cfg.Policy, cfg.PolicyUpdates, settings.Logger)
-	if err != nil {
-		return err
-	}
-	return role.UnlessStopped(ctx, alerts.Run(running, alerts.Config{
-		Env: settings, JS: js, Policy: source, Targets: targets, DashboardURL: dashboardURL,
-	}))
-}
-
 // parseDashboardURL returns the URL without a last slash. It goes into every page, so it may hold no credentials.
 func parseDashboardURL(text string) (string, error) {
 	text = strings.TrimSpace(text)
@@ -84,7 +50,7 @@ func parseDashboardURL(text string) (string, error) {
 }
 
 // targets builds the on-call targets that are set. Its error names every setting that is wrong.
-func (cfg *AlertsConfig) targets() (targets []*oncall.Target, err error) {
+func (cfg *Config) targets() (targets []*oncall.Target, err error) {
 	add := func(label string, setting Target, build func(url string) (*oncall.Target, error)) {
 		if setting.URL == "" {
 			return

@@ -44,27 +44,36 @@ const (
 	savingShare  = 0.9
 )
 
-// Config is what [Run] needs. Every field is required.
+// Config is the settings of [Run]. Only NATS is required.
 type Config struct {
 	role.Env
-	JS     jetstream.JetStream
-	Policy *policy.Source
 }
 
 type keeper struct {
 	Config
-	beats *role.Heart
+	policy *policy.Source
+	beats  *role.Heart
 
 	historyBytes, journalBatches prometheus.Gauge
 	combined                     prometheus.Counter
 	lastCompaction               time.Time
 }
 
-// Run keeps the history until ctx ends. It creates its streams only once a rule has a meter.
-func Run(ctx context.Context, cfg Config) error {
+// Run keeps the history of what metered rules admit, and answers requests for reports, until ctx
+// ends. Any number of processes may run it. It stores nothing until a rule has a meter.
+func Run(ctx context.Context, cfg Config) (err error) {
+	if cfg.Env, err = cfg.WithDefaults(); err != nil {
+		return err
+	}
+	running, cancel := context.WithCancel(ctx)
+	defer cancel()
+	source, err := policy.Follow(running, cfg.Policy, cfg.PolicyUpdates, cfg.Logger)
+	if err != nil {
+		return err
+	}
 	metrics := promauto.With(cfg.Metrics)
 	k := &keeper{
-		Config: cfg, beats: role.StartHeart(cfg.NATS, "usage", ""), lastCompaction: time.Now(),
+		Config: cfg, policy: source, beats: role.StartHeart(cfg.NATS, "usage", ""), lastCompaction: time.Now(),
 		historyBytes:   metrics.NewGauge(prometheus.GaugeOpts{Name: "weir_usage_history_bytes", Help: "Size of the history of use."}),
 		journalBatches: metrics.NewGauge(prometheus.GaugeOpts{Name: "weir_usage_journal_batches", Help: "Batches of use that are not yet in the history."}),
 		combined: metrics.NewCounter(prometheus.CounterOpts{
@@ -96,7 +105,7 @@ var errNothingMetered = rpc.BadRequest(`nothing has been metered; give a rule "m
 // JetStream has lost them. A history stays readable after its rules have lost their meters.
 func (k *keeper) open(ctx context.Context) (*history, error) {
 	h := &history{js: k.JS, bounds: boundsFor(k.NATS.MaxPayload()), log: k.Logger}
-	if !k.Policy.Current().Meters() {
+	if !k.policy.Current().Meters() {
 		if _, err := k.JS.Stream(ctx, metering.History(k.Replicas).Name); errors.Is(err, jetstream.ErrStreamNotFound) {
 			return nil, errNothingMetered
 		}
@@ -113,7 +122,7 @@ func (k *keeper) open(ctx context.Context) (*history, error) {
 // period nearly twice as long as its rule's window.
 func (k *keeper) calendar() (today, longestPeriod metering.Day) {
 	const month, day = 30 * 24 * time.Hour, 24 * time.Hour
-	p, longest := k.Policy.Current(), month
+	p, longest := k.policy.Current(), month
 	for _, rule := range p.Rules {
 		if rule.Meter {
 			longest = max(longest, rule.Limit.Window)
@@ -149,7 +158,7 @@ func (k *keeper) keepCompacting(ctx context.Context) {
 	for ctx.Err() == nil {
 		var err error
 		caughtUp := true
-		if k.Policy.Current().Meters() {
+		if k.policy.Current().Meters() {
 			caughtUp, err = k.compactIfDue(ctx)
 		}
 		if err == nil {

@@ -4,13 +4,12 @@ import (
 	"context"
 	"sync/atomic"
 
-	"github.com/nats-io/nats.go/jetstream"
 	"github.com/nats-io/nuid"
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/weir/weir/consumers/internal/oncall"
+	"github.com/weir/weir/consumers/alerts/internal/oncall"
 	"github.com/weir/weir/internal/bus/feed"
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/events"
@@ -21,19 +20,11 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-// Config is what [Run] needs. Every field but Targets and DashboardURL is required.
-type Config struct {
-	role.Env
-	JS      jetstream.JetStream
-	Policy  *policy.Source
-	Targets []*oncall.Target
-	// DashboardURL is where on-call reaches the dashboard, without a last slash.
-	DashboardURL string
-}
-
 // runner is the state of one process that runs the role, whether or not it leads.
 type runner struct {
 	Config
+	policy *policy.Source
+	oncall []*oncall.Target
 	// auditEvents publishes what operators do: silences and test pages.
 	auditEvents *events.Publisher
 	heartbeats  *role.Heart
@@ -46,9 +37,33 @@ type runner struct {
 	leader atomic.Pointer[leader]
 }
 
-// Run delivers pages, and judges alerts whenever this process is the leader, until ctx ends.
-func Run(ctx context.Context, cfg Config) error {
+// Run fires and resolves alerts, and delivers them, until ctx ends. Any number of processes may run
+// it, and on-call is paged once. It returns nil after a clean stop.
+func Run(ctx context.Context, cfg Config) (err error) {
+	if cfg.Env, err = cfg.WithDefaults(); err != nil {
+		return err
+	}
+	targets, err := cfg.targets()
+	if err != nil {
+		return err
+	}
+	if cfg.DashboardURL, err = parseDashboardURL(cfg.DashboardURL); err != nil {
+		return err
+	}
+	running, cancel := context.WithCancel(ctx)
+	defer cancel()
+	source, err := policy.Follow(running, cfg.Policy, cfg.PolicyUpdates, cfg.Logger)
+	if err != nil {
+		return err
+	}
 	r := newRunner(cfg)
+	r.policy, r.oncall = source, targets
+	return role.UnlessStopped(ctx, r.run(running))
+}
+
+// run delivers pages, and judges alerts whenever this process is the leader.
+func (r *runner) run(ctx context.Context) error {
+	cfg := r.Config
 	keeper, err := roster.Listen(roster.Config{NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Now: cfg.Now})
 	if err != nil {
 		return err
@@ -79,7 +94,7 @@ func Run(ctx context.Context, cfg Config) error {
 	keeper.Serve(r.auditEvents)
 
 	group, ctx := errgroup.WithContext(ctx)
-	for _, target := range cfg.Targets {
+	for _, target := range r.oncall {
 		pages := feed.Feed{
 			JS: cfg.JS, Stream: streamConfig(cfg.Replicas), Subjects: []string{subjects.AlertPrefix + "*." + pagedToken}, Logger: cfg.Logger,
 			Health: func(problem error) { r.problems.Set("reading the pages for "+target.Name, problem) },
