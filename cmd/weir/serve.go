@@ -12,7 +12,7 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"github.com/weir/weir/cmd/internal/app"
-	"github.com/weir/weir/cmd/internal/otlp"
+	"github.com/weir/weir/internal/trace/otlp"
 )
 
 type serveCommand struct {

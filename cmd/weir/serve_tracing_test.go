@@ -18,7 +18,7 @@ import (
 	ratelimit "github.com/envoyproxy/go-control-plane/envoy/extensions/common/ratelimit/v3"
 	rls "github.com/envoyproxy/go-control-plane/envoy/service/ratelimit/v3"
 	"github.com/nats-io/nats.go"
-	"go.opentelemetry.io/otel/trace"
+	oteltrace "go.opentelemetry.io/otel/trace"
 	collector "go.opentelemetry.io/proto/otlp/collector/trace/v1"
 	spans "go.opentelemetry.io/proto/otlp/trace/v1"
 	"go.uber.org/zap"
@@ -28,11 +28,10 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/weir/weir/cmd/internal/app"
-	"github.com/weir/weir/cmd/internal/otlp"
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/traceparent"
-	"github.com/weir/weir/internal/tracing"
+	"github.com/weir/weir/internal/trace"
+	"github.com/weir/weir/internal/trace/otlp"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/outbound/webhook"
 	"github.com/weir/weir/subjects"
@@ -118,10 +117,10 @@ func receiveSpans(t *testing.T, protocol string) (receiver *spanReceiver, flush 
 
 // newTrace returns a context with a span of a caller's, and its traceparent.
 func newTrace(t *testing.T) (context.Context, string) {
-	span := trace.SpanContextConfig{TraceFlags: trace.FlagsSampled}
+	span := oteltrace.SpanContextConfig{TraceFlags: oteltrace.FlagsSampled}
 	rand.Read(span.TraceID[:])
 	rand.Read(span.SpanID[:])
-	ctx := trace.ContextWithSpanContext(t.Context(), trace.NewSpanContext(span))
+	ctx := oteltrace.ContextWithSpanContext(t.Context(), oteltrace.NewSpanContext(span))
 	return ctx, "00-" + hex.EncodeToString(span.TraceID[:]) + "-" + hex.EncodeToString(span.SpanID[:]) + "-01"
 }
 
@@ -161,7 +160,7 @@ func TestEachCheckOfABatchContinuesItsOwnTrace(t *testing.T) {
 	_, parent := newTrace(t)
 	for _, value := range []string{"", "00-not-a-trace-01", strings.TrimSuffix(parent, "1") + "0", parent} {
 		header := nats.Header{"Traceparent": {value}, "Weir-Traceparents": {"x,=,-1=y,99999999999999999999=z"}}
-		_, err := traceparent.Request(t.Context(), nc, subjects.CheckSubject, []byte(`{"resource": "once", "user": "ada"}`), header)
+		_, err := trace.Send(t.Context(), nc, subjects.CheckSubject, []byte(`{"resource": "once", "user": "ada"}`), header)
 		testenv.Must(t, err)
 	}
 	receiver.child(t, parent, subjects.CheckSubject, "weir.allowed=false", "weir.rule=once", "weir.reason=limited")
@@ -251,7 +250,7 @@ func TestTracingIsOnOnlyWhenTheVariablesAskForIt(t *testing.T) {
 				t.Setenv(name, value)
 			}
 			defer otlp.Start(t.Context(), zap.NewNop())()
-			if tracing.IsOn() != want {
+			if trace.IsOn() != want {
 				t.Errorf("with %s, tracing is on: %v", variables, !want)
 			}
 		})

@@ -5,6 +5,7 @@ package retry
 import (
 	"cmp"
 	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
@@ -58,5 +59,18 @@ func Sleep(ctx context.Context, wait time.Duration) error {
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()
+	}
+}
+
+// Sometimes keeps a warning that every request could cause from flooding a log. It is for the packages
+// that callers import, to which rate.Sometimes would be a new dependency. The zero value is ready to use.
+type Sometimes struct{ lastUnix atomic.Int64 }
+
+// Do calls log, unless it has done so in the last 10 seconds.
+func (s *Sometimes) Do(log func()) {
+	const intervalSeconds = 10
+	now, last := time.Now().Unix(), s.lastUnix.Load()
+	if now-last >= intervalSeconds && s.lastUnix.CompareAndSwap(last, now) {
+		log()
 	}
 }

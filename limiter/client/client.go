@@ -18,9 +18,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/internal/loadreport"
 	"github.com/weir/weir/internal/retry"
-	"github.com/weir/weir/internal/warn"
 	"github.com/weir/weir/limiter/internal/headers"
 	"github.com/weir/weir/limiter/internal/pace"
 	"github.com/weir/weir/subjects"
@@ -52,7 +50,7 @@ type Client struct {
 	cfg       Config
 	batcher   batcher
 	sleep     func(context.Context, time.Duration) error
-	load      *loadreport.Collector
+	load      *loadCollector
 	afterFunc func(time.Duration, func()) *time.Timer
 }
 
@@ -121,7 +119,7 @@ func (c *Client) decideWithoutWeir(request *subjects.Check, cause error) (subjec
 
 // occasionalWarning is the default for [Config.OnUnreachable].
 func occasionalWarning(failClosed bool) func(error) {
-	var sometimes warn.Sometimes
+	var sometimes retry.Sometimes
 	return func(err error) {
 		sometimes.Do(func() { slog.Warn("deciding rate limits without Weir", "allowed", !failClosed, "error", err) })
 	}

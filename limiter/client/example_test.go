@@ -9,8 +9,9 @@ import (
 
 	"github.com/nats-io/nats.go"
 
+	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter/client"
-	"github.com/weir/weir/limiter/internal/exampleweir"
+	"github.com/weir/weir/limiter/limitertest"
 	"github.com/weir/weir/subjects"
 )
 
@@ -31,8 +32,9 @@ func must(err error) {
 }
 
 func Example() {
-	service, stop := exampleweir.Start()
-	defer stop()
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, "")
 	natsURL := service.URL
 
 	nc, err := nats.Connect(natsURL, nats.MaxReconnects(-1))
@@ -55,8 +57,9 @@ func Example() {
 }
 
 func ExampleClient_Reserve() {
-	service, stop := exampleweir.Start()
-	defer stop()
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, "")
 	weir := service.Client
 
 	reservation, err := weir.Reserve(ctx, subjects.Check{Resource: "ask", User: "ada", Units: map[string]int64{"tokens": 4000}})
@@ -73,8 +76,9 @@ func ExampleClient_Reserve() {
 }
 
 func ExampleClient_Acquire() {
-	service, stop := exampleweir.Start()
-	defer stop()
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, "")
 	weir := service.Client
 
 	lease, err := weir.Acquire(ctx, subjects.Check{Resource: "sse", User: "ada"})
@@ -91,8 +95,9 @@ func ExampleClient_Acquire() {
 
 // Weir needs no client library.
 func Example_plainNATS() {
-	service, stop := exampleweir.Start()
-	defer stop()
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, "")
 	nc := service.NATS
 
 	reply, err := nc.Request("ratelimit.v1.check", []byte(`{"resource": "data-export", "user": "ada"}`), timeout)

@@ -9,7 +9,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/traceparent"
+	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/subjects"
 )
 
@@ -42,7 +42,7 @@ func (c *Client) request(ctx context.Context, subject string, data []byte, timeo
 	defer finish()
 	var header nats.Header
 	if subject != subjects.LeaseRenewSubject { // Renewals would go on adding to a trace for hours.
-		header = traceparent.Header(ctx)
+		header = trace.Header(ctx)
 	}
 	var sent outcome[[]byte]
 	go func() {
@@ -65,7 +65,7 @@ func exchange(ctx context.Context, nc *nats.Conn, subject string, data []byte, h
 	if status := nc.Status(); status != nats.CONNECTED && !givesBack {
 		return nil, unreachable(fmt.Errorf("the NATS connection is %v", status))
 	}
-	msg, err := traceparent.Request(ctx, nc, subject, data, header)
+	msg, err := trace.Send(ctx, nc, subject, data, header)
 	switch {
 	case errors.Is(err, nats.ErrMaxPayload):
 		message := fmt.Sprintf("the request of %d bytes is past the max_payload of NATS", len(data))

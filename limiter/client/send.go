@@ -8,7 +8,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/compact"
-	"github.com/weir/weir/internal/traceparent"
+	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/subjects"
 )
 
@@ -51,7 +51,7 @@ func (s *sender) send(ctx context.Context, checks []*pendingCheck) {
 
 func (s *sender) sendAlone(ctx context.Context, check *pendingCheck) error {
 	request := appendAsJSON(make([]byte, 0, usualCheckBytes), check.request)
-	reply, err := exchange(ctx, s.nc, subjects.CheckSubject, request, traceparent.Header(check.ctx))
+	reply, err := exchange(ctx, s.nc, subjects.CheckSubject, request, trace.Header(check.ctx))
 	if err != nil {
 		return err
 	}
@@ -59,7 +59,7 @@ func (s *sender) sendAlone(ctx context.Context, check *pendingCheck) error {
 }
 
 func (s *sender) sendTogether(ctx context.Context, checks []*pendingCheck) error {
-	header := traceparent.BatchHeader(len(checks), func(i int) context.Context { return checks[i].ctx })
+	header := trace.BatchHeader(len(checks), func(i int) context.Context { return checks[i].ctx })
 	if s.mayUseCompact() {
 		// A replica that does not know the form calls the batch a bad request, and charges nothing.
 		if err := s.exchangeBatch(ctx, compactList(checks), header, checks); !hasCode(err, subjects.BadRequest) {

@@ -4,8 +4,8 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/weir/weir/internal/loadreport"
 	"github.com/weir/weir/limiter/gateway/internal/upstream"
+	"github.com/weir/weir/limiter/internal/httpcall"
 )
 
 // reportingLoad makes an exchange report how the app answers, if the policy asks for that. It returns the
@@ -16,7 +16,7 @@ func (a *admission) reportingLoad(options *upstream.Options) *http.Request {
 	if service == "" || a.shown.Bypass != "" || a.lease != nil {
 		return a.r
 	}
-	timed, request := loadreport.Start(a.r, func(took time.Duration, failed bool) { a.rules.client.ReportCall(service, took, failed) })
+	timed, request := httpcall.StartTiming(a.r, func(took time.Duration, failed bool) { a.rules.client.ReportCall(service, took, failed) })
 	respond, undelivered := options.Respond, options.Undelivered
 	options.Respond = func(response *http.Response) error {
 		timed.End(response.StatusCode)

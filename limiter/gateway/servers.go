@@ -14,7 +14,7 @@ import (
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/httpserver"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/tracing"
+	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/gateway/internal/api"
 	"github.com/weir/weir/limiter/gateway/internal/envoy"
@@ -116,7 +116,7 @@ func (g *gateway) grpcServer(listener *listen.Listener) server {
 	if g.TLS != nil {
 		options = append(options, grpc.Creds(credentials.NewTLS(g.TLS)))
 	}
-	if tracing.IsOn() {
+	if trace.IsOn() {
 		options = append(options, grpc.UnaryInterceptor(grpcSpans))
 	}
 	s := envoy.NewServer(envoy.Config{

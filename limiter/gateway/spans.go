@@ -4,26 +4,25 @@ import (
 	"context"
 	"net/http"
 
-	"go.opentelemetry.io/otel/trace"
+	oteltrace "go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 
-	"github.com/weir/weir/internal/traceparent"
-	"github.com/weir/weir/internal/tracing"
+	"github.com/weir/weir/internal/trace"
 )
 
 // withSpans gives a span to each request that has a traceparent. The limiter's spans, and those of the
 // app behind the proxy, become its children. While tracing is off, it returns the handler as it is.
 func withSpans(name string, handler http.Handler) http.Handler {
-	if !tracing.IsOn() {
+	if !trace.IsOn() {
 		return handler
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		ctx, span := tracing.Continue(r.Context(), r.Header.Get(traceparent.Name), name, trace.WithSpanKind(trace.SpanKindServer))
+		ctx, span := trace.Continue(r.Context(), r.Header.Get(trace.HeaderName), name, oteltrace.WithSpanKind(oteltrace.SpanKindServer))
 		defer span.End()
 		if span.IsRecording() {
 			r = r.WithContext(ctx)
-			r.Header.Set(traceparent.Name, traceparent.Of(ctx))
+			r.Header.Set(trace.HeaderName, trace.ParentOf(ctx))
 		}
 		handler.ServeHTTP(w, r)
 	})
@@ -31,20 +30,20 @@ func withSpans(name string, handler http.Handler) http.Handler {
 
 // withSpanOf returns ctx with the request's span, for work that outlives the request.
 func withSpanOf(ctx context.Context, r *http.Request) context.Context {
-	if span := trace.SpanContextFromContext(r.Context()); span.IsValid() {
-		return trace.ContextWithSpanContext(ctx, span)
+	if span := oteltrace.SpanContextFromContext(r.Context()); span.IsValid() {
+		return oteltrace.ContextWithSpanContext(ctx, span)
 	}
 	return ctx
 }
 
 // grpcSpans is [withSpans] for gRPC.
 func grpcSpans(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	parents := metadata.ValueFromIncomingContext(ctx, traceparent.Name)
+	parents := metadata.ValueFromIncomingContext(ctx, trace.HeaderName)
 	if len(parents) == 0 {
 		return handler(ctx, request)
 	}
-	ctx, span := tracing.Continue(ctx, parents[0], "weir envoy", trace.WithSpanKind(trace.SpanKindServer))
+	ctx, span := trace.Continue(ctx, parents[0], "weir envoy", oteltrace.WithSpanKind(oteltrace.SpanKindServer))
 	reply, err := handler(ctx, request)
-	tracing.End(span, err)
+	trace.End(span, err)
 	return reply, err
 }

@@ -12,9 +12,10 @@ import (
 
 	"github.com/go-chi/chi/v5"
 
+	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/httplimit"
-	"github.com/weir/weir/limiter/internal/exampleweir"
+	"github.com/weir/weir/limiter/limitertest"
 	"github.com/weir/weir/subjects"
 )
 
@@ -49,8 +50,9 @@ func must(err error) {
 }
 
 func Example() {
-	service, stop := exampleweir.Start()
-	defer stop()
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, "")
 	weir, mux := service.Client, http.NewServeMux()
 	mux.Handle("GET /people/{id}", hello)
 
@@ -76,8 +78,9 @@ func Example() {
 
 // Other middleware goes outside the limiter, which can then see the mux and its routes.
 func ExampleLimiter_Handler_middleware() {
-	service, stop := exampleweir.Start()
-	defer stop()
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, "")
 	limiter, err := httplimit.New(service.Client, httplimit.Config{})
 	must(err)
 	mux := http.NewServeMux()
@@ -94,8 +97,9 @@ func ExampleLimiter_Handler_middleware() {
 
 // With a router other than ServeMux, Identify names the route.
 func ExampleLimiter_Handler_chi() {
-	service, stop := exampleweir.Start()
-	defer stop()
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, "")
 	weir, router := service.Client, chi.NewRouter()
 	router.Route("/v1", func(v1 chi.Router) { v1.Get("/people/{id}", hello) })
 
@@ -116,8 +120,9 @@ func ExampleLimiter_Handler_chi() {
 }
 
 func ExampleLimiter_Stream() {
-	service, stop := exampleweir.Start()
-	defer stop()
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, "")
 	limiter, err := httplimit.New(service.Client, httplimit.Config{})
 	must(err)
 	app, events := http.NewServeMux(), hello
@@ -131,8 +136,9 @@ func ExampleLimiter_Stream() {
 }
 
 func ExampleSettle() {
-	service, stop := exampleweir.Start()
-	defer stop()
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, "")
 	weir, app := service.Client, http.NewServeMux()
 
 	logins, err := httplimit.New(weir, httplimit.Config{Identify: func(r *http.Request) subjects.Check {

@@ -6,7 +6,7 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/weir/weir/internal/loadreport"
+	"github.com/weir/weir/limiter/internal/httpcall"
 )
 
 // reportingLoad returns a handler that reports how next serves each request, if the settings ask for that.
@@ -20,7 +20,7 @@ func (l *Limiter) reportingLoad(next http.Handler) http.Handler {
 			next.ServeHTTP(w, r)
 			return
 		}
-		timed, r := loadreport.Start(r, report)
+		timed, r := httpcall.StartTiming(r, report)
 		defer timed.End(http.StatusInternalServerError) // This is the first End only after a panic.
 		next.ServeHTTP(&timedResponse{w, timed}, r)
 		timed.End(http.StatusOK)
@@ -30,7 +30,7 @@ func (l *Limiter) reportingLoad(next http.Handler) http.Handler {
 // timedResponse ends the timing of a request when its response begins.
 type timedResponse struct {
 	http.ResponseWriter
-	timed *loadreport.Request
+	timed *httpcall.Timing
 }
 
 func (t *timedResponse) WriteHeader(status int) {

@@ -12,8 +12,9 @@ import (
 	"github.com/modelcontextprotocol/go-sdk/auth"
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
+	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter/httplimit"
-	"github.com/weir/weir/limiter/internal/exampleweir"
+	"github.com/weir/weir/limiter/limitertest"
 	"github.com/weir/weir/limiter/mcplimit"
 	"github.com/weir/weir/subjects"
 )
@@ -68,8 +69,9 @@ func callTool(server *mcp.Server, tool string, arguments any) string {
 }
 
 func Example() {
-	service, stop := exampleweir.Start()
-	defer stop()
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, "")
 	weir, server := service.Client, newCourier()
 
 	server.AddReceivingMiddleware(mcplimit.Middleware(weir, mcplimit.Config{Service: "courier-mcp"}))
@@ -82,8 +84,9 @@ func Example() {
 }
 
 func Example_overHTTP() {
-	service, stop := exampleweir.Start()
-	defer stop()
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, "")
 	weir, server := service.Client, newCourier()
 	server.AddReceivingMiddleware(mcplimit.Middleware(weir, mcplimit.Config{Service: "courier-mcp"}))
 
@@ -106,8 +109,9 @@ func Example_overHTTP() {
 }
 
 func ExampleTool() {
-	service, stop := exampleweir.Start()
-	defer stop()
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, "")
 	weir, server := service.Client, newCourier()
 
 	server.AddReceivingMiddleware(mcplimit.Middleware(weir, mcplimit.Config{
@@ -128,8 +132,9 @@ func ExampleTool() {
 }
 
 func ExampleReport() {
-	service, stop := exampleweir.Start()
-	defer stop()
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, "")
 	server := newCourier()
 	tools := map[string]mcplimit.Tool{"ask": {Units: map[string]int64{"tokens": 4000}}}
 	server.AddReceivingMiddleware(mcplimit.Middleware(service.Client, mcplimit.Config{Tools: tools}))
@@ -147,8 +152,9 @@ func ExampleReport() {
 }
 
 func ExampleBroadcast() {
-	service, stop := exampleweir.Start()
-	defer stop()
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, "")
 	server := newCourier()
 	server.AddReceivingMiddleware(mcplimit.Middleware(service.Client, mcplimit.Config{
 		Tools: map[string]mcplimit.Tool{"announce": {Broadcasts: true}},

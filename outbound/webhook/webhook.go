@@ -16,7 +16,7 @@ import (
 	"github.com/nats-io/nuid"
 
 	"github.com/weir/weir/internal/retry"
-	"github.com/weir/weir/internal/traceparent"
+	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/outbound/internal/field"
 	"github.com/weir/weir/subjects"
 )
@@ -98,7 +98,7 @@ func embeddable(payload []byte) bool {
 func (p Publisher) request(ctx context.Context, subject string, data []byte, reply any) error {
 	ctx, cancel := context.WithTimeout(ctx, replyTimeout)
 	defer cancel()
-	msg, err := traceparent.Request(ctx, p.NATS, subject, data, traceparent.Header(ctx))
+	msg, err := trace.Send(ctx, p.NATS, subject, data, trace.Header(ctx))
 	if errors.Is(err, nats.ErrMaxPayload) {
 		return &subjects.Error{Code: subjects.TooLarge, Message: fmt.Sprintf("the request of %d bytes is past the max_payload of NATS", len(data))}
 	} else if err != nil {

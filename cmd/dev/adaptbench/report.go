@@ -6,10 +6,9 @@ import (
 	"io"
 	"math"
 	"net/http"
+	"slices"
 	"text/tabwriter"
 	"time"
-
-	"github.com/weir/weir/internal/loadreport"
 )
 
 // The targets. A phase is judged from settleWithin to its end.
@@ -59,7 +58,10 @@ func figuresOf(calls []call, from, to time.Duration) figures {
 			limits, limitSum = limits+1, limitSum+c.limit
 		}
 	}
-	f.p90, f.servedPerSecond = loadreport.Percentile90(latencies), float64(served)/(to-from).Seconds()
+	f.servedPerSecond = float64(served) / (to - from).Seconds()
+	if slices.Sort(latencies); len(latencies) > 0 {
+		f.p90 = latencies[(len(latencies)*9-1)/10]
+	}
 	f.lowest, f.meanLimit = min(f.lowest, f.highest), float64(limitSum)/float64(max(limits, 1))
 	return f
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/go-json-experiment/json/jsontext"
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/traceparent"
+	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/subjects"
 )
 
@@ -143,7 +143,7 @@ func Call[Out any](ctx context.Context, nc *nats.Conn, subject string, request a
 	if err != nil {
 		return reply, fmt.Errorf("encode the request for %s: %w", subject, err)
 	}
-	msg, err := traceparent.Request(ctx, nc, subject, data, traceparent.Header(ctx))
+	msg, err := trace.Send(ctx, nc, subject, data, trace.Header(ctx))
 	if err != nil {
 		return reply, fmt.Errorf("%s: %w", subject, err)
 	}

@@ -12,7 +12,7 @@ import (
 
 	"github.com/realclientip/realclientip-go"
 
-	"github.com/weir/weir/internal/warn"
+	"github.com/weir/weir/internal/retry"
 )
 
 // cloudFrontHeader always ends in a port, and has no brackets round an IPv6 address.
@@ -23,7 +23,7 @@ type AddressResolver struct {
 	trusted  []net.IPNet
 	header   string
 	log      *slog.Logger
-	warnings warn.Sometimes
+	warnings retry.Sometimes
 }
 
 // NewAddressResolver takes the addresses and CIDRs of the trusted proxies, and the name of their header. An empty

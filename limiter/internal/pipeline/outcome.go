@@ -7,7 +7,7 @@ import (
 
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/compact"
-	"github.com/weir/weir/internal/tracing"
+	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/limiter/internal/engine"
 	"github.com/weir/weir/limiter/internal/store"
 	"github.com/weir/weir/subjects"
@@ -40,7 +40,7 @@ type Outcome struct {
 	// Age is how long ago the store gave such a refusal. The waits in the usage of its task are that much too long.
 	Age time.Duration
 	// Trace is that of the request, or nil. Index is the check's place in a batch, and otherwise 0.
-	Trace *tracing.Request
+	Trace *trace.Request
 	Index int
 
 	// decision is what Decision points to, so that telling observers allocates nothing.

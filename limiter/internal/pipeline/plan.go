@@ -7,7 +7,7 @@ import (
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/compact"
-	"github.com/weir/weir/internal/tracing"
+	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/limiter/internal/engine"
 	"github.com/weir/weir/limiter/internal/fair"
 	"github.com/weir/weir/limiter/internal/store"
@@ -64,14 +64,14 @@ type Request struct {
 	// Overdue says that a Check or a Batch has already waited too long to be read.
 	Overdue bool
 	// Trace is passed to the observers. It is nil unless the request is traced.
-	Trace *tracing.Request
+	Trace *trace.Request
 }
 
 // job is a request on its way through the pipeline.
 type job struct {
 	replyTo  string
 	received time.Time
-	trace    *tracing.Request
+	trace    *trace.Request
 	isBatch  bool
 	// compactReply says that the job is a batch whose reply is a compact list.
 	compactReply bool

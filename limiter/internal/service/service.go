@@ -19,7 +19,7 @@ import (
 	"github.com/weir/weir/internal/compact"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/overrides"
-	"github.com/weir/weir/internal/tracing"
+	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/limiter/internal/engine"
 	"github.com/weir/weir/limiter/internal/meter"
 	"github.com/weir/weir/limiter/internal/pipeline"
@@ -80,7 +80,7 @@ type service struct {
 func Run(ctx context.Context, cfg Config) error {
 	s := &service{Config: cfg, started: time.Now(), publishFailures: rate.Sometimes{Interval: time.Second}}
 	s.recordings = recording.New(cfg.Engine)
-	if tracing.IsOn() {
+	if trace.IsOn() {
 		cfg.Observers = append(slices.Clip(cfg.Observers), spanRecorder{})
 	}
 	s.pipeline = pipeline.Start(pipeline.Config{
@@ -123,7 +123,7 @@ func (s *service) subscribe(ctx context.Context, watchers *sync.WaitGroup) ([]*n
 		unread := new(backlog)
 		sub, err := s.NATS.QueueSubscribe(subject, rpc.QueueGroup, func(msg *nats.Msg) {
 			s.pipeline.Submit(pipeline.Request{
-				Kind: kind, Text: msg.Data, ReplyTo: msg.Reply, Overdue: unread.nextIsOverdue(), Trace: tracing.Receive(msg),
+				Kind: kind, Text: msg.Data, ReplyTo: msg.Reply, Overdue: unread.nextIsOverdue(), Trace: trace.Receive(msg),
 				WantsCompact: msg.Header.Get(compact.Header) == compact.Version,
 			})
 		})

@@ -5,7 +5,7 @@ import (
 
 	"go.opentelemetry.io/otel/attribute"
 
-	"github.com/weir/weir/internal/tracing"
+	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/limiter/internal/pipeline"
 )
 
@@ -31,5 +31,5 @@ func (spanRecorder) Observe(outcome *pipeline.Outcome) {
 			span.SetAttributes(attribute.String("weir.reason", string(decision.Reason)))
 		}
 	}
-	tracing.End(span, outcome.Err)
+	trace.End(span, outcome.Err)
 }

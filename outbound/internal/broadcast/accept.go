@@ -11,7 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/bus/rpc"
-	"github.com/weir/weir/internal/tracing"
+	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/outbound/internal/fairshare"
 	"github.com/weir/weir/outbound/internal/requests"
 	"github.com/weir/weir/outbound/internal/store"
@@ -21,9 +21,9 @@ import (
 const limiterTimeout = 5 * time.Second
 
 func (s *Service) answer(ctx context.Context, msg *nats.Msg) {
-	ctx, span := tracing.Serve(ctx, msg)
+	ctx, span := trace.Serve(ctx, msg)
 	decision, err := s.accept(ctx, msg.Data)
-	tracing.End(span, err)
+	trace.End(span, err)
 	result := "admitted"
 	switch {
 	case err != nil:

@@ -22,7 +22,7 @@ import (
 
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/retry"
-	"github.com/weir/weir/internal/traceparent"
+	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/subjects"
 )
 
@@ -154,8 +154,8 @@ func (a Attempt) signedRequest(ctx context.Context, now time.Time) (*http.Reques
 		password, _ := user.Password()
 		request.SetBasicAuth(user.Username(), password)
 	}
-	if parent := traceparent.Of(ctx); parent != "" {
-		header.Set(traceparent.Name, parent)
+	if parent := trace.ParentOf(ctx); parent != "" {
+		header.Set(trace.HeaderName, parent)
 	}
 	for name, value := range a.Webhook.Headers {
 		header.Set(name, value)

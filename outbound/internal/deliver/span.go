@@ -6,21 +6,20 @@ import (
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/codes"
-	"go.opentelemetry.io/otel/trace"
+	oteltrace "go.opentelemetry.io/otel/trace"
 
-	"github.com/weir/weir/internal/traceparent"
-	"github.com/weir/weir/internal/tracing"
+	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/outbound/internal/queue"
 )
 
 // sendInSpan makes an attempt within a span, if the webhook is part of a trace. The span names only the
 // URL's host, since the rest may hold a secret.
 func (d *Deliverer) sendInSpan(ctx context.Context, attempt Attempt, leaving func()) attemptResult {
-	if !tracing.IsOn() {
+	if !trace.IsOn() {
 		return d.send(ctx, attempt, leaving)
 	}
 	hook := attempt.Webhook
-	ctx, span := tracing.Continue(ctx, parentOf(hook), "weir webhook attempt", trace.WithSpanKind(trace.SpanKindClient), trace.WithAttributes(
+	ctx, span := trace.Continue(ctx, parentOf(hook), "weir webhook attempt", oteltrace.WithSpanKind(oteltrace.SpanKindClient), oteltrace.WithAttributes(
 		attribute.String("server.address", hook.Host()), attribute.String("weir.webhook.queue", hook.Queue),
 		attribute.String("weir.webhook.id", hook.ID), attribute.Int("weir.webhook.attempt", hook.Attempts+1),
 	))
@@ -41,7 +40,7 @@ func parentOf(hook *queue.Webhook) string {
 		return hook.Traceparent
 	}
 	for name, value := range hook.Headers {
-		if strings.EqualFold(name, traceparent.Name) {
+		if strings.EqualFold(name, trace.HeaderName) {
 			return value
 		}
 	}

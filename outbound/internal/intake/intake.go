@@ -9,12 +9,11 @@ import (
 	"github.com/nats-io/nuid"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
-	"go.opentelemetry.io/otel/trace"
+	oteltrace "go.opentelemetry.io/otel/trace"
 
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/traceparent"
-	"github.com/weir/weir/internal/tracing"
+	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/outbound/internal/queue"
 	"github.com/weir/weir/outbound/internal/requests"
 	"github.com/weir/weir/subjects"
@@ -38,7 +37,7 @@ func (s *Service) Start() (stop func(), err error) {
 	received := promauto.With(s.Metrics).NewCounterVec(prometheus.CounterOpts{
 		Name: "weir_webhook_received_total", Help: "Requests to send a webhook, by their answer.",
 	}, []string{"result"})
-	reply := func(msg *nats.Msg, span trace.Span, queued subjects.Queued, err error) {
+	reply := func(msg *nats.Msg, span oteltrace.Span, queued subjects.Queued, err error) {
 		result := "queued"
 		if err != nil {
 			result = string(requests.ErrorCode(err))
@@ -46,18 +45,18 @@ func (s *Service) Start() (stop func(), err error) {
 			result = "duplicate"
 		}
 		received.WithLabelValues(result).Inc()
-		tracing.End(span, err)
+		trace.End(span, err)
 		rpc.Reply(msg, queued, err)
 	}
 	return requests.Serve(s.NATS, subjects.WebhookSendSubject, maxWrites, func(ctx context.Context, msg *nats.Msg) func() {
-		ctx, span := tracing.Serve(ctx, msg)
+		ctx, span := trace.Serve(ctx, msg)
 		p := s.Policy.Current()
 		hook, err := parse(msg.Data, p)
 		if err != nil {
 			return func() { reply(msg, span, subjects.Queued{}, err) }
 		}
 		hook.Accepted = s.Now().UTC().Truncate(time.Millisecond)
-		hook.Traceparent = traceparent.Of(ctx)
+		hook.Traceparent = trace.ParentOf(ctx)
 		senderChoseID := hook.ID != ""
 		if !senderChoseID {
 			hook.ID = "msg_" + nuid.Next()

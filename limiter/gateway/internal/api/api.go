@@ -22,7 +22,7 @@ import (
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/compact"
-	"github.com/weir/weir/internal/traceparent"
+	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/gateway/internal/upstream"
 	"github.com/weir/weir/subjects"
@@ -184,7 +184,7 @@ func (a *API) request(ctx context.Context, e endpoint, body []byte) ([]byte, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, e.timeout)
 	defer cancel()
-	msg, err := traceparent.Request(ctx, a.cfg.NATS, e.subject, body, traceparent.Header(ctx))
+	msg, err := trace.Send(ctx, a.cfg.NATS, e.subject, body, trace.Header(ctx))
 	if errors.Is(err, nats.ErrMaxPayload) {
 		return nil, rpc.Errorf(subjects.TooLarge, "the body of %d bytes is past the max_payload of NATS", len(body))
 	}

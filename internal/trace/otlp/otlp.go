@@ -18,7 +18,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/internal/tracing"
+	"github.com/weir/weir/internal/trace"
 )
 
 // flushTimeout is how long a stopping process waits for the receiver to take its last spans.
@@ -48,7 +48,7 @@ func Start(ctx context.Context, log *zap.Logger) (stop func()) {
 	}
 	// The batcher's queue is bounded, and drops spans rather than make a check wait.
 	provider := sdk.NewTracerProvider(sdk.WithBatcher(exporter), sdk.WithResource(service))
-	turnOff := tracing.Use(provider)
+	turnOff := trace.Use(provider)
 	log.Info("tracing is on")
 	return func() {
 		turnOff()

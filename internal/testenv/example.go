@@ -1,18 +1,15 @@
-// Package exampleweir runs Weir for the public packages' examples, which have no test to start it in.
-package exampleweir
+package testenv
 
 import (
 	"os"
 	"slices"
 	"testing"
-
-	"github.com/weir/weir/limiter/limitertest"
 )
 
-// Start runs Weir with the platform preset and a clock that stands still, until stop is called.
-func Start() (weir *limitertest.Weir, stop func()) {
+// ForExample stands in for the test that an Example function does not have. Calling end cleans up.
+func ForExample() (t testing.TB, end func()) {
 	example := new(fakeTest)
-	return limitertest.Start(example, ""), example.runCleanups
+	return example, example.runCleanups
 }
 
 // fakeTest has the methods that limitertest calls when nothing goes wrong. Any other method panics,

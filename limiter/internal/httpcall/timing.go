@@ -1,4 +1,4 @@
-package loadreport
+package httpcall
 
 import (
 	"context"
@@ -9,9 +9,9 @@ import (
 	"time"
 )
 
-// Request times how long a service takes to begin its response to an HTTP request. It leaves out what is the
+// Timing times how long a service takes to begin its response to an HTTP request. It leaves out what is the
 // client's doing, so that a client cannot lower everyone's limits by sending slowly or hanging up.
-type Request struct {
+type Timing struct {
 	ctx     context.Context
 	started time.Time
 	report  func(took time.Duration, failed bool)
@@ -19,9 +19,9 @@ type Request struct {
 	ended   atomic.Bool
 }
 
-// Start begins to time a request, and returns the request to serve in its place.
-func Start(r *http.Request, report func(took time.Duration, failed bool)) (*Request, *http.Request) {
-	timed := &Request{ctx: r.Context(), started: time.Now(), report: report}
+// StartTiming begins to time a request, and returns the request to serve in its place.
+func StartTiming(r *http.Request, report func(took time.Duration, failed bool)) (*Timing, *http.Request) {
+	timed := &Timing{ctx: r.Context(), started: time.Now(), report: report}
 	if r.Body != nil && r.Body != http.NoBody {
 		timed.body = &timedBody{ReadCloser: r.Body}
 		r = r.WithContext(r.Context()) // This makes a copy, since net/http still needs the body that it made.
@@ -31,7 +31,7 @@ func Start(r *http.Request, report func(took time.Duration, failed bool)) (*Requ
 }
 
 // End reports the request with the status of its response. Only the first call counts.
-func (r *Request) End(status int) {
+func (r *Timing) End(status int) {
 	if r.ended.Swap(true) {
 		return
 	}

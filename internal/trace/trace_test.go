@@ -1,4 +1,4 @@
-package tracing
+package trace
 
 import (
 	"context"
@@ -7,14 +7,13 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/traceparent"
 )
 
-var traced = nats.Header{traceparent.Name: {"00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"}}
+var traced = nats.Header{HeaderName: {"00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"}}
 
 // untracedWork is all that tracing adds to a check, in the client and in the limiter, while it is off.
 func untracedWork(ctx context.Context, msg *nats.Msg) (isTraced bool) {
-	return traceparent.BatchHeader(1, func(int) context.Context { return ctx }) != nil || Receive(msg) != nil
+	return BatchHeader(1, func(int) context.Context { return ctx }) != nil || Receive(msg) != nil
 }
 
 func TestNothingIsAllocatedWhileTracingIsOff(t *testing.T) {
@@ -38,10 +37,10 @@ func BenchmarkOff(b *testing.B) {
 
 func TestARequestThatFitsOnlyWithoutItsTraceIsSent(t *testing.T) {
 	nc := testenv.StartNATS(t).Connect()
-	_, err := nc.Subscribe("echo", func(msg *nats.Msg) { _ = msg.Respond([]byte(traceparent.In(msg.Header))) })
+	_, err := nc.Subscribe("echo", func(msg *nats.Msg) { _ = msg.Respond([]byte(parentIn(msg.Header))) })
 	testenv.Must(t, err)
-	for size, want := range map[int64]string{1: traced.Get(traceparent.Name), nc.MaxPayload(): ""} {
-		reply, err := traceparent.Request(t.Context(), nc, "echo", make([]byte, size), traced)
+	for size, want := range map[int64]string{1: traced.Get(HeaderName), nc.MaxPayload(): ""} {
+		reply, err := Send(t.Context(), nc, "echo", make([]byte, size), traced)
 		if err != nil || string(reply.Data) != want {
 			t.Errorf("with %d bytes: %v, %v", size, reply, err)
 		}
@@ -52,7 +51,7 @@ func FuzzABatchsHeaderStaysWithinItsBound(f *testing.F) {
 	f.Add("0=a,1=b,2=c,3=d")
 	f.Add(",=,-1=,x")
 	f.Fuzz(func(t *testing.T, list string) {
-		if parents := traceparent.InBatch(nats.Header{"Weir-Traceparents": {list}}, 2); len(parents) > 2 {
+		if parents := parentsInBatch(nats.Header{"Weir-Traceparents": {list}}, 2); len(parents) > 2 {
 			t.Errorf("%q gave %v", list, parents)
 		}
 	})
