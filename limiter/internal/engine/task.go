@@ -167,7 +167,7 @@ func (e *Engine) resolve(kind store.Kind, request *check.Request) (*Task, error)
 		digest := request.Digest()
 		t.op.ID, t.op.KeepMS = base64.RawURLEncoding.EncodeToString(digest[:18]), t.Policy.IDs.Keep.Milliseconds()
 		if len(request.Units) > 0 {
-			t.op.KeepMS = t.Policy.IDs.KeepWithUnits.Milliseconds()
+			t.op.KeepMS, t.op.Reserves = t.Policy.IDs.KeepWithUnits.Milliseconds(), true
 		}
 	}
 	return t, nil
@@ -190,7 +190,7 @@ func quotaOf(gate *policy.Gate, p *policy.Policy) store.Quota {
 	rule, limit := gate.Rule, gate.Limit
 	q := store.Quota{
 		Algorithm: storeAlgorithm(rule.Algorithm), Shadow: rule.Shadow, BlockMS: rule.Block.Milliseconds(),
-		Limit: limit.Count, Capacity: gate.Capacity, Calendar: p.Calendar(gate),
+		Limit: limit.Count, Capacity: gate.Capacity, Calendar: p.Calendar(gate), Metered: rule.Meter,
 		WindowMS: cmp.Or(limit.Window, rule.Limit.Window, rule.TTL).Milliseconds(), // A limit of 0 needs no window.
 	}
 	if limit.Unlimited {

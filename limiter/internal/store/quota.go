@@ -25,6 +25,8 @@ type Quota struct {
 	Algorithm Algorithm
 	// A Shadow gate is judged and charged as if it were enforced, but never refuses the operation.
 	Shadow bool
+	// Metered says that what the gate admits is billed.
+	Metered bool
 	// Limit is the amount allowed in each WindowMS. For leases, WindowMS is how long one lasts.
 	Limit, WindowMS int64
 	// Capacity is the most that the counter holds: the limit, a token bucket's burst, or one more

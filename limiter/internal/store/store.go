@@ -27,7 +27,7 @@ type Store interface {
 }
 
 // ErrFull means that a bounded store has no room for a new counter.
-var ErrFull = errors.New("every counter in memory is refusing, so none can make room")
+var ErrFull = errors.New("the memory is full of counts that must not be forgotten")
 
 // ErrBusy means that a partition had no room or no time for an operation, which was not carried out.
 var ErrBusy = errors.New("the store is too busy")
@@ -80,7 +80,9 @@ type Op struct {
 	ReceiptTenant string
 	// KeepMS is how long a new receipt lasts.
 	KeepMS int64
-	Gates  []Gate
+	// Reserves says that the amounts are estimates, which a Settle is expected to replace.
+	Reserves bool
+	Gates    []Gate
 	// Charges is for SaveReceipt and Adjust.
 	Charges []Charge
 	// SpareUsage is memory that the store may use for the Usage of the result. It may be nil.
