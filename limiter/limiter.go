@@ -27,6 +27,8 @@ type Config struct {
 	Redis Redis
 	// MemoryCounters bounds the counters in memory. The default is 250,000.
 	MemoryCounters int
+	// Dir is the folder in which a limiter without Redis keeps its counts. If it is empty, they end with Run.
+	Dir string
 }
 
 // Redis says how to reach Redis or Valkey.

@@ -1,10 +1,15 @@
 package limiter
 
 import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
 	"github.com/weir/weir/internal/admin"
@@ -14,39 +19,80 @@ import (
 	"github.com/weir/weir/limiter/internal/store"
 )
 
+// saveInterval is about the most that a limiter without Redis loses of its counts when it is killed.
+const saveInterval = time.Second
+
 // stores is where a replica keeps its counters.
 type stores struct {
 	// memory holds all counters if there is no Redis, and otherwise those in use while Redis fails.
 	memory *memstore.Store
 	// redis is nil if none is configured.
 	redis *redisstore.Store
+	// disk is nil unless the counters in memory are the only ones, and have a folder.
+	disk *memstore.Disk
+	// close is called once nothing uses the stores.
+	close func()
 }
 
 func openStores(cfg *Config, beats *role.Heart) (s stores, err error) {
 	s.memory = memstore.New(cfg.MemoryCounters)
 	throttle := rate.Sometimes{Interval: time.Second}
-	s.memory.OnEviction = func(tenant string) {
+	s.memory.OnFull = func(tenant string) {
 		throttle.Do(func() {
 			beats.ReportFull(role.Full{
 				What: "memory-counters", Holder: role.TenantHolder(tenant),
-				Effect: "Its least recently used counters are forgotten early. Raise --memory-counters, or use Redis.",
+				Effect: "Its least used counters and ids are forgotten early, or its checks that need new ones are overloaded. Raise --memory-counters, or use Redis.",
 			})
 		})
 	}
 	promauto.With(cfg.Metrics).NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "weir_memory_counters", Help: "Counters held in this replica's memory.",
+		Name: "weir_memory_counters", Help: "Counters, ids and leases held in this replica's memory.",
 	}, func() float64 { return float64(s.memory.Stats().Size) })
 	promauto.With(cfg.Metrics).NewCounterFunc(prometheus.CounterOpts{
 		Name: "weir_memory_evictions_total", Help: "Counters forgotten early to make room.",
 	}, func() float64 { return float64(s.memory.Stats().Evictions) })
 
-	if r := cfg.Redis; r.URL != "" {
+	switch r := cfg.Redis; {
+	case r.URL != "":
 		s.redis, err = redisstore.Open(redisstore.Config{
 			URL: r.URL, Mode: r.Mode, Partitions: r.Partitions, Placement: r.Placement, Prefix: r.Prefix,
 			TLS: r.TLS, Timeout: r.Timeout, Logger: cfg.Logger,
 		})
+		s.close = func() { s.redis.Close() }
+	case cfg.Dir != "":
+		err = s.keepOnDisk(cfg, beats)
+	default:
+		s.close = func() {}
 	}
 	return s, err
+}
+
+// keepOnDisk loads the saved counts, and keeps saving them. A disk that fails does not stop the checks.
+func (s *stores) keepOnDisk(cfg *Config, beats *role.Heart) error {
+	disk, err := memstore.OpenDisk(s.memory, cfg.Dir, cfg.Now())
+	if errors.Is(err, memstore.ErrDamaged) {
+		cfg.Logger.Warn("starting with the counts that could be read", zap.Error(err))
+	} else if err != nil {
+		return fmt.Errorf("without --redis, the counts are kept in --data: %w", err)
+	}
+	warnings := rate.Sometimes{Interval: time.Minute}
+	report := func(err error) {
+		if err != nil {
+			warnings.Do(func() { cfg.Logger.Warn("cannot save the counts", zap.Error(err)) })
+			beats.ReportFull(role.Full{What: "saved-counts", Effect: "Counts cannot be written to --data, so a restart would lose the latest."})
+		}
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	var saving sync.WaitGroup
+	saving.Go(func() { disk.Keep(ctx, saveInterval, report) })
+	s.disk, s.close = disk, func() {
+		stop()
+		saving.Wait()
+		if err := disk.Close(); err != nil {
+			cfg.Logger.Error("the latest counts are lost at shutdown", zap.Error(err))
+		}
+	}
+	return nil
 }
 
 // primary is the store that checks go to first.
@@ -65,10 +111,4 @@ func (s stores) status() admin.StoreStatus {
 		return admin.StoreStatus{Kind: "redis", Since: outage.Since, Error: outage.Err.Error()}
 	}
 	return admin.StoreStatus{Kind: "redis", Up: true}
-}
-
-func (s stores) close() {
-	if s.redis != nil {
-		s.redis.Close()
-	}
 }

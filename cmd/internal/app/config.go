@@ -19,7 +19,7 @@ type Config struct {
 	Preset string   `placeholder:"NAME" help:"Built-in policy: platform (the default), simple or bench."`
 	Roles  []string `default:"all" help:"Any of limiter, broadcast, outbound, audit, alerts, usage, gateway."`
 	HTTP   string   `name:"http" default:"127.0.0.1:8480" help:"Address of /health, /ready, /metrics and the dashboard."`
-	Data   string   `default:"./weir-data" help:"Folder for the embedded JetStream and the audit log."`
+	Data   string   `default:"./weir-data" help:"Folder for the embedded JetStream, the audit log and, without Redis, the counts."`
 
 	Dashboard DashboardConfig     `embed:""`
 	Gateway   gateway.Flags       `embed:""`
@@ -32,7 +32,7 @@ type Config struct {
 	Replicas   int           `group:"NATS" default:"1" help:"Copies of each stream."`
 	Storage    string        `group:"NATS" placeholder:"SIZE" help:"What all new streams may reserve together on each server, such as 2GiB."`
 
-	Redis           string        `group:"Redis" placeholder:"URL" help:"Redis or Valkey URL. Without it, counters are in memory."`
+	Redis           string        `group:"Redis" placeholder:"URL" help:"Redis or Valkey URL. Without it, counters are in memory, with a copy in --data."`
 	RedisMode       string        `group:"Redis" default:"single" help:"single, cluster or sentinel."`
 	RedisPartitions int           `group:"Redis" default:"1" help:"Slots that counters spread over in a cluster. Only 1 is fully exact."`
 	RedisPlacement  string        `group:"Redis" default:"key" help:"key, or spread to load a cluster's masters evenly and keep each tenant's counters together."`

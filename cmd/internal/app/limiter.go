@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"fmt"
 	"os"
+	"path/filepath"
 
 	"github.com/weir/weir/limiter"
 )
@@ -22,7 +23,7 @@ func runLimiter(ctx context.Context, env roleEnv) error {
 			URL: cfg.Redis, Mode: cfg.RedisMode, Partitions: cfg.RedisPartitions, Placement: cfg.RedisPlacement,
 			Prefix: cfg.RedisPrefix, TLS: tlsConfig, Timeout: cfg.StoreTimeout,
 		},
-		MemoryCounters: cfg.MemoryCounters,
+		MemoryCounters: cfg.MemoryCounters, Dir: filepath.Join(cfg.Data, "counts"),
 	})
 }
 

@@ -12,9 +12,12 @@ type leaseSet struct {
 	order list.List
 }
 
+func newLeaseSet() *leaseSet { return &leaseSet{byID: map[string]*list.Element{}} }
+
+// lease is part of the stored format.
 type lease struct {
-	id      string
-	expires int64
+	ID      string
+	Expires int64
 }
 
 func leaseOf(element *list.Element) lease {
@@ -32,25 +35,25 @@ func (l *leaseSet) remove(id string) {
 // put adds or renews a lease. It looks for its place from the back, which is where it belongs unless
 // the rule's ttl has been shortened.
 func (l *leaseSet) put(held lease) {
-	l.remove(held.id)
+	l.remove(held.ID)
 	before := l.order.Back()
-	for before != nil && leaseOf(before).expires > held.expires {
+	for before != nil && leaseOf(before).Expires > held.Expires {
 		before = before.Prev()
 	}
 	if before == nil {
-		l.byID[held.id] = l.order.PushFront(held)
+		l.byID[held.ID] = l.order.PushFront(held)
 	} else {
-		l.byID[held.id] = l.order.InsertAfter(held, before)
+		l.byID[held.ID] = l.order.InsertAfter(held, before)
 	}
 }
 
 // stateFor removes the leases that have expired, and describes what is left.
 func (l *leaseSet) stateFor(id string, now int64) store.LeaseSetState {
 	for first := l.order.Front(); first != nil; first = l.order.Front() {
-		if held := leaseOf(first); held.expires > now {
-			return store.LeaseSetState{Held: l.byID[id] != nil, Count: int64(len(l.byID)), FirstExpiry: held.expires}
+		if held := leaseOf(first); held.Expires > now {
+			return store.LeaseSetState{Held: l.byID[id] != nil, Count: int64(len(l.byID)), FirstExpiry: held.Expires}
 		}
-		l.remove(leaseOf(first).id)
+		l.remove(leaseOf(first).ID)
 	}
 	return store.LeaseSetState{}
 }
@@ -60,14 +63,14 @@ func (s *Store) applyToLeases(op *store.Op, now int64) store.Result {
 	sets := make([]store.LeaseSetState, len(entries))
 	for i, e := range entries {
 		if e.leases == nil {
-			e.leases = &leaseSet{byID: map[string]*list.Element{}}
+			e.leases = newLeaseSet()
 		}
 		sets[i] = e.leases.stateFor(op.ID, now)
 	}
 	result := store.JudgeLease(op, sets, now)
 	// A new lease needs room for itself, besides any sets that it is the first to be in.
 	isNew := op.Kind == store.Acquire && result.OK && !result.Duplicate
-	if isNew && !s.makeRoom(op.Tenant, countNew(entries)+1, now) {
+	if isNew && !s.makeRoom(s.counters, op.Tenant, countNew(entries...)+1, now) {
 		return store.Result{Err: store.ErrFull}
 	}
 	for i, e := range entries {
@@ -79,10 +82,10 @@ func (s *Store) applyToLeases(op *store.Op, now int64) store.Result {
 		}
 		var expires int64
 		if len(e.leases.byID) > 0 {
-			expires = leaseOf(e.leases.order.Back()).expires
+			expires = leaseOf(e.leases.order.Back()).Expires
 		}
 		e.protectedUntil = expires
-		s.table.save(e, expires, now)
+		s.counters.save(e, expires, now)
 	}
 	return result
 }

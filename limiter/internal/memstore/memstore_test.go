@@ -93,7 +93,7 @@ func TestTheTenantWhoHoldsTheMostGivesWay(t *testing.T) {
 	// With a limit of 1 every counter of the greedy tenant is refusing, and with a limit of 5 none is.
 	for _, greedyLimit := range []int64{1, 5} {
 		s, evictedFrom := memstore.New(100), map[string]int{}
-		s.OnEviction = func(tenant string) { evictedFrom[tenant]++ }
+		s.OnFull = func(tenant string) { evictedFrom[tenant]++ }
 		checkAs := func(tenant, key string, limit int64) store.Result {
 			return apply(t, s, 0, store.Op{Kind: store.Check, Tenant: tenant}, key, store.Quota{Algorithm: store.FixedWindow, Limit: limit})
 		}
@@ -108,6 +108,63 @@ func TestTheTenantWhoHoldsTheMostGivesWay(t *testing.T) {
 		early, late := checkAs(quiet, "early", 10), checkAs(quiet, "late", 10)
 		if !early.OK || early.Usage[0].Remaining != 8 || !late.OK || len(evictedFrom) != 1 || evictedFrom["greedy"] == 0 {
 			t.Errorf("limit %d: got %+v and %+v, after evicting from %v", greedyLimit, early, late, evictedFrom)
+		}
+	}
+}
+
+const month = 30 * 24 * time.Hour
+
+// spend is a check of a fixed window. With an id, it is a reservation.
+func spend(key, id string, amount int64, window time.Duration, metered bool) store.Op {
+	q := store.Quota{Algorithm: store.FixedWindow, Limit: 1000, Capacity: 1000, WindowMS: window.Milliseconds(), Metered: metered}
+	return store.Op{
+		Kind: store.Check, ID: id, Reserves: id != "", KeepMS: time.Hour.Milliseconds(), Gates: []store.Gate{{Key: key, Amount: amount, Quota: q}},
+	}
+}
+
+func run(t *testing.T, s *memstore.Store, op store.Op) store.Result {
+	return s.Apply(t.Context(), testenv.Epoch, []store.Op{op})[0]
+}
+
+func TestNoFloodRefillsAQuotaOrLosesAMeteredReservation(t *testing.T) {
+	floods := map[string]func(name string) store.Op{
+		"ids":            func(name string) store.Op { return spend("few"+name[:1], name, 0, month, false) },
+		"reservations":   func(name string) store.Op { return spend("few"+name[:1], name, 1, month, true) },
+		"short windows":  func(name string) store.Op { return spend(name, "", 950, time.Minute, false) },
+		"quotas":         func(name string) store.Op { return spend(name, "", 1, month, false) },
+		"metered quotas": func(name string) store.Op { return spend(name, "", 950, month, true) },
+	}
+	for name, flood := range floods {
+		s, reservation := memstore.New(100), spend("metered", "open", 2, month, true)
+		run(t, s, reservation)
+		run(t, s, spend("unmetered", "", 900, month, false))
+		for i := range 2000 {
+			run(t, s, flood(strconv.Itoa(i)))
+		}
+		reservation.Kind, reservation.Gates[0].Amount = store.Settle, 1
+		if got := run(t, s, reservation); !got.OK || got.Usage[0].Used != 1 {
+			t.Errorf("after a flood of %s, the settlement got %+v", name, got)
+		}
+		if got := run(t, s, spend("unmetered", "", 1, month, false)); !got.OK || got.Usage[0].Used != 901 {
+			t.Errorf("after a flood of %s, the quota got %+v", name, got)
+		}
+		newcomer := spend("newcomer", "new", 1, month, true)
+		for newcomer.Tenant = "t"; fair.Named(newcomer.Tenant) == fair.Named(""); {
+			newcomer.Tenant += "t"
+		}
+		if got := run(t, s, newcomer); !got.OK || s.Stats().Size > 300 {
+			t.Errorf("after a flood of %s, another tenant got %+v, and the store holds %d", name, got, s.Stats().Size)
+		}
+	}
+}
+
+func TestSettledReservationsMakeRoomForNewOnes(t *testing.T) {
+	s := memstore.New(10)
+	for i := range 500 {
+		op := spend("a", strconv.Itoa(i), 1, month, true)
+		reserved := run(t, s, op)
+		if op.Kind = store.Settle; !reserved.OK || !run(t, s, op).OK {
+			t.Fatalf("reservation %d got %+v", i, reserved)
 		}
 	}
 }
