@@ -60,6 +60,10 @@ func Run(ctx context.Context, cfg Config) error {
 	if err := cfg.applyDefaults(); err != nil {
 		return fmt.Errorf("limiter: %w", err)
 	}
+	if err := cfg.Start("limiter"); err != nil {
+		return err
+	}
+	defer cfg.Heart.Stop()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
@@ -67,15 +71,13 @@ func Run(ctx context.Context, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	name := role.NewReplicaName()
+	beats, name := cfg.Heart, cfg.Heart.Replica()
 	// A limiter keeps a roster too, so that a dead role is noticed even where no alerts role runs.
-	keeper, err := roster.Listen(roster.Config{NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Now: cfg.Now})
+	keeper, err := roster.Listen(cfg.Env)
 	if err != nil {
 		return err
 	}
 	defer keeper.Close()
-	beats := role.StartHeart(cfg.NATS, "limiter", name)
-	defer beats.Stop()
 	counters, err := openStores(&cfg, beats)
 	if err != nil {
 		return err
@@ -87,9 +89,7 @@ func Run(ctx context.Context, cfg Config) error {
 		return role.UnlessStopped(ctx, err)
 	}
 	defer stopFollowing()
-	publisher, err := events.Start(ctx, events.Config{
-		NATS: cfg.NATS, Replicas: cfg.Replicas, Role: "limiter", Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now, Heartbeat: beats,
-	})
+	publisher, err := events.Start(ctx, cfg.Env, "limiter")
 	if err != nil {
 		return role.UnlessStopped(ctx, err)
 	}
@@ -108,7 +108,7 @@ func Run(ctx context.Context, cfg Config) error {
 func followOverrides(ctx context.Context, cfg *Config, source *policy.Source) (live *overrides.Live, stop func(), err error) {
 	following, stop := context.WithCancel(context.WithoutCancel(ctx))
 	detach := context.AfterFunc(ctx, stop)
-	live, err = overrides.Follow(following, overrides.Config{NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Now: cfg.Now})
+	live, err = overrides.Follow(following, cfg.Env)
 	detach()
 	if err != nil {
 		stop()
@@ -131,7 +131,5 @@ func (c *Config) applyDefaults() error {
 	c.Redis.Mode = cmp.Or(c.Redis.Mode, redisstore.Single)
 	c.Redis.Partitions = cmp.Or(c.Redis.Partitions, 1)
 	c.Redis.Timeout = cmp.Or(c.Redis.Timeout, 250*time.Millisecond)
-	var err error
-	c.Env, err = c.WithDefaults()
-	return err
+	return nil
 }

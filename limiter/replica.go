@@ -47,7 +47,7 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 	defer reporter.Close()
 
 	cooldowns := cooldown.Start(cooldown.Config{
-		NATS: cfg.NATS, Replicas: cfg.Replicas, Replica: r.name, Policy: r.policy.Current, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now,
+		NATS: cfg.NATS, JS: cfg.JS, Replicas: cfg.Replicas, Replica: r.name, Policy: r.policy.Current, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now,
 	})
 	defer cooldowns.Close()
 	adapter := adaptive.Start(adaptive.Config{
@@ -60,7 +60,7 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 		Cooldowns: cooldowns, Factors: adapter,
 	}
 	usage, err := meter.Start(meter.Config{
-		NATS: cfg.NATS, Replicas: cfg.Replicas, Engine: decider, Emit: r.events.Emit, Heartbeat: r.beats, Logger: cfg.Logger, Metrics: cfg.Metrics, Pace: meterPace,
+		NATS: cfg.NATS, JS: cfg.JS, Replicas: cfg.Replicas, Engine: decider, Emit: r.events.Emit, Heartbeat: r.beats, Logger: cfg.Logger, Metrics: cfg.Metrics, Pace: meterPace,
 	})
 	if err != nil {
 		return err

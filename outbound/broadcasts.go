@@ -3,7 +3,6 @@ package outbound
 import (
 	"context"
 
-	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/outbound/internal/broadcast"
 )
 
@@ -12,8 +11,8 @@ import (
 func RunBroadcast(ctx context.Context, cfg Config) error {
 	return runRole(ctx, "broadcast", cfg, func(r runningRole) error {
 		var service *broadcast.Service
-		err := streams.Retry(ctx, r.Logger, func() (err error) {
-			service, err = broadcast.Open(ctx, broadcast.Config{Store: r.store, Logger: r.Logger, Metrics: r.Metrics, Now: r.Now, Problems: r.problems})
+		err := r.AwaitJetStream(ctx, func() (err error) {
+			service, err = broadcast.Open(ctx, broadcast.Config{Store: r.store, Logger: r.Logger, Metrics: r.Metrics, Now: r.Now, Problems: r.Problems})
 			return err
 		})
 		if err != nil {

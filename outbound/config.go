@@ -5,7 +5,6 @@ package outbound
 
 import (
 	"context"
-	"fmt"
 	"sync"
 	"time"
 
@@ -28,27 +27,18 @@ type Config struct {
 // runningRole is what both roles have from their start to their end.
 type runningRole struct {
 	role.Env
-	store    *store.Client
-	problems *role.Problems
+	store *store.Client
 }
 
 // runRole sets up what both roles need, calls run, and cleans up after it.
 func runRole(ctx context.Context, name string, cfg Config, run func(runningRole) error) error {
-	settings, err := cfg.WithDefaults()
-	if err != nil {
-		return fmt.Errorf("outbound: %w", err)
-	}
-	client, err := store.NewClient(settings.NATS, settings.Replicas)
-	if err != nil {
+	if err := cfg.Start(name); err != nil {
 		return err
 	}
+	defer cfg.Heart.Stop()
+	client := store.NewClient(cfg.JS, cfg.Replicas)
 	defer client.JetStream.CleanupPublisher()
-	client.Heartbeat = role.StartHeart(settings.NATS, name, "")
-	defer client.Heartbeat.Stop()
-	problems := role.NewProblems(func(problem error) {
-		settings.Health(problem)
-		client.Heartbeat.SetProblem(problem)
-	})
+	client.Heartbeat = cfg.Heart
 
 	var watching sync.WaitGroup
 	defer watching.Wait()
@@ -56,10 +46,10 @@ func runRole(ctx context.Context, name string, cfg Config, run func(runningRole)
 	defer stopWatching()
 	watching.Go(func() {
 		for retry.Sleep(watchCtx, healthInterval) == nil {
-			problems.Set("writing to JetStream", client.WriteProblem())
+			cfg.Problems.Set("writing to JetStream", client.WriteProblem())
 		}
 	})
-	return role.UnlessStopped(ctx, run(runningRole{settings, client, problems}))
+	return role.UnlessStopped(ctx, run(runningRole{cfg.Env, client}))
 }
 
 // serve starts the parts of a role in order, waits until ctx ends, and stops them in reverse order.

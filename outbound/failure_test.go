@@ -17,6 +17,7 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/broker"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
@@ -183,10 +184,10 @@ func TestBothRolesOutliveANodeOfACluster(t *testing.T) {
 	s.expectNotifications(200)
 
 	// When Weir itself refuses a webhook, it asks JetStream about the id. A cluster must answer as one server does.
-	client, err := store.NewClient(s.nc, 3)
-	testenv.Must(t, err)
+	client := store.NewClient(streams.New(s.nc, "", streams.Budget{}), 3)
 	var stream *store.Stream
 	testenv.Eventually(t, "the stream", func() bool {
+		var err error
 		stream, err = client.Open(t.Context(), jetstream.StreamConfig{Name: "WEIR_WEBHOOKS_webhooks"})
 		return err == nil
 	})

@@ -18,7 +18,6 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/prometheus/client_golang/prometheus"
-	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
@@ -217,7 +216,9 @@ func (s *testbed) change(kind overrides.Kind, setting overrides.Setting) {
 	s.t.Helper()
 	ctx, cancel := context.WithCancel(s.t.Context())
 	defer cancel()
-	live, err := overrides.Follow(ctx, overrides.Config{NATS: s.nc, Replicas: 1, Logger: zap.NewNop(), Now: time.Now})
+	env, err := role.Env{NATS: s.nc}.WithDefaults()
+	testenv.Must(s.t, err)
+	live, err := overrides.Follow(ctx, env)
 	testenv.Must(s.t, err)
 	testenv.Must(s.t, live.Put(ctx, overrides.Change{Kind: kind, Setting: setting}))
 }

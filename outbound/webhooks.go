@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 
-	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
@@ -37,10 +36,7 @@ func runWebhooks(ctx context.Context, r runningRole, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	optional, err := store.NewClient(r.NATS, r.Replicas)
-	if err != nil {
-		return err
-	}
+	optional := store.NewClient(r.JS, r.Replicas)
 	defer optional.JetStream.CleanupPublisher()
 	optional.Heartbeat = r.store.Heartbeat
 	ctx, stopFollowing := context.WithCancel(ctx)
@@ -49,18 +45,16 @@ func runWebhooks(ctx context.Context, r runningRole, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	live, err := overrides.Follow(ctx, overrides.Config{NATS: r.NATS, Replicas: r.Replicas, Logger: r.Logger, Now: r.Now})
+	live, err := overrides.Follow(ctx, r.Env)
 	if err != nil {
 		return err
 	}
-	publisher, err := events.Start(ctx, events.Config{
-		NATS: r.NATS, Replicas: r.Replicas, Role: "outbound", Logger: r.Logger, Metrics: r.Metrics, Now: r.Now, Heartbeat: r.store.Heartbeat,
-	})
+	publisher, err := events.Start(ctx, r.Env, "outbound")
 	if err != nil {
 		return err
 	}
 	defer publisher.Close()
-	reporter := report.New(report.Config{Events: publisher, Logger: r.Logger, Metrics: r.Metrics, Problems: r.problems, Heartbeat: r.store.Heartbeat})
+	reporter := report.New(report.Config{Events: publisher, Logger: r.Logger, Metrics: r.Metrics, Problems: r.Problems, Heartbeat: r.store.Heartbeat})
 	deliverer := &deliver.Deliverer{Reporter: reporter, Policy: policies, Now: r.Now}
 	defer deliverer.Close()
 
@@ -68,7 +62,7 @@ func runWebhooks(ctx context.Context, r runningRole, cfg Config) error {
 		Client: r.store, OptionalClient: optional, History: history.New(optional, r.Logger), Policy: policies, Live: live, Logger: r.Logger, Now: r.Now,
 	}
 	var worker *pacer.Worker
-	err = streams.Retry(ctx, r.Logger, func() (err error) {
+	err = r.AwaitJetStream(ctx, func() (err error) {
 		if deliverer.Queues, err = queue.Open(ctx, queueConfig); err != nil {
 			return err
 		}

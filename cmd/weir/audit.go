@@ -15,6 +15,7 @@ import (
 
 	"github.com/weir/weir/internal/auditlog"
 	"github.com/weir/weir/internal/bus/feed"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
@@ -58,11 +59,7 @@ func (c *auditCommand) Run(ctx context.Context, term terminal) error {
 			return call[auditlog.Page](ctx, nc, auditlog.SearchSubject, query)
 		})
 	}
-	js, err := jetstream.New(nc)
-	if err != nil {
-		return err
-	}
-	return c.follow(ctx, term, query, js)
+	return c.follow(ctx, term, query, streams.New(nc, c.Access.Domain, streams.Budget{}))
 }
 
 func (c *auditCommand) query(now time.Time) (query auditlog.Query, err error) {

@@ -183,7 +183,7 @@ func BenchmarkAnAnonymousHit(b *testing.B) {
 }
 
 func TestTheAlertsPageShowsTheDefaults(t *testing.T) {
-	page, err := os.ReadFile("../../../docs/alerts.md")
+	page, err := os.ReadFile("../../docs/alerts.md")
 	testenv.Must(t, err)
 	shown, err := policy.Parse(regexp.MustCompile("(?s)```yaml\n(.*?)```").FindSubmatch(page)[1])
 	testenv.Must(t, err)

@@ -91,7 +91,7 @@ func (r *runner) stopLeading() {
 	rpc.Drain(draining, l.subscriptions...)
 	l.working.Wait()
 	r.leader.Store(nil)
-	r.problems.Set(storingAlerts, nil)
+	r.Problems.Set(storingAlerts, nil)
 }
 
 // loadState reads what is firing and what is silenced. It tries until it succeeds or ctx ends.
@@ -101,7 +101,7 @@ func (l *leader) loadState(ctx context.Context) {
 		if err == nil {
 			err = l.loadSilences(ctx)
 		}
-		l.problems.Set(storingAlerts, role.UnlessStopped(ctx, err))
+		l.Problems.Set(storingAlerts, role.UnlessStopped(ctx, err))
 		if err == nil {
 			close(l.loaded)
 			return
@@ -135,7 +135,7 @@ func (l *leader) runUntilThresholdsChange(ctx context.Context) {
 	for retry.Sleep(ctx, roundInterval) == nil && reflect.DeepEqual(inForce, thresholdsOf(l.policy.Current())) {
 		l.noteProgress(upToDateSince)
 		err := role.UnlessStopped(ctx, l.runRound(ctx, upToDateSince))
-		l.problems.Set(storingAlerts, err)
+		l.Problems.Set(storingAlerts, err)
 		if err != nil {
 			l.Logger.Warn("alerts are waiting for JetStream", zap.Error(err))
 			_ = retry.Sleep(ctx, time.Second) // If ctx ends, so does the loop.
@@ -156,7 +156,7 @@ func (l *leader) noteProgress(upToDateSince map[input]time.Time) {
 			upToDateSince[from] = time.Time{}
 		} else if upToDateSince[from].IsZero() {
 			upToDateSince[from] = l.now()
-			l.problems.Set("reading "+string(from), nil)
+			l.Problems.Set("reading "+string(from), nil)
 		}
 	}
 	upToDateSince[heartbeats] = l.keeper.UpToDateSince(l.now())
@@ -166,7 +166,7 @@ func (l *leader) noteProgress(upToDateSince map[input]time.Time) {
 // that were stored up to replay ago.
 func (l *leader) readEvents(ctx context.Context, from input, replay time.Duration, types ...events.Type) {
 	defer l.progress[from].Reset()
-	health := func(problem error) { l.problems.Set("reading "+string(from), problem) }
+	health := func(problem error) { l.Problems.Set("reading "+string(from), problem) }
 	defer health(nil)
 	stream := feed.Feed{JS: l.JS, Stream: events.Stream(l.Replicas), Logger: l.Logger, Progress: l.progress[from], Health: health}
 	for _, kind := range types {

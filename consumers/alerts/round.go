@@ -65,7 +65,7 @@ func (l *leader) record(change admin.Alert) {
 func (l *leader) reportOverflow(alert definition) {
 	report := func(bounded overflowReporter, what, effect string) {
 		if tenant, overflowed := bounded.takeOverflow(); overflowed {
-			l.heartbeats.ReportFull(role.Full{What: what + "/" + alert.name, Holder: role.TenantHolder(tenant), Effect: effect})
+			l.Heart.ReportFull(role.Full{What: what + "/" + alert.name, Holder: role.TenantHolder(tenant), Effect: effect})
 		}
 	}
 	report(l.firing[alert.name], "firing", "Further subjects fire when some have resolved.")

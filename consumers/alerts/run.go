@@ -27,8 +27,6 @@ type runner struct {
 	oncall []*oncall.Target
 	// auditEvents publishes what operators do: silences and test pages.
 	auditEvents *events.Publisher
-	heartbeats  *role.Heart
-	problems    *role.Problems
 	keeper      *roster.Keeper
 	rounds      prometheus.Counter
 	// progress says how far each of the leader's two readers of events is behind.
@@ -40,9 +38,10 @@ type runner struct {
 // Run fires and resolves alerts, and delivers them, until ctx ends. Any number of processes may run
 // it, and on-call is paged once. It returns nil after a clean stop.
 func Run(ctx context.Context, cfg Config) (err error) {
-	if cfg.Env, err = cfg.WithDefaults(); err != nil {
+	if err := cfg.Start("alerts"); err != nil {
 		return err
 	}
+	defer cfg.Heart.Stop()
 	targets, err := cfg.targets()
 	if err != nil {
 		return err
@@ -64,18 +63,16 @@ func Run(ctx context.Context, cfg Config) (err error) {
 // run delivers pages, and judges alerts whenever this process is the leader.
 func (r *runner) run(ctx context.Context) error {
 	cfg := r.Config
-	keeper, err := roster.Listen(roster.Config{NATS: cfg.NATS, Replicas: cfg.Replicas, Logger: cfg.Logger, Now: cfg.Now})
+	keeper, err := roster.Listen(cfg.Env)
 	if err != nil {
 		return err
 	}
 	defer keeper.Close()
 	r.keeper = keeper
-	r.heartbeats = role.StartHeart(cfg.NATS, "alerts", "")
-	defer r.heartbeats.Stop()
 
 	lease := &leaderLease{js: cfg.JS, replicas: cfg.Replicas, id: nuid.Next()}
 	defer lease.release()
-	err = streams.Retry(ctx, cfg.Logger, func() error {
+	err = cfg.AwaitJetStream(ctx, func() error {
 		if _, err := streams.Ensure(ctx, cfg.JS, streamConfig(cfg.Replicas)); err != nil {
 			return err
 		}
@@ -84,9 +81,7 @@ func (r *runner) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	r.auditEvents, err = events.Start(ctx, events.Config{
-		NATS: cfg.NATS, Replicas: cfg.Replicas, Role: "alerts", Heartbeat: r.heartbeats, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now,
-	})
+	r.auditEvents, err = events.Start(ctx, cfg.Env, "alerts")
 	if err != nil {
 		return err
 	}
@@ -97,9 +92,9 @@ func (r *runner) run(ctx context.Context) error {
 	for _, target := range r.oncall {
 		pages := feed.Feed{
 			JS: cfg.JS, Stream: streamConfig(cfg.Replicas), Subjects: []string{subjects.AlertPrefix + "*." + pagedToken}, Logger: cfg.Logger,
-			Health: func(problem error) { r.problems.Set("reading the pages for "+target.Name, problem) },
+			Health: func(problem error) { r.Problems.Set("reading the pages for "+target.Name, problem) },
 		}
-		group.Go(func() error { return oncall.Deliver(ctx, target, pages, cfg.Metrics, r.heartbeats) })
+		group.Go(func() error { return oncall.Deliver(ctx, target, pages, cfg.Metrics, r.Heart) })
 	}
 	group.Go(func() error { return r.leadWhileHolding(ctx, lease) })
 	return group.Wait()
@@ -110,10 +105,6 @@ func newRunner(cfg Config) *runner {
 		countedEvents: feed.NewProgress(cfg.Metrics, "alerts"),
 		statusEvents:  feed.NewProgress(cfg.Metrics, "alerts-health"),
 	}}
-	r.problems = role.NewProblems(func(problem error) {
-		cfg.Health(problem)
-		r.heartbeats.SetProblem(problem)
-	})
 	cfg.Metrics.MustRegister(leaderCollector{&r.leader}, r.rounds)
 	return r
 }
@@ -135,7 +126,7 @@ func (r *runner) leadWhileHolding(ctx context.Context, lease *leaderLease) error
 			r.Logger.Warn("the alerts lease cannot be reached", zap.Error(err))
 		}
 		lastErr = err
-		r.problems.Set("choosing a leader", err)
+		r.Problems.Set("choosing a leader", err)
 		if err := r.followLease(ctx, lease); err != nil {
 			return err
 		}

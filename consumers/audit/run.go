@@ -30,23 +30,16 @@ type Config struct {
 // Run writes each audited event once, and answers searches, until ctx ends. While its sink is
 // down, events wait in NATS. It returns nil after a clean stop.
 func Run(ctx context.Context, cfg Config) error {
-	settings, err := cfg.WithDefaults()
+	if err := cfg.Start("audit"); err != nil {
+		return err
+	}
+	defer cfg.Heart.Stop()
+	sink, err := newSink(&cfg, cfg.Now)
 	if err != nil {
 		return err
 	}
-	sink, err := newSink(&cfg, settings.Now)
-	if err != nil {
-		return err
-	}
-	beats := role.StartHeart(cfg.NATS, "audit", "")
-	defer beats.Stop()
-	problems := role.NewProblems(func(problem error) {
-		settings.Health(problem)
-		beats.SetProblem(problem)
-	})
-	err = streams.Retry(ctx, settings.Logger, func() error {
-		_, err := streams.Ensure(ctx, settings.JS, events.Stream(settings.Replicas))
-		beats.SetProblem(err)
+	err = cfg.AwaitJetStream(ctx, func() error {
+		_, err := streams.Ensure(ctx, cfg.JS, events.Stream(cfg.Replicas))
 		return err
 	})
 	if err != nil {
@@ -68,8 +61,8 @@ func Run(ctx context.Context, cfg Config) error {
 		rpc.Drain(draining, searches)
 	}()
 	_ = cfg.NATS.FlushTimeout(3 * time.Second) // If NATS is away, the subscription is sent on reconnecting.
-	intake := NewIntake(settings.JS, settings, problems)
-	settings.Ready()
+	intake := NewIntake(cfg.JS, cfg.Env, cfg.Problems)
+	cfg.Ready()
 	return sink.Consume(ctx, intake)
 }
 

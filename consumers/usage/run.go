@@ -62,9 +62,10 @@ type keeper struct {
 // Run keeps the history of what metered rules admit, and answers requests for reports, until ctx
 // ends. Any number of processes may run it. It stores nothing until a rule has a meter.
 func Run(ctx context.Context, cfg Config) (err error) {
-	if cfg.Env, err = cfg.WithDefaults(); err != nil {
+	if err := cfg.Start("usage"); err != nil {
 		return err
 	}
+	defer cfg.Heart.Stop()
 	running, cancel := context.WithCancel(ctx)
 	defer cancel()
 	source, err := policy.Follow(running, cfg.Policy, cfg.PolicyUpdates, cfg.Logger)
@@ -73,14 +74,13 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	}
 	metrics := promauto.With(cfg.Metrics)
 	k := &keeper{
-		Config: cfg, policy: source, beats: role.StartHeart(cfg.NATS, "usage", ""), lastCompaction: time.Now(),
+		Config: cfg, policy: source, beats: cfg.Heart, lastCompaction: time.Now(),
 		historyBytes:   metrics.NewGauge(prometheus.GaugeOpts{Name: "weir_usage_history_bytes", Help: "Size of the history of use."}),
 		journalBatches: metrics.NewGauge(prometheus.GaugeOpts{Name: "weir_usage_journal_batches", Help: "Batches of use that are not yet in the history."}),
 		combined: metrics.NewCounter(prometheus.CounterOpts{
 			Name: "weir_usage_combined_total", Help: "Records of use that were added to a row of others, because their day was full.",
 		}),
 	}
-	defer k.beats.Stop()
 	reports, err := rpc.Handle(cfg.NATS, admin.ReportSubject, k.report)
 	if err != nil {
 		return fmt.Errorf("subscribe: %w", err)
@@ -165,8 +165,7 @@ func (k *keeper) keepCompacting(ctx context.Context) {
 			lastSuccess = time.Now()
 		}
 		if ctx.Err() == nil && (err == nil || time.Since(lastSuccess) > patience) {
-			k.Health(err)
-			k.beats.SetProblem(err)
+			k.Problems.Set("keeping the history", err)
 			if err != nil {
 				warnings.Do(func() { k.Logger.Error("cannot keep the history of use", zap.Error(err)) })
 			}

@@ -3,7 +3,6 @@ package events
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -28,23 +27,10 @@ const (
 	outagePatience = 30 * time.Second
 )
 
-// Config is what a [Publisher] needs. Every field but Heartbeat is required.
-type Config struct {
-	NATS     *nats.Conn
-	Replicas int
-	// Role labels the publisher's metrics, so that several publishers can share a registry.
-	Role    string
-	Logger  *zap.Logger
-	Metrics prometheus.Registerer
-	Now     func() time.Time
-	// Heartbeat tells on-call of a flood, and of events that cannot be published.
-	Heartbeat *role.Heart
-}
-
 // Publisher sends events to JetStream once a second, and holds them while it cannot. Identical events
 // become one with a count. In a flood or a long outage it gives up detail, but never a count.
 type Publisher struct {
-	cfg             Config
+	cfg             role.Env
 	js              jetstream.JetStream
 	outbox          *outbox
 	folded, dropped prometheus.Counter
@@ -56,14 +42,11 @@ type Publisher struct {
 }
 
 // Start creates the stream if it is missing, waiting for JetStream until ctx ends, and begins to
-// publish. The publisher runs until [Publisher.Close].
-func Start(ctx context.Context, cfg Config) (*Publisher, error) {
-	js, err := jetstream.New(cfg.NATS, jetstream.WithPublishAsyncTimeout(ackTimeout))
-	if err != nil {
-		return nil, fmt.Errorf("events: %w", err)
-	}
+// publish. The publisher runs until [Publisher.Close]. The role's name labels its metrics.
+func Start(ctx context.Context, cfg role.Env, roleName string) (*Publisher, error) {
+	js := streams.NewPublisher(cfg.JS, ackTimeout)
 	var stream jetstream.Stream
-	err = streams.Retry(ctx, cfg.Logger, func() (err error) {
+	err := cfg.AwaitJetStream(ctx, func() (err error) {
 		stream, err = streams.Ensure(ctx, js, Stream(cfg.Replicas))
 		return err
 	})
@@ -76,7 +59,7 @@ func Start(ctx context.Context, cfg Config) (*Publisher, error) {
 		floodLog: rate.Sometimes{Interval: 10 * time.Second},
 		wake:     make(chan struct{}, 1), stop: stop, stopped: make(chan struct{}),
 	}
-	metrics, role := promauto.With(cfg.Metrics), prometheus.Labels{"role": cfg.Role}
+	metrics, role := promauto.With(cfg.Metrics), prometheus.Labels{"role": roleName}
 	p.folded = metrics.NewCounter(prometheus.CounterOpts{
 		Name: "weir_events_folded_total", Help: "Occurrences that were counted without their detail, in a flood or a long outage.", ConstLabels: role,
 	})
@@ -151,7 +134,7 @@ func (p *Publisher) run(ctx context.Context) {
 		}
 		p.cfg.Logger.Warn("events are waiting for JetStream", zap.Int("events", p.outbox.waiting()), zap.Error(err))
 		if time.Since(lastSuccess) > outagePatience {
-			p.cfg.Heartbeat.ReportFull(role.Full{
+			p.cfg.Heart.ReportFull(role.Full{
 				What: "events/buffer", Effect: "JetStream is not storing events. They wait in memory, and are lost if the process stops.",
 			})
 		}
@@ -163,7 +146,7 @@ func (p *Publisher) endSecond() []encoded {
 	ready, folded := p.outbox.endSecond()
 	if folded.occurrences > 0 {
 		p.folded.Add(float64(folded.occurrences))
-		p.cfg.Heartbeat.ReportFull(role.Full{
+		p.cfg.Heart.ReportFull(role.Full{
 			What: "events", Holder: folded.source, Effect: "A flood of events is folded: the audit log has its total, but not its detail.",
 		})
 		p.floodLog.Do(func() {

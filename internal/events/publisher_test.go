@@ -5,13 +5,10 @@ import (
 	"fmt"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
-	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/testutil"
-	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
@@ -19,9 +16,9 @@ import (
 
 func start(t *testing.T, nc *nats.Conn) *Publisher {
 	t.Helper()
-	p, err := Start(t.Context(), Config{
-		NATS: nc, Replicas: 1, Role: "test", Logger: zap.NewNop(), Metrics: prometheus.NewRegistry(), Now: new(testenv.Clock).Now,
-	})
+	env, err := role.Env{NATS: nc, Now: new(testenv.Clock).Now}.WithDefaults()
+	testenv.Must(t, err)
+	p, err := Start(t.Context(), env, "test")
 	testenv.Must(t, err)
 	return p
 }
@@ -105,9 +102,10 @@ func TestOnCallIsToldWhoFloods(t *testing.T) {
 	nc := testenv.StartNATS(t).Connect()
 	heard, err := nc.SubscribeSync(role.HeartbeatSubject)
 	testenv.Must(t, err)
-	beats := role.StartHeart(nc, "limiter", "")
-	defer beats.Stop()
-	p, err := Start(t.Context(), Config{NATS: nc, Replicas: 1, Logger: zap.NewNop(), Metrics: prometheus.NewRegistry(), Now: time.Now, Heartbeat: beats})
+	env := role.Env{NATS: nc}
+	testenv.Must(t, env.Start("limiter"))
+	defer env.Heart.Stop()
+	p, err := Start(t.Context(), env, "limiter")
 	testenv.Must(t, err)
 	for i := range 1000 {
 		p.Emit(Event{Type: Hit, Principal: "user:mallory", Resource: fmt.Sprint(i)})

@@ -10,12 +10,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/role"
 )
 
 const (
@@ -29,18 +29,10 @@ const (
 	loadTimeout     = 30 * time.Second
 )
 
-// Config is what [Follow] needs. Every field is required.
-type Config struct {
-	NATS     *nats.Conn
-	Replicas int
-	Logger   *zap.Logger
-	Now      func() time.Time
-}
-
 // Live is a [Set] that follows the bucket. While NATS is away it keeps what it has.
 type Live struct {
 	Set
-	cfg     Config
+	cfg     role.Env
 	js      jetstream.JetStream
 	bounds  bounds
 	current atomic.Pointer[watch]
@@ -65,12 +57,8 @@ type watch struct {
 }
 
 // Follow loads the changes, waiting for JetStream if it must, and then follows them until ctx ends.
-func Follow(ctx context.Context, cfg Config) (*Live, error) {
-	js, err := jetstream.New(cfg.NATS)
-	if err != nil {
-		return nil, fmt.Errorf("live changes: %w", err)
-	}
-	live := &Live{cfg: cfg, js: js, bounds: defaultBounds, started: time.Now()}
+func Follow(ctx context.Context, cfg role.Env) (*Live, error) {
+	live := &Live{cfg: cfg, js: cfg.JS, bounds: defaultBounds, started: time.Now()}
 	if err := live.loadWithRetries(ctx); err != nil {
 		return nil, fmt.Errorf("live changes: %w", err)
 	}
@@ -93,7 +81,7 @@ func (l *Live) keepCurrent(ctx context.Context) {
 }
 
 func (l *Live) loadWithRetries(ctx context.Context) error {
-	return streams.Retry(ctx, l.cfg.Logger, func() error { return l.load(ctx) })
+	return l.cfg.AwaitJetStream(ctx, func() error { return l.load(ctx) })
 }
 
 // load reads the whole bucket, and only then replaces the Set's contents.

@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
-	"go.uber.org/zap"
 
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
 )
@@ -20,7 +20,9 @@ func startReplicas(t *testing.T) (a, b *Live, clock *testenv.Clock) {
 	t.Helper()
 	server, clock := testenv.StartNATS(t), new(testenv.Clock)
 	follow := func() *Live {
-		live, err := Follow(t.Context(), Config{NATS: server.Connect(), Replicas: 1, Logger: zap.NewNop(), Now: clock.Now})
+		env, err := role.Env{NATS: server.Connect(), Now: clock.Now}.WithDefaults()
+		testenv.Must(t, err)
+		live, err := Follow(t.Context(), env)
 		testenv.Must(t, err)
 		return live
 	}

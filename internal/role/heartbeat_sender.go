@@ -22,7 +22,7 @@ import (
 // one that hovers at its bound would page again and again.
 const fullFor = time.Minute
 
-// Heart publishes the heartbeats of one replica. A nil *Sender ignores what it is told, so a test
+// Heart publishes the heartbeats of one replica. A nil *Heart ignores what it is told, so a test
 // of one part of a role need not start one.
 type Heart struct {
 	nc      *nats.Conn
@@ -45,8 +45,7 @@ func NewReplicaName() string {
 	return host + "-" + strings.ToLower(rand.Text()[:6])
 }
 
-// StartHeart sends heartbeats until [Sender.Stop]. If replica is empty, it makes up a name. A role calls
-// it before it waits for JetStream, so that on-call hears of a role that cannot start.
+// StartHeart sends heartbeats until [Heart.Stop]. If replica is empty, it makes up a name.
 func StartHeart(nc *nats.Conn, role, replica string) *Heart {
 	host, _ := os.Hostname() // Without a host name, the process is named by its id alone.
 	replica = cmp.Or(replica, NewReplicaName())
@@ -68,6 +67,9 @@ func StartHeart(nc *nats.Conn, role, replica string) *Heart {
 	})
 	return s
 }
+
+// Replica returns the name of this run of the role.
+func (s *Heart) Replica() string { return s.state.Replica }
 
 // Stop sends a last heartbeat, which says that the replica is stopping on purpose.
 func (s *Heart) Stop() {

@@ -5,12 +5,15 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
+
+	"github.com/weir/weir/internal/bus/streams"
 )
 
 // Env is what every role is given. Only NATS is required.
@@ -33,6 +36,13 @@ type Env struct {
 	Ready func()
 	// Health is called with the cause when the role cannot work, and with nil when it works again.
 	Health func(problem error)
+
+	// [Env.Start] sets the rest. The role tells on-call through Heart. What it sets in Problems goes both
+	// there and to Health.
+	Heart    *Heart
+	Problems *Problems
+	// ready is closed when the role has started.
+	ready chan struct{}
 }
 
 // WithDefaults returns the environment with every optional field filled in, or says which is wrong.
@@ -56,12 +66,43 @@ func (e Env) WithDefaults() (Env, error) {
 		return e, errors.New("Config.NATS is required")
 	case e.Replicas < 1 || e.Replicas > 5:
 		return e, errors.New("Config.Replicas must be from 1 to 5")
-	case e.JS != nil:
-		return e, nil
+	case e.JS == nil:
+		e.JS = streams.New(e.NATS, "", streams.Budget{})
 	}
-	var err error
-	e.JS, err = jetstream.New(e.NATS)
-	return e, err
+	return e, nil
+}
+
+// Start fills in the defaults, and sends the heartbeats of a new replica of the role until Heart is
+// stopped. A role calls it before it waits for anything, so that on-call hears of one that cannot start.
+func (e *Env) Start(role string) (err error) {
+	if *e, err = e.WithDefaults(); err != nil {
+		return fmt.Errorf("%s: %w", role, err)
+	}
+	heart, health, announce, ready := StartHeart(e.NATS, role, ""), e.Health, e.Ready, make(chan struct{})
+	e.Heart, e.ready = heart, ready
+	e.Problems = NewProblems(func(problem error) {
+		health(problem)
+		heart.SetProblem(problem)
+	})
+	e.Ready = func() {
+		close(ready)
+		announce()
+	}
+	return nil
+}
+
+// AwaitJetStream is [streams.Retry]. Until the role has started, what it waits for is the role's problem.
+func (e *Env) AwaitJetStream(ctx context.Context, attempt func() error) error {
+	return streams.Retry(ctx, e.Logger, func() error {
+		err := attempt()
+		select {
+		case <-e.ready:
+			e.Problems.Set("starting", nil)
+		default:
+			e.Problems.Set("starting", UnlessStopped(ctx, err))
+		}
+		return err
+	})
 }
 
 // UnlessStopped returns err, or nil if the role has been asked to stop. A start that is cut short

@@ -42,21 +42,11 @@ func OpenBucket(ctx context.Context, js jetstream.JetStream, replicas int) (jets
 	})
 }
 
-// Config is what a [Keeper] needs. Every field is required.
-type Config struct {
-	NATS *nats.Conn
-	// Replicas is how many copies the bucket gets if it has to be created.
-	Replicas int
-	Logger   *zap.Logger
-	Now      func() time.Time
-}
-
 // Keeper fills a roster from heartbeats, keeps it in step with the stored one, and answers operators.
 // It never makes its role wait or fail. If NATS does not let it hear heartbeats, it does nothing.
 type Keeper struct {
 	Roster
-	cfg        Config
-	js         jetstream.JetStream
+	cfg        role.Env
 	listening  *nats.Subscription
 	firstHeard chan struct{}
 	cancel     context.CancelFunc
@@ -73,12 +63,8 @@ type Keeper struct {
 }
 
 // Listen starts to hear heartbeats. The caller must send heartbeats too, and must call [Keeper.Close].
-func Listen(cfg Config) (*Keeper, error) {
-	js, err := jetstream.New(cfg.NATS)
-	if err != nil {
-		return nil, err
-	}
-	k := &Keeper{cfg: cfg, js: js, firstHeard: make(chan struct{}), cancel: func() {}}
+func Listen(cfg role.Env) (k *Keeper, err error) {
+	k = &Keeper{cfg: cfg, firstHeard: make(chan struct{}), cancel: func() {}}
 	noteHeard := sync.OnceFunc(func() { close(k.firstHeard) })
 	k.listening, err = cfg.NATS.Subscribe(role.HeartbeatSubject, func(msg *nats.Msg) {
 		if message, err := role.DecodeHeartbeat(msg.Data); err == nil {
@@ -201,7 +187,7 @@ func (k *Keeper) sync(ctx context.Context, edit func([]record) []record) error {
 
 func (k *Keeper) syncLocked(ctx context.Context, edit func([]record) []record) (err error) {
 	if k.bucket == nil {
-		if k.bucket, err = OpenBucket(ctx, k.js, k.cfg.Replicas); err != nil {
+		if k.bucket, err = OpenBucket(ctx, k.cfg.JS, k.cfg.Replicas); err != nil {
 			return err
 		}
 	}

@@ -98,15 +98,15 @@ type gateway struct {
 	listeners map[admin.Entry]*listen.Listener
 	counts    *counts
 	warnings  *warnings
-	beats     *role.Heart
 	mcp       mcpState
 }
 
 // Run serves until ctx ends. It then stops accepting, and lets what is open finish.
 func Run(ctx context.Context, cfg Config) (err error) {
-	if cfg.Env, err = cfg.WithDefaults(); err != nil {
+	if err := cfg.Start("gateway"); err != nil {
 		return err
 	}
+	defer cfg.Heart.Stop()
 	cfg.Bounds = cfg.Bounds.withDefaults()
 	background, stopBackground := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopBackground()
@@ -114,8 +114,6 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	if err != nil {
 		return err
 	}
-	g.beats = role.StartHeart(g.NATS, "gateway", g.replica)
-	defer g.beats.Stop()
 	if err := g.adopt(cfg.Policy); err != nil {
 		return err
 	}
@@ -146,7 +144,7 @@ func newGateway(background context.Context, cfg Config) (*gateway, error) {
 	host, _ := os.Hostname() // Without a host name, leases are counted on the node "gateway".
 	g := &gateway{
 		Config: cfg, background: background, started: time.Now(),
-		replica: role.NewReplicaName(), host: cmp.Or(host, "gateway"),
+		replica: cfg.Heart.Replica(), host: cmp.Or(host, "gateway"),
 		listeners: map[admin.Entry]*listen.Listener{}, counts: newCounts(), warnings: newWarnings(cfg.Logger),
 	}
 	if cfg.Proxy != "" {

@@ -77,7 +77,7 @@ func (g *gateway) adopt(text []byte) error {
 // error. A URL that does not answer is an outage, which must not keep the app from being served.
 func (g *gateway) followKeys(jwt policy.JWT) (*followedKeys, error) {
 	if jwt.JWKS == "" {
-		g.beats.SetProblem(nil)
+		g.Heart.SetProblem(nil)
 		return &followedKeys{stop: func() {}}, nil
 	}
 	set := identity.NewKeySet(jwt.JWKS, g.Now, func(state identity.KeySetState) {
@@ -89,7 +89,7 @@ func (g *gateway) followKeys(jwt policy.JWT) (*followedKeys, error) {
 		if state.Keys == 0 && jwt.JWKSIsURL() {
 			problem = fmt.Errorf("every token is anonymous, since gateway.jwt.jwks has never been read: %w", state.Err)
 		}
-		g.beats.SetProblem(problem)
+		g.Heart.SetProblem(problem)
 	})
 	set.Refresh(g.background)
 	if err := set.State().Err; err != nil && !jwt.JWKSIsURL() {

@@ -73,6 +73,8 @@ func (c *Config) validate() error {
 		return errors.New("--replicas: must be from 1 to 5")
 	case c.Replicas > 1 && c.NATS == "":
 		return errors.New("--replicas: more than 1 needs a NATS cluster, given by --nats")
+	case c.Access.Domain != "" && c.NATS == "":
+		return errors.New("--nats-domain: the embedded NATS has no domain; give the leaf node or its hub as --nats")
 	case c.StoreTimeout <= 0:
 		return errors.New("--store-timeout: must be longer than zero")
 	}

@@ -91,13 +91,10 @@ type roleStatus struct {
 
 	conn    atomic.Pointer[nats.Conn] // set before started is
 	started atomic.Bool
-	// waiting is the last failure that held up the role's start.
-	waiting atomic.Pointer[error]
 	// health is what the role last said about itself.
 	health atomic.Pointer[error]
 }
 
-func (s *roleStatus) setWaiting(cause error)  { s.waiting.Store(&cause) }
 func (s *roleStatus) setHealth(problem error) { s.health.Store(&problem) }
 
 // problem says why the role cannot work, or is nil. Of several reasons it gives the one that is
@@ -114,14 +111,11 @@ func (s *roleStatus) problem() error {
 	if err := s.storageProblem(); err != nil && s.spec.needsStorage {
 		return err
 	}
-	if !s.started.Load() {
-		if cause := s.waiting.Load(); cause != nil {
-			return fmt.Errorf("starting: %w", *cause)
-		}
-		return errors.New("starting")
-	}
-	if reported := s.health.Load(); reported != nil {
+	if reported := s.health.Load(); reported != nil && *reported != nil {
 		return *reported
+	}
+	if !s.started.Load() {
+		return errors.New("starting")
 	}
 	return nil
 }

@@ -68,13 +68,13 @@ func (s *service) startRole(ctx context.Context, status *roleStatus) error {
 		return err
 	}
 	status.conn.Store(nc)
-	releaseBudget := s.budget.Apply(nc)
+	status.setHealth(nil)
 	spec.logOldNATS(nc, log)
 
 	started, stopped := make(chan struct{}), make(chan struct{})
 	env := roleEnv{
 		Env: role.Env{
-			NATS: nc, Policy: s.policy.text, PolicyUpdates: s.policy.subscribe(), Replicas: s.cfg.Replicas,
+			NATS: nc, JS: streams.New(nc, s.cfg.Access.Domain, s.budget), Policy: s.policy.text, PolicyUpdates: s.policy.subscribe(), Replicas: s.cfg.Replicas,
 			Logger: log, Metrics: s.metrics, Now: s.host.Now, Ready: func() { close(started) }, Health: status.setHealth,
 		},
 		Config: &s.cfg, TLS: s.tls, Addresses: &s.addresses,
@@ -83,7 +83,7 @@ func (s *service) startRole(ctx context.Context, status *roleStatus) error {
 	running, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	go func() {
 		defer close(stopped)
-		err := spec.run(streams.ObserveWaits(running, status.setWaiting), env)
+		err := spec.run(running, env)
 		if err != nil && running.Err() == nil {
 			s.failed <- fmt.Errorf("%s: %w", spec.name, err)
 		} else if err != nil && !errors.Is(err, context.Canceled) {
@@ -94,7 +94,6 @@ func (s *service) startRole(ctx context.Context, status *roleStatus) error {
 		cancel()
 		<-stopped
 		nc.Close() // This flushes the last replies.
-		releaseBudget()
 	})
 	select {
 	case <-started:
@@ -118,7 +117,7 @@ func (s *service) connect(ctx context.Context, log *zap.Logger, status *roleStat
 			return nc, err
 		}
 		log.Warn("waiting for NATS", zap.Error(err))
-		status.setWaiting(err)
+		status.setHealth(fmt.Errorf("starting: %w", err))
 		if retry.Sleep(ctx, time.Second) != nil {
 			return nil, err
 		}

@@ -16,7 +16,7 @@ import (
 	"github.com/weir/weir/internal/secreturl"
 )
 
-// Access is how to authenticate to NATS. The flags are made from its struct tags.
+// Access is how to use a NATS, besides its address. The flags are made from its struct tags.
 type Access struct {
 	User     string `name:"nats-user" help:"NATS user name."`
 	Password string `name:"nats-password" help:"NATS password."`
@@ -26,6 +26,7 @@ type Access struct {
 	Cert     string `name:"nats-cert" placeholder:"FILE" help:"Client certificate for NATS."`
 	Key      string `name:"nats-key" placeholder:"FILE" help:"Key of the client certificate."`
 	Inbox    string `name:"nats-inbox" placeholder:"PREFIX" help:"Receive replies under this prefix instead of _INBOX, where other NATS users may be able to read them."`
+	Domain   string `name:"nats-domain" placeholder:"NAME" help:"JetStream domain, such as that of a leaf node's hub."`
 }
 
 func (a Access) options() []nats.Option {
@@ -49,6 +50,9 @@ func (a Access) options() []nats.Option {
 func Dial(urls string, access Access, more ...nats.Option) (*nats.Conn, error) {
 	if err := CheckURLs(urls); err != nil {
 		return nil, fmt.Errorf("--nats: %w", err)
+	}
+	if strings.ContainsAny(access.Domain, ".*> \t\r\n") {
+		return nil, fmt.Errorf("--nats-domain: %q must be one word, as in the server's jetstream { domain: hub }", access.Domain)
 	}
 	nc, err := nats.Connect(urls, append(access.options(), more...)...)
 	if err != nil {

@@ -7,9 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/policy"
@@ -35,20 +33,9 @@ type Budget struct {
 	Policy func() *policy.Policy
 }
 
-// budgets holds the Budget of each *nats.Conn that has one. It goes with the connection rather than
-// with a context, because a role also creates a lost stream again from its background work.
-var budgets sync.Map
-
-// Apply holds the streams that are created over a connection to the budget, until release is called.
-func (b Budget) Apply(nc *nats.Conn) (release func()) {
-	budgets.Store(nc, b)
-	return func() { budgets.Delete(nc) }
-}
-
 // sizeFor returns the size with which to create a stream that asks for usual.
 func sizeFor(ctx context.Context, js jetstream.JetStream, name string, usual int64) (int64, error) {
-	stored, _ := budgets.Load(js.Conn())
-	b, _ := stored.(Budget)
+	b := budgetOf(js)
 	switch {
 	case b.Bytes == 0 || usual <= 0:
 		return usual, nil

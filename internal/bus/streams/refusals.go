@@ -34,6 +34,9 @@ func explain(err error, nc *nats.Conn, stream string, maxBytes int64, replicas i
 		return fmt.Errorf("needs %d bytes (%d MiB) of free JetStream storage for each copy (copies: %d); "+
 			"raise the server's max_file_store or the account's limits, or set --storage: %w", maxBytes, maxBytes>>20, max(replicas, 1), err)
 	}
+	if IsAbsent(err) {
+		return fmt.Errorf("%w; enable JetStream for the account or, behind a leaf node, give its domain as --nats-domain", err)
+	}
 	// NATS does not answer a request that the user may not send. It only tells the connection.
 	denial := nc.LastError()
 	if errors.Is(err, context.DeadlineExceeded) && errors.Is(denial, nats.ErrPermissionViolation) &&
@@ -43,8 +46,19 @@ func explain(err error, nc *nats.Conn, stream string, maxBytes int64, replicas i
 	return err
 }
 
+// IsAbsent says whether a call failed because the account has no JetStream in the domain that was asked.
+func IsAbsent(err error) bool {
+	return errors.Is(err, nats.ErrNoResponders) || hasCode(err, jetstream.JSErrCodeJetStreamNotEnabled, jetstream.JSErrCodeJetStreamNotEnabledForAccount)
+}
+
 func lacksStorage(err error) bool {
 	// A cluster reports a lack of storage as a lack of servers on which to place the stream.
 	return hasCode(err, codeNoStorage, codeNoResources, codeAccountLimit, codeStreamTooLarge) ||
 		(hasCode(err, codeNoSuitablePeers) && strings.Contains(err.Error(), "insufficient storage"))
+}
+
+// IsWriteConflict says whether a write failed because another came first. A replicated bucket has a
+// second code for that, and the client library does not map it to one error on every path.
+func IsWriteConflict(err error) bool {
+	return hasCode(err, jetstream.JSErrCodeStreamWrongLastSequence, jetstream.JSErrCodeStreamWrongLastSequenceConstant)
 }

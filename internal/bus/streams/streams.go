@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
@@ -20,6 +21,33 @@ const callTimeout = 3 * time.Second
 // fallbackMaxBytes bounds a stream or bucket that has no bound of its own, in an account that
 // requires one. Elsewhere it stays unbounded, so that it reserves none of the account's storage.
 const fallbackMaxBytes = 64 << 20
+
+// handle is a JetStream that carries the budget of the streams that are created through it.
+type handle struct {
+	jetstream.JetStream
+	budget Budget
+}
+
+// New is the one way to reach JetStream. Without a domain it reaches that of the connected server.
+func New(nc *nats.Conn, domain string, budget Budget, options ...jetstream.JetStreamOpt) jetstream.JetStream {
+	// The library fails only for an option that is out of range.
+	js, _ := jetstream.New(nc, options...)
+	if domain != "" {
+		js, _ = jetstream.NewWithDomain(nc, domain, options...)
+	}
+	return handle{js, budget}
+}
+
+// NewPublisher returns the same JetStream with a window of asynchronous writes of its own, each of which
+// fails after ackTimeout. The caller must call its CleanupPublisher.
+func NewPublisher(js jetstream.JetStream, ackTimeout time.Duration) jetstream.JetStream {
+	return New(js.Conn(), js.Options().Domain, budgetOf(js), jetstream.WithPublishAsyncTimeout(ackTimeout))
+}
+
+func budgetOf(js jetstream.JetStream) Budget {
+	h, _ := js.(handle)
+	return h.budget
+}
 
 // Ensure returns the stream, creating it if it is missing. An existing stream keeps the settings
 // an operator gave it, except that it gains replicas if it has too few.
@@ -66,7 +94,7 @@ func EnsureBucket(ctx context.Context, js jetstream.JetStream, want jetstream.Ke
 	return bucket, nil
 }
 
-// createSized fits *maxBytes to the connection's budget and to what the account requires, and calls
+// createSized fits *maxBytes to the budget and to what the account requires, and calls
 // create, which reads it.
 func createSized(ctx context.Context, js jetstream.JetStream, name string, maxBytes *int64, create func() error) (err error) {
 	if *maxBytes, err = sizeFor(ctx, js, name, *maxBytes); err != nil {
@@ -95,16 +123,5 @@ func Retry(ctx context.Context, log *zap.Logger, attempt func() error) error {
 		return err
 	}, func(err error) {
 		log.Warn("waiting for JetStream", zap.Error(err))
-		if observe, ok := ctx.Value(waitObserverKey{}).(func(error)); ok {
-			observe(err)
-		}
 	})
-}
-
-type waitObserverKey struct{}
-
-// ObserveWaits returns a context under which [Retry] passes each failure that it waits out to
-// observe. This is how /ready can say what a starting role is waiting for.
-func ObserveWaits(ctx context.Context, observe func(error)) context.Context {
-	return context.WithValue(ctx, waitObserverKey{}, observe)
 }

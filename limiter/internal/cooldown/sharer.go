@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
@@ -38,6 +39,7 @@ const (
 // Config is what a [Sharer] needs. Every field is required.
 type Config struct {
 	NATS *nats.Conn
+	JS   jetstream.JetStream
 	// Replicas is how many copies JetStream keeps of the cooldowns.
 	Replicas int
 	Replica  string

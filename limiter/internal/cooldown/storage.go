@@ -53,7 +53,7 @@ type storage struct {
 
 // openStorage passes the stored records to hear, and then each later one, until ctx ends.
 func openStorage(ctx context.Context, cfg *Config, hear func([]*Record)) *storage {
-	js, _ := jetstream.New(cfg.NATS) // It fails only for a wrong option.
+	js := cfg.JS
 	s := &storage{js: js, log: cfg.Logger, unsaved: map[string]*Record{}}
 	reader := &feed.Feed{JS: js, Stream: Stream(cfg.Replicas), Logger: zap.NewNop(), Progress: new(feed.Progress), Health: s.noteHealth}
 	handle := decodeFor(hear)

@@ -46,6 +46,7 @@ var (
 // Config is what a meter needs. Every field is required.
 type Config struct {
 	NATS      *nats.Conn
+	JS        jetstream.JetStream
 	Replicas  int
 	Engine    *engine.Engine
 	Emit      func(events.Event)
@@ -76,14 +77,10 @@ type Meter struct {
 
 // Start returns a meter that works until [Meter.Close].
 func Start(cfg Config) (*Meter, error) {
-	js, err := jetstream.New(cfg.NATS)
-	if err != nil {
-		return nil, err
-	}
 	ctx, stop := context.WithCancel(context.Background())
 	m := &Meter{Config: cfg, stop: stop, notices: newNotices(), settled: newSettlements(), markers: &markers{engine: cfg.Engine}}
 	m.table = newTable(cfg.Engine, usualTableBounds)
-	m.outbox = newOutbox(js, &m.Config, m.table, maxOutboxBytes)
+	m.outbox = newOutbox(cfg.JS, &m.Config, m.table, maxOutboxBytes)
 	metrics := promauto.With(cfg.Metrics)
 	m.restored = metrics.NewCounter(prometheus.CounterOpts{
 		Name: "weir_usage_restored_total", Help: "Counters that this replica restored from the history of use.",

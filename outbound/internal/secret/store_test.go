@@ -5,14 +5,14 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/secretkey"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/outbound/internal/store"
 )
 
 func TestARunningWorkerWithTheWrongKeyMakesNoSecret(t *testing.T) {
-	client, err := store.NewClient(testenv.StartNATS(t).Connect(), 1)
-	testenv.Must(t, err)
+	client := store.NewClient(streams.New(testenv.StartNATS(t).Connect(), "", streams.Budget{}), 1)
 	open := func(keys ...string) *Store {
 		ring, err := secretkey.NewKeyring(keys)
 		testenv.Must(t, err)

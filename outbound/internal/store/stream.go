@@ -46,9 +46,8 @@ type Client struct {
 }
 
 // NewClient makes a client whose streams have this many copies.
-func NewClient(nc *nats.Conn, replicas int) (*Client, error) {
-	js, err := jetstream.New(nc, jetstream.WithPublishAsyncTimeout(ackTimeout))
-	return &Client{NATS: nc, JetStream: js, replicas: replicas}, err
+func NewClient(js jetstream.JetStream, replicas int) *Client {
+	return &Client{NATS: js.Conn(), JetStream: streams.NewPublisher(js, ackTimeout), replicas: replicas}
 }
 
 // Stream is one JetStream stream. It is safe for concurrent use.

@@ -7,12 +7,12 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/testenv"
 )
 
 func streamWithAllReadsTaken(t *testing.T) *Stream {
-	client, err := NewClient(testenv.StartNATS(t).Connect(), 1)
-	testenv.Must(t, err)
+	client := NewClient(streams.New(testenv.StartNATS(t).Connect(), "", streams.Budget{}), 1)
 	s, err := client.Open(t.Context(), jetstream.StreamConfig{Name: "S", Subjects: []string{"s"}})
 	testenv.Must(t, err)
 	for range maxCalls {
