@@ -8,9 +8,10 @@ GOLANGCI_LINT := $(CURDIR)/.tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangc
 export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/golangci-lint-cache
 APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
 APIDIFF := $(CURDIR)/.tools/apidiff-$(APIDIFF_VERSION)/apidiff
-# The commit of the last release, which `make promises` compares this checkout with.
-RELEASE := ca623b7
-RELEASED := $(CURDIR)/.tools/released-$(RELEASE)
+# The commit of a release for each version of the stored formats, oldest first. `make promises` opens the data
+# of each, and compares names with the last.
+RELEASES := ca623b7 02a4148
+RELEASED := $(RELEASES:%=$(CURDIR)/.tools/released-%)
 # These are modules of their own, so that the peers, the browser's driver and the types of Kubernetes
 # stay out of Weir's dependencies.
 PEERBENCH := cmd/dev/bench
@@ -48,8 +49,8 @@ test: redis ## Run the Go tests; add flags with TESTFLAGS=-race
 	WEIR_TEST_REQUIRE="redis-server $$WEIR_TEST_REQUIRE" go test -p 4 $(TESTFLAGS) ./...
 	cd $(BROWSER) && go test $(filter-out -race,$(TESTFLAGS)) ./...
 
-promises: build redis $(APIDIFF) $(RELEASED)/bin/weir limiter/ts/node_modules ## Check that all that worked with the last release still does
-	PATH="$(dir $(APIDIFF)):$$PATH" WEIR_TEST_RELEASED=$(RELEASED) WEIR_TEST_REQUIRE="redis-server apidiff" \
+promises: build redis $(APIDIFF) $(RELEASED:%=%/bin/weir) limiter/ts/node_modules ## Check that the names in the docs stay, and that stored data opens
+	PATH="$(dir $(APIDIFF)):$$PATH" WEIR_TEST_RELEASES="$(RELEASED)" WEIR_TEST_REQUIRE="redis-server apidiff" \
 		go test -count=1 $(TESTFLAGS) ./cmd/dev/promises
 
 soak: build redis ## Test the guarantees under overlapping faults; add flags with ARGS="--for 1h"
@@ -93,11 +94,11 @@ $(GOLANGCI_LINT):
 $(APIDIFF):
 	GOBIN=$(@D) go install golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
 
-$(RELEASED)/bin/weir:
-	mkdir -p $(RELEASED)
-	git archive -o $(RELEASED)/source.tar $(RELEASE)
-	tar -x -f $(RELEASED)/source.tar -C $(RELEASED)
-	go build -C $(RELEASED) -o bin/weir ./cmd/weir
+$(CURDIR)/.tools/released-%/bin/weir:
+	mkdir -p $(@D)
+	git archive -o $(@D)/source.tar $*
+	tar -x -f $(@D)/source.tar -C $(@D)/..
+	go build -C $(@D)/.. -o bin/weir ./cmd/weir
 
 limiter/ts/node_modules: limiter/ts/package-lock.json
 	cd limiter/ts && npm ci

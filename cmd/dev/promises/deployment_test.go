@@ -23,14 +23,15 @@ import (
 // password is that of every NATS user, and of the Redis user as the release's manual prints it.
 const password = "password"
 
-// deployment is NATS and Redis as the release told its users to set them up.
+// deployment is NATS and Redis as a manual tells its users to set them up.
 type deployment struct {
-	t      *testing.T
-	nats   *testenv.NATS
-	redis  *testenv.Redis
-	policy string
-	data   string
-	links  map[string]*nats.Conn
+	t         *testing.T
+	nats      *testenv.NATS
+	redis     *testenv.Redis
+	policy    string
+	data      string
+	natsStore string
+	links     map[string]*nats.Conn
 }
 
 // replica is one process with one role.
@@ -43,23 +44,39 @@ func deploy(t *testing.T, released build, policy string) *deployment {
 	d := &deployment{t: t, data: t.TempDir(), policy: filepath.Join(t.TempDir(), "policy.yaml"), links: map[string]*nats.Conn{}}
 	testenv.Must(t, os.WriteFile(d.policy, []byte(policy), 0o600))
 
-	for _, variable := range regexp.MustCompile(`NATS_\w+_PASSWORD`).FindAllString(released.read(t, "docker/nats.conf"), -1) {
-		t.Setenv(variable, password)
-	}
-	d.nats = testenv.StartNATS(t, func(o *server.Options) {
-		o.StoreDir = ""
-		testenv.Must(t, o.ProcessConfigFile(filepath.Join(released.source, "docker", "nats.conf")))
-		o.Port, o.StoreDir = server.RANDOM_PORT, t.TempDir()
-		o.JetStreamMaxStore = 10 << 30 // The release's manual asks for 10 GiB.
-	})
+	d.redis, d.natsStore = testenv.StartRedis(t), t.TempDir()
+	d.startNATS(released)
+	d.setRedisACL(released)
+	return d
+}
 
-	d.redis = testenv.StartRedis(t)
-	var acl []any
-	for word := range strings.FieldsSeq(regexp.MustCompile(`ACL SETUSER .*`).FindString(released.read(t, "docs/operations.md"))) {
+// startNATS starts NATS with a build's permissions, on whatever the one before it stored.
+func (d *deployment) startNATS(b build) {
+	for user, nc := range d.links {
+		nc.Close()
+		delete(d.links, user)
+	}
+	if d.nats != nil {
+		d.nats.Stop()
+	}
+	for _, variable := range regexp.MustCompile(`NATS_\w+_PASSWORD`).FindAllString(b.read(d.t, "docker/nats.conf"), -1) {
+		d.t.Setenv(variable, password)
+	}
+	d.nats = testenv.StartNATS(d.t, func(o *server.Options) {
+		o.StoreDir = ""
+		testenv.Must(d.t, o.ProcessConfigFile(filepath.Join(b.source, "docker", "nats.conf")))
+		o.Port, o.StoreDir = server.RANDOM_PORT, d.natsStore
+		o.JetStreamMaxStore = 10 << 30 // The first release's manual asks for 10 GiB.
+	})
+}
+
+// setRedisACL gives Weir's Redis user what a build's manual asks for, and no more.
+func (d *deployment) setRedisACL(b build) {
+	acl := []any{"ACL", "SETUSER", "weir", "reset"}
+	for word := range strings.FieldsSeq(regexp.MustCompile(`ACL SETUSER weir (.*)`).FindStringSubmatch(b.manual(d.t))[1]) {
 		acl = append(acl, word)
 	}
-	testenv.Must(t, d.redis.Client.Do(t.Context(), acl...).Err())
-	return d
+	testenv.Must(d.t, d.redis.Client.Do(d.t.Context(), acl...).Err())
 }
 
 func (d *deployment) access(user string) []string {
@@ -81,7 +98,7 @@ func (d *deployment) start(b build, roles ...string) map[string]replica {
 	for role, r := range replicas {
 		r.AwaitListening(d.t, r.http)
 		testenv.Eventually(d.t, role+" to be ready", func() bool {
-			status, _ := d.http(r, "GET /ready", "")
+			status, _ := d.http(r, "GET /ready")
 			return status == http.StatusOK
 		})
 	}
@@ -97,10 +114,10 @@ func (d *deployment) stop(r replica) {
 }
 
 // http sends a request such as "GET /ready" to a replica.
-func (d *deployment) http(r replica, route, body string) (status int, reply string) {
+func (d *deployment) http(r replica, route string) (status int, reply string) {
 	d.t.Helper()
 	method, path, _ := strings.Cut(route, " ")
-	request, err := http.NewRequestWithContext(d.t.Context(), method, "http://"+r.http+path, strings.NewReader(body))
+	request, err := http.NewRequestWithContext(d.t.Context(), method, "http://"+r.http+path, nil)
 	testenv.Must(d.t, err)
 	response, err := http.DefaultClient.Do(request)
 	testenv.Must(d.t, err)

@@ -1,6 +1,6 @@
-// Package promises holds the tests that compare this checkout with the last release. A program
-// written against that release must keep working, and all that it stored must still open.
+// Package promises holds the tests that compare this checkout with its releases. A program that follows the
+// last release's user docs must keep working, and all that any release stored must still open.
 //
-// `make promises` unpacks the release's source, names its folder in WEIR_TEST_RELEASED and runs these
+// `make promises` builds each release, lists their folders in WEIR_TEST_RELEASES, oldest first, and runs these
 // tests. Without that variable they are skipped.
 package promises

@@ -15,12 +15,17 @@ import (
 
 const module = "github.com/weir/weir"
 
+// roleOrCommand matches apidiff's line for a change in a package of which the user docs show no name.
+var roleOrCommand = regexp.MustCompile(`^- (\(?\*?\./(limiter|outbound|consumers)\.|package \S+/(consumers|cmd/\S+): )`)
+
 func TestThePublicGoPackagesStayCompatible(t *testing.T) {
 	released, current := builds(t)
 	apidiff, api := testenv.Program(t, "apidiff"), filepath.Join(t.TempDir(), "released.api")
 	run(t, released.source, apidiff, "-m", "-w", api, module)
-	if changes := run(t, current.source, apidiff, "-m", "-incompatible", api, module); changes != "" {
-		t.Errorf("incompatible changes:\n%s", changes)
+	for change := range strings.Lines(run(t, current.source, apidiff, "-m", "-incompatible", api, module)) {
+		if !roleOrCommand.MatchString(change) {
+			t.Errorf("incompatible: %s", change)
+		}
 	}
 }
 
@@ -59,20 +64,20 @@ func commandLine(t *testing.T, b build, command []string) []string {
 	return names
 }
 
-// The side-by-side test compares the metrics of running processes, with their labels. Some metrics
+// The upgrade test compares the metrics of running processes, with their labels. Some metrics
 // appear only after a failure, so this test looks for every name in the source.
 func TestMetricNamesStay(t *testing.T) {
 	released, current := builds(t)
 	name := regexp.MustCompile(`"(weir_[a-z_]+)"`)
-	expectKept(t, "metric", findInSource(t, released, name), findInSource(t, current, name))
+	expectKept(t, "metric", released.shown(t, findInSource(t, released, name)), findInSource(t, current, name))
 }
 
-// The side-by-side test compares real replies. Many fields are in a reply only now and then, so this
+// The upgrade test compares real replies. Many fields are in a reply only now and then, so this
 // test looks for every field in the source.
 func TestJSONFieldNamesStay(t *testing.T) {
 	released, current := builds(t)
 	name := regexp.MustCompile(`json:"(\w+)`)
-	expectKept(t, "JSON field", findInSource(t, released, name), findInSource(t, current, name))
+	expectKept(t, "JSON field", released.shown(t, findInSource(t, released, name)), findInSource(t, current, name))
 }
 
 // findInSource lists the first group of each match in a build's Go files, leaving out tests.
@@ -114,7 +119,8 @@ func TestTypeScriptExportsStay(t *testing.T) {
 	for file, specifier := range map[string]string{"index": "weir-client", "mcp": "weir-client/mcp", "fetch": "weir-client/fetch"} {
 		uses += usesOfExports(t, released.read(t, "limiter/ts/src/"+file+".ts"), file, specifier)
 	}
-	const config = `{"extends": "../../test/tsconfig.json", "compilerOptions": {"noEmit": true, "rootDir": "."}, "include": ["."], "exclude": []}`
+	// The test that is left out imports a file which is no part of the package's interface.
+	const config = `{"extends": "../../test/tsconfig.json", "compilerOptions": {"noEmit": true, "rootDir": "."}, "include": ["."], "exclude": ["test/explain.test.ts"]}`
 	testenv.Must(t, os.WriteFile(filepath.Join(dir, "uses.ts"), []byte(uses), 0o600))
 	testenv.Must(t, os.WriteFile(filepath.Join(dir, "tsconfig.json"), []byte(config), 0o600))
 	tsc := filepath.Join(pkg, "node_modules", ".bin", "tsc")

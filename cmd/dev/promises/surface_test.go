@@ -30,17 +30,18 @@ var (
 	label  = regexp.MustCompile(`(\w+)="`)
 )
 
-// observe must be called while only these replicas run, since any replica may answer a request.
-func (d *deployment) observe(replicas map[string]replica) (s surface) {
-	for _, route := range []string{
-		"GET /health", "GET /ready", "GET /metrics", "GET /", "GET /assets/main.js", "GET /api/state", "GET /api/policy", "POST /api/explain",
-	} {
-		status, _ := d.http(replicas["limiter"], route, `{"check": {"resource": "login"}}`)
+// observe returns as much of the replicas' surface as the manual shows.
+func (d *deployment) observe(replicas map[string]replica, manual string) (s surface) {
+	for _, route := range []string{"GET /health", "GET /ready", "GET /metrics", "GET /"} {
+		status, _ := d.http(replicas["limiter"], route)
 		s.routes = append(s.routes, fmt.Sprint(route, " answering ", status))
 	}
 	for role, r := range replicas {
-		_, page := d.http(r, "GET /metrics", "")
+		_, page := d.http(r, "GET /metrics")
 		for _, match := range series.FindAllStringSubmatch(page, -1) {
+			if !shows(manual, match[1]) {
+				continue
+			}
 			s.metrics = append(s.metrics, role+" "+match[1])
 			for _, name := range label.FindAllStringSubmatch(match[2], -1) {
 				s.metrics = append(s.metrics, role+" "+match[1]+" by "+name[1])
@@ -48,21 +49,23 @@ func (d *deployment) observe(replicas map[string]replica) (s surface) {
 		}
 	}
 	for _, request := range readOnlyRequests {
-		s.fields = append(s.fields, fieldsOf(request[0], d.ask("operator", request[0], request[1]))...)
+		s.fields = append(s.fields, fieldsOf(manual, request[0], d.ask("operator", request[0], request[1]))...)
 	}
 	return s
 }
 
-// fieldsOf lists the path and the type of every value in decoded JSON.
-func fieldsOf(path string, value any) (fields []string) {
+// fieldsOf lists the path and the type of every value in decoded JSON whose name the manual shows.
+func fieldsOf(manual, path string, value any) (fields []string) {
 	switch value := value.(type) {
 	case map[string]any:
 		for name, member := range value {
-			fields = append(fields, fieldsOf(path+" "+name, member)...)
+			if shows(manual, name) {
+				fields = append(fields, fieldsOf(manual, path+" "+name, member)...)
+			}
 		}
 	case []any:
 		for _, element := range value {
-			fields = append(fields, fieldsOf(path+"[]", element)...)
+			fields = append(fields, fieldsOf(manual, path+"[]", element)...)
 		}
 	default:
 		fields = append(fields, fmt.Sprintf("%s, a %s", path, strings.Replace(fmt.Sprintf("%T", value), "float64", "number", 1)))

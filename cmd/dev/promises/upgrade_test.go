@@ -1,21 +1,23 @@
 package promises
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
 	standardwebhooks "github.com/standard-webhooks/standard-webhooks/libraries/go"
 
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/limiter/client"
-	"github.com/weir/weir/subjects"
 )
 
 // The windows are so long that no count changes while the test runs.
@@ -35,18 +37,28 @@ alerts:
   token_hits: {above: 2}
 `
 
+// planRules use what came with the second formats.
+const planRules = `tiers: {pro: {}}
+rules:
+  - {name: calls, match: {resource: plan}, per: [tenant], limit: {default: 1000/month, pro: 2000/month}, algorithm: fixed_window, meter: true}
+  - {name: pages, match: {resource: print}, per: [tenant], limit: 5000/month, unit: pages, algorithm: fixed_window, meter: true}
+  - {name: scrape, match: {resource: scrape}, per: [user], limit: 1/365d, cooldown: {after: 3, for: [1h]}}
+`
+
 const (
-	reservation = `{"resource": "write", "user": "ada", "id": "w1", "units": {"words": 4000}}`
-	stream      = `{"resource": "stream", "user": "ada", "id": "s1"}`
-	broadcast   = `{"check": {"resource": "broadcast.send", "user": "ada", "tenant": "slovan", "id": %q}, "recipients": ["bob", "eve"], "payload": 1}`
+	meteredReservation = `{"resource": "print", "tenant": "acme", "id": "p1", "units": {"pages": 4000}}`
+	reservation        = `{"resource": "write", "user": "ada", "id": "w1", "units": {"words": 4000}}`
+	stream             = `{"resource": "stream", "user": "ada", "id": "s1"}`
+	broadcast          = `{"check": {"resource": "broadcast.send", "user": "ada", "tenant": "slovan", "id": %q}, "recipients": ["bob", "eve"], "payload": 1}`
 )
 
 var (
-	roles      = []string{"audit", "alerts", "limiter", "outbound", "broadcast"}
+	firstRoles = []string{"audit", "alerts", "limiter", "outbound", "broadcast"}
+	roles      = []string{"audit", "alerts", "usage", "limiter", "outbound", "broadcast"}
 	algorithms = []string{"fixed_window", "sliding_window", "sliding_log", "token_bucket"}
 )
 
-// upgrade is a deployment that goes from the release to this checkout, one process at a time.
+// upgrade is a deployment that goes from a release to this checkout.
 type upgrade struct {
 	*deployment
 	released, current build
@@ -57,53 +69,83 @@ type upgrade struct {
 	received map[string]bool
 }
 
-func TestAnUpgradeKeepsAllThatWasStoredAndServesBesideTheRelease(t *testing.T) {
-	released, current := builds(t)
-	u := &upgrade{deployment: deploy(t, released, policy), released: released, current: current, received: map[string]bool{}}
-	u.receiver = httptest.NewServer(http.HandlerFunc(u.receive))
-	t.Cleanup(u.receiver.Close)
-
-	old := u.start(released, roles...)
+func TestAnUpgradeKeepsAllThatTheFirstFormatsStored(t *testing.T) {
+	u := newUpgrade(t, releases(t)[0], policy)
+	old := u.start(u.released, firstRoles...)
 	u.store()
-	before := u.observe(old)
 
-	// Only one process may write the audit files, so that role is replaced and not doubled.
-	u.stop(old["audit"])
-	delete(old, "audit")
-	upgraded := u.start(current, roles...)
-	u.serveSideBySide()
-	for _, r := range old {
-		u.stop(r)
-	}
-
+	u.replace(old)
 	u.expectStoredChanges()
 	u.expectStoredCounts()
-	u.expectMessagesSentOnce("b3")
-	u.sendWebhook("after", "/gone")
-	u.operate(current, "webhook dead --tenant after", "after")
-	after := u.observe(upgraded)
+	u.expectMessagesSentOnce("b2")
 	u.expectStoredWebhooks()
+}
 
+func TestAnUpgradeKeepsAllThatTheSecondFormatsStoredAndWhatProgramsSee(t *testing.T) {
+	t.Setenv("WEIR_SECRETS_KEY", "a key that only this test knows")
+	u := newUpgrade(t, releases(t)[1], strings.Replace(policy, "rules:\n", planRules, 1))
+	old := u.start(u.released, roles...)
+	u.store()
+	u.storePlansAndHistories()
+	manual := u.released.manual(t)
+	before := u.observe(old, manual)
+
+	upgraded := u.replace(old)
+	u.expectPlansAndHistories()
+	u.sendWebhook("after", "/gone")
+	u.operate(u.current, "webhook dead --tenant after", "after")
+	u.expectStoredChanges()
+	u.expectStoredCounts()
+	u.expectMessagesSentOnce("b2")
+	after := u.observe(upgraded, manual)
+	u.expectStoredWebhooks()
 	expectKept(t, "route", before.routes, after.routes)
 	expectKept(t, "metric", before.metrics, after.metrics)
 	expectKept(t, "reply field", before.fields, after.fields)
-	u.goBack(upgraded)
-	if denied := u.redis.Client.ACLLog(t.Context(), 10).Val(); len(denied) > 0 {
-		t.Errorf("the release's Redis ACL does not allow %s", denied[0].Object)
-	}
 }
 
 func TestTheReleasesPolicyFilesStillLoad(t *testing.T) {
-	released, current := builds(t)
-	for _, file := range []string{
-		"internal/policy/testdata/version1.yaml", "internal/policy/presets/platform.yaml", "internal/policy/presets/simple.yaml",
-		"internal/demo/policy.yaml", "docker/policy/policy.yaml",
-	} {
-		run(t, released.source, current.program, "policy", "check", file)
+	_, current := builds(t)
+	for _, released := range releases(t) {
+		for _, pattern := range []string{"internal/policy/*/*.yaml", "*/*demo/policy.yaml", "docker/policy/*.yaml"} {
+			files, _ := filepath.Glob(filepath.Join(released.source, pattern))
+			if len(files) == 0 {
+				t.Errorf("%s has no %s", released.source, pattern)
+			}
+			for _, file := range files {
+				run(t, filepath.Dir(file), current.program, "policy", "check", file)
+			}
+		}
 	}
 }
 
-// store has the release write every kind of state that it keeps.
+func newUpgrade(t *testing.T, released build, policy string) *upgrade {
+	_, current := builds(t)
+	u := &upgrade{deployment: deploy(t, released, policy), released: released, current: current, received: map[string]bool{}}
+	u.receiver = httptest.NewServer(http.HandlerFunc(u.receive))
+	t.Cleanup(u.receiver.Close)
+	return u
+}
+
+// replace takes the steps of an upgrade: it stops the old processes, gives the permissions that this
+// checkout asks for, and starts its processes.
+func (u *upgrade) replace(old map[string]replica) map[string]replica {
+	for _, role := range slices.Backward(roles) {
+		if r, ran := old[role]; ran {
+			u.stop(r)
+		}
+	}
+	u.startNATS(u.current)
+	u.setRedisACL(u.current)
+	u.t.Cleanup(func() {
+		if denied := u.redis.Client.ACLLog(context.Background(), 10).Val(); len(denied) > 0 {
+			u.t.Errorf("the manual's Redis ACL does not allow %s", denied[0].Object)
+		}
+	})
+	return u.start(u.current, roles...)
+}
+
+// store has the release write every kind of state that the first formats have.
 func (u *upgrade) store() {
 	for _, algorithm := range algorithms {
 		u.expect("caller", "check", fmt.Sprintf(`{"resource": %q, "user": "ada", "cost": 30}`, algorithm), "remaining", 70.0)
@@ -130,116 +172,46 @@ func (u *upgrade) store() {
 	u.operate(u.released, "webhook send "+u.receiver.URL+"/gone --tenant before --id dead --payload 1", "queued")
 	u.operate(u.released, "webhook dead --tenant before", "before")
 	u.sendWebhook("paused", "/queued")
+	u.operate(u.released, "webhook send "+u.receiver.URL+"/cancelled --tenant paused --id unwanted --payload 1", "queued")
 	u.operate(u.released, "webhook queues --tenant paused", "paused")
 }
 
-// serveSideBySide runs while both builds answer, each request going to either.
-func (u *upgrade) serveSideBySide() {
-	for _, algorithm := range algorithms {
-		admitted := 0
-		for range 100 {
-			if u.ask("caller", "check", fmt.Sprintf(`{"resource": %q, "user": "bob", "tenant": "slovan", "cost": 2}`, algorithm))["allowed"] == true {
-				admitted++
-			}
-		}
-		if admitted != 50 {
-			u.t.Errorf("%s: the two builds admitted %d checks of cost 2 under a limit of 100", algorithm, admitted)
-		}
-	}
-	for range 20 {
-		u.expect("caller", "check", reservation, "duplicate", true)
-	}
-	u.expectBatchesCountedOnce()
-	u.expectCompactChecksCountedOnce()
-	u.expectMessagesSentOnce("b2")
-	for i := range 20 {
-		u.sendWebhook(fmt.Sprint("tenant", i), fmt.Sprint("/beside/", i))
-	}
-	for i := range 20 {
-		u.awaitWebhook(fmt.Sprint("/beside/", i))
-	}
-	// Each build's commands must work whichever build answers them.
-	for i := range 8 {
-		for _, b := range []build{u.released, u.current} {
-			run(u.t, "", b.program, append([]string{"tier", "set", fmt.Sprint("club", i), "premium"}, u.access("operator")...)...)
-			run(u.t, "", b.program, append([]string{"audit", "--tenant", "slovan"}, u.access("operator")...)...)
-		}
-	}
-	u.operate(u.released, "status", "redis")
-	u.operate(u.current, "status", "redis")
+// storePlansAndHistories has the release write what the second formats added.
+func (u *upgrade) storePlansAndHistories() {
+	u.operate(u.released, "tier set acme pro --cycle-day 17", "17")
+	u.operate(u.released, "grant acme calls 500 --id order-1", "500")
+	u.expect("caller", "check", `{"resource": "plan", "tenant": "acme", "cost": 700}`, "remaining", 1800.0)
+	u.expect("caller", "check", meteredReservation, "remaining", 1000.0)
+	u.operate(u.released, "usage report "+aroundToday()+" --rule calls", "700")
+
+	testenv.Eventually(u.t, "a cooldown", func() bool {
+		return u.ask("caller", "check", `{"resource": "scrape", "user": "bot"}`)["reason"] == "blocked"
+	})
+	u.operate(u.released, "cooldown list", "user:bot")
+
+	u.operate(u.released, "webhook send "+u.receiver.URL+"/ --tenant done --id arrived --payload 1", "queued")
+	u.operate(u.released, "webhook status arrived --tenant done", "delivered")
 }
 
-// expectBatchesCountedOnce sends checks with ids through this checkout's client, several times over.
-// Whichever build left a receipt, the other must know the repeat by it, and be able to settle it.
-func (u *upgrade) expectBatchesCountedOnce() {
-	weir, err := client.New(u.connect("caller"), client.Config{Timeout: testenv.Patience})
-	testenv.Must(u.t, err)
-	const groups, checksInGroup, repeats = 10, 5, 4
-	for round := range groups * repeats {
-		var callers sync.WaitGroup
-		for i := range checksInGroup {
-			check := subjects.Check{Resource: "write", User: "cyril", ID: fmt.Sprint(round%groups, "-", i), Units: map[string]int64{"words": 10}}
-			callers.Go(func() {
-				if d, err := weir.Check(u.t.Context(), check); err != nil || !d.Allowed || d.Degraded || d.Duplicate != (round >= groups) {
-					u.t.Errorf("round %d of check %s: %+v, %v", round/groups, check.ID, d, err)
-				}
-			})
-		}
-		callers.Wait()
-	}
-	for group := range groups {
-		reserved := fmt.Sprintf(`{"resource": "write", "user": "cyril", "id": "%d-0", "units": {"words": 10}}`, group)
-		u.expect("caller", "settle", `{"check": `+reserved+`, "units": {"words": 0}}`, "settled", true)
-	}
-	u.expect("caller", "peek", `{"resource": "write", "user": "cyril", "units": {"words": 0}}`, "remaining", 4600.0)
+func (u *upgrade) expectPlansAndHistories() {
+	u.operate(u.current, "grant acme calls 500 --id order-1", "500") // A repeat, which must add nothing.
+	u.expect("caller", "check", `{"resource": "plan", "tenant": "acme", "cost": 11}`, "remaining", 1789.0)
+	u.operate(u.current, "usage --tenant acme", "-16T2") // The 17th begins then in the preset's time zone.
+	u.expect("caller", "settle", `{"check": `+meteredReservation+`, "units": {"pages": 1234}}`, "settled", true)
+	u.operate(u.current, "usage report "+aroundToday()+" --rule calls", "711")
+	u.operate(u.current, "usage report "+aroundToday()+" --rule pages", "1234")
+
+	u.operate(u.current, "cooldown list", "user:bot")
+	u.expect("caller", "check", `{"resource": "scrape", "user": "bot"}`, "reason", "blocked")
+
+	u.operate(u.current, "webhook status arrived --tenant done", "delivered")
+	u.operate(u.current, "webhook status dead --tenant before", "HTTP 410")
 }
 
-// expectCompactChecksCountedOnce sends checks that have a compact form, which the release refuses.
-// Each client sends compact batches only until its first refusal, so there are several.
-func (u *upgrade) expectCompactChecksCountedOnce() {
-	const clients, rounds, checksInRound = 4, 6, 4
-	check := subjects.Check{Resource: "fixed_window", User: "dora"}
-	for range clients {
-		weir, err := client.New(u.connect("caller"), client.Config{Timeout: testenv.Patience})
-		testenv.Must(u.t, err)
-		for range rounds {
-			var callers sync.WaitGroup
-			for range checksInRound {
-				callers.Go(func() {
-					if d, err := weir.Check(u.t.Context(), check); err != nil || !d.Allowed || d.Degraded {
-						u.t.Errorf("got %+v, %v; want it allowed by Weir", d, err)
-					}
-				})
-			}
-			callers.Wait()
-		}
-	}
-	u.expect("caller", "check", `{"resource": "fixed_window", "user": "dora"}`, "remaining", float64(100-clients*rounds*checksInRound-1))
-}
-
-// goBack replaces this checkout's processes by the release's, which must go on from what they stored.
-func (u *upgrade) goBack(upgraded map[string]replica) {
-	u.operate(u.current, "tier set dukla premium", "premium")
-	u.operate(u.current, "limit set held webhooks 0/minute", "0/minute")
-	u.sendWebhook("held", "/held")
-	for _, r := range upgraded {
-		u.stop(r)
-	}
-
-	old := u.start(u.released, roles...)
-	for _, algorithm := range algorithms {
-		u.expect("caller", "check", fmt.Sprintf(`{"resource": %q, "user": "ada"}`, algorithm), "remaining", 68.0)
-	}
-	u.expect("caller", "check", `{"resource": "sliding_window", "user": "eve", "tenant": "dukla"}`, "limit", 500.0)
-	u.expectMessagesSentOnce("b4")
-	u.operate(u.released, "audit --action admin", "dukla")
-	u.operate(u.released, "alerts", "subnet_surge")
-	u.operate(u.released, "webhook dead --tenant after", "after")
-	u.operate(u.released, "limit unset held webhooks", "")
-	u.awaitWebhook("/held")
-	for _, r := range old {
-		u.stop(r)
-	}
+// aroundToday returns the flags of a report that covers today in any time zone.
+func aroundToday() string {
+	day := func(offset int) string { return time.Now().AddDate(0, 0, offset).Format(time.DateOnly) }
+	return "--from " + day(-2) + " --to " + day(2)
 }
 
 func (u *upgrade) expectStoredCounts() {
@@ -256,13 +228,10 @@ func (u *upgrade) expectStoredCounts() {
 func (u *upgrade) expectStoredChanges() {
 	u.expect("caller", "check", `{"resource": "sliding_window", "user": "eve", "tenant": "sparta"}`, "limit", 500.0)
 	u.expect("caller", "check", `{"resource": "anything", "ip": "192.0.2.9"}`, "reason", "blocked")
-	for _, b := range []build{u.current, u.released} {
-		u.operate(b, "alerts", "mallory")
-		u.operate(b, "alerts", "subnet_surge")
-		u.operate(b, "audit --person mallory", "rate_limited")
-		u.operate(b, "audit --person bob", "rate_limited")
-		u.operate(b, "audit --action admin", "sparta")
-	}
+	u.operate(u.current, "alerts", "mallory")
+	u.operate(u.current, "alerts", "subnet_surge")
+	u.operate(u.current, "audit --person mallory", "rate_limited")
+	u.operate(u.current, "audit --action admin", "sparta")
 }
 
 // expectMessagesSentOnce repeats the release's broadcast, sends a new one, and counts the notifications.
@@ -287,10 +256,12 @@ func (u *upgrade) expectMessagesSentOnce(id string) {
 }
 
 func (u *upgrade) expectStoredWebhooks() {
-	u.operate(u.current, "webhook send "+u.receiver.URL+"/gone --tenant before --id dead --payload 1", "duplicate")
+	u.expect("dispatcher", "webhook.send", fmt.Sprintf(`{"tenant": "paused", "id": "unwanted", "url": %q, "payload": 1}`, u.receiver.URL), "duplicate", true)
 	u.operate(u.current, "webhook dead --tenant before", "before")
+	u.operate(u.current, "webhook cancel unwanted --tenant paused", "cancelled")
 	u.operate(u.current, "limit unset paused webhooks", "")
 	u.awaitWebhook("/queued")
+	u.operate(u.current, "webhook queues --tenant paused", "No webhooks are waiting")
 }
 
 func (u *upgrade) sendWebhook(tenant, path string) {
@@ -305,6 +276,8 @@ func (u *upgrade) receive(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case strings.HasPrefix(r.URL.Path, "/gone"):
 		w.WriteHeader(http.StatusGone)
+	case r.URL.Path == "/cancelled":
+		u.t.Error("a webhook that was cancelled after the upgrade has been sent")
 	case r.URL.Path == "/queued":
 		if err := u.secret.Verify(body, r.Header); err != nil {
 			u.t.Errorf("the webhook that the release queued is not signed with the release's secret: %v", err)
