@@ -1,22 +1,12 @@
 // Package compact is the binary form in which the Go client and the limiter exchange batches. It costs
-// both far less than JSON does. Replicas and clients of different releases meet, so the form must not change.
+// both far less than JSON does.
 //
 // A batch and its reply are each a list: the marker, and then every part after its length as a varint.
 // A part is one check or one decision. The usual ones are compact, and start with the marker too. Any
 // other part is JSON, so a field that is added to the messages needs no compact form.
-//
-// A client asks for a compact reply by sending [Header] with a JSON batch. A replica that does not know
-// the form ignores the header, so a client that gets a compact reply may send compact batches.
 package compact
 
 import "encoding/binary"
-
-const (
-	// Header is the NATS header that asks for a compact reply.
-	Header = "Weir-Compact"
-	// Version is the value that [Header] must have.
-	Version = "1"
-)
 
 // marker is a byte with which no JSON can start.
 const marker = 0x01

@@ -14,6 +14,7 @@ import (
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
 
+	"github.com/weir/weir/internal/compact"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/subjects"
@@ -28,23 +29,27 @@ type fakeWeir struct {
 func startFakeWeir(t testing.TB, nc *nats.Conn) *fakeWeir {
 	f := new(fakeWeir)
 	_, err := nc.Subscribe(subjects.Prefix+"*", func(msg *nats.Msg) {
-		data := string(msg.Data)
-		if msg.Subject != subjects.BatchSubject {
-			data = "[" + data + "]"
+		requests, reply := [][]byte{msg.Data}, []byte(nil)
+		if msg.Subject == subjects.BatchSubject {
+			requests, _ = compact.Parts(msg.Data, subjects.MaxBatch)
+			reply = compact.StartList(nil)
 		}
-		var decisions []subjects.Decision
-		if err := json.Unmarshal([]byte(data), &decisions); err != nil {
-			t.Error(err)
-		}
-		for i := range decisions {
-			decisions[i].Allowed = true
-		}
-		reply, _ := json.Marshal(decisions)
-		if msg.Subject != subjects.BatchSubject {
-			reply = reply[1 : len(reply)-1]
+		for _, request := range requests {
+			var asked subjects.Check
+			if !compact.ReadCheck(request, &asked) {
+				if err := json.Unmarshal(request, &asked); err != nil {
+					t.Error(err)
+				}
+			}
+			decision, _ := json.Marshal(subjects.Decision{Allowed: true, Resource: asked.Resource})
+			if msg.Subject == subjects.BatchSubject {
+				reply = compact.AppendPart(reply, decision)
+			} else {
+				reply = decision
+			}
 		}
 		f.messages.Add(1)
-		f.checks.Add(int64(len(decisions)))
+		f.checks.Add(int64(len(requests)))
 		go func() {
 			f.held.RLock()
 			defer f.held.RUnlock()

@@ -40,11 +40,6 @@ func (c *Client) CheckTogether(ctx context.Context, checks ...subjects.Check) (d
 	return decisions, errs
 }
 
-// EndCompactPause acts as if the pause after a refused compact batch had passed.
-func (c *Client) EndCompactPause() {
-	c.batcher.sender.compactRefusedAt = c.batcher.sender.compactRefusedAt.Add(-compactPause)
-}
-
 // SleepWith replaces the client's sleeping.
 func (c *Client) SleepWith(sleep func(context.Context, time.Duration) error) { c.sleep = sleep }
 

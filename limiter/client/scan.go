@@ -19,20 +19,8 @@ func decodeReply(data []byte, into *checkReply) (err error) {
 	return err
 }
 
-// decodeReplies reads the JSON reply to a batch, and gives each check its part.
+// decodeReplies reads the reply to a batch, and gives each check its part.
 func decodeReplies(data []byte, checks []*pendingCheck) error {
-	replies, err := decode[[]checkReply](data, nil)
-	if err != nil || len(replies) != len(checks) {
-		return errNotFromWeir
-	}
-	for i, check := range checks {
-		check.decoded = replies[i]
-	}
-	return nil
-}
-
-// decodeCompactReplies is decodeReplies for a reply in the compact form.
-func decodeCompactReplies(data []byte, checks []*pendingCheck) error {
 	parts, ok := compact.Parts(data, len(checks)+1)
 	if !ok || len(parts) != len(checks) {
 		return errNotFromWeir

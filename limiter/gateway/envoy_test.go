@@ -75,10 +75,10 @@ rules:
 	expectEnvoy(t, conn, request, "OK; OK 2 of 3 per 1 MINUTE, 40s; OK 9 of 10 per 15 MINUTE, 14m40s; OK")
 	request.HitsAddend = 2
 	expectEnvoy(t, conn, request, "OK; OK 0 of 3 per 1 MINUTE, 40s; OK 7 of 10")
-	expectEnvoy(t, conn, request, "OVER_LIMIT; OVER_LIMIT 0 of 3 per 1 MINUTE, 40s; OK 5 of 10 per 15 MINUTE, 14m40s; OK; retry-after 40")
+	expectEnvoy(t, conn, request, "OVER_LIMIT; OVER_LIMIT 0 of 3 per 1 MINUTE, 40s; OK 7 of 10 per 15 MINUTE, 14m40s; OK; retry-after 40")
 
 	request = envoyRequest("edge", "user=ada path=/a")
-	for _, hits := range []uint64{0, 0, 4} {
+	for _, hits := range []uint64{0, 0, 6} {
 		request.HitsAddend, request.Descriptors[0].HitsAddend = 9, wrapperspb.UInt64(hits)
 		expectEnvoy(t, conn, request, "OK")
 	}

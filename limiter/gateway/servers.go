@@ -124,6 +124,7 @@ func (g *gateway) grpcServer(listener *listen.Listener) server {
 			rules := g.current.Load()
 			return rules.client, rules.policy
 		},
+		NATS: g.NATS, Timeout: g.Bounds.Check, Unreachable: g.limiterUnreachable,
 		MayAsk: func(peer netip.Addr) bool { return g.current.Load().mayAsk(peer) },
 		Now:    g.Now, Logger: g.Logger, Count: g.counts.counter(admin.GRPC),
 	}, options...)

@@ -156,7 +156,7 @@ func (t *Task) gate(i int) subjects.Gate {
 // RefusalHoldsFor is how long the same check is sure to get the same refusal, unless a counter is refunded
 // or a limit is changed. It is zero for anything but a check without an id that the store refused.
 func (t *Task) RefusalHoldsFor() time.Duration {
-	if t.Kind != store.Check || t.Call.ID != "" || t.Degraded || t.refusal != "" || t.result.OK {
+	if t.Kind != store.Check || t.Call.ID != "" || t.group != nil || t.Degraded || t.refusal != "" || t.result.OK {
 		return 0
 	}
 	holdsMS := int64(math.MaxInt64 / time.Millisecond)

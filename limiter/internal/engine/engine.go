@@ -42,7 +42,12 @@ type Engine struct {
 }
 
 // PartitionOf says which partition of the store a task needs, as [store.Store] numbers them.
-func (e *Engine) PartitionOf(task *Task) int { return e.Store.PartitionOf(&task.op) }
+func (e *Engine) PartitionOf(task *Task) int {
+	if task.group != nil {
+		return task.group.partition
+	}
+	return e.Store.PartitionOf(&task.op)
+}
 
 // StoreIsDownFor says whether a partition of the store that the task needs is known to be failing.
 func (e *Engine) StoreIsDownFor(task *Task) bool { return e.Store.IsDownFor(&task.op) }
@@ -79,7 +84,7 @@ func (e *Engine) applyToStore(ctx context.Context, tasks []*Task) []store.Result
 	for _, task := range tasks {
 		*ops = append(*ops, task.op)
 	}
-	results := e.Store.Apply(ctx, e.StoreTime(), *ops)
+	results := e.apply(ctx, e.Store, tasks, *ops)
 	*ops = slices.Delete(*ops, 0, len(*ops))
 	spareOps.Put(ops)
 	return results
@@ -95,7 +100,7 @@ func (e *Engine) RunLocally(ctx context.Context, tasks []*Task) {
 			counted, ops = append(counted, task), append(ops, task.op)
 		}
 	}
-	for i, result := range e.Local.Apply(ctx, e.StoreTime(), ops) {
+	for i, result := range e.apply(ctx, e.Local, counted, ops) {
 		task := counted[i]
 		task.result = result
 		task.Degraded = task.Degraded || result.OK // A settlement that only Local knows is degraded too.

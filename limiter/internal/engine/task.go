@@ -36,6 +36,8 @@ type Task struct {
 	// op is what the store is asked. Its gates are those of the Resolution, in the same order.
 	op     store.Op
 	result store.Result
+	// group is nil unless the task is charged together with others.
+	group *Group
 	// storeless holds the metered gates of a task that was decided without the store, each with the amount
 	// by which the task was to change its counter.
 	storeless []policy.Gate

@@ -68,6 +68,9 @@ func (p *Pipeline) conclude(text []byte, j *job) []byte {
 	if !j.isBatch {
 		return p.concludeItem(text, j, outcome)
 	}
+	if j.group != nil {
+		j.group.Conclude()
+	}
 	if j.compactReply {
 		text = compact.StartList(text)
 		part := make([]byte, 0, 512)

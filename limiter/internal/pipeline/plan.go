@@ -57,8 +57,8 @@ type Request struct {
 	Kind Kind
 	// Text is the request's JSON, or its compact form.
 	Text []byte
-	// WantsCompact asks for the compact form of the reply to a Batch, which a compact one gets in any case.
-	WantsCompact bool
+	// Group, if set, makes the checks of a Batch one group.
+	Group *check.Group
 	// ReplyTo is passed to [Config.Reply] with the reply.
 	ReplyTo string
 	// Overdue says that a Check or a Batch has already waited too long to be read.
@@ -83,6 +83,8 @@ type job struct {
 	reply []byte
 	// usage is set for a question about usage, whose tasks are the items.
 	usage *engine.UsageQuery
+	// group is set for a batch that is charged all or none.
+	group *engine.Group
 }
 
 // leaveQueue notes that one queue is done with the job, and says whether that was the last.
@@ -122,12 +124,15 @@ func (p *Pipeline) plan(request Request) *job {
 	case Check:
 		j.only[0] = p.planCheck(request.Text, request.Overdue, false)
 	case Batch:
-		compactReply := request.WantsCompact || compact.Is(request.Text)
+		compactReply := compact.Is(request.Text)
 		items, err := p.planBatch(request, compactReply)
 		if err != nil {
 			j.only[0] = item{text: request.Text, err: err}
 		} else {
 			j.items, j.isBatch, j.compactReply = items, true, compactReply
+			if request.Group != nil {
+				j.group = p.join(items, *request.Group)
+			}
 		}
 	case Usage:
 		p.planUsage(j, request.Text)
@@ -170,7 +175,11 @@ func (p *Pipeline) planBatch(request Request, compactReply bool) ([]item, error)
 	replyBytes, maxReplyBytes, gates := len("[]"), p.cfg.MaxReplyBytes(), 0
 	for i, text := range checks {
 		it := &items[i]
-		*it = p.planCheck(text, request.Overdue, gates >= maxBatchGates)
+		if it.text = text; request.Group == nil {
+			*it = p.planCheck(text, request.Overdue, gates >= maxBatchGates)
+		} else { // A remembered refusal may not hold under the group's terms.
+			p.planAfresh(it, request.Overdue, gates >= maxBatchGates)
+		}
 		if it.err != nil {
 			replyBytes += len(rpc.EncodeError(it.err)) + len(",")
 		} else {
@@ -196,7 +205,12 @@ func (p *Pipeline) planCheck(text []byte, overdue, mustShed bool) item {
 		}
 		it.refusedBefore = true
 	}
-	request, err := check.ParseAnyForm(text)
+	p.planAfresh(&it, overdue, mustShed)
+	return it
+}
+
+func (p *Pipeline) planAfresh(it *item, overdue, mustShed bool) {
+	request, err := check.ParseAnyForm(it.text)
 	switch {
 	case err != nil:
 		it.err = err
@@ -205,7 +219,20 @@ func (p *Pipeline) planCheck(text []byte, overdue, mustShed bool) item {
 	default:
 		it.task, it.err = p.cfg.Engine.Plan(store.Check, request)
 	}
-	return it
+}
+
+func (p *Pipeline) join(items []item, terms check.Group) *engine.Group {
+	tasks := make([]*engine.Task, len(items))
+	for i := range items {
+		it := &items[i]
+		if it.err == nil && it.task.Call.ID != "" {
+			it.task, it.err = nil, rpc.BadRequest("id: a check in a group cannot have one")
+		}
+		if it.err == nil {
+			tasks[i] = it.task
+		}
+	}
+	return p.cfg.Engine.Join(tasks, terms)
 }
 
 func (p *Pipeline) spareOverdue(request *check.Request) bool {

@@ -16,7 +16,7 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
-	"github.com/weir/weir/internal/compact"
+	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/trace"
@@ -124,7 +124,7 @@ func (s *service) subscribe(ctx context.Context, watchers *sync.WaitGroup) ([]*n
 		sub, err := s.NATS.QueueSubscribe(subject, rpc.QueueGroup, func(msg *nats.Msg) {
 			s.pipeline.Submit(pipeline.Request{
 				Kind: kind, Text: msg.Data, ReplyTo: msg.Reply, Overdue: unread.nextIsOverdue(), Trace: trace.Receive(msg),
-				WantsCompact: msg.Header.Get(compact.Header) == compact.Version,
+				Group: check.ParseGroup(msg.Header.Get(check.GroupHeader)),
 			})
 		})
 		add(sub, err)

@@ -34,17 +34,25 @@ var units = []struct {
 	{rls.RateLimitResponse_RateLimit_SECOND, time.Second},
 }
 
-// waitForDelay holds an allowed request back for as long as a leaky bucket says, since the protocol
-// has no way to ask that of Envoy. It returns the error of ctx if that has ended.
-func waitForDelay(ctx context.Context, decisions []subjects.Decision) error {
-	var delayMS int64
+// waitForDelay holds an allowed request back for as long as a leaky bucket says, since the protocol has no
+// way to ask that of Envoy. It refuses one whose turn is past the due time. It returns the error of ctx
+// if that has ended.
+func waitForDelay(ctx context.Context, due time.Time, decisions []subjects.Decision) error {
+	last := &decisions[0]
 	for i := range decisions {
 		if !decisions[i].Allowed {
 			return ctx.Err()
 		}
-		delayMS = max(delayMS, decisions[i].DelayMS)
+		if decisions[i].DelayMS > last.DelayMS {
+			last = &decisions[i]
+		}
 	}
-	return retry.Sleep(ctx, time.Duration(delayMS)*time.Millisecond)
+	delay := time.Duration(last.DelayMS) * time.Millisecond
+	if delay > 0 && !due.IsZero() && delay > time.Until(due) {
+		last.Allowed, last.RetryAfterMS = false, last.DelayMS
+		return ctx.Err()
+	}
+	return retry.Sleep(ctx, delay)
 }
 
 func respond(decisions []subjects.Decision, p *policy.Policy, now time.Time) (*rls.RateLimitResponse, admin.Outcome) {

@@ -4,14 +4,13 @@ package envoy
 
 import (
 	"context"
-	"errors"
 	"net"
 	"net/netip"
-	"sync"
+	"sync/atomic"
 	"time"
 
-	common "github.com/envoyproxy/go-control-plane/envoy/extensions/common/ratelimit/v3"
 	rls "github.com/envoyproxy/go-control-plane/envoy/service/ratelimit/v3"
+	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 	"google.golang.org/grpc"
@@ -26,7 +25,6 @@ import (
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/limiter/client"
-	"github.com/weir/weir/subjects"
 )
 
 const (
@@ -44,9 +42,14 @@ const (
 type Config struct {
 	// Current returns the policy in force, and its client.
 	Current func() (*client.Client, *policy.Policy)
-	MayAsk  func(peer netip.Addr) bool
-	Now     func() time.Time
-	Logger  *zap.Logger
+	// NATS carries the checks of a request that the client cannot send, which wait for up to Timeout.
+	NATS    *nats.Conn
+	Timeout time.Duration
+	// Unreachable is told of each request that no limiter answered.
+	Unreachable func(error)
+	MayAsk      func(peer netip.Addr) bool
+	Now         func() time.Time
+	Logger      *zap.Logger
 	// Count is told the outcome of each request.
 	Count func(admin.Outcome)
 }
@@ -59,6 +62,7 @@ type Server struct {
 	health *health.Server
 
 	warnOfRejection, warnOfOverride rate.Sometimes
+	delaying                        atomic.Pointer[delayingPolicy]
 }
 
 // NewServer makes a server. The options are added to its own.
@@ -92,24 +96,16 @@ func (s *Server) Stop(ctx context.Context) {
 	s.grpc.GracefulStop()
 }
 
-// ShouldRateLimit makes one check for each descriptor. As in Envoy's own service, each is charged
-// whether or not another is refused.
+// ShouldRateLimit makes one check for each descriptor, and answers within the caller's deadline.
 func (s *Server) ShouldRateLimit(ctx context.Context, request *rls.RateLimitRequest) (*rls.RateLimitResponse, error) {
 	if err := s.validate(ctx, request); err != nil {
 		s.cfg.Count(admin.Rejected)
 		return nil, err
 	}
 	weir, inForce := s.cfg.Current()
-	descriptors := request.GetDescriptors()
-	decisions := make([]subjects.Decision, len(descriptors))
-	// The checks are made at the same time, so that the client sends them in one message.
-	var others sync.WaitGroup
-	for i := 1; i < len(descriptors); i++ {
-		others.Go(func() { decisions[i] = s.decide(ctx, weir, request, descriptors[i]) })
-	}
-	decisions[0] = s.decide(ctx, weir, request, descriptors[0])
-	others.Wait()
-	if err := waitForDelay(ctx, decisions); err != nil {
+	due := answerBy(ctx)
+	decisions := s.decideInTime(ctx, due, weir, inForce, s.checksOf(request))
+	if err := waitForDelay(ctx, due, decisions); err != nil {
 		s.cfg.Count(admin.Failed)
 		return nil, status.FromContextError(err).Err()
 	}
@@ -139,31 +135,4 @@ func (s *Server) validate(ctx context.Context, request *rls.RateLimitRequest) er
 		}
 	}
 	return nil
-}
-
-// decide refuses a descriptor that cannot be judged. An error would make Envoy let the request through.
-func (s *Server) decide(ctx context.Context, weir *client.Client, request *rls.RateLimitRequest, descriptor *common.RateLimitDescriptor) subjects.Decision {
-	if descriptor.GetLimit() != nil {
-		s.warnOfOverride.Do(func() {
-			s.cfg.Logger.Warn("a descriptor has a limit of its own, which is ignored: limits come from the policy")
-		})
-	}
-	c := checkOf(request.GetDomain(), descriptor.GetEntries())
-	// A tenant can have a window of its own, which only the decision's headers tell.
-	c.Headers = c.Tenant != ""
-	hits := uint64(max(1, request.GetHitsAddend()))
-	if own := descriptor.GetHitsAddend(); own != nil {
-		hits = own.GetValue()
-	}
-	ask := weir.Check
-	if hits == 0 || descriptor.GetIsNegativeHits() {
-		ask = weir.Peek
-	} else if hits > 1 {
-		c.Cost = int64(min(hits, check.MaxAmount))
-	}
-	decision, err := ask(ctx, c)
-	if _, rejected := errors.AsType[*subjects.Error](err); rejected {
-		s.warnOfRejection.Do(func() { s.cfg.Logger.Warn("refusing a descriptor that cannot be judged", zap.Error(err)) })
-	}
-	return decision
 }

@@ -1,0 +1,127 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/limiter/internal/store"
+)
+
+// Group is several checks that are charged all or none. Their gates go to the store as one operation, so
+// that is as exact as a single check. The members must be next to each other in one call of [Engine.Run].
+type Group struct {
+	terms   check.Group
+	members []*Task
+	// incomplete says that one of the checks could not be planned.
+	incomplete bool
+	partition  int
+}
+
+// Join makes a group of checks that have been planned. A nil task stands for a check that could not be.
+func (e *Engine) Join(tasks []*Task, terms check.Group) *Group {
+	g := &Group{terms: terms, incomplete: slices.Contains(tasks, nil)}
+	for _, t := range tasks {
+		if t == nil {
+			continue
+		}
+		t.group, g.members = g, append(g.members, t)
+		if terms.Spent {
+			t.op.Kind, t.cooldowns = store.Check, nil
+		}
+	}
+	if op, _ := g.joinedOp(g.members); len(op.Gates) > 0 {
+		g.partition = e.Store.PartitionOf(&op)
+	}
+	return g
+}
+
+// Conclude is called once the members have run. If one was refused, those that had room become peeks,
+// since they were charged nothing.
+func (g *Group) Conclude() {
+	refused := func(t *Task) bool { return t.refusal != "" || !t.result.OK }
+	if !g.incomplete && !slices.ContainsFunc(g.members, refused) {
+		return
+	}
+	for _, t := range g.members {
+		if !refused(t) {
+			t.Kind = store.Peek
+		}
+	}
+}
+
+// joinedOp is the operation that stands for some of the members, and the place of each counter among its
+// gates. A counter that several members meet is asked for their sum.
+func (g *Group) joinedOp(members []*Task) (op store.Op, places map[string]int) {
+	op.Kind, places = store.Check, map[string]int{}
+	if g.incomplete || slices.ContainsFunc(g.members, func(t *Task) bool { return t.refusal != "" || t.op.Kind == store.Peek }) {
+		op.Kind = store.Peek
+	}
+	for _, t := range members {
+		op.Tenant = cmp.Or(op.Tenant, t.op.Tenant)
+		for _, gate := range t.op.Gates {
+			if at, met := places[gate.CounterKey()]; met {
+				op.Gates[at].Amount += gate.Amount
+			} else {
+				places[gate.CounterKey()], op.Gates = len(op.Gates), append(op.Gates, gate)
+			}
+		}
+	}
+	for i := range op.Gates {
+		switch gate := &op.Gates[i]; {
+		case gate.Shadow:
+		case g.terms.Spent:
+			gate.Capacity, gate.BlockMS = store.UnlimitedCapacity, 0
+		case g.terms.MaxDelay > 0 && gate.Algorithm == store.LeakyBucket:
+			// The queue is cut to the calls that drain in that time, so a call that cannot wait takes no turn.
+			ahead := float64(g.terms.MaxDelay.Milliseconds()) * float64(gate.Limit) / float64(gate.WindowMS)
+			gate.Capacity = min(gate.Capacity, max(gate.Amount, 1)+int64(min(ahead, float64(gate.Capacity))))
+		}
+	}
+	return op, places
+}
+
+// shareOf is a member's part of the result of a joined operation.
+func (t *Task) shareOf(joined store.Result, places map[string]int) store.Result {
+	result := store.Result{Err: joined.Err, Now: joined.Now, OK: joined.Err == nil}
+	if joined.Err != nil {
+		return result
+	}
+	for i := range t.op.Gates {
+		gate := &t.op.Gates[i]
+		usage := joined.Usage[places[gate.CounterKey()]]
+		usage.Remaining = min(usage.Remaining, max(0, gate.Capacity-usage.Used))
+		result.Usage, result.OK = append(result.Usage, usage), result.OK && (usage.Allowed || gate.Shadow)
+	}
+	return result
+}
+
+// apply runs each task's operation on a store, and those of a group as one. It returns a result for each task.
+func (e *Engine) apply(ctx context.Context, on store.Store, tasks []*Task, ops []store.Op) []store.Result {
+	if !slices.ContainsFunc(tasks, func(t *Task) bool { return t.group != nil }) {
+		return on.Apply(ctx, e.StoreTime(), ops)
+	}
+	var joined []store.Op
+	opOf, placesOf := make([]int, len(tasks)), map[*Group]map[string]int{}
+	for i, t := range tasks {
+		if t.group == nil {
+			joined = append(joined, ops[i])
+		} else if placesOf[t.group] == nil {
+			end := i + 1
+			for end < len(tasks) && tasks[end].group == t.group {
+				end++
+			}
+			op, places := t.group.joinedOp(tasks[i:end])
+			joined, placesOf[t.group] = append(joined, op), places
+		}
+		opOf[i] = len(joined) - 1
+	}
+	applied, results := on.Apply(ctx, e.StoreTime(), joined), make([]store.Result, len(tasks))
+	for i, t := range tasks {
+		if results[i] = applied[opOf[i]]; t.group != nil {
+			results[i] = t.shareOf(results[i], placesOf[t.group])
+		}
+	}
+	return results
+}
