@@ -10,6 +10,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter/internal/cooldown"
@@ -147,7 +148,7 @@ func TestALiftIsStoredBeforeItIsConfirmed(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, cooldownPolicy)
 	js, _ := jetstream.New(d.nc)
-	stream, err := js.Stream(t.Context(), cooldown.StreamName)
+	stream, err := js.Stream(t.Context(), streams.Cooldowns.Name)
 	testenv.Must(t, err)
 	d.ignoreWait(botSearch, 2, 10)
 	d.expect("admin.cooldown.lift", fmt.Sprintf(`{"counter":%q}`, d.cooldowns()[0].Counter), `"rule":"search"`)
@@ -191,7 +192,7 @@ func TestAPolicyWithoutCooldownsMakesNoStream(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "")
 	js, _ := jetstream.New(d.nc)
-	if _, err := js.Stream(t.Context(), cooldown.StreamName); err == nil {
+	if _, err := js.Stream(t.Context(), streams.Cooldowns.Name); err == nil {
 		t.Error("the stream exists")
 	}
 }

@@ -92,7 +92,7 @@ func TestTheAlertsBlockLeavesAnOperatorsInForce(t *testing.T) {
 	t.Parallel()
 	runLine := startLimiter(t)
 	runLine("block 192.0.2.0/24 --anonymous --by eva").expect(t, 0)
-	runLine("block 192.0.2.0/24 --anonymous --by subnet_surge --for 1h --json").expect(t, 0, `"by":"eva"`)
+	runLine("block 192.0.2.0/24 --anonymous --by subnet_surge --for 1h --json").expect(t, 0, `"by":"subnet_surge"`) // A name does not make a block automatic.
 	runLine("block list").expect(t, 0, "eva", "until removed")
 }
 

@@ -10,11 +10,11 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/feed"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/subjects"
 )
 
 const (
-	streamName = "WEIR_ALERTS"
 	// The NATS subject of a change ends in one of these. Only those that end in pagedToken go to on-call.
 	pagedToken, heldToken = "paged", "held"
 
@@ -23,10 +23,10 @@ const (
 )
 
 func streamConfig(replicas int) jetstream.StreamConfig {
-	return jetstream.StreamConfig{
-		Name: streamName, Description: "Weir: alerts as they fire and resolve", Subjects: []string{subjects.AlertPrefix + ">"},
-		MaxAge: 30 * 24 * time.Hour, MaxBytes: 64 << 20, Replicas: replicas,
-	}
+	return streams.Alerts.With(jetstream.StreamConfig{
+		Description: "Weir: alerts as they fire and resolve", Subjects: []string{subjects.AlertPrefix + ">"},
+		MaxAge: 30 * 24 * time.Hour, Replicas: replicas,
+	})
 }
 
 // alertStream is a leader's access to the stream of alerts. That stream has a message for each time
@@ -100,7 +100,7 @@ func (s *alertStream) publish(ctx context.Context, alert admin.Alert) error {
 func (s *alertStream) trimHeld(ctx context.Context) error {
 	const looksPerFill = 16 // The stream cannot grow from half full to full between two looks.
 	s.heldBytesUntilTrim = s.feed.Stream.MaxBytes / looksPerFill
-	stream, err := s.feed.JS.Stream(ctx, streamName)
+	stream, err := s.feed.JS.Stream(ctx, streams.Alerts.Name)
 	if err != nil {
 		return err
 	}

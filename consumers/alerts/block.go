@@ -28,9 +28,8 @@ func (l *leader) blockSubnets(ctx context.Context, changes []admin.Alert) {
 	ctx, cancel := context.WithTimeout(ctx, blockTimeout)
 	defer cancel()
 	for _, alert := range l.alertsNeedingBlock(subnets, changes) {
-		// The limiter tells an automatic block from an operator's by this value of By.
 		block, err := rpc.Call[overrides.Change](ctx, l.NATS, overrides.Block.SetSubject(), overrides.Request{
-			Setting: overrides.Setting{IP: alert.Subject, Anonymous: true, By: admin.SubnetSurge}, For: duration(subnets.blockFor),
+			Setting: overrides.Setting{IP: alert.Subject, Anonymous: true, Automatic: true, By: admin.SubnetSurge}, For: duration(subnets.blockFor),
 		})
 		if err != nil {
 			l.blockFailedAt = time.Now()

@@ -102,7 +102,7 @@ func (n *subnet) blockedByOperator(latestHit, now time.Time) bool {
 // noteBlock records the block that the limiter says is in force. That is the one that we asked for,
 // unless an operator's block lasts longer.
 func (d *surgeDetector) noteBlock(alert *admin.Alert, block overrides.Change, now time.Time) {
-	if block.By == admin.SubnetSurge {
+	if block.Automatic {
 		alert.BlockedUntil = block.Until
 	} else if sum := d.bySubject[alert.Subject]; sum != nil {
 		sum.detail.operatorsBlockSeen, sum.detail.operatorsBlockEnds = now, block.Until

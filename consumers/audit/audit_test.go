@@ -14,6 +14,7 @@ import (
 	"go.mongodb.org/mongo-driver/v2/x/mongo/driver/dns"
 
 	"github.com/weir/weir/internal/auditlog"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
@@ -130,14 +131,14 @@ func TestAFloodOfUnreadableEventsEvictsNoOtherTypes(t *testing.T) {
 	js := startNATS(t)
 	r := run(t, js, filesIn(t.TempDir()))
 	r.publish(events.Admin, "before")
-	for range setAsideBytes/maxCopyBytes + 1 {
+	for range streams.SetAside.MaxBytes/maxCopyBytes + 1 {
 		r.publish(events.Hit, strings.Repeat("x", maxCopyBytes))
 	}
 	r.publish(events.Admin, "after")
 	r.publishHit()
 	r.awaitHit()
 
-	stream, err := js.Stream(t.Context(), setAsideStream)
+	stream, err := js.Stream(t.Context(), streams.SetAside.Name)
 	testenv.Must(t, err)
 	state := stream.CachedInfo().State
 	for sequence, want := range map[uint64]string{state.FirstSeq: "before", state.LastSeq: "after"} {
@@ -150,7 +151,7 @@ func TestAFloodOfUnreadableEventsEvictsNoOtherTypes(t *testing.T) {
 func TestASetAsideStreamThatIsRefusedHoldsNothingUp(t *testing.T) {
 	t.Parallel()
 	js := startNATS(t)
-	_, err := js.CreateStream(t.Context(), jetstream.StreamConfig{Name: setAsideStream, Subjects: []string{setAsideSubject}, MaxMsgSize: 1})
+	_, err := js.CreateStream(t.Context(), jetstream.StreamConfig{Name: streams.SetAside.Name, Subjects: []string{setAsideSubject}, MaxMsgSize: 1})
 	testenv.Must(t, err)
 	r := run(t, js, filesIn(t.TempDir()))
 	r.publish(events.Hit, "unreadable")

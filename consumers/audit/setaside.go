@@ -20,19 +20,18 @@ import (
 )
 
 const (
-	setAsideStream  = "WEIR_SET_ASIDE"
 	setAsideSubject = rpc.InternalPrefix + "aside.v1"
 	setAsideAge     = 30 * 24 * time.Hour
-	setAsideBytes   = 16 << 20
 	// maxCopyBytes is how much of one event is kept.
 	maxCopyBytes = 64 << 10
 	// copyOverhead is about what the stream stores with each copy: its subject and headers.
 	copyOverhead = 256
-	// shareBytes is what each type of event may store at once, and then again over the stream's age.
-	// Five types are audited, so together they cannot fill the stream, and none evicts another.
-	shareBytes  = setAsideBytes / 5 / 2
-	copyTimeout = 3 * time.Second
+	copyTimeout  = 3 * time.Second
 )
+
+// shareBytes is what each type of event may store at once, and then again over the stream's age.
+// Six types are audited, so together they cannot fill the stream, and none evicts another.
+var shareBytes = int(streams.SetAside.MaxBytes) / 6 / 2
 
 var errShareSpent = errors.New("events of this type have used up their share of the stream")
 
@@ -57,10 +56,10 @@ type share struct {
 func newSetAside(js jetstream.JetStream, settings role.Env) *setAside {
 	return &setAside{
 		js: js, log: settings.Logger, shares: map[string]*share{},
-		stream: jetstream.StreamConfig{
-			Name: setAsideStream, Description: "Weir: events that could not be parsed", Subjects: []string{setAsideSubject},
-			MaxAge: setAsideAge, MaxBytes: setAsideBytes, Replicas: settings.Replicas,
-		},
+		stream: streams.SetAside.With(jetstream.StreamConfig{
+			Description: "Weir: events that could not be parsed", Subjects: []string{setAsideSubject},
+			MaxAge: setAsideAge, Replicas: settings.Replicas,
+		}),
 		count: promauto.With(settings.Metrics).NewCounter(prometheus.CounterOpts{
 			Name: "weir_audit_set_aside_total", Help: "Events that could not be parsed.",
 		}),
@@ -73,7 +72,7 @@ func (s *setAside) keep(ctx context.Context, msg feed.Message, cause error) {
 	own := s.shares[msg.Subject()]
 	if own == nil {
 		own = &share{
-			bytes:   rate.NewLimiter(rate.Limit(shareBytes/setAsideAge.Seconds()), shareBytes),
+			bytes:   rate.NewLimiter(rate.Limit(float64(shareBytes)/setAsideAge.Seconds()), shareBytes),
 			logging: rate.Sometimes{First: 20, Interval: time.Second},
 		}
 		s.shares[msg.Subject()] = own
@@ -88,7 +87,7 @@ func (s *setAside) keep(ctx context.Context, msg feed.Message, cause error) {
 	}
 	s.count.Inc()
 	own.logging.Do(func() {
-		s.log.Warn("an event cannot be parsed, and is set aside in "+setAsideStream,
+		s.log.Warn("an event cannot be parsed, and is set aside in "+s.stream.Name,
 			zap.Uint64("sequence", msg.Position.Sequence), zap.Error(cause), zap.NamedError("not_copied_because", err))
 	})
 }

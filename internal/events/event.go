@@ -10,6 +10,7 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/subjects"
 )
 
@@ -102,7 +103,7 @@ type Event struct {
 	Used     int64 `json:"used,omitempty"`
 	WindowMS int64 `json:"window_ms,omitempty"`
 	// Refunded is by how much settlements gave back more than the replica admitted. Count is then
-	// zero, because released readers reject a negative count.
+	// zero, since no count is negative.
 	Refunded int64 `json:"refunded,omitempty"`
 
 	// Threshold is the percentage that a Quota event's counter has reached, of Included if that is set and
@@ -144,16 +145,14 @@ type Event struct {
 }
 
 // StreamName is the stream that holds every event.
-const StreamName = "WEIR_EVENTS"
+var StreamName = streams.Events.Name
 
 // Stream is how the event stream is created. When it is full, the oldest events go.
 func Stream(replicas int) jetstream.StreamConfig {
-	return jetstream.StreamConfig{
-		Name:        StreamName,
+	return streams.Events.With(jetstream.StreamConfig{
 		Description: "Weir: hits and other events",
 		Subjects:    []string{subjects.EventPrefix + ">"},
 		MaxAge:      7 * 24 * time.Hour,
-		MaxBytes:    1 << 30,
 		Replicas:    replicas,
-	}
+	})
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/bus/streams"
 )
 
 const (
@@ -35,20 +36,19 @@ func PlaceOf(subject string) (Place, bool) {
 // Journal is how the stream of batches is created. It never drops a batch: when it is full, the
 // limiters keep theirs.
 func Journal(replicas int) jetstream.StreamConfig {
-	return jetstream.StreamConfig{
-		Name: "WEIR_USAGE_JOURNAL", Description: "Weir: use that is not yet in the history",
-		Subjects: []string{JournalSubject}, MaxBytes: 256 << 20, Discard: jetstream.DiscardNew, Replicas: replicas,
-	}
+	return streams.UsageJournal.With(jetstream.StreamConfig{
+		Description: "Weir: use that is not yet in the history",
+		Subjects:    []string{JournalSubject}, Discard: jetstream.DiscardNew, Replicas: replicas,
+	})
 }
 
 // History is how the stream of blocks is created. It never drops a block early to make room. A block is
 // kept for 400 days and a month, so that a period which ended 400 days ago is still whole.
 func History(replicas int) jetstream.StreamConfig {
-	return jetstream.StreamConfig{
-		Name: "WEIR_USAGE", Description: "Weir: the history of use, by day",
-		Subjects: []string{AllBlocks}, MaxMsgsPerSubject: 1, MaxAge: 431 * 24 * time.Hour,
-		MaxBytes: 1 << 30, Discard: jetstream.DiscardNew, Replicas: replicas,
-	}
+	return streams.UsageHistory.With(jetstream.StreamConfig{
+		Description: "Weir: the history of use, by day",
+		Subjects:    []string{AllBlocks}, MaxMsgsPerSubject: 1, MaxAge: 431 * 24 * time.Hour, Discard: jetstream.DiscardNew, Replicas: replicas,
+	})
 }
 
 // CountersRequest asks for every counter that may have a period running.

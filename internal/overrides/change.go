@@ -51,6 +51,9 @@ type Setting struct {
 	// Anonymous confines a block to checks that have no principal.
 	Anonymous bool `json:"anonymous,omitempty"`
 
+	// Automatic marks a block that Weir set by itself. It never shortens another, and takes no room from operators.
+	Automatic bool `json:"automatic,omitempty"`
+
 	// By is who made the change. Weir does not verify it.
 	By string `json:"by,omitempty"`
 	// Reason is why, in the operator's words.
@@ -121,16 +124,6 @@ func (c *Change) key() string {
 	}
 	sum := sha256.Sum256(framed)
 	return string(c.Kind) + "." + hex.EncodeToString(sum[:16])
-}
-
-// automaticAuthor is the By of the blocks that the subnet_surge alert asks for. They are told apart
-// by this, and not by a field of their own, because a replica of an earlier release refuses a
-// request that has a field it does not know.
-const automaticAuthor = "subnet_surge"
-
-// Automatic says whether Weir made the change by itself, and no operator asked for it.
-func (c *Change) Automatic() bool {
-	return c.Kind == Block && c.By == automaticAuthor && !c.Until.IsZero()
 }
 
 func (c *Change) inForce(now time.Time) bool { return c.Until.IsZero() || now.Before(c.Until) }

@@ -19,8 +19,6 @@ import (
 )
 
 const (
-	// BucketName is the key-value bucket that holds the changes.
-	BucketName = "weir_overrides"
 	// monitorInterval is how often the watch is compared with the bucket. When its NATS server dies,
 	// a watch can stop delivering without any error.
 	monitorInterval = 400 * time.Millisecond
@@ -28,6 +26,9 @@ const (
 	cleanupInterval = time.Minute
 	loadTimeout     = 30 * time.Second
 )
+
+// BucketName is the key-value bucket that holds the changes.
+var BucketName = streams.Overrides.Bucket()
 
 // Live is a [Set] that follows the bucket. While NATS is away it keeps what it has.
 type Live struct {
@@ -194,7 +195,7 @@ func (l *Live) monitor(ctx context.Context, w *watch) {
 func (l *Live) streamInfo(ctx context.Context) (*jetstream.StreamInfo, error) {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
-	stream, err := l.js.Stream(ctx, "KV_"+BucketName)
+	stream, err := l.js.Stream(ctx, streams.Overrides.Name)
 	if err != nil {
 		return nil, err
 	}

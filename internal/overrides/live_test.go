@@ -29,9 +29,11 @@ func startReplicas(t *testing.T) (a, b *Live, clock *testenv.Clock) {
 	return follow(), follow(), clock
 }
 
+const automaticAuthor = "subnet_surge"
+
 // subnetBlock lasts for good if its length is zero.
 func subnetBlock(subnet int, by string, length time.Duration) Change {
-	block := Change{Kind: Block, Setting: Setting{IP: fmt.Sprintf("10.0.%d.0/24", subnet), Anonymous: true, By: by}}
+	block := Change{Kind: Block, Setting: Setting{IP: fmt.Sprintf("10.0.%d.0/24", subnet), Anonymous: true, By: by, Automatic: by == automaticAuthor}}
 	if length > 0 {
 		block.Until = testenv.Epoch.Add(length)
 	}

@@ -97,6 +97,9 @@ func (r Request) Change(kind Kind, p *policy.Policy, now time.Time) (Change, err
 	if err != nil {
 		return change, err
 	}
+	if r.Automatic && (kind != Block || r.For == "") {
+		return change, rpc.BadRequest("automatic: goes only with a block that has a for")
+	}
 	change.Since = now.UTC().Truncate(time.Millisecond)
 	if r.For != "" {
 		length, err := policy.ParseDuration(r.For)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/retry"
 )
@@ -58,7 +59,7 @@ func (l *Live) rewrite(ctx context.Context, about Change, edit func(*entry) (boo
 			return nil
 		}
 		value, _ := json.Marshal(edited) // Text, numbers and present-day times always encode.
-		ack, err = l.js.Publish(ctx, "$KV."+BucketName+"."+about.key(), value, unchanged)
+		ack, err = l.js.Publish(ctx, streams.KeySubject(l.js, BucketName, about.key()), value, unchanged)
 		if _, refused := errors.AsType[*jetstream.APIError](err); err != nil && !refused {
 			// The write may have been stored, so making the edit again could apply it twice.
 			return retry.Permanent(fmt.Errorf("store the change: %w", err))

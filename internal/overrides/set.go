@@ -214,7 +214,7 @@ func (c *contents) put(key string, change *parsedChange) {
 
 // count adds step, which is 1 or -1, to each total that includes the change.
 func (c *contents) count(change *parsedChange, step int) {
-	if change.Automatic() {
+	if change.Automatic {
 		c.automatic += step
 	} else {
 		c.operatorsByKind[change.Kind] += step

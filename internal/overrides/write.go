@@ -9,6 +9,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/subjects"
 )
@@ -27,7 +28,7 @@ func (l *Live) checkRoom(change Change) error {
 	switch {
 	case l.byKey[change.key()] != nil:
 		return nil
-	case change.Automatic():
+	case change.Automatic:
 		if l.automatic >= l.bounds.reserved {
 			return rpc.Errorf(subjects.TooLarge, "%d automatic blocks are in force, which is the most allowed", l.automatic)
 		}
@@ -82,7 +83,7 @@ func (l *Live) PutAutomatic(ctx context.Context, block Change) (inForce Change, 
 		// block cannot be lost in between. The revision is the whole bucket's, because that of a
 		// deleted key can be read only with a permission that a limiter need not have.
 		var err error
-		ack, err = l.js.Publish(ctx, "$KV."+BucketName+"."+block.key(), value, jetstream.WithExpectLastSequence(seen))
+		ack, err = l.js.Publish(ctx, streams.KeySubject(l.js, BucketName, block.key()), value, jetstream.WithExpectLastSequence(seen))
 		if err != nil {
 			return fmt.Errorf("store the block: %w", err)
 		}

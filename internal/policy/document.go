@@ -205,12 +205,16 @@ func (a Alerts) document() map[string]AlertDocument {
 	lasting := func(l *LastingAlert) AlertDocument {
 		return AlertDocument{For: FormatDuration(l.For), Severity: l.Severity}
 	}
-	documents := map[string]AlertDocument{
+	return map[string]AlertDocument{
 		"token_hits":        alertDocument(a.TokenHits, count),
 		"anonymous_ip_hits": alertDocument(a.AnonymousIPHits, count),
 		"dead_letters":      alertDocument(a.DeadLetters, count),
 		"store_down":        alertDocument(a.StoreDown, lasting),
 		"webhook_backlog":   alertDocument(a.WebhookBacklog, lasting),
+		"replica_silent":    alertDocument(a.ReplicaSilent, lasting),
+		"role_failing":      alertDocument(a.RoleFailing, lasting),
+		"capacity_full":     alertDocument(a.CapacityFull, lasting),
+		"target_failing":    alertDocument(a.TargetFailing, lasting),
 		"subnet_surge": alertDocument(a.SubnetSurge, func(s *SurgeAlert) AlertDocument {
 			d := count(&s.CountAlert)
 			d.Addresses, d.Block = s.Addresses, FormatDuration(s.Block)
@@ -220,19 +224,6 @@ func (a Alerts) document() map[string]AlertDocument {
 			return AlertDocument{Rule: b.Rule, Above: formatShare(b.Above), For: FormatDuration(b.For), Severity: b.Severity}
 		}),
 	}
-	// The first release lacks these alerts. They are written only where a policy changes them, so
-	// that old and new replicas show the same digest for the same file.
-	addIfChanged := func(name string, setting, standard *LastingAlert) {
-		if setting == nil || *setting != *standard {
-			documents[name] = alertDocument(setting, lasting)
-		}
-	}
-	defaults := defaultAlerts()
-	addIfChanged("replica_silent", a.ReplicaSilent, defaults.ReplicaSilent)
-	addIfChanged("role_failing", a.RoleFailing, defaults.RoleFailing)
-	addIfChanged("capacity_full", a.CapacityFull, defaults.CapacityFull)
-	addIfChanged("target_failing", a.TargetFailing, defaults.TargetFailing)
-	return documents
 }
 
 func formatShare(share float64) string { return fmt.Sprintf("%.6g%%", share*100) }

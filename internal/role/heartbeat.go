@@ -8,8 +8,8 @@ import (
 	"github.com/go-json-experiment/json"
 )
 
-// HeartbeatSubject is where heartbeats are published. It is under _WEIR.alerts because the NATS permissions
-// of every release let each role publish there, let the alerts role subscribe, and let no caller do either.
+// HeartbeatSubject is where heartbeats are published. It is under _WEIR.alerts because docker/nats.conf's permissions
+// let each role publish there, let the alerts role subscribe, and let no caller do either.
 const HeartbeatSubject = "_WEIR.alerts.heartbeat.v1"
 
 // HeartbeatInterval is the time between two heartbeats of one replica.

@@ -38,7 +38,7 @@ const (
 // OpenBucket opens the bucket that the roster shares with the alerts role's lease and silences.
 func OpenBucket(ctx context.Context, js jetstream.JetStream, replicas int) (jetstream.KeyValue, error) {
 	return streams.EnsureBucket(ctx, js, jetstream.KeyValueConfig{
-		Bucket: "weir_alerts", Description: "Weir: which alerts process leads, silences, and the known replicas", Replicas: replicas,
+		Bucket: streams.AlertsState.Bucket(), Description: "Weir: which alerts process leads, silences, and the known replicas", Replicas: replicas,
 	})
 }
 

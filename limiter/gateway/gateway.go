@@ -99,6 +99,8 @@ type gateway struct {
 	counts    *counts
 	warnings  *warnings
 	mcp       mcpState
+	// reportingKeys keeps an older state of the key set from being reported after a newer one.
+	reportingKeys sync.Mutex
 }
 
 // Run serves until ctx ends. It then stops accepting, and lets what is open finish.

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -185,6 +186,37 @@ func TestAKeySetThatWasNeverReadIsReportedAndTheAppIsStillServed(t *testing.T) {
 		beat, err := beats.NextMsg(testenv.Patience)
 		return err == nil && strings.Contains(string(beat.Data), "every token is anonymous")
 	})
+}
+
+func TestAReplacedKeySetCannotLeaveItsProblemReported(t *testing.T) {
+	t.Parallel()
+	var fetches atomic.Int64
+	refetching, replaced := make(chan struct{}), make(chan struct{})
+	issuer := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if fetches.Add(1) == 2 {
+			close(refetching)
+			<-replaced
+		}
+		http.NotFound(w, r)
+	}))
+	defer issuer.Close()
+	d := deploy(t, "extends: simple\ngateway: {jwt: {jwks: '"+issuer.URL+"'}}", nil)
+	<-refetching
+	d.reload("extends: simple")
+	close(replaced)
+	beats, err := d.nc.SubscribeSync(role.HeartbeatSubject)
+	testenv.Must(t, err)
+	var beat role.Heartbeat
+	for heard := 0; heard < 2; { // The first may have been sent before the fetch ended.
+		msg, err := beats.NextMsg(testenv.Patience)
+		testenv.Must(t, err)
+		if beat, _ = role.DecodeHeartbeat(msg.Data); beat.Role == "gateway" {
+			heard++
+		}
+	}
+	if beat.Problem != "" {
+		t.Errorf("on-call is still told: %s", beat.Problem)
+	}
 }
 
 func TestListedOriginsCanReadARefusal(t *testing.T) {

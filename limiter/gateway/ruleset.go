@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 	"go.uber.org/zap/exp/zapslog"
@@ -33,6 +34,8 @@ type ruleset struct {
 type followedKeys struct {
 	set  *identity.KeySet // nil when the policy names none
 	stop context.CancelFunc
+	// problem is why no token could be verified after the last fetch, if that was so.
+	problem atomic.Pointer[error]
 }
 
 // adopt puts a policy in force.
@@ -67,6 +70,7 @@ func (g *gateway) adopt(text []byte) error {
 	next.identifier = identity.New(identity.Config{Policy: p, Keys: next.keys.set, Secret: g.JWTSecret, Now: g.Now, Rejected: g.tokenRejected})
 
 	g.current.Store(next)
+	g.reportKeysInUse()
 	if previous != nil && previous.keys != next.keys {
 		previous.keys.stop()
 	}
@@ -77,9 +81,9 @@ func (g *gateway) adopt(text []byte) error {
 // error. A URL that does not answer is an outage, which must not keep the app from being served.
 func (g *gateway) followKeys(jwt policy.JWT) (*followedKeys, error) {
 	if jwt.JWKS == "" {
-		g.Heart.SetProblem(nil)
 		return &followedKeys{stop: func() {}}, nil
 	}
+	keys := new(followedKeys)
 	set := identity.NewKeySet(jwt.JWKS, g.Now, func(state identity.KeySetState) {
 		var problem error
 		if state.Err != nil {
@@ -89,7 +93,8 @@ func (g *gateway) followKeys(jwt policy.JWT) (*followedKeys, error) {
 		if state.Keys == 0 && jwt.JWKSIsURL() {
 			problem = fmt.Errorf("every token is anonymous, since gateway.jwt.jwks has never been read: %w", state.Err)
 		}
-		g.Heart.SetProblem(problem)
+		keys.problem.Store(&problem)
+		g.reportKeysInUse()
 	})
 	set.Refresh(g.background)
 	if err := set.State().Err; err != nil && !jwt.JWKSIsURL() {
@@ -97,7 +102,20 @@ func (g *gateway) followKeys(jwt policy.JWT) (*followedKeys, error) {
 	}
 	ctx, stop := context.WithCancel(g.background)
 	go set.Follow(ctx)
-	return &followedKeys{set, stop}, nil
+	keys.set, keys.stop = set, stop
+	return keys, nil
+}
+
+// reportKeysInUse tells on-call the state of the key set in force. One that has been replaced may still
+// finish a fetch, and one of a wrong policy is fetched and never used, so neither may speak for itself.
+func (g *gateway) reportKeysInUse() {
+	g.reportingKeys.Lock()
+	defer g.reportingKeys.Unlock()
+	var problem error
+	if rules := g.current.Load(); rules != nil && rules.keys.problem.Load() != nil {
+		problem = *rules.keys.problem.Load()
+	}
+	g.Heart.SetProblem(problem)
 }
 
 func (g *gateway) limiterUnreachable(err error) {

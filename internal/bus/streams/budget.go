@@ -76,7 +76,7 @@ func isOfQueue(name string) bool {
 
 // usualSizes lists the size of every stream with a fixed name, whether or not the policy needs it yet.
 func usualSizes() (sizes []int64) {
-	for _, stream := range slices.Concat(fixed, metered, []Known{cooldowns}) {
+	for _, stream := range slices.Concat(fixed, metered, []Known{Cooldowns}) {
 		sizes = append(sizes, cmp.Or(stream.MaxBytes, fallbackMaxBytes))
 	}
 	return sizes

@@ -3,6 +3,9 @@ package streams
 import (
 	"maps"
 	"slices"
+	"strings"
+
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/policy"
 )
@@ -19,6 +22,15 @@ type Known struct {
 	Optional bool
 }
 
+// With completes the settings that follow from how a role uses the stream, such as its subjects.
+func (k Known) With(settings jetstream.StreamConfig) jetstream.StreamConfig {
+	settings.Name, settings.MaxBytes = k.Name, k.MaxBytes
+	return settings
+}
+
+// Bucket is the name of the bucket whose stream this is.
+func (k Known) Bucket() string { return strings.TrimPrefix(k.Name, "KV_") }
+
 // These begin the names of the streams that a queue of the policy has.
 const (
 	pendingPrefix = "WEIR_WEBHOOKS_"
@@ -30,14 +42,25 @@ const (
 
 var outbound, broadcast = []string{"outbound"}, []string{"broadcast"}
 
-// fixed lists the streams whose names do not depend on the policy. Each role describes its own streams,
-// and a test of `weir serve` holds this list to what they create.
+// Each stream has its name and its size here, and nowhere else.
+var (
+	Events       = Known{Name: "WEIR_EVENTS", MaxBytes: 1 << 30, Roles: []string{"limiter", "outbound", "audit", "alerts"}}
+	Overrides    = Known{Name: "KV_weir_overrides", Roles: []string{"limiter", "outbound"}}
+	AlertsState  = Known{Name: "KV_weir_alerts", Roles: []string{"alerts"}}
+	Alerts       = Known{Name: "WEIR_ALERTS", MaxBytes: 64 << 20, Roles: []string{"alerts"}}
+	SetAside     = Known{Name: "WEIR_SET_ASIDE", MaxBytes: 16 << 20, Roles: []string{"audit"}, Optional: true}
+	UsageJournal = Known{Name: "WEIR_USAGE_JOURNAL", MaxBytes: 256 << 20, Roles: []string{"limiter", "usage"}}
+	UsageHistory = Known{Name: "WEIR_USAGE", MaxBytes: 1 << 30, Roles: []string{"usage"}}
+	Cooldowns    = Known{Name: "WEIR_COOLDOWNS", MaxBytes: 32 << 20, Roles: []string{"limiter"}, Optional: true}
+)
+
+// fixed lists the streams that exist whatever the policy.
 var fixed = []Known{
-	{Name: "WEIR_EVENTS", MaxBytes: 1 << 30, Roles: []string{"limiter", "outbound", "audit", "alerts"}},
-	{Name: "KV_weir_overrides", Roles: []string{"limiter", "outbound"}},
-	{Name: "KV_weir_alerts", Roles: []string{"alerts"}},
-	{Name: "WEIR_ALERTS", MaxBytes: 64 << 20, Roles: []string{"alerts"}},
-	{Name: "WEIR_SET_ASIDE", MaxBytes: 16 << 20, Roles: []string{"audit"}, Optional: true},
+	Events,
+	Overrides,
+	AlertsState,
+	Alerts,
+	SetAside,
 	{Name: "WEIR_BROADCASTS", MaxBytes: 256 << 20, Roles: broadcast},
 	{Name: "WEIR_BROADCAST_RECEIPTS", MaxBytes: 256 << 20, Roles: broadcast},
 	{Name: "WEIR_NOTIFICATIONS", MaxBytes: 2 << 30, Roles: broadcast},
@@ -50,13 +73,10 @@ var fixed = []Known{
 	{Name: "WEIR_WEBHOOK_PRIORITY", MaxBytes: 16 << 20, Roles: outbound, Optional: true},
 }
 
-// cooldowns exists only once a rule has a cooldown.
-var cooldowns = Known{Name: "WEIR_COOLDOWNS", MaxBytes: 32 << 20, Roles: []string{"limiter"}, Optional: true}
-
 // metered lists the streams that exist only once a rule has `meter`.
 var metered = []Known{
-	{Name: "WEIR_USAGE_JOURNAL", MaxBytes: 256 << 20, Roles: []string{"limiter", "usage"}},
-	{Name: "WEIR_USAGE", MaxBytes: 1 << 30, Roles: []string{"usage"}},
+	UsageJournal,
+	UsageHistory,
 }
 
 // Catalog lists the streams that the roles create under a policy.
@@ -66,7 +86,7 @@ func Catalog(p *policy.Policy) []Known {
 		known = append(known, metered...)
 	}
 	if p.HasCooldowns() {
-		known = append(known, cooldowns)
+		known = append(known, Cooldowns)
 	}
 	return known
 }

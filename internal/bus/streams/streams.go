@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -92,6 +93,21 @@ func EnsureBucket(ctx context.Context, js jetstream.JetStream, want jetstream.Ke
 		return nil, fmt.Errorf("bucket %s: %w", want.Bucket, explain(err, js.Conn(), streamName, want.MaxBytes, want.Replicas))
 	}
 	return bucket, nil
+}
+
+// KeySubject is where a key is written, for a write that the bucket's own methods cannot make. A leaf node
+// passes it on to another domain only under that domain's prefix.
+func KeySubject(js jetstream.JetStream, bucket, key string) string {
+	return InDomain(js.Options().Domain, "$KV."+bucket+"."+key)
+}
+
+// InDomain returns the form in which a subject is sent to reach the JetStream of a domain, which may be "".
+func InDomain(domain, subject string) string {
+	call, isAPI := strings.CutPrefix(subject, jetstream.DefaultAPIPrefix)
+	if domain == "" || (!isAPI && !strings.HasPrefix(subject, "$KV.")) {
+		return subject
+	}
+	return "$JS." + domain + ".API." + call
 }
 
 // createSized fits *maxBytes to the budget and to what the account requires, and calls

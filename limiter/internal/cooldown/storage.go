@@ -13,14 +13,13 @@ import (
 
 	"github.com/weir/weir/internal/bus/feed"
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/subjects"
 )
 
 const (
-	// StreamName is the stream that keeps each counter's latest [Record].
-	StreamName = "WEIR_COOLDOWNS"
 	// storedPrefix and a counter's name make the subject of its record.
 	storedPrefix = rpc.InternalPrefix + "cooldown."
 	// storageTimeout bounds the load at the start, each write, and the last writes at a stop.
@@ -29,12 +28,12 @@ const (
 	operatorsWait = time.Second
 )
 
-// Stream is how the stream is created. When it is full, the oldest records go.
+// Stream is how the stream of each counter's latest [Record] is created. When it is full, the oldest records go.
 func Stream(replicas int) jetstream.StreamConfig {
-	return jetstream.StreamConfig{
-		Name: StreamName, Description: "Weir: cooldowns and their steps", Subjects: []string{storedPrefix + "*"},
-		MaxMsgsPerSubject: 1, MaxAge: 2 * policy.MaxCooldown, MaxBytes: 32 << 20, Replicas: replicas,
-	}
+	return streams.Cooldowns.With(jetstream.StreamConfig{
+		Description: "Weir: cooldowns and their steps", Subjects: []string{storedPrefix + "*"},
+		MaxMsgsPerSubject: 1, MaxAge: 2 * policy.MaxCooldown, Replicas: replicas,
+	})
 }
 
 // storage keeps records through restarts, and brings a replica those that it missed. Cooldowns work

@@ -67,7 +67,7 @@ func (s *service) set(ctx context.Context, kind overrides.Kind, r overrides.Requ
 		}
 	}
 	stored := true
-	if change.Automatic() {
+	if change.Automatic {
 		change, stored, err = s.Overrides.PutAutomatic(ctx, change)
 	} else {
 		err = s.Overrides.Put(ctx, change)
