@@ -1,5 +1,5 @@
-// Package history holds all that one seed of the soak test did and saw. The rig and the load write it,
-// and the checker reads nothing else.
+// Package history holds all that one seed of the soak test did and saw, and judges it. The rig and the load
+// write it, and the judgement reads nothing else.
 package history
 
 import (
@@ -103,9 +103,20 @@ const (
 	Unknown  Outcome = "unknown"  // It timed out or Weir was unavailable, so it may have taken effect.
 )
 
+// Door is a way to the limiter.
+type Door string
+
+// The doors that the load uses.
+const (
+	NATS  Door = ""
+	API   Door = "api"
+	Proxy Door = "proxy"
+)
+
 // Attempt is one request and its reply.
 type Attempt struct {
 	Span
+	Door      Door `json:",omitzero"`
 	Outcome   Outcome
 	Duplicate bool   `json:",omitzero"`
 	Degraded  bool   `json:",omitzero"`

@@ -62,16 +62,24 @@ func (n *network) listen() (listener net.Listener, port int, err error) {
 	return nil, 0, fmt.Errorf("find a free port: %w", err)
 }
 
+// freePort picks a port for a process to listen on.
+func (n *network) freePort() (int, error) {
+	listener, port, err := n.listen()
+	if err != nil {
+		return 0, err
+	}
+	return port, listener.Close()
+}
+
 // endpoint is the port on which a server listens, and the port of its relay.
 type endpoint struct{ direct, relayed int }
 
 // newEndpoint picks a port for a server, and starts a relay to it.
 func (n *network) newEndpoint(server string) (endpoint, error) {
-	reserved, direct, err := n.listen()
+	direct, err := n.freePort()
 	if err != nil {
 		return endpoint{}, err
 	}
-	reserved.Close()
 	listener, relayed, err := n.listen()
 	if err != nil {
 		return endpoint{}, err

@@ -4,6 +4,7 @@ package rig
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -13,6 +14,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/weir/weir/cmd/dev/soak/internal/history"
 )
 
 var (
@@ -31,6 +34,8 @@ type Config struct {
 	// NATS is a command that runs a NATS server, given a configuration file as a further argument.
 	NATS   []string
 	Policy string
+	// Upstream is the app behind each Weir's proxy, and JWTSecret the key of its callers' tokens.
+	Upstream, JWTSecret string
 	// Patience bounds each wait for the parts to become healthy.
 	Patience time.Duration
 }
@@ -43,6 +48,8 @@ type Rig struct {
 	// endpoints holds each part's port for clients, which for Weir is HTTP. routes holds the ports on which
 	// the NATS nodes meet.
 	endpoints, routes map[string]endpoint
+	// gateways holds the ports of each Weir's gateway.
+	gateways map[string]gatewayPorts
 	// redis holds a client for each Redis and Sentinel, which passes no relay.
 	redis map[string]*redis.Client
 
@@ -50,10 +57,12 @@ type Rig struct {
 	crashes []string
 }
 
+type gatewayPorts struct{ api, proxy int }
+
 // New returns a rig that has started nothing yet.
 func New(cfg Config) *Rig {
 	return &Rig{
-		cfg: cfg, network: newNetwork(), parts: map[string]*process{},
+		cfg: cfg, network: newNetwork(), parts: map[string]*process{}, gateways: map[string]gatewayPorts{},
 		endpoints: map[string]endpoint{}, routes: map[string]endpoint{}, redis: map[string]*redis.Client{},
 	}
 }
@@ -69,6 +78,14 @@ func (r *Rig) Start(ctx context.Context) (err error) {
 		if r.routes[name], err = r.network.newEndpoint(name); err != nil {
 			return err
 		}
+	}
+	for _, name := range weirNames {
+		api, apiErr := r.network.freePort()
+		proxy, proxyErr := r.network.freePort()
+		if err := errors.Join(apiErr, proxyErr); err != nil {
+			return err
+		}
+		r.gateways[name] = gatewayPorts{api, proxy}
 	}
 	for _, name := range slices.Concat(redisNames, sentinelNames) {
 		r.redis[name] = redis.NewClient(&redis.Options{Addr: loopback(r.endpoints[name].direct), MaxRetries: -1, DialerRetries: 1})
@@ -138,6 +155,16 @@ func (r *Rig) Crashes() []string {
 func (r *Rig) NATSURLs() (urls []string) {
 	for _, name := range natsNames {
 		urls = append(urls, "nats://"+loopback(r.endpoints[name].direct))
+	}
+	return urls
+}
+
+// GatewayURLs returns each Weir's address for the HTTP API, and for the proxy.
+func (r *Rig) GatewayURLs() map[history.Door][]string {
+	urls := map[history.Door][]string{}
+	for _, name := range weirNames {
+		urls[history.API] = append(urls[history.API], "http://"+loopback(r.gateways[name].api))
+		urls[history.Proxy] = append(urls[history.Proxy], "http://"+loopback(r.gateways[name].proxy))
 	}
 	return urls
 }

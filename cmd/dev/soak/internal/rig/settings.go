@@ -85,7 +85,8 @@ func (r *Rig) weirSetUp(name string) (settings string, command []string) {
 	}
 	return r.cfg.Policy, []string{
 		r.cfg.Weir, "serve", "--policy", settingsFile, "--data", ".", "--http", loopback(r.endpoints[name].direct),
-		"--roles", "limiter,broadcast,outbound,audit,alerts,usage", "--log-format", "text",
+		"--gateway", loopback(r.gateways[name].api), "--proxy", loopback(r.gateways[name].proxy),
+		"--upstream", r.cfg.Upstream, "--jwt-secret", r.cfg.JWTSecret, "--log-format", "text",
 		"--nats", strings.Join(natsURLs, ","), "--replicas", "3", "--redis-mode", "sentinel", "--redis", redisURL,
 	}
 }

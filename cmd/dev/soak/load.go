@@ -1,13 +1,14 @@
-// Package load plays Weir's callers and its webhooks' receiver, and records every request and reply.
-package load
+package main
 
 import (
 	"context"
 	"encoding/json"
 	"fmt"
 	"math/rand/v2"
+	"net/http"
 	"net/http/httptest"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -15,6 +16,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/cmd/dev/soak/internal/history"
+	"github.com/weir/weir/cmd/dev/soak/internal/rig"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/subjects"
 )
@@ -32,10 +34,12 @@ const (
 	estimatedTokens = 100
 )
 
-// Load is the callers of one seed.
-type Load struct {
+// load plays Weir's callers, the app behind its proxy and its webhooks' receiver, and records every request and reply.
+type load struct {
 	clock    history.Clock
 	conns    []*nats.Conn
+	gateways map[history.Door][]string
+	// receiver is also the app behind the proxy.
 	receiver *httptest.Server
 
 	mu         sync.Mutex
@@ -44,27 +48,42 @@ type Load struct {
 	deliveries []history.Delivery
 	// failedOnce holds the webhooks that the receiver has failed on purpose.
 	failedOnce map[string]bool
+	// reachedApp holds the names of the requests that the proxy has passed on.
+	reachedApp map[string]bool
 }
 
-// Connect opens a connection to each NATS node, and starts the receiver on loopback.
-func Connect(urls []string, clock history.Clock) (*Load, error) {
-	l := &Load{clock: clock, failedOnce: map[string]bool{}}
-	l.receiver = httptest.NewServer(l.receive())
+// newLoad starts the receiver on loopback.
+func newLoad() *load {
+	l := &load{failedOnce: map[string]bool{}, reachedApp: map[string]bool{}}
+	routes := http.NewServeMux()
+	routes.Handle("/", l.receive())
+	routes.HandleFunc("/app/", func(_ http.ResponseWriter, r *http.Request) {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.reachedApp[r.URL.RawQuery] = true
+	})
+	l.receiver = httptest.NewServer(routes)
+	return l
+}
+
+// Connect opens a connection to each NATS node.
+func (l *load) Connect(cluster *rig.Rig, clock history.Clock) error {
+	l.clock, l.gateways = clock, cluster.GatewayURLs()
+	urls := cluster.NATSURLs()
 	for i := range urls {
 		// With no buffer, a request made while there is no connection is known not to have been sent.
 		conn, err := nats.Connect(strings.Join(slices.Concat(urls[i:], urls[:i]), ","), nats.DontRandomize(), nats.ReconnectBufSize(-1),
 			nats.MaxReconnects(-1), nats.ReconnectWait(250*time.Millisecond), nats.Timeout(10*time.Second))
 		if err != nil {
-			l.Close()
-			return nil, err
+			return err
 		}
 		l.conns = append(l.conns, conn)
 	}
-	return l, nil
+	return nil
 }
 
 // Close closes the connections and the receiver.
-func (l *Load) Close() {
+func (l *load) Close() {
 	for _, conn := range l.conns {
 		conn.Close()
 	}
@@ -73,13 +92,14 @@ func (l *Load) Close() {
 
 // Run starts operations at an even pace until the clock reaches the duration, and waits for them to end.
 // The seed decides the operations. A slow machine makes fewer of them.
-func (l *Load) Run(ctx context.Context, seed uint64, duration time.Duration) {
+func (l *load) Run(ctx context.Context, seed uint64, duration time.Duration) {
 	random := rand.New(rand.NewPCG(seed, 1))
 	var running sync.WaitGroup
 	defer running.Wait()
 	for n := 0; l.clock.Now() < duration && retry.Sleep(ctx, operationInterval) == nil; n++ {
 		check, repeat := drawCheck(random, n), random.IntN(3) == 0
-		running.Go(func() { l.sendCheck(ctx, check, repeat) })
+		door := drawDoor(random, check)
+		running.Go(func() { l.sendCheck(ctx, door, check, repeat) })
 		if n%operationsPerBurst != 0 {
 			continue
 		}
@@ -112,43 +132,79 @@ func drawCheck(random *rand.Rand, n int) history.Check {
 	return check
 }
 
+// drawDoor sends about half of the requests through the gateway. The proxy takes no id, and does not tell its
+// client that a decision was degraded, so it gets only the checks of rules that fail closed.
+func drawDoor(random *rand.Rand, check history.Check) history.Door {
+	doors := []history.Door{history.NATS, history.NATS, history.API}
+	if check.ID == "" && rules[check.Rule].OnStoreFailure == "closed" {
+		doors = append(doors, history.Proxy, history.Proxy)
+	}
+	return doors[random.IntN(len(doors))]
+}
+
 // sendCheck sends a check or a broadcast, and settles a check that has tokens. With repeat, it sends
 // each request once more after Weir has accepted it, like a caller that missed the reply.
-func (l *Load) sendCheck(ctx context.Context, check history.Check, repeat bool) {
+func (l *load) sendCheck(ctx context.Context, door history.Door, check history.Check, repeat bool) {
 	wire := subjects.Check{Resource: check.Rule, User: check.User, Tenant: tenant, ID: check.ID}
 	switch {
+	case door == history.Proxy:
+		check.Attempts = []history.Attempt{l.attemptAtProxy(ctx, check)}
 	case check.ID == "":
-		check.Attempts = []history.Attempt{l.attempt(ctx, subjects.CheckSubject, wire)}
+		check.Attempts = []history.Attempt{l.attempt(ctx, door, subjects.CheckSubject, wire)}
 	case check.Rule == broadcastRule:
 		broadcast := subjects.Broadcast{Check: wire, Recipients: check.Recipients, Payload: json.RawMessage(`{}`)}
-		check.Attempts = l.attemptUntilAnswered(ctx, subjects.BroadcastSubject, broadcast, repeat)
+		check.Attempts = l.attemptUntilAnswered(ctx, door, subjects.BroadcastSubject, broadcast, repeat)
 	case check.Rule == tokensRule:
 		wire.Units = map[string]int64{"tokens": check.Amount}
-		check.Attempts = l.attemptUntilAnswered(ctx, subjects.CheckSubject, wire, repeat)
+		check.Attempts = l.attemptUntilAnswered(ctx, door, subjects.CheckSubject, wire, repeat)
 		if slices.ContainsFunc(check.Attempts, history.Attempt.AcceptedExactly) {
 			settle := subjects.Settle{Check: wire, Units: map[string]int64{"tokens": check.SettledAmount}}
-			check.Settlements = l.attemptUntilAnswered(ctx, subjects.SettleSubject, settle, repeat)
+			check.Settlements = l.attemptUntilAnswered(ctx, door, subjects.SettleSubject, settle, repeat)
 		}
 	default:
-		check.Attempts = l.attemptUntilAnswered(ctx, subjects.CheckSubject, wire, repeat)
+		check.Attempts = l.attemptUntilAnswered(ctx, door, subjects.CheckSubject, wire, repeat)
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.checks = append(l.checks, check)
 }
 
-func (l *Load) sendWebhook(ctx context.Context, webhook history.Webhook) {
+func (l *load) sendWebhook(ctx context.Context, webhook history.Webhook) {
 	wire := subjects.Webhook{Tenant: webhook.Tenant, ID: webhook.ID, URL: l.receiver.URL + "/" + webhook.Tenant, Payload: json.RawMessage(`{}`)}
-	webhook.Attempts = l.attemptUntilAnswered(ctx, subjects.WebhookSendSubject, wire, false)
+	webhook.Attempts = l.attemptUntilAnswered(ctx, history.NATS, subjects.WebhookSendSubject, wire, false)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.webhooks = append(l.webhooks, webhook)
 }
 
 // Record copies into the history what the callers and the receiver have seen so far.
-func (l *Load) Record(h *history.History) {
+func (l *load) Record(h *history.History) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	h.Rules, h.WebhooksPerSecond = rules, webhooksPerSecond
 	h.Checks, h.Webhooks, h.Deliveries = slices.Clone(l.checks), slices.Clone(l.webhooks), slices.Clone(l.deliveries)
+}
+
+// failOnceSuffix ends the id of a webhook whose first delivery gets a 500, so that retries are tested too.
+const failOnceSuffix = "-fail-once"
+
+func (l *load) receive() http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		timestamp, err := strconv.ParseInt(r.Header.Get("Webhook-Timestamp"), 10, 64)
+		if err != nil {
+			http.Error(w, "a webhook needs a timestamp", http.StatusBadRequest)
+			return
+		}
+		id := r.Header.Get("Webhook-Id")
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		fail := strings.HasSuffix(id, failOnceSuffix) && !l.failedOnce[id]
+		if fail {
+			l.failedOnce[id] = true
+			w.WriteHeader(http.StatusInternalServerError)
+		}
+		l.deliveries = append(l.deliveries, history.Delivery{
+			Tenant: strings.TrimPrefix(r.URL.Path, "/"), ID: id, Arrived: l.clock.Now(), Timestamp: timestamp, Succeeded: !fail,
+		})
+	}
 }

@@ -1,11 +1,9 @@
-package checker
+package history
 
 import (
 	"maps"
 	"slices"
 	"time"
-
-	"github.com/weir/weir/cmd/dev/soak/internal/history"
 )
 
 // publishInterval is a little more than the second for which a process collects events.
@@ -13,7 +11,7 @@ const publishInterval = 1200 * time.Millisecond
 
 // checkAudit holds that the copies of the audit log are the same, have no record twice, and count each
 // user's refusals, less those that a killed process had not yet published.
-func checkAudit(h *history.History, result *Result) {
+func checkAudit(h *History, result *Result) {
 	names := slices.Sorted(maps.Keys(h.AuditLogs))
 	audited := map[string]int64{}
 	for i, name := range names {
@@ -45,13 +43,13 @@ func checkAudit(h *history.History, result *Result) {
 	result.Figures = []Figure{{allCertain, "refusals required in the log"}, {allExcused, "excused by a kill"}, {allUnanswered, "unanswered requests that may add one"}}
 }
 
-func countRefusals(user user, unpublished []history.Span) (certain, excused, unanswered int64) {
+func countRefusals(user user, unpublished []Span) (certain, excused, unanswered int64) {
 	for _, check := range user.checks {
 		for _, attempt := range check.Attempts {
 			switch {
 			case unknown(attempt) && int64(len(user.checks))*check.Amount > user.rule.Limit:
 				unanswered++
-			case attempt.Outcome != history.Limited:
+			case attempt.Outcome != Limited:
 			case slices.ContainsFunc(unpublished, attempt.Overlaps):
 				excused++
 			default:
@@ -63,10 +61,10 @@ func countRefusals(user user, unpublished []history.Span) (certain, excused, una
 }
 
 // unpublishedAtKills returns, for each kill of a Weir, the time whose events may have died with it.
-func unpublishedAtKills(h *history.History) (spans []history.Span) {
+func unpublishedAtKills(h *History) (spans []Span) {
 	for _, fault := range h.Faults {
-		if readings, isWeir := h.Buffers[fault.Part]; isWeir && fault.Kind == history.Kill {
-			spans = append(spans, history.Span{From: publishedUpTo(readings, fault.From), To: fault.From})
+		if readings, isWeir := h.Buffers[fault.Part]; isWeir && fault.Kind == Kill {
+			spans = append(spans, Span{From: publishedUpTo(readings, fault.From), To: fault.From})
 		}
 	}
 	return spans
@@ -75,7 +73,7 @@ func unpublishedAtKills(h *history.History) (spans []history.Span) {
 // publishedUpTo returns a time before which a process had published all its events when it was killed.
 // That takes two readings: one that shows it running at that time, and one of an empty buffer a whole
 // interval later.
-func publishedUpTo(readings []history.BufferReading, killed time.Duration) time.Duration {
+func publishedUpTo(readings []BufferReading, killed time.Duration) time.Duration {
 	var emptyAt time.Duration
 	for _, reading := range slices.Backward(readings) {
 		switch {

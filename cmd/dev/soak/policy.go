@@ -1,4 +1,4 @@
-package load
+package main
 
 import (
 	"fmt"
@@ -33,9 +33,9 @@ var rules = map[string]history.Rule{
 	lastRule:      {Algorithm: "fixed_window", Limit: 0, OnStoreFailure: "closed"},
 }
 
-// Policy returns the policy file that the load expects. Its retries are many, so that no fault can turn
+// policyFile returns the policy file that the load expects. Its retries are many, so that no fault can turn
 // a webhook into a dead letter.
-func Policy() string {
+func policyFile() string {
 	var file strings.Builder
 	fmt.Fprintf(&file, `ids: {keep: 24h, keep_with_units: 24h}
 outbound:
@@ -43,6 +43,10 @@ outbound:
   retry: [%s1s]
   queues:
     webhooks: {rate: %d/second, per: [tenant]}
+gateway:
+  on_unreachable: closed
+  jwt: {claims: {user: sub, tenant: tenant}}
+  routes: [{path: /app/window, resource: window}, {path: /app/log, resource: log}]
 rules:
 `, strings.Repeat("1s, ", 15), webhooksPerSecond)
 	for _, name := range slices.Sorted(maps.Keys(rules)) {

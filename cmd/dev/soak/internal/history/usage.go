@@ -1,14 +1,12 @@
-package checker
+package history
 
 import (
 	"slices"
-
-	"github.com/weir/weir/cmd/dev/soak/internal/history"
 )
 
 // checkUsage holds that each user's metered total is the sum of the admissions and settlements that its
 // callers were told of, less what a killed process had not published.
-func checkUsage(h *history.History, result *Result) {
+func checkUsage(h *History, result *Result) {
 	redis, unpublished := failoversOf(h), unpublishedUseAtKills(h)
 	var all usageBounds
 	for _, user := range usersOf(h) {
@@ -52,13 +50,13 @@ func (b *usageBounds) add(change int64, certain bool) {
 
 // unpublishedUseAtKills returns, for each kill of a Weir, the time whose metered use may have died with it.
 // That goes back to the oldest use that was unpublished at the last reading.
-func unpublishedUseAtKills(h *history.History) (spans []history.Span) {
+func unpublishedUseAtKills(h *History) (spans []Span) {
 	for _, fault := range h.Faults {
 		readings, isWeir := h.Buffers[fault.Part]
-		if !isWeir || fault.Kind != history.Kill {
+		if !isWeir || fault.Kind != Kill {
 			continue
 		}
-		lost := history.Span{To: fault.From}
+		lost := Span{To: fault.From}
 		for _, reading := range readings {
 			if reading.To <= fault.From {
 				lost.From = reading.From - reading.UnpublishedUse

@@ -1,4 +1,4 @@
-package load
+package main
 
 import (
 	"context"
@@ -15,11 +15,11 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-// LastUser is the user of the check that [Load.MarkEnd] sends.
-const LastUser = "last"
+// lastUser is the user of the check that MarkEnd sends.
+const lastUser = "last"
 
 // Backlogs lists the streams that still hold a webhook to deliver or a broadcast to fan out.
-func (l *Load) Backlogs(ctx context.Context) (problems []string) {
+func (l *load) Backlogs(ctx context.Context) (problems []string) {
 	for _, name := range []string{"WEIR_WEBHOOKS_webhooks", "WEIR_WEBHOOK_RETRIES", "WEIR_BROADCASTS"} {
 		stream, err := l.stream(ctx, name)
 		if err != nil {
@@ -31,7 +31,7 @@ func (l *Load) Backlogs(ctx context.Context) (problems []string) {
 	return problems
 }
 
-func (l *Load) stream(ctx context.Context, name string) (jetstream.Stream, error) {
+func (l *load) stream(ctx context.Context, name string) (jetstream.Stream, error) {
 	js, err := jetstream.New(l.conns[0])
 	if err != nil {
 		return nil, err
@@ -40,14 +40,14 @@ func (l *Load) stream(ctx context.Context, name string) (jetstream.Stream, error
 }
 
 // ReadNotifications puts the whole stream of notifications in the history.
-func (l *Load) ReadNotifications(ctx context.Context, h *history.History) (problems []string) {
+func (l *load) ReadNotifications(ctx context.Context, h *history.History) (problems []string) {
 	if err := l.readNotifications(ctx, h); err != nil {
 		return []string{"read the notifications: " + err.Error()}
 	}
 	return nil
 }
 
-func (l *Load) readNotifications(ctx context.Context, h *history.History) error {
+func (l *load) readNotifications(ctx context.Context, h *history.History) error {
 	stream, err := l.stream(ctx, "WEIR_NOTIFICATIONS")
 	if err != nil {
 		return err
@@ -77,7 +77,7 @@ func (l *Load) readNotifications(ctx context.Context, h *history.History) error 
 }
 
 // ReadCounters puts in the history what each user has used, under the rules that forget nothing.
-func (l *Load) ReadCounters(ctx context.Context, h *history.History) (problems []string) {
+func (l *load) ReadCounters(ctx context.Context, h *history.History) (problems []string) {
 	h.Counters = nil
 	read := map[string]bool{}
 	for _, check := range h.Checks {
@@ -104,7 +104,7 @@ func (l *Load) ReadCounters(ctx context.Context, h *history.History) (problems [
 }
 
 // ReadUsage puts each user's metered total in the history.
-func (l *Load) ReadUsage(ctx context.Context, h *history.History) (problems []string) {
+func (l *load) ReadUsage(ctx context.Context, h *history.History) (problems []string) {
 	request := admin.ReportRequest{From: h.Began.AddDate(0, 0, -1).Format(time.DateOnly), To: h.Began.AddDate(0, 0, 2).Format(time.DateOnly)}
 	rows, err := admin.AskReport(ctx, request, func(ctx context.Context, page admin.ReportRequest) (admin.UsageReport, error) {
 		ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
@@ -122,8 +122,8 @@ func (l *Load) ReadUsage(ctx context.Context, h *history.History) (problems []st
 }
 
 // MarkEnd has a check refused. An audit log that has its record has every event that was stored before it.
-func (l *Load) MarkEnd(ctx context.Context) (problems []string) {
-	attempt := l.attempt(ctx, subjects.CheckSubject, subjects.Check{Resource: lastRule, User: LastUser})
+func (l *load) MarkEnd(ctx context.Context) (problems []string) {
+	attempt := l.attempt(ctx, history.NATS, subjects.CheckSubject, subjects.Check{Resource: lastRule, User: lastUser})
 	if attempt.Outcome != history.Limited {
 		return []string{fmt.Sprintf("a check that a limit must refuse got %s: %s", attempt.Outcome, attempt.Detail)}
 	}
