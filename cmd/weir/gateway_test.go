@@ -54,11 +54,3 @@ func TestImportPrintsThePolicyApartFromItsNotes(t *testing.T) {
 	weir(t, "policy", "check", policyFile(t, imported.out)).expect(t, 0, "is valid (rules: 1)")
 	weir(t, "policy", "import", "envoy", file, file).expect(t, exitError, "edge.yaml:3: this key and value are given twice")
 }
-
-func TestGarbageStaysTheSameSizeUntilTheHeapIsLarge(t *testing.T) {
-	for liveMiB, want := range map[uint64]int{0: 100, 30: 100, 60: 50, 1000: 30} {
-		if got := garbagePercent(liveMiB << 20); got != want {
-			t.Errorf("with %d MiB live: %d%%, want %d%%", liveMiB, got, want)
-		}
-	}
-}

@@ -31,9 +31,6 @@ func (c *serveCommand) Run(ctx context.Context, term terminal) error {
 	// never written to, so the operating system gives it no memory.
 	heapPadding := make([]byte, 24<<20)
 	defer runtime.KeepAlive(heapPadding)
-	if c.Gateway.Proxy != "" {
-		boundGarbage()
-	}
 
 	log := c.logger(term)
 	redis.SetLogger(redisLog{log.Named("redis").Sugar()})
