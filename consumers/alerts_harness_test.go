@@ -42,7 +42,7 @@ func (d *deployment) awaitStatus(what string, holds func(admin.AlertStatus) bool
 		ctx, cancel := context.WithTimeout(d.t.Context(), 5*time.Second)
 		defer cancel()
 		var err error
-		status, err = rpc.Call[admin.AlertStatus](ctx, d.nc, admin.AlertStatusSubject, struct{}{})
+		status, err = rpc.Call[admin.AlertStatus](ctx, d.nc, admin.ShowAlerts.Subject, struct{}{})
 		return err == nil && !status.CatchingUp && holds(status)
 	})
 	return status

@@ -127,7 +127,7 @@ func TestASilenceHoldsAPageUntilItEnds(t *testing.T) {
 	hook := startReceiver(t, acceptAny)
 	cfg := alerts.Config{Webhook: hook.target()}
 	alertsRole := d.startAlerts(cfg)
-	ask[admin.Silence](d, admin.SilenceSubject, admin.SilenceRequest{Alert: " Token-Hits", Subject: "User:ada", For: "30 Minutes", By: "eva"})
+	ask[admin.Silence](d, admin.SilenceAlert.Subject, admin.SilenceRequest{Alert: " Token-Hits", Subject: "User:ada", For: "30 Minutes", By: "eva"})
 	alertsRole.stop()
 	d.startAlerts(cfg)
 
@@ -163,17 +163,17 @@ func TestWrongAdminRequests(t *testing.T) {
 		"is always redis":           {Alert: "store_down", Subject: "valkey", For: "1h"},
 		"subject is up to":          {Alert: "dead_letters", Subject: strings.Repeat("x", 600), For: "1h"},
 	} {
-		refuses(admin.SilenceSubject, request, want)
+		refuses(admin.SilenceAlert.Subject, request, want)
 	}
-	refuses(admin.UnsilenceSubject, silence{Alert: "store_down"}, "no such silence")
-	refuses(admin.TestPageSubject, admin.TestPageRequest{Severity: "loud"}, "severity: ")
+	refuses(admin.UnsilenceAlert.Subject, silence{Alert: "store_down"}, "no such silence")
+	refuses(admin.SendTestPage.Subject, admin.TestPageRequest{Severity: "loud"}, "severity: ")
 
 	for i := range admin.MaxSilences {
-		silenced := ask[admin.Silence](d, admin.SilenceSubject, silence{Alert: "subnet_surge", Subject: fmt.Sprintf("10.0.%d.7", i), For: "1h"})
+		silenced := ask[admin.Silence](d, admin.SilenceAlert.Subject, silence{Alert: "subnet_surge", Subject: fmt.Sprintf("10.0.%d.7", i), For: "1h"})
 		expectEqual(t, silenced.Subject, fmt.Sprintf("10.0.%d.0/24", i))
 	}
-	refuses(admin.SilenceSubject, silence{Alert: "dead_letters", Subject: "slovan", For: "1h"}, "100 silences already")
-	ask[admin.Silence](d, admin.SilenceSubject, silence{Alert: "subnet_surge", For: "1h"}) // As that refusal advises.
+	refuses(admin.SilenceAlert.Subject, silence{Alert: "dead_letters", Subject: "slovan", For: "1h"}, "100 silences already")
+	ask[admin.Silence](d, admin.SilenceAlert.Subject, silence{Alert: "subnet_surge", For: "1h"}) // As that refusal advises.
 }
 
 func TestANewThresholdAppliesToPastHits(t *testing.T) {
@@ -195,7 +195,7 @@ func TestWhatTheAlertsRoleStores(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "")
 	d.startLimiterAndAlerts()
-	ask[admin.Silence](d, admin.SilenceSubject, admin.SilenceRequest{Alert: "token_hits", Subject: "user:bob", For: "1d", By: "eva"})
+	ask[admin.Silence](d, admin.SilenceAlert.Subject, admin.SilenceRequest{Alert: "token_hits", Subject: "user:bob", For: "1d", By: "eva"})
 	d.hit(101, "ada")
 	d.await(adaFiring)
 	d.clock.Advance(2 * time.Hour)

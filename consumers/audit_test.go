@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/consumers/audit"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/auditlog"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
@@ -40,7 +41,7 @@ func (d *deployment) search(query auditlog.Query) (records []auditlog.Record) {
 			ctx, cancel := context.WithTimeout(d.t.Context(), 15*time.Second)
 			defer cancel()
 			var err error
-			page, err = rpc.Call[auditlog.Page](ctx, d.nc, auditlog.SearchSubject, query)
+			page, err = rpc.Call[auditlog.Page](ctx, d.nc, admin.SearchAudit.Subject, query)
 			return err == nil
 		})
 		records, query.After = append(records, page.Records...), page.Next
@@ -102,7 +103,7 @@ func TestEveryKindOfRecordAndNothingPersonal(t *testing.T) {
 	d.send(1, caller("report", "bypass_rate_limits"), 0)
 	d.send(1, caller("health"), 0)
 	d.send(1, agent, 0)
-	ask[overrides.Change](d, overrides.Block.SetSubject(), overrides.Setting{IP: "192.0.2.7", By: "eva"})
+	ask[overrides.Change](d, admin.SetBlock.Subject, overrides.Setting{IP: "192.0.2.7", By: "eva"})
 	d.send(1, caller("report"), 1)
 	stopLimiter()
 	d.publish(events.Admin, `{"id":"x","type":"admin","time":"2027-01-04T01:00:00+01:00","count":1,"act":"webhook.purge","queue":"payments","later":1}`)
@@ -237,7 +238,7 @@ func checkSearches(d *deployment) {
 		expectEqual(d.t, ids(d.search(query)), want)
 	}
 	for request, want := range map[string]string{`{"after":"?"}`: "after: ", `{"action":"admn"}`: "did you mean", `{"user":"ada"}`: "unknown field"} {
-		reply, err := d.nc.Request(auditlog.SearchSubject, []byte(request), testenv.Patience)
+		reply, err := d.nc.Request(admin.SearchAudit.Subject, []byte(request), testenv.Patience)
 		testenv.Must(d.t, err)
 		expectIn(d.t, string(reply.Data), "bad_request", want)
 	}

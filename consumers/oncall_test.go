@@ -100,7 +100,7 @@ func TestATestPageReportsEachTargetAndShowsNoSecret(t *testing.T) {
 		Alertmanagers: []alerts.Target{{URL: "http://weir:s3cr3t@" + cutOff + "?key=s3cr3t"}, {URL: "http://" + redirecting}},
 	})
 
-	result := ask[admin.TestPageResult](d, admin.TestPageSubject, admin.TestPageRequest{Severity: "medium"})
+	result := ask[admin.TestPageResult](d, admin.SendTestPage.Subject, admin.TestPageRequest{Severity: "medium"})
 	expectIn(t, fmt.Sprint(result.Targets), "{pagerduty skipped }", "{slack retrying HTTP 429", "{webhook rejected HTTP 400",
 		"{alertmanager "+cutOff+" retrying ", "{alertmanager "+redirecting+" retrying HTTP 302")
 	slack.fail(nil)

@@ -113,8 +113,8 @@ func TestASurgeLeavesAnOperatorsBlockAsItIs(t *testing.T) {
 	d := deploy(t, "alerts: {subnet_surge: {above: 0, addresses: 1, block: 1h}}")
 	d.startLimiter(inMemory)
 	d.send(31, browse("192.0.2.7"), 1)
-	ask[overrides.Change](d, overrides.Block.SetSubject(), overrides.Setting{IP: "192.0.2.0/24", Anonymous: true, By: "eva"})
-	requests, err := d.nc.SubscribeSync(overrides.Block.SetSubject())
+	ask[overrides.Change](d, admin.SetBlock.Subject, overrides.Setting{IP: "192.0.2.0/24", Anonymous: true, By: "eva"})
+	requests, err := d.nc.SubscribeSync(admin.SetBlock.Subject)
 	testenv.Must(t, err)
 	testenv.Must(t, d.nc.Flush())
 
@@ -214,7 +214,7 @@ alerts: {dead_letters: {above: 2}, webhook_backlog: {for: 1s}}`)
 	queue(1, "webhooks", "trnava", "/refuse")
 	expectIn(t, d.await("firing dead_letters trnava").Summary, "3 webhooks given up on in 1h", "weir webhook dead --tenant trnava")
 
-	ask[admin.Purged](d, admin.PurgeSubject, admin.PurgeRequest{All: true, Backlog: true})
+	ask[admin.Purged](d, admin.PurgeWebhooks.Subject, admin.PurgeRequest{All: true, Backlog: true})
 	stopOutbound() // So that no report is still on its way when the clock jumps.
 	d.awaitAllHitsCounted()
 	d.clock.Advance(65 * time.Minute)
@@ -226,7 +226,7 @@ func TestShadowHitsAndOperatorsBlocksFeedNoAlert(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "rules: [{name: trial, match: {resource: trial}, per: [user], limit: 1/hour, shadow: true}]")
 	d.startLimiterAndAlerts()
-	ask[overrides.Change](d, overrides.Block.SetSubject(), overrides.Setting{User: "bob"})
+	ask[overrides.Change](d, admin.SetBlock.Subject, overrides.Setting{User: "bob"})
 	d.send(200, subjects.Check{Resource: "trial", User: "ada"}, 0)
 	d.send(200, comment("bob"), 200)
 	d.awaitAllHitsCounted()

@@ -241,7 +241,7 @@ func (s *stack) actAsHTTPCaller(ctx context.Context) {
 	}
 	for _, user := range []string{"operator", "limiter"} {
 		nc := s.connect(user, nats.CustomInboxPrefix("_WEIR."+user))
-		if _, err := rpc.Call[admin.GatewayStatus](ctx, nc, admin.GatewayStatusSubject, nil); err != nil {
+		if _, err := rpc.Call[admin.GatewayStatus](ctx, nc, admin.ShowGateways.Subject, nil); err != nil {
 			t.Errorf("%s: %v", user, err)
 		}
 	}
@@ -310,7 +310,7 @@ func (s *stack) expectRefusals() {
 	}
 	for _, user := range []string{"caller", "dispatcher"} {
 		for _, subject := range []string{
-			overrides.Tier.SetSubject(), admin.SecretSubject, rpc.VoidSubject, subjects.EventPrefix + "hit",
+			admin.SetTier.Subject, admin.ShowSecret.Subject, rpc.VoidSubject, subjects.EventPrefix + "hit",
 			"$KV." + overrides.BucketName + ".key", "$JS.API.STREAM.INFO.WEIR_WEBHOOK_SECRETS",
 		} {
 			refused(user, "publish on "+subject, func(nc *nats.Conn) error { return nc.Publish(subject, nil) })

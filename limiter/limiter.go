@@ -94,7 +94,7 @@ func Run(ctx context.Context, cfg Config) error {
 		return role.UnlessStopped(ctx, err)
 	}
 	defer publisher.Close()
-	keeper.Serve(publisher)
+	keeper.Serve(beats, publisher)
 	auditReloads(source, publisher, name)
 
 	r := replica{cfg: &cfg, name: name, policy: source, counters: counters, live: live, events: publisher, beats: beats}

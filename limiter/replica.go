@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
@@ -46,8 +47,10 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 	})
 	defer reporter.Close()
 
+	guard := admin.Guard{NATS: cfg.NATS, Heart: r.beats, Audit: r.events}
 	cooldowns := cooldown.Start(cooldown.Config{
-		NATS: cfg.NATS, JS: cfg.JS, Replicas: cfg.Replicas, Replica: r.name, Policy: r.policy.Current, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now,
+		Guard: guard,
+		NATS:  cfg.NATS, JS: cfg.JS, Replicas: cfg.Replicas, Replica: r.name, Policy: r.policy.Current, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now,
 	})
 	defer cooldowns.Close()
 	adapter := adaptive.Start(adaptive.Config{
@@ -68,7 +71,7 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 	defer usage.Close()
 
 	return service.Run(ctx, service.Config{
-		Engine: decider, Meter: usage,
+		Engine: decider, Meter: usage, Guard: guard,
 		Observers: []pipeline.Observer{counts, reporter, usage, cooldowns, adapter, newOverloadObserver(r.beats)},
 		NATS:      cfg.NATS, Overrides: r.live, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics,
 		Replica: r.name, StoreStatus: r.counters.status, Tallies: counts.Tallies, Ready: cfg.Ready,

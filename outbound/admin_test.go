@@ -24,7 +24,7 @@ func TestQueuesListsTheLargestBacklogsAndOldOnesAreReported(t *testing.T) {
 	for _, tenant := range []string{"a", "b"} {
 		s.sendMany(subjects.Webhook{Tenant: tenant, URL: rec.URL, Queue: "payments"}, "m", 2)
 	}
-	listed := must[admin.Queues](s, admin.QueuesSubject, admin.QueuesRequest{Limit: 2})
+	listed := must[admin.Queues](s, admin.ListQueues.Subject, admin.QueuesRequest{Limit: 2})
 	expectEqual(t, "paused buckets", listed.Problems.Paused.Count, 3)
 	expectEqual(t, "queues", listed, admin.Queues{
 		Buckets: []admin.Bucket{
@@ -49,7 +49,7 @@ func TestPurgedBacklogIsNeverSent(t *testing.T) {
 	s.startWorker(fmt.Sprintf(pausedQueues, 10))
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "purged", 3)
 	s.sendMany(subjects.Webhook{Tenant: "b", URL: rec.URL}, "kept", 2)
-	purged := must[admin.Purged](s, admin.PurgeSubject, admin.PurgeRequest{Filter: admin.Filter{Tenant: "a"}, Backlog: true})
+	purged := must[admin.Purged](s, admin.PurgeWebhooks.Subject, admin.PurgeRequest{Filter: admin.Filter{Tenant: "a"}, Backlog: true})
 	expectEqual(t, "purged", purged.Purged, admin.Counts{Pending: 3})
 	s.setRate("a", "100/second")
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "new"})
@@ -64,7 +64,7 @@ func TestReplayIntoAFullQueueLosesNothing(t *testing.T) {
 	clock.Advance(time.Second)
 	s.awaitDead(3)
 	s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "new", 2)
-	expectEqual(t, "replay", must[admin.Replayed](s, admin.ReplaySubject, admin.ReplayRequest{All: true}),
+	expectEqual(t, "replay", must[admin.Replayed](s, admin.ReplayDead.Subject, admin.ReplayRequest{All: true}),
 		admin.Replayed{Replayed: 1, Skipped: 2})
 	s.awaitCounts(admin.Counts{Pending: 3, Dead: 2})
 }
@@ -78,17 +78,17 @@ func TestBadAdminRequestsNameTheirField(t *testing.T) {
 		request request
 		want    string
 	}{
-		{admin.QueuesSubject, request{"queue": "payment"}, `did you mean "payments"`},
-		{admin.QueuesSubject, request{"limit": 501}, "limit:"},
-		{admin.DeadSubject, request{"after": "x"}, "after:"},
-		{admin.ReplaySubject, request{}, "tenant, queue, id or all"},
-		{admin.PurgeSubject, request{"backlog": true}, "tenant, queue or all"},
-		{admin.PurgeSubject, request{"tenant": "a"}, "backlog or dead"},
-		{admin.PurgeSubject, request{"tennant": "a", "all": true, "dead": true}, "tennant: unknown field"},
-		{admin.SecretSubject, request{}, "tenant: is required"},
-		{admin.SecretSubject, request{"tenant": "a", "grace": "1h"}, "grace:"},
-		{admin.SecretSubject, request{"tenant": "a", "rotate": true, "grace": "soon"}, "grace:"},
-		{admin.SecretSubject, request{"tenant": "a", "set": "whsec_c2hvcnQ="}, "set:"},
+		{admin.ListQueues.Subject, request{"queue": "payment"}, `did you mean "payments"`},
+		{admin.ListQueues.Subject, request{"limit": 501}, "limit:"},
+		{admin.ListDead.Subject, request{"after": "x"}, "after:"},
+		{admin.ReplayDead.Subject, request{}, "tenant, queue, id or all"},
+		{admin.PurgeWebhooks.Subject, request{"backlog": true}, "tenant, queue or all"},
+		{admin.PurgeWebhooks.Subject, request{"tenant": "a"}, "backlog or dead"},
+		{admin.PurgeWebhooks.Subject, request{"tennant": "a", "all": true, "dead": true}, "tennant: unknown field"},
+		{admin.ShowSecret.Subject, request{}, "tenant: is required"},
+		{admin.ShowSecret.Subject, request{"tenant": "a", "grace": "1h"}, "grace:"},
+		{admin.ShowSecret.Subject, request{"tenant": "a", "rotate": true, "grace": "soon"}, "grace:"},
+		{admin.ShowSecret.Subject, request{"tenant": "a", "set": "whsec_c2hvcnQ="}, "set:"},
 	} {
 		if _, err := ask[struct{}](s, c.subject, c.request); code(err) != subjects.BadRequest || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%s %v: got %v, want a bad_request with %q", c.subject, c.request, err, c.want)
@@ -121,7 +121,7 @@ func TestPurgingOneTenantSendsNoneOfAnothersTwice(t *testing.T) {
 		s.sendConcurrently(count, func(int) subjects.Webhook { return subjects.Webhook{Tenant: "a", URL: rec.URL, Queue: "payments"} })
 	})
 	for deadline := time.Now().Add(2 * time.Second); rec.count() < count && time.Now().Before(deadline); {
-		must[admin.Purged](s, admin.PurgeSubject, admin.PurgeRequest{Filter: admin.Filter{Tenant: "b"}, Backlog: true})
+		must[admin.Purged](s, admin.PurgeWebhooks.Subject, admin.PurgeRequest{Filter: admin.Filter{Tenant: "b"}, Backlog: true})
 	}
 	sending.Wait()
 	s.awaitCounts(admin.Counts{})

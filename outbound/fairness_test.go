@@ -64,7 +64,7 @@ func TestOnlyTheTenantThatFillsAQueueIsRefused(t *testing.T) {
 	expectEqual(t, "a repeat is a duplicate", s.send(greedy).Duplicate, true)
 	greedy.ID = "refused"
 	expectEqual(t, "room for the greedy tenant", s.sendUntilFull(greedy), 0)
-	must[admin.Purged](s, admin.PurgeSubject, admin.PurgeRequest{All: true, Backlog: true})
+	must[admin.Purged](s, admin.PurgeWebhooks.Subject, admin.PurgeRequest{All: true, Backlog: true})
 	testenv.Eventually(t, "room after the purge", func() bool {
 		queued, err := s.try(greedy)
 		expectEqual(t, "the refused webhook is a duplicate", queued.Duplicate, false)

@@ -180,7 +180,7 @@ func code(err error) subjects.Code {
 
 func (s *testbed) queues() admin.Queues {
 	s.t.Helper()
-	return must[admin.Queues](s, admin.QueuesSubject, admin.QueuesRequest{})
+	return must[admin.Queues](s, admin.ListQueues.Subject, admin.QueuesRequest{})
 }
 
 func (s *testbed) awaitCounts(want admin.Counts) {
@@ -203,7 +203,7 @@ func (s *testbed) deadLetters(tenant string) (all []admin.DeadLetter) {
 	var request admin.DeadRequest
 	request.Tenant = tenant
 	for {
-		page := must[admin.DeadLetters](s, admin.DeadSubject, request)
+		page := must[admin.DeadLetters](s, admin.ListDead.Subject, request)
 		all, request.After = append(all, page.Letters...), page.Next
 		if page.Next == "" {
 			return all

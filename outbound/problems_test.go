@@ -60,7 +60,7 @@ func TestProblemsAreJudgedOverAllTenants(t *testing.T) {
 	s.send(subjects.Webhook{Tenant: "few", URL: gone.URL})
 	s.awaitCounts(admin.Counts{Pending: 10, Dead: 4})
 
-	problems := must[admin.Queues](s, admin.QueuesSubject, admin.QueuesRequest{Limit: 1}).Problems
+	problems := must[admin.Queues](s, admin.ListQueues.Subject, admin.QueuesRequest{Limit: 1}).Problems
 	tenants := func(problem admin.WebhookProblem) (names []string) {
 		for _, bucket := range problem.Buckets {
 			names = append(names, bucket.Tenant)
@@ -71,6 +71,6 @@ func TestProblemsAreJudgedOverAllTenants(t *testing.T) {
 	expectEqual(t, "dead", tenants(problems.Dead), []string{"many", "few", "of 2"})
 
 	few := admin.Selection{Filter: admin.Filter{Tenant: "few"}}
-	letters := must[admin.DeadLetters](s, admin.DeadSubject, admin.DeadRequest{Selection: few}).Letters
+	letters := must[admin.DeadLetters](s, admin.ListDead.Subject, admin.DeadRequest{Selection: few}).Letters
 	expectEqual(t, "the receiver's text", letters[0].Response, ("no such <hook>?" + strings.Repeat("x", 2000))[:1024])
 }

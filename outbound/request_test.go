@@ -26,7 +26,7 @@ import (
 
 func (s *testbed) secret(request admin.SecretRequest) *standardwebhooks.Webhook {
 	s.t.Helper()
-	verifier, err := standardwebhooks.NewWebhook(must[admin.Secret](s, admin.SecretSubject, request).Secret)
+	verifier, err := standardwebhooks.NewWebhook(must[admin.Secret](s, admin.ShowSecret.Subject, request).Secret)
 	testenv.Must(s.t, err)
 	return verifier
 }

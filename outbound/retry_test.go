@@ -206,7 +206,7 @@ func TestDeadLettersAreListedReplayedAndPurged(t *testing.T) {
 	for page := (admin.DeadLetters{}); len(listed) == 0 || page.Next != ""; {
 		request := admin.DeadRequest{Selection: ofA, Limit: 2}
 		request.After = page.Next
-		page = must[admin.DeadLetters](s, admin.DeadSubject, request)
+		page = must[admin.DeadLetters](s, admin.ListDead.Subject, request)
 		for _, letter := range page.Letters {
 			listed = append(listed, letter.ID)
 		}
@@ -217,7 +217,7 @@ func TestDeadLettersAreListedReplayedAndPurged(t *testing.T) {
 	var wantActs []string
 	replay := func(selection admin.Selection) (replayed int64) {
 		for {
-			part := must[admin.Replayed](s, admin.ReplaySubject, admin.ReplayRequest{Selection: selection, By: "ops"})
+			part := must[admin.Replayed](s, admin.ReplayDead.Subject, admin.ReplayRequest{Selection: selection, By: "ops"})
 			if part.Replayed > 0 {
 				wantActs = append(wantActs, fmt.Sprintf("ops|webhook.replay|%s|%d replayed", selection.Tenant, part.Replayed))
 			}
@@ -236,7 +236,7 @@ func TestDeadLettersAreListedReplayedAndPurged(t *testing.T) {
 	expectEqual(t, "by tenant", replay(ofA), 4)
 	s.awaitCounts(admin.Counts{Dead: 2})
 	purge := admin.PurgeRequest{Filter: admin.Filter{Tenant: "b*"}, Dead: true, By: "ops"}
-	expectEqual(t, "purged", must[admin.Purged](s, admin.PurgeSubject, purge).Purged, admin.Counts{Dead: 2})
+	expectEqual(t, "purged", must[admin.Purged](s, admin.PurgeWebhooks.Subject, purge).Purged, admin.Counts{Dead: 2})
 	s.awaitCounts(admin.Counts{})
 
 	wantActs = append(wantActs, "ops|webhook.purge|b*|0 pending, 0 retrying, 2 dead")

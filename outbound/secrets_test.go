@@ -23,10 +23,10 @@ func TestSecretsSurviveEncryptionAndAChangeOfKey(t *testing.T) {
 		w = s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith()}, SecretsKeys: keys})
 	}
 	secretOf := func(tenant string) string {
-		return must[admin.Secret](s, admin.SecretSubject, admin.SecretRequest{Tenant: tenant}).Secret
+		return must[admin.Secret](s, admin.ShowSecret.Subject, admin.SecretRequest{Tenant: tenant}).Secret
 	}
 	encrypt := func() int {
-		return must[admin.Encrypted](s, admin.EncryptSubject, admin.EncryptRequest{}).Encrypted
+		return must[admin.Encrypted](s, admin.EncryptSecrets.Subject, admin.EncryptRequest{}).Encrypted
 	}
 	stream, err := s.js.Stream(t.Context(), "WEIR_WEBHOOK_SECRETS")
 	testenv.Must(t, err)
@@ -37,7 +37,7 @@ func TestSecretsSurviveEncryptionAndAChangeOfKey(t *testing.T) {
 	}
 
 	a := secretOf("a")
-	_, err = ask[admin.Encrypted](s, admin.EncryptSubject, admin.EncryptRequest{})
+	_, err = ask[admin.Encrypted](s, admin.EncryptSecrets.Subject, admin.EncryptRequest{})
 	expectEqual(t, "encrypting without a key", code(err), subjects.BadRequest)
 	restart(oldKey)
 	b := secretOf("b")

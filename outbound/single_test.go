@@ -53,7 +53,7 @@ func (s *testbed) cancel(id string) subjects.Cancelled {
 
 func (s *testbed) redeliver(id, url string) error {
 	s.t.Helper()
-	_, err := ask[admin.Redelivered](s, admin.RedeliverSubject,
+	_, err := ask[admin.Redelivered](s, admin.RedeliverWebhook.Subject,
 		admin.RedeliverRequest{ChangeRequest: admin.ChangeRequest{WebhookRef: refOf(id), By: "ada"}, URL: url})
 	return err
 }
@@ -93,7 +93,7 @@ func TestStatusFollowsAWebhookThroughItsAttempts(t *testing.T) {
 		_, cancelErr := s.publisher().Cancel(t.Context(), other)
 		expectEqual(t, fmt.Sprint(other), []subjects.Code{code(statusErr), code(cancelErr)}, []subjects.Code{subjects.UnknownID, subjects.UnknownID})
 	}
-	found := must[admin.Tenants](s, admin.FindSubject, admin.FindRequest{ID: id})
+	found := must[admin.Tenants](s, admin.FindWebhook.Subject, admin.FindRequest{ID: id})
 	expectEqual(t, "the id's tenants", found.Tenants, []string{"a"})
 
 	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: id, Queue: "payments"})
@@ -334,7 +334,7 @@ func TestASenderCannotCancelInAnOperatorsName(t *testing.T) {
 	_, err := ask[subjects.Cancelled](s, subjects.WebhookCancelSubject, asAda)
 	expectEqual(t, "a sender that gives a name", code(err), subjects.BadRequest)
 
-	must[subjects.Cancelled](s, admin.CancelSubject, asAda)
+	must[subjects.Cancelled](s, admin.CancelWebhook.Subject, asAda)
 	s.cancel("m1")
 	by := map[string]string{}
 	for _, e := range s.events(events.Admin, 2) {

@@ -12,7 +12,6 @@ import (
 	"github.com/weir/weir/cmd/internal/app"
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/broker"
-	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/outbound/webhook"
@@ -87,7 +86,7 @@ func makeLiveChanges(ctx context.Context, nc *nats.Conn) error {
 		overrides.Limit: {Setting: overrides.Setting{Tenant: "spartak", Rule: "tenant-search", Limit: "2000/minute", By: "support"}, For: "2h"},
 		overrides.Block: {Setting: overrides.Setting{IP: "203.0.113.0/24", Anonymous: true, By: "on-call", Reason: "credential stuffing"}, For: "1h"},
 	} {
-		if _, err := rpc.Call[overrides.Change](ctx, nc, kind.SetSubject(), request); err != nil {
+		if _, err := admin.ByKind[kind].Set.Call(ctx, admin.Over(nc), request); err != nil {
 			return err
 		}
 	}

@@ -22,7 +22,7 @@ type alertsListCommand struct {
 }
 
 func (c *alertsListCommand) Run(ctx context.Context, term terminal) error {
-	status, err := ask[admin.AlertStatus](ctx, &c.remote, admin.AlertStatusSubject, struct{}{})
+	status, err := ask(ctx, &c.remote, admin.ShowAlerts, struct{}{})
 	if err != nil {
 		return err
 	}
@@ -79,10 +79,10 @@ type silenceArguments struct {
 	operator `embed:""`
 }
 
-// send makes the request on a NATS subject, and prints the silence after the words in done.
-func (s *silenceArguments) send(ctx context.Context, term terminal, done, subject, length string) error {
+// send makes the request, and prints the silence after the words in done.
+func (s *silenceArguments) send(ctx context.Context, term terminal, done string, act admin.Request[admin.SilenceRequest, admin.Silence], length string) error {
 	request := admin.SilenceRequest{Alert: s.Alert, Subject: s.Subject, For: length, By: s.name(), Reason: s.Reason}
-	silence, err := ask[admin.Silence](ctx, &s.remote, subject, request)
+	silence, err := ask(ctx, &s.remote, act, request)
 	if err != nil {
 		return err
 	}
@@ -96,7 +96,7 @@ type alertsSilenceCommand struct {
 }
 
 func (c *alertsSilenceCommand) Run(ctx context.Context, term terminal) error {
-	return c.send(ctx, term, "Silenced:", admin.SilenceSubject, c.For)
+	return c.send(ctx, term, "Silenced:", admin.SilenceAlert, c.For)
 }
 
 type alertsUnsilenceCommand struct {
@@ -104,7 +104,7 @@ type alertsUnsilenceCommand struct {
 }
 
 func (c *alertsUnsilenceCommand) Run(ctx context.Context, term terminal) error {
-	return c.send(ctx, term, "Removed the silence of", admin.UnsilenceSubject, "")
+	return c.send(ctx, term, "Removed the silence of", admin.UnsilenceAlert, "")
 }
 
 type alertsTestCommand struct {
@@ -115,7 +115,7 @@ type alertsTestCommand struct {
 
 func (c *alertsTestCommand) Run(ctx context.Context, term terminal) error {
 	request := admin.TestPageRequest{Severity: c.Severity, By: c.name(), Reason: c.Reason}
-	result, err := ask[admin.TestPageResult](ctx, &c.remote, admin.TestPageSubject, request)
+	result, err := ask(ctx, &c.remote, admin.SendTestPage, request)
 	if err != nil {
 		return err
 	}

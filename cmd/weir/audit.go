@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"strconv"
 	"strings"
 	"time"
@@ -13,6 +14,7 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/auditlog"
 	"github.com/weir/weir/internal/bus/feed"
 	"github.com/weir/weir/internal/bus/streams"
@@ -47,7 +49,7 @@ func (c *auditCommand) Run(ctx context.Context, term terminal) error {
 		return err
 	}
 	if c.Files != "" {
-		return c.list(ctx, term, query, auditlog.Folder(c.Files).Search)
+		return c.list(ctx, term, query, admin.SearchAudit.PagesFrom(ctx, query, auditlog.Folder(c.Files).Search))
 	}
 	nc, err := c.connect()
 	if err != nil {
@@ -55,9 +57,7 @@ func (c *auditCommand) Run(ctx context.Context, term terminal) error {
 	}
 	defer nc.Close()
 	if !c.Follow {
-		return c.list(ctx, term, query, func(ctx context.Context, query auditlog.Query) (auditlog.Page, error) {
-			return call[auditlog.Page](ctx, nc, auditlog.SearchSubject, query)
-		})
+		return c.list(ctx, term, query, admin.SearchAudit.Pages(ctx, admin.Over(nc), query))
 	}
 	return c.follow(ctx, term, query, streams.New(nc, c.Access.Domain, streams.Budget{}))
 }
@@ -100,13 +100,10 @@ func parseMoment(text string, now time.Time) (time.Time, error) {
 }
 
 // list prints each page as it comes, so a log of any length takes little memory.
-func (c *auditCommand) list(
-	ctx context.Context, term terminal, query auditlog.Query, search func(context.Context, auditlog.Query) (auditlog.Page, error),
-) error {
+func (c *auditCommand) list(ctx context.Context, term terminal, query auditlog.Query, pages iter.Seq2[auditlog.Page, error]) error {
 	found := 0
 	var totals auditlog.Summarizer
-	for more := true; more; more = query.After != "" {
-		page, err := search(ctx, query)
+	for page, err := range pages {
 		if err = cmp.Or(err, ctx.Err()); err != nil {
 			return err
 		}
@@ -117,7 +114,7 @@ func (c *auditCommand) list(
 				return err
 			}
 		}
-		found, query.After = found+len(page.Records), page.Next
+		found += len(page.Records)
 	}
 	if found == 0 && !c.JSON {
 		fmt.Fprintf(term.out, "No records since %s. --since looks further back.\n", query.Since.UTC().Format(time.RFC3339))

@@ -7,12 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nats-io/nats.go"
-
 	"github.com/weir/weir/cmd/internal/app"
-	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -71,21 +67,4 @@ func TestARecordOfTheFirstReleaseIsFoundByItsUser(t *testing.T) {
 	testenv.Must(t, os.WriteFile(filepath.Join(folder, "2027-01-04.jsonl"), []byte(record+"\n"), 0o600))
 	weir(t, "audit", "--files", folder, "--since=2027-01-01", "--principal=user:ada", "--json").expect(t, 0, record)
 	weir(t, "audit", "--files", folder, "--since=2027-01-01", "--principal=user:bob").expect(t, 0, "No records")
-}
-
-func TestAReasonIsSentOnlyWhenGivenAndItsRefusalIsExplained(t *testing.T) {
-	t.Parallel()
-	server := testenv.StartNATS(t)
-	nc := server.Connect()
-	_, err := nc.Subscribe(overrides.Block.SetSubject(), func(msg *nats.Msg) {
-		request, err := rpc.Decode[struct { // These are the fields that the first release knows.
-			User string `json:"user"`
-			By   string `json:"by"`
-		}](msg.Data)
-		rpc.Reply(msg, request, err)
-	})
-	testenv.Must(t, err)
-	testenv.Must(t, nc.Flush())
-	weir(t, "block", "user:ada", "--nats", server.URL).expect(t, 0)
-	weir(t, "block", "user:ada", "--reason=x", "--nats", server.URL).expect(t, exitError, "nothing was done", "does not know --reason")
 }

@@ -13,12 +13,13 @@ import (
 
 	"github.com/alecthomas/kong"
 
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
 )
 
 // operator holds the flags of a command that changes something. Its request must carry name() as
-// by, and Reason as reason. Both are left out when empty, since an earlier release refuses a reason.
+// by, and Reason as reason.
 type operator struct {
 	remote `embed:""`
 	By     string `help:"Who is doing this, for the audit log. The default is the login name."`
@@ -37,9 +38,9 @@ func (o *operator) name() string {
 }
 
 // change sends a set or an unset request, and prints the change after the word done, such as "Set".
-func (o *operator) change(ctx context.Context, term terminal, done, subject string, request overrides.Request) error {
+func (o *operator) change(ctx context.Context, term terminal, done string, act admin.Request[overrides.Request, overrides.Change], request overrides.Request) error {
 	request.By, request.Reason = o.name(), o.Reason
-	change, err := ask[overrides.Change](ctx, &o.remote, subject, request)
+	change, err := ask(ctx, &o.remote, act, request)
 	if err != nil {
 		return err
 	}
@@ -95,23 +96,11 @@ type listChangesCommand struct {
 
 func (c *listChangesCommand) Run(ctx context.Context, term terminal, commandLine *kong.Context) error {
 	kind := overrides.Kind(commandLine.Selected().Parent.Name) // Each parent command is named after its kind.
-	nc, err := c.connect()
+	listing, err := ask(ctx, &c.remote, admin.ByKind[kind].List, overrides.ListRequest{})
 	if err != nil {
 		return err
 	}
-	defer nc.Close()
-	changes := []overrides.Change{}
-	for after := ""; ; {
-		page, err := call[overrides.Listing](ctx, nc, kind.ListSubject(), overrides.ListRequest{After: after})
-		if err != nil {
-			return err
-		}
-		changes = append(changes, page.Changes...)
-		if page.Next == "" {
-			break
-		}
-		after = page.Next
-	}
+	changes := append([]overrides.Change{}, listing.Changes...)
 	slices.SortFunc(changes, func(a, b overrides.Change) int { return a.Since.Compare(b.Since) })
 	return c.print(term, changes, func() {
 		rows := [][]string{{"CHANGE", "SINCE", "BY", "LASTS", "REASON"}}
@@ -142,7 +131,7 @@ type tierUnsetCommand struct {
 }
 
 func (c *tierUnsetCommand) Run(ctx context.Context, term terminal) error {
-	return c.change(ctx, term, "Removed", overrides.Tier.UnsetSubject(), overrides.Request{Setting: overrides.Setting{Tenant: c.Tenant}})
+	return c.change(ctx, term, "Removed", admin.UnsetTier, overrides.Request{Setting: overrides.Setting{Tenant: c.Tenant}})
 }
 
 type tierSetCommand struct {
@@ -155,7 +144,7 @@ type tierSetCommand struct {
 
 func (c *tierSetCommand) Run(ctx context.Context, term terminal) error {
 	setting := overrides.Setting{Tenant: c.Tenant, Tier: c.Tier}
-	return c.change(ctx, term, "Set", overrides.Tier.SetSubject(), overrides.Request{Setting: setting, For: c.For, CycleDay: c.CycleDay})
+	return c.change(ctx, term, "Set", admin.SetTier, overrides.Request{Setting: setting, For: c.For, CycleDay: c.CycleDay})
 }
 
 type limitCommands struct {
@@ -178,7 +167,7 @@ type limitSetCommand struct {
 
 func (c *limitSetCommand) Run(ctx context.Context, term terminal) error {
 	setting := overrides.Setting{Tenant: c.Tenant, Rule: c.Rule, Limit: strings.Join(c.Limit, " ")}
-	return c.change(ctx, term, "Set", overrides.Limit.SetSubject(), overrides.Request{Setting: setting, For: c.For})
+	return c.change(ctx, term, "Set", admin.SetLimit, overrides.Request{Setting: setting, For: c.For})
 }
 
 type limitUnsetCommand struct {
@@ -188,7 +177,7 @@ type limitUnsetCommand struct {
 
 func (c *limitUnsetCommand) Run(ctx context.Context, term terminal) error {
 	setting := overrides.Setting{Tenant: c.Tenant, Rule: c.Rule}
-	return c.change(ctx, term, "Removed", overrides.Limit.UnsetSubject(), overrides.Request{Setting: setting})
+	return c.change(ctx, term, "Removed", admin.UnsetLimit, overrides.Request{Setting: setting})
 }
 
 type blockCommands struct {
@@ -238,7 +227,7 @@ func (c *blockAddCommand) Run(ctx context.Context, term terminal) error {
 		return err
 	}
 	request.For = c.For
-	err = c.change(ctx, term, "Set", overrides.Block.SetSubject(), request)
+	err = c.change(ctx, term, "Set", admin.SetBlock, request)
 	if err == nil && request.Tenant != "" {
 		noteWebhooksGoOn(term, request.Tenant)
 	}
@@ -255,5 +244,5 @@ func (c *blockRemoveCommand) Run(ctx context.Context, term terminal) error {
 	if err != nil {
 		return err
 	}
-	return c.change(ctx, term, "Removed", overrides.Block.UnsetSubject(), request)
+	return c.change(ctx, term, "Removed", admin.UnsetBlock, request)
 }

@@ -8,10 +8,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/nats-io/nats.go"
-
 	"github.com/weir/weir/internal/admin"
-	"github.com/weir/weir/internal/bus/rpc"
 )
 
 type cooldownCommands struct {
@@ -24,10 +21,11 @@ type cooldownListCommand struct {
 }
 
 func (c *cooldownListCommand) Run(ctx context.Context, term terminal) error {
-	cooldowns, err := askInPages(ctx, &c.remote, admin.CooldownListSubject, collectCooldowns)
+	reply, err := ask(ctx, &c.remote, admin.ListCooldowns, admin.CooldownsRequest{})
 	if err != nil {
 		return err
 	}
+	cooldowns := append([]admin.Cooldown{}, reply.Cooldowns...)
 	slices.SortFunc(cooldowns, func(a, b admin.Cooldown) int { return a.Since.Compare(b.Since) })
 	return c.print(term, cooldowns, func() {
 		rows := [][]string{{"COUNTER", "CALLER", "TENANT", "STEP", "UNTIL"}}
@@ -45,25 +43,14 @@ func (c *cooldownListCommand) Run(ctx context.Context, term terminal) error {
 	})
 }
 
-func collectCooldowns(ctx context.Context, nc *nats.Conn) ([]admin.Cooldown, error) {
-	all := []admin.Cooldown{}
-	for after := ""; ; {
-		page, err := rpc.Call[admin.Cooldowns](ctx, nc, admin.CooldownListSubject, admin.ListCooldowns{After: after})
-		all, after = append(all, page.Cooldowns...), page.Next
-		if err != nil || after == "" {
-			return all, err
-		}
-	}
-}
-
 type cooldownLiftCommand struct {
 	Counter  string `arg:"" help:"The counter, as weir cooldown list shows it."`
 	operator `embed:""`
 }
 
 func (c *cooldownLiftCommand) Run(ctx context.Context, term terminal) error {
-	request := admin.LiftCooldown{Counter: c.Counter, By: c.name(), Reason: c.Reason}
-	lifted, err := ask[admin.Cooldown](ctx, &c.remote, admin.CooldownLiftSubject, request)
+	request := admin.LiftRequest{Counter: c.Counter, By: c.name(), Reason: c.Reason}
+	lifted, err := ask(ctx, &c.remote, admin.LiftCooldown, request)
 	if err != nil {
 		return err
 	}

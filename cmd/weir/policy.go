@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/goccy/go-yaml"
-	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
@@ -118,8 +117,8 @@ func (c *policyShowCommand) Run(ctx context.Context, term terminal) error {
 // document returns the chosen policy, and the text that it was read from unless it is the live one.
 func (c *policyShowCommand) document(ctx context.Context) (text []byte, document policy.Document, err error) {
 	if c.Live {
-		document, err = askInPages(ctx, &c.remote, admin.PolicySubject, admin.AskPolicy)
-		return nil, document, err
+		live, err := ask(ctx, &c.remote, admin.ShowPolicy, admin.PolicyRequest{})
+		return nil, live.Document, err
 	}
 	text, parsed, err := c.load()
 	if err != nil {
@@ -149,9 +148,7 @@ func (c *policyExplainCommand) explain(ctx context.Context) (explained admin.Exp
 		return explained, err
 	}
 	if c.Live {
-		return askInPages(ctx, &c.remote, admin.ExplainSubject, func(ctx context.Context, nc *nats.Conn) (admin.Explained, error) {
-			return admin.AskExplain(ctx, nc, admin.Explain{Check: text, Lease: c.Lease})
-		})
+		return ask(ctx, &c.remote, admin.ExplainCheck, admin.Explain{Check: text, Lease: c.Lease})
 	}
 	request, err := check.Parse(text)
 	if err != nil {

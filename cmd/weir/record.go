@@ -26,11 +26,11 @@ func (c *recordCommand) Run(ctx context.Context, term terminal) error {
 	}
 	defer nc.Close()
 	recorded, err := simulate.Record(ctx, simulate.RecordConfig{
-		NATS: nc, For: c.For, Out: bufio.NewWriter(term.out), Timeout: requestTimeout,
+		NATS: nc, For: c.For, Out: bufio.NewWriter(term.out), Timeout: admin.ReplyTimeout,
 		Started: func() { fmt.Fprintln(term.err, "Recording. Press Ctrl-C to stop.") },
 	})
 	if err != nil {
-		return withAdvice(nc, admin.RecordSubject, err)
+		return admin.WithAdvice(nc, admin.RecordCalls.Subject, err)
 	}
 	losses := "and dropped " + grouped(recorded.Dropped)
 	if len(recorded.Gaps) > 0 {

@@ -57,8 +57,7 @@ func (c *replicasCommand) Run(ctx context.Context, term terminal) error {
 func askRoster(ctx context.Context, nc *nats.Conn) (admin.Roster, error) {
 	ctx, cancel := context.WithTimeout(ctx, rosterTimeout)
 	defer cancel()
-	roster, err := admin.AskRoster(ctx, nc)
-	return roster, withAdvice(nc, admin.RosterSubject, err)
+	return admin.ListReplicas.Call(ctx, admin.Over(nc), struct{}{})
 }
 
 func printProblems(out io.Writer, roster admin.Roster) {
@@ -82,7 +81,7 @@ type dismissCommand struct {
 
 func (c *dismissCommand) Run(ctx context.Context, term terminal) error {
 	request := admin.DismissRequest{Name: c.Name, By: c.name(), Reason: c.Reason}
-	dismissed, err := ask[admin.Dismissed](ctx, &c.remote, admin.DismissSubject, request)
+	dismissed, err := ask(ctx, &c.remote, admin.DismissReplicas, request)
 	if err != nil {
 		return err
 	}

@@ -39,7 +39,7 @@ func TestADeadProcessIsMissedAcrossARestartWithNoAlertsRole(t *testing.T) {
 	server := testenv.StartNATS(t)
 	on := func(args ...string) outcome { return weir(t, append(args, "--nats", server.URL)...) }
 	replicas := func() outcome { return on("replicas") }
-	replicas().expect(t, exitError, "nothing lists the replicas")
+	replicas().expect(t, exitError, "alerts or limiter role")
 	stop := startRoles(t, server.URL, "limiter")
 	// A killed process sends heartbeats, and then nothing.
 	testenv.Must(t, server.Connect().Publish(role.HeartbeatSubject, []byte(`{"role":"outbound","replica":"web-2-x","process":"web-2:41"}`)))

@@ -22,7 +22,7 @@ type resetCommand struct {
 func (c *resetCommand) Run(ctx context.Context, term terminal) error {
 	request := admin.Reset{Rule: c.Rule, By: c.name(), Reason: c.Reason, Check: c.check()}
 	request.Check.Resource, request.Check.Service, request.Check.Operation = c.Resource, c.Service, c.Operation
-	done, err := ask[admin.ResetDone](ctx, &c.remote, admin.ResetSubject, request)
+	done, err := ask(ctx, &c.remote, admin.ResetCounters, request)
 	if err != nil {
 		return err
 	}

@@ -124,7 +124,7 @@ func TestSimulatingARecordingGivesTheLiveTotals(t *testing.T) {
 func awaitRecorders(t *testing.T, nc *nats.Conn, replicas int) {
 	inbox, err := nc.SubscribeSync(nc.NewInbox())
 	testenv.Must(t, err)
-	testenv.Must(t, nc.PublishRequest(admin.RecordSubject, inbox.Subject, []byte(`{"stop": true}`)))
+	testenv.Must(t, nc.PublishRequest(admin.RecordCalls.Subject, inbox.Subject, []byte(`{"stop": true}`)))
 	for range replicas {
 		_, err := inbox.NextMsg(testenv.Patience)
 		testenv.Must(t, err)
@@ -140,7 +140,7 @@ func saveFile(t testing.TB, dir, name, text string) string {
 func TestRecordEndsByItselfAndSaysWhenNobodyAnswers(t *testing.T) {
 	t.Parallel()
 	server := testenv.StartNATS(t)
-	weir(t, "record", "--nats", server.URL).expect(t, exitError, "no limiter answers")
+	weir(t, "record", "--nats", server.URL).expect(t, exitError, "is the limiter role running")
 	serve(t, app.Host{}, "--roles=limiter", "--nats", server.URL)
 	weir(t, "record", "--for=1ms", "--nats", server.URL).expect(t, 0, "Recorded 0 calls, and dropped 0.")
 }

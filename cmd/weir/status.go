@@ -26,7 +26,7 @@ func (c *statusCommand) Run(ctx context.Context, term terminal) error {
 	defer nc.Close()
 	waiting, cancel := context.WithTimeout(ctx, c.Wait)
 	defer cancel()
-	statuses, err := admin.LimiterStatuses(waiting, nc)
+	statuses, err := admin.ShowLimiters.Gather(waiting, admin.Over(nc))
 	if err != nil {
 		return err
 	}

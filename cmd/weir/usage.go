@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/subjects"
@@ -30,7 +31,7 @@ func (c *usageNowCommand) Run(ctx context.Context, term terminal) error {
 	if c.Tenant+c.User+c.Token+c.APIKey+c.IP+c.Account+c.Node == "" && len(c.Attrs) == 0 {
 		return errors.New("say whose usage to show, such as --tenant acme or --user ada")
 	}
-	reply, err := ask[subjects.UsageReply](ctx, &c.remote, subjects.UsageSubject, identity)
+	reply, err := askAsCaller[subjects.UsageReply](ctx, &c.remote, subjects.UsageSubject, identity)
 	if err != nil {
 		return err
 	}
@@ -94,7 +95,7 @@ func (c *grantCommand) Run(ctx context.Context, term terminal) error {
 		return fmt.Errorf("amount: %w", err)
 	}
 	request := overrides.GrantRequest{Tenant: c.Tenant, Rule: c.Rule, Amount: amount.Count, ID: c.ID, By: c.name(), Reason: c.Reason}
-	granted, err := ask[overrides.Granted](ctx, &c.remote, overrides.GrantSubject, request)
+	granted, err := ask(ctx, &c.remote, admin.Grant, request)
 	if err != nil {
 		return err
 	}

@@ -34,14 +34,8 @@ func (c *usageReportCommand) Run(ctx context.Context, term terminal) error {
 	if err != nil {
 		return err
 	}
-	nc, err := c.connect()
-	if err != nil {
-		return err
-	}
-	defer nc.Close()
-	rows, err := admin.AskReport(ctx, request, func(ctx context.Context, page admin.ReportRequest) (admin.UsageReport, error) {
-		return call[admin.UsageReport](ctx, nc, admin.ReportSubject, page)
-	})
+	report, err := ask(ctx, &c.remote, admin.ReportUsage, request)
+	rows := admin.TidyUsage(report.Rows)
 	switch {
 	case err != nil:
 		return err

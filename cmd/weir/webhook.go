@@ -42,7 +42,7 @@ type webhookQueuesCommand struct {
 }
 
 func (c *webhookQueuesCommand) Run(ctx context.Context, term terminal) error {
-	reply, err := ask[admin.Queues](ctx, &c.remote, admin.QueuesSubject,
+	reply, err := ask(ctx, &c.remote, admin.ListQueues,
 		admin.QueuesRequest{Filter: admin.Filter(c.webhookFilter), Limit: c.Limit})
 	if err != nil {
 		return err
@@ -119,7 +119,7 @@ func (c *webhookPurgeCommand) Run(ctx context.Context, term terminal) error {
 	case c.webhookFilter == webhookFilter{} && !c.All:
 		return errors.New("say whose: --tenant, --queue or --all")
 	}
-	reply, err := ask[admin.Purged](ctx, &c.remote, admin.PurgeSubject, admin.PurgeRequest{
+	reply, err := ask(ctx, &c.remote, admin.PurgeWebhooks, admin.PurgeRequest{
 		Filter: admin.Filter(c.webhookFilter), All: c.All, Backlog: c.Backlog, Dead: c.Dead, By: c.name(), Reason: c.Reason,
 	})
 	if err != nil {
@@ -139,7 +139,7 @@ type webhookSecretCommand struct {
 
 // Run prints the secret alone on standard output, for scripts.
 func (c *webhookSecretCommand) Run(ctx context.Context, term terminal) error {
-	reply, err := ask[admin.Secret](ctx, &c.remote, admin.SecretSubject, admin.SecretRequest{
+	reply, err := ask(ctx, &c.remote, admin.ShowSecret, admin.SecretRequest{
 		Tenant: c.Tenant, Rotate: c.Rotate, Set: c.Set, Grace: c.Grace, By: c.name(), Reason: c.Reason,
 	})
 	if err != nil {
@@ -158,14 +158,9 @@ type webhookEncryptCommand struct {
 }
 
 func (c *webhookEncryptCommand) Run(ctx context.Context, term terminal) error {
-	var total admin.Encrypted
-	for more := true; more; more = total.Next != 0 {
-		page, err := ask[admin.Encrypted](ctx, &c.remote, admin.EncryptSubject,
-			admin.EncryptRequest{After: total.Next, By: c.name(), Reason: c.Reason})
-		if err != nil {
-			return err
-		}
-		total = admin.Encrypted{Encrypted: total.Encrypted + page.Encrypted, Next: page.Next}
+	total, err := ask(ctx, &c.remote, admin.EncryptSecrets, admin.EncryptRequest{By: c.name(), Reason: c.Reason})
+	if err != nil {
+		return err
 	}
 	return c.print(term, total, func() {
 		fmt.Fprintf(term.out, "Encrypted %d. Every secret is now under the first key.\n", total.Encrypted)

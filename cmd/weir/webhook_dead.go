@@ -18,8 +18,8 @@ type webhookSelection struct {
 	ID string `name:"id" help:"Only the webhook with this id."`
 }
 
-func (s webhookSelection) after(cursor string) admin.Selection {
-	return admin.Selection{Filter: admin.Filter(s.webhookFilter), ID: s.ID, After: cursor}
+func (s webhookSelection) selection() admin.Selection {
+	return admin.Selection{Filter: admin.Filter(s.webhookFilter), ID: s.ID}
 }
 
 type webhookDeadCommand struct {
@@ -33,14 +33,9 @@ func (c *webhookDeadCommand) Run(ctx context.Context, term terminal) error {
 	if c.Limit < 1 {
 		return errors.New("--limit: must be at least 1")
 	}
-	all := admin.DeadLetters{Letters: []admin.DeadLetter{}}
-	for more := true; more; more = all.Next != "" && len(all.Letters) < c.Limit {
-		page, err := ask[admin.DeadLetters](ctx, &c.remote, admin.DeadSubject,
-			admin.DeadRequest{Selection: c.after(all.Next), Limit: min(c.Limit-len(all.Letters), admin.MaxWebhooksListed)})
-		if err != nil {
-			return err
-		}
-		all.Letters, all.Next = append(all.Letters, page.Letters...), page.Next
+	all, err := c.collect(ctx)
+	if err != nil {
+		return err
 	}
 	return c.print(term, all, func() {
 		if len(all.Letters) == 0 {
@@ -58,6 +53,27 @@ func (c *webhookDeadCommand) Run(ctx context.Context, term terminal) error {
 			fmt.Fprintln(term.out, "… and more; raise --limit to see them.")
 		}
 	})
+}
+
+// collect asks for no more letters than are still wanted, so that the last page's Next leads to the rest.
+func (c *webhookDeadCommand) collect(ctx context.Context) (all admin.DeadLetters, err error) {
+	nc, err := c.connect()
+	if err != nil {
+		return all, err
+	}
+	defer nc.Close()
+	all.Letters = []admin.DeadLetter{}
+	askForRest := func(ctx context.Context, request admin.DeadRequest) (admin.DeadLetters, error) {
+		request.Limit = min(c.Limit-len(all.Letters), admin.MaxWebhooksListed)
+		return admin.ListDead.Call(ctx, admin.Over(nc), request)
+	}
+	for page, err := range admin.ListDead.PagesFrom(ctx, admin.DeadRequest{Selection: c.selection()}, askForRest) {
+		all.Letters, all.Next = append(all.Letters, page.Letters...), page.Next
+		if err != nil || len(all.Letters) >= c.Limit {
+			return all, err
+		}
+	}
+	return all, nil
 }
 
 // shortResponse fits the start of a receiver's response into a table's cell.
@@ -81,16 +97,11 @@ func (c *webhookReplayCommand) Run(ctx context.Context, term terminal) error {
 	if c.webhookSelection == (webhookSelection{}) && !c.All {
 		return errors.New("say which: --tenant, --queue, --id or --all")
 	}
-	var total admin.Replayed
-	for more := true; more; more = total.Next != "" {
-		page, err := ask[admin.Replayed](ctx, &c.remote, admin.ReplaySubject,
-			admin.ReplayRequest{Selection: c.after(total.Next), All: c.All, By: c.name(), Reason: c.Reason})
-		if err != nil {
-			return err
-		}
-		total = admin.Replayed{Replayed: total.Replayed + page.Replayed, Skipped: total.Skipped + page.Skipped, Next: page.Next}
+	total, err := ask(ctx, &c.remote, admin.ReplayDead, admin.ReplayRequest{Selection: c.selection(), All: c.All, By: c.name(), Reason: c.Reason})
+	if err != nil {
+		return err
 	}
-	err := c.print(term, total, func() { fmt.Fprintf(term.out, "Replayed %d.\n", total.Replayed) })
+	err = c.print(term, total, func() { fmt.Fprintf(term.out, "Replayed %d.\n", total.Replayed) })
 	switch {
 	case total.Skipped > 0:
 		return fmt.Errorf("%d stay dead, because their queue is full or no longer in the policy", total.Skipped)

@@ -18,9 +18,9 @@ import (
 var askAgain = retry.Policy{First: 100 * time.Millisecond, Longest: time.Second, GiveUpAfter: 30 * time.Second}
 
 // askWhileUnavailable is [ask] for a request that is safe to repeat. It also repeats one whose reply is not final.
-func askWhileUnavailable[Reply any](ctx context.Context, r *remote, subject string, request any, notFinal func(Reply) error) (reply Reply, err error) {
+func askWhileUnavailable[In, Out any](ctx context.Context, r *remote, request admin.Request[In, Out], in In, notFinal func(Out) error) (reply Out, err error) {
 	err = askAgain.Do(ctx, func() error {
-		reply, err = ask[Reply](ctx, r, subject, request)
+		reply, err = ask(ctx, r, request, in)
 		if answer, ok := errors.AsType[*subjects.Error](err); ok && answer.Code == subjects.Unavailable {
 			return err
 		} else if err != nil || notFinal == nil {
@@ -45,7 +45,7 @@ func (c *webhookStatusCommand) Run(ctx context.Context, term terminal) (err erro
 			return err
 		}
 	}
-	status, err := askWhileUnavailable[subjects.WebhookStatus](ctx, &c.remote, admin.WebhookStatusSubject,
+	status, err := askWhileUnavailable(ctx, &c.remote, admin.ShowWebhook,
 		subjects.WebhookRef{Tenant: c.Tenant, ID: c.ID, Queue: c.Queue}, nil)
 	if err != nil {
 		return err
@@ -54,7 +54,7 @@ func (c *webhookStatusCommand) Run(ctx context.Context, term terminal) (err erro
 }
 
 func (c *webhookStatusCommand) findTenant(ctx context.Context) (string, error) {
-	found, err := ask[admin.Tenants](ctx, &c.remote, admin.FindSubject, admin.FindRequest{ID: c.ID})
+	found, err := ask(ctx, &c.remote, admin.FindWebhook, admin.FindRequest{ID: c.ID})
 	switch {
 	case err != nil:
 		return "", err
@@ -115,7 +115,7 @@ type webhookCancelCommand struct {
 }
 
 func (c *webhookCancelCommand) Run(ctx context.Context, term terminal) error {
-	reply, err := askWhileUnavailable(ctx, &c.remote, admin.CancelSubject, c.request(), func(reply subjects.Cancelled) error {
+	reply, err := askWhileUnavailable(ctx, &c.remote, admin.CancelWebhook, c.request(), func(reply subjects.Cancelled) error {
 		if reply.InFlight {
 			return errors.New("not cancelled: an attempt at it is still running")
 		}
@@ -144,7 +144,7 @@ type webhookRedeliverCommand struct {
 
 // Run does not repeat its request, since a webhook that was delivered meanwhile would then be sent twice.
 func (c *webhookRedeliverCommand) Run(ctx context.Context, term terminal) error {
-	reply, err := ask[admin.Redelivered](ctx, &c.remote, admin.RedeliverSubject, admin.RedeliverRequest{ChangeRequest: c.request(), URL: c.URL})
+	reply, err := ask(ctx, &c.remote, admin.RedeliverWebhook, admin.RedeliverRequest{ChangeRequest: c.request(), URL: c.URL})
 	if err != nil {
 		return err
 	}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"slices"
 	"time"
 
@@ -18,20 +17,20 @@ import (
 const maxListBytes = 768 << 10
 
 // subscribeToAdmin starts to answer operators' requests. Only the leader does, since only it has the figures.
-func (l *leader) subscribeToAdmin() error {
-	err := errors.Join(
-		handleOnceLoaded(l, admin.AlertStatusSubject, l.status),
-		handleOnceLoaded(l, admin.SilenceSubject, l.silence),
-		handleOnceLoaded(l, admin.UnsilenceSubject, l.unsilence),
-		handleOnceLoaded(l, admin.TestPageSubject, l.sendTestPage),
+func (l *leader) subscribeToAdmin() (err error) {
+	l.subscriptions, err = admin.Guard{NATS: l.NATS, Heart: l.Heart, Audit: l.auditEvents}.Serve(
+		admin.ShowAlerts.HandledBy(onceLoaded(l, l.status)),
+		admin.SilenceAlert.HandledBy(onceLoaded(l, l.silence)),
+		admin.UnsilenceAlert.HandledBy(onceLoaded(l, l.unsilence)),
+		admin.SendTestPage.HandledBy(onceLoaded(l, l.sendTestPage)),
 	)
 	_ = l.NATS.FlushTimeout(callTimeout) // If NATS is away, the client subscribes when it reconnects.
 	return err
 }
 
-// handleOnceLoaded answers the requests on a subject, but makes them wait until the leader knows what is firing.
-func handleOnceLoaded[In, Out any](l *leader, subject string, answer func(context.Context, In) (Out, error)) error {
-	subscription, err := rpc.Handle(l.NATS, subject, func(ctx context.Context, request In) (none Out, _ error) {
+// onceLoaded makes requests wait until the leader knows what is firing.
+func onceLoaded[In, Out any](l *leader, answer func(context.Context, In) (Out, error)) func(context.Context, In) (Out, error) {
+	return func(ctx context.Context, request In) (none Out, _ error) {
 		select {
 		case <-l.loaded:
 			return answer(ctx, request)
@@ -39,9 +38,7 @@ func handleOnceLoaded[In, Out any](l *leader, subject string, answer func(contex
 		case <-ctx.Done():
 		}
 		return none, rpc.Errorf(subjects.Unavailable, "the alerts role is waiting for JetStream")
-	})
-	l.subscriptions = append(l.subscriptions, subscription)
-	return err
+	}
 }
 
 func (l *leader) status(context.Context, struct{}) (admin.AlertStatus, error) {

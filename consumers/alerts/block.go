@@ -7,7 +7,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/admin"
-	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/overrides"
 )
 
@@ -28,7 +27,7 @@ func (l *leader) blockSubnets(ctx context.Context, changes []admin.Alert) {
 	ctx, cancel := context.WithTimeout(ctx, blockTimeout)
 	defer cancel()
 	for _, alert := range l.alertsNeedingBlock(subnets, changes) {
-		block, err := rpc.Call[overrides.Change](ctx, l.NATS, overrides.Block.SetSubject(), overrides.Request{
+		block, err := admin.SetBlock.Call(ctx, admin.Over(l.NATS), overrides.Request{
 			Setting: overrides.Setting{IP: alert.Subject, Anonymous: true, Automatic: true, By: admin.SubnetSurge}, For: duration(subnets.blockFor),
 		})
 		if err != nil {

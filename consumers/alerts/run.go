@@ -86,7 +86,7 @@ func (r *runner) run(ctx context.Context) error {
 		return err
 	}
 	defer r.auditEvents.Close()
-	keeper.Serve(r.auditEvents)
+	keeper.Serve(r.Heart, r.auditEvents)
 
 	group, ctx := errgroup.WithContext(ctx)
 	for _, target := range r.oncall {

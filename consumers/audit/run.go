@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/auditlog"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/bus/streams"
@@ -46,19 +47,20 @@ func Run(ctx context.Context, cfg Config) error {
 		return role.UnlessStopped(ctx, err)
 	}
 
-	searches, err := rpc.Handle(cfg.NATS, auditlog.SearchSubject, func(ctx context.Context, query auditlog.Query) (auditlog.Page, error) {
+	guard := admin.Guard{NATS: cfg.NATS, Heart: cfg.Heart}
+	searches, err := guard.Serve(admin.SearchAudit.HandledBy(func(ctx context.Context, query auditlog.Query) (auditlog.Page, error) {
 		if err := query.Validate(); err != nil {
 			return auditlog.Page{}, err
 		}
 		return sink.Search(ctx, query)
-	})
+	}))
 	if err != nil {
 		return err
 	}
 	defer func() {
 		draining, cancel := context.WithTimeout(context.Background(), time.Second)
 		defer cancel()
-		rpc.Drain(draining, searches)
+		rpc.Drain(draining, searches...)
 	}()
 	_ = cfg.NATS.FlushTimeout(3 * time.Second) // If NATS is away, the subscription is sent on reconnecting.
 	intake := NewIntake(cfg.JS, cfg.Env, cfg.Problems)

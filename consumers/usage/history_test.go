@@ -82,7 +82,7 @@ func (f fixture) compactAll() {
 }
 
 func (f fixture) rows(request admin.ReportRequest, today string) (rows []admin.UsageRow, pages int) {
-	rows, err := admin.AskReport(f.t.Context(), request, func(ctx context.Context, r admin.ReportRequest) (admin.UsageReport, error) {
+	ask := func(ctx context.Context, r admin.ReportRequest) (admin.UsageReport, error) {
 		q, err := parseQuery(r, day(today))
 		testenv.Must(f.t, err)
 		page, err := f.report(ctx, q, 62)
@@ -91,8 +91,11 @@ func (f fixture) rows(request admin.ReportRequest, today string) (rows []admin.U
 		}
 		pages++
 		return page, err
-	})
-	testenv.Must(f.t, err)
+	}
+	for page, err := range admin.ReportUsage.PagesFrom(f.t.Context(), request, ask) {
+		testenv.Must(f.t, err)
+		rows = admin.TidyUsage(append(rows, page.Rows...))
+	}
 	return rows, pages
 }
 

@@ -81,9 +81,9 @@ func Run(ctx context.Context, cfg Config) (err error) {
 			Name: "weir_usage_combined_total", Help: "Records of use that were added to a row of others, because their day was full.",
 		}),
 	}
-	reports, err := rpc.Handle(cfg.NATS, admin.ReportSubject, k.report)
+	reports, err := admin.Guard{NATS: cfg.NATS, Heart: k.beats}.Serve(admin.ReportUsage.HandledBy(k.report))
 	if err != nil {
-		return fmt.Errorf("subscribe: %w", err)
+		return err
 	}
 	counters, err := rpc.Handle(cfg.NATS, metering.CountersSubject, k.counters)
 	if err != nil {
@@ -95,7 +95,7 @@ func Run(ctx context.Context, cfg Config) (err error) {
 
 	draining, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*pageTime)
 	defer cancel()
-	rpc.Drain(draining, reports, counters)
+	rpc.Drain(draining, append(reports, counters)...)
 	return nil
 }
 

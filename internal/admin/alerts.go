@@ -4,18 +4,6 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/subjects"
-)
-
-// Request subjects. Only the alerts leader answers them, and it does so for the whole deployment.
-// For a few seconds after a leader dies, nobody answers.
-const (
-	alertsPrefix = subjects.AdminPrefix + "alerts."
-
-	AlertStatusSubject = alertsPrefix + "status"    // {} → Status
-	SilenceSubject     = alertsPrefix + "silence"   // SilenceRequest → Silence
-	UnsilenceSubject   = alertsPrefix + "unsilence" // SilenceRequest without For → the Silence removed
-	TestPageSubject    = alertsPrefix + "test"      // TestRequest → TestResult
 )
 
 // The alerts' names.
@@ -75,11 +63,11 @@ type Alert struct {
 	// Group is set only on the page that stands for all the grouped alerts of one name, and lists up
 	// to 100 of their subjects.
 	Group []string `json:"group,omitempty"`
-	// SilencedUntil is set in a [AlertStatus] while a silence covers the alert.
+	// SilencedUntil is set in an [AlertStatus] while a silence covers the alert.
 	SilencedUntil time.Time `json:"silenced_until,omitzero"`
 }
 
-// Bounds of a [AlertStatus].
+// Bounds of an [AlertStatus].
 const (
 	MaxAlertsListed = 200
 	MaxSilences     = 100 // A silence of a whole alert is accepted even past this.
@@ -155,7 +143,7 @@ type TestPageResult struct {
 	Targets []PageDelivery `json:"targets"`
 }
 
-// Values of [Delivery.Outcome].
+// Values of [PageDelivery.Outcome].
 const (
 	PageDelivered = "delivered"
 	PageSkipped   = "skipped"  // the page is below the target's minimum severity

@@ -1,19 +1,10 @@
 package admin
 
 import (
-	"context"
-	"slices"
-	"strings"
 	"time"
 
-	"github.com/nats-io/nats.go"
-
-	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/subjects"
 )
-
-// GatewayStatusSubject is answered by every gateway replica, each with its [GatewayStatus].
-const GatewayStatusSubject = subjects.AdminPrefix + "gateway.status"
 
 // Entry is a way into the gateway.
 type Entry string
@@ -93,11 +84,4 @@ type KeySet struct {
 	Keys  int    `json:"keys"`
 	// Fetched is when the keys were last read.
 	Fetched time.Time `json:"fetched,omitzero"`
-}
-
-// GatewayStatuses collects the replicas that answer before ctx ends, in the order of their names.
-func GatewayStatuses(ctx context.Context, nc *nats.Conn) ([]GatewayStatus, error) {
-	statuses, err := rpc.Gather[GatewayStatus](ctx, nc, GatewayStatusSubject)
-	slices.SortFunc(statuses, func(a, b GatewayStatus) int { return strings.Compare(a.Replica, b.Replica) })
-	return statuses, err
 }

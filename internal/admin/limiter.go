@@ -1,30 +1,11 @@
-// Package admin holds what operators can ask of Weir's roles: each request's subject and messages.
 package admin
 
 import (
-	"context"
 	"encoding/json"
-	"slices"
-	"strings"
 	"time"
 
-	"github.com/nats-io/nats.go"
-
-	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/subjects"
-)
-
-// The subjects.
-const (
-	// ResetSubject takes a [Reset] and answers with a [ResetDone].
-	ResetSubject = subjects.AdminPrefix + "reset"
-	// PolicySubject takes a [PolicyRequest] and answers with a [PolicyPage] of the policy in force.
-	PolicySubject = subjects.AdminPrefix + "policy"
-	// ExplainSubject takes an [Explain] and answers with an [Explained]. Nothing is charged.
-	ExplainSubject = subjects.AdminPrefix + "explain"
-	// LimiterStatusSubject is answered by every replica, each with its [LimiterStatus].
-	LimiterStatusSubject = subjects.AdminPrefix + "status"
 )
 
 // Reset asks to clear a caller's counters, with their blocks and leases. It covers each rule for which
@@ -102,9 +83,93 @@ type Tally struct {
 	Degraded int64 `json:"degraded"`
 }
 
-// LimiterStatuses collects the replicas that answer before ctx ends, in the order of their names.
-func LimiterStatuses(ctx context.Context, nc *nats.Conn) ([]LimiterStatus, error) {
-	statuses, err := rpc.Gather[LimiterStatus](ctx, nc, LimiterStatusSubject)
-	slices.SortFunc(statuses, func(a, b LimiterStatus) int { return strings.Compare(a.Replica, b.Replica) })
-	return statuses, err
+// Adaptation is the state of one entry of the policy's adaptive section.
+type Adaptation struct {
+	Name    string   `json:"name"`
+	Service string   `json:"service"`
+	Rules   []string `json:"rules"`
+	// Factor is the share of the rules' limits that is in force. It is 1 while they are not lowered.
+	Factor float64 `json:"factor"`
+	// Since is when the limits were first lowered. Cause says why they last were, such as
+	// "latency 840ms is above 300ms". Both are empty while the factor is 1.
+	Since time.Time `json:"since,omitzero"`
+	Cause string    `json:"cause,omitempty"`
+}
+
+// Cooldown is a time for which a rule shuts out one counter, whose caller ignored its waits.
+type Cooldown struct {
+	// Counter is the rule's name and a hash of the fields that it counts per.
+	Counter string `json:"counter"`
+	Rule    string `json:"rule,omitempty"`
+	// These describe a call that was refused on the counter, as events do. Only an anonymous one has IP.
+	Resource  string `json:"resource,omitempty"`
+	Tenant    string `json:"tenant,omitempty"`
+	User      string `json:"user,omitempty"`
+	Principal string `json:"principal,omitempty"`
+	IP        string `json:"ip,omitempty"`
+	// Step is 1 for the counter's first cooldown, 2 for the next, and so on.
+	Step  int       `json:"step,omitempty"`
+	Since time.Time `json:"since"`
+	Until time.Time `json:"until,omitzero"`
+	// Shadow says that the cooldown is only reported.
+	Shadow bool `json:"shadow,omitempty"`
+}
+
+// CooldownsRequest asks for the page of cooldowns that follows After, a [Cooldowns.Next].
+type CooldownsRequest struct {
+	After string `json:"after,omitempty"`
+}
+
+// Cooldowns is one page of the cooldowns in force.
+type Cooldowns struct {
+	Cooldowns []Cooldown `json:"cooldowns"`
+	Next      string     `json:"next,omitempty"`
+}
+
+func (c *Cooldowns) addPage(page Cooldowns) { c.Cooldowns = append(c.Cooldowns, page.Cooldowns...) }
+
+// LiftRequest asks to end a cooldown and to forget its steps. What the counter has used stays.
+type LiftRequest struct {
+	Counter string `json:"counter"`
+	By      string `json:"by,omitempty"`
+	Reason  string `json:"reason,omitempty"`
+}
+
+// RecordingLifetime is how long a replica goes on recording for a recorder that has stopped asking.
+const RecordingLifetime = 5 * time.Second
+
+// Record asks for the calls that were recorded since the last request.
+//
+// A recorder sends it again and again with the same reply subject. The first request starts a
+// recording, and each later one fetches what was recorded since. Replicas send nothing unasked, so a
+// slow recorder cannot make NATS hold up their replies to callers.
+type Record struct {
+	// Stop ends the recording.
+	Stop bool `json:"stop,omitempty"`
+}
+
+// Recorded is a part of one replica's recording.
+type Recorded struct {
+	Replica string `json:"replica"`
+	// Started says that this request began a recording.
+	Started bool `json:"started,omitempty"`
+	// Stopped marks the last part.
+	Stopped bool `json:"stopped,omitempty"`
+	// Seen counts the calls since the recording began. Those that the recorder has not received by its
+	// end were dropped, whether by the replica or on the way.
+	Seen int64 `json:"seen"`
+	// Lines holds a [RecordedCall] in each entry.
+	Lines []json.RawMessage `json:"lines,omitempty"`
+	// Refusal says why the replica does not record.
+	Refusal string `json:"refusal,omitempty"`
+}
+
+// RecordedCall is one line of a recording. It has either a check or a settlement, in which a token or
+// an API key is replaced by its fingerprint.
+type RecordedCall struct {
+	Time   time.Time       `json:"time"`
+	Check  json.RawMessage `json:"check,omitempty"`
+	Settle json.RawMessage `json:"settle,omitempty"`
+	// TenantTier is the tier that an operator had given the check's tenant, if it was not the policy's.
+	TenantTier string `json:"tenant_tier,omitempty"`
 }

@@ -1,20 +1,7 @@
 package admin
 
 import (
-	"context"
 	"time"
-
-	"github.com/nats-io/nats.go"
-
-	"github.com/weir/weir/internal/bus/rpc"
-	"github.com/weir/weir/subjects"
-)
-
-// Request subjects. Every alerts process and every limiter answers them. They are under "alerts."
-// because the NATS permissions of every release let that role answer there, and let the dashboard ask.
-const (
-	RosterSubject  = subjects.AdminPrefix + "alerts.list"    // {} → Roster
-	DismissSubject = subjects.AdminPrefix + "alerts.dismiss" // DismissRequest → Dismissed
 )
 
 // ReplicaState is what is known of a replica.
@@ -45,7 +32,7 @@ type Replica struct {
 	Started   time.Time    `json:"started"`
 	LastHeard time.Time    `json:"last_heard"`
 	State     ReplicaState `json:"state"`
-	// ReplicaProblem says why a running replica cannot work.
+	// Problem says why a running replica cannot work.
 	Problem string `json:"problem,omitempty"`
 }
 
@@ -56,7 +43,7 @@ type ReplicaProblem struct {
 	Roles   []string `json:"roles"`
 	// RolesDown has those of Roles that no other process runs.
 	RolesDown []string `json:"roles_down"`
-	// ReplicaState is Silent or Stopped, and Since is when the process was last heard.
+	// State is Silent or Stopped, and Since is when the process was last heard.
 	State ReplicaState `json:"state"`
 	Since time.Time    `json:"since"`
 	// Summary says what happened and which process to restart. It offers no command for that: only
@@ -77,9 +64,4 @@ type DismissRequest struct {
 // Dismissed lists the replicas that were forgotten.
 type Dismissed struct {
 	Replicas []Replica `json:"replicas"`
-}
-
-// AskRoster returns the roster of whichever process answers first.
-func AskRoster(ctx context.Context, nc *nats.Conn) (Roster, error) {
-	return rpc.Call[Roster](ctx, nc, RosterSubject, struct{}{})
 }

@@ -2,14 +2,8 @@ package admin
 
 import (
 	"cmp"
-	"context"
 	"slices"
-
-	"github.com/weir/weir/subjects"
 )
-
-// ReportSubject takes a [ReportRequest], and is answered with a [UsageReport].
-const ReportSubject = subjects.AdminPrefix + "usage.report"
 
 // The values of [ReportRequest.By].
 const (
@@ -65,7 +59,7 @@ func compareRows(a, b UsageRow) int {
 // since each shard of the history has its own.
 func TidyUsage(rows []UsageRow) []UsageRow {
 	slices.SortFunc(rows, compareRows)
-	tidy := rows[:0]
+	tidy := make([]UsageRow, 0, len(rows))
 	for _, row := range rows {
 		if last := len(tidy) - 1; last >= 0 && compareRows(tidy[last], row) == 0 {
 			tidy[last].Used += row.Used
@@ -77,18 +71,4 @@ func TidyUsage(rows []UsageRow) []UsageRow {
 	return tidy
 }
 
-// AskReport returns the rows of all pages, in order. ask sends one request to [ReportSubject].
-func AskReport(ctx context.Context, request ReportRequest, ask func(context.Context, ReportRequest) (UsageReport, error)) ([]UsageRow, error) {
-	rows := []UsageRow{}
-	for {
-		page, err := ask(ctx, request)
-		if err != nil {
-			return nil, err
-		}
-		rows = append(rows, page.Rows...)
-		if page.Next == "" {
-			return TidyUsage(rows), nil
-		}
-		request.After = page.Next
-	}
-}
+func (r *UsageReport) addPage(page UsageReport) { r.Rows = append(r.Rows, page.Rows...) }

@@ -7,19 +7,7 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-const webhookPrefix = subjects.AdminPrefix + "webhook."
-
-// The subjects. Any replica answers for the whole deployment.
-const (
-	QueuesSubject  = webhookPrefix + "queues"  // QueuesRequest → Queues
-	DeadSubject    = webhookPrefix + "dead"    // DeadRequest → DeadLetters
-	ReplaySubject  = webhookPrefix + "replay"  // ReplayRequest → Replayed
-	PurgeSubject   = webhookPrefix + "purge"   // PurgeRequest → Purged
-	SecretSubject  = webhookPrefix + "secret"  // SecretRequest → Secret
-	EncryptSubject = webhookPrefix + "encrypt" // EncryptRequest → Encrypted
-)
-
-// DefaultWebhooksListed is how many rows a listing has when the request gives no limit. MaxLimit is the most that it may ask for.
+// DefaultWebhooksListed is how many rows a listing has when the request gives no limit. MaxWebhooksListed is the most that it may ask for.
 const (
 	DefaultWebhooksListed = 100
 	MaxWebhooksListed     = 500
@@ -60,7 +48,7 @@ type Queues struct {
 	// Total covers every bucket that the filter matches. Omitted counts the buckets past the limit.
 	Total   Counts `json:"total"`
 	Omitted int    `json:"omitted"`
-	// WebhookProblems is judged over every bucket that the filter matches, whatever the limit.
+	// Problems is judged over every bucket that the filter matches, whatever the limit.
 	Problems WebhookProblems `json:"problems,omitzero"`
 }
 
@@ -149,6 +137,8 @@ type DeadLetters struct {
 	Next    string       `json:"next,omitempty"`
 }
 
+func (d *DeadLetters) addPage(page DeadLetters) { d.Letters = append(d.Letters, page.Letters...) }
+
 // DeadLetter is a webhook that was given up. Its path, query, headers and body may hold secrets, and
 // are not shown.
 type DeadLetter struct {
@@ -181,6 +171,11 @@ type Replayed struct {
 	// Skipped counts the letters that stay dead, because their queue is full or no longer in the policy.
 	Skipped int64  `json:"skipped"`
 	Next    string `json:"next,omitempty"`
+}
+
+func (r *Replayed) addPage(page Replayed) {
+	r.Replayed += page.Replayed
+	r.Skipped += page.Skipped
 }
 
 // PurgeRequest deletes webhooks for good. It needs a tenant, a queue or All, and Backlog or Dead.
@@ -231,4 +226,35 @@ type EncryptRequest struct {
 type Encrypted struct {
 	Encrypted int    `json:"encrypted"`
 	Next      uint64 `json:"next,omitempty"`
+}
+
+func (e *Encrypted) addPage(page Encrypted) { e.Encrypted += page.Encrypted }
+
+// FindRequest asks which tenants have used a webhook's id, as far as the history knows.
+type FindRequest struct {
+	ID string `json:"id"`
+}
+
+// Tenants lists up to [DefaultWebhooksListed] tenants, and counts those past that.
+type Tenants struct {
+	Tenants []string `json:"tenants"`
+	Omitted int      `json:"omitted"`
+}
+
+// ChangeRequest names a webhook, and says for the audit log who is changing it and why.
+type ChangeRequest struct {
+	subjects.WebhookRef
+	By     string `json:"by,omitempty"`
+	Reason string `json:"reason,omitempty"`
+}
+
+// RedeliverRequest puts a webhook at the end of its queue, for the URL if one is given.
+type RedeliverRequest struct {
+	ChangeRequest
+	URL string `json:"url,omitempty"`
+}
+
+// Redelivered says that the webhook is in its queue.
+type Redelivered struct {
+	Queued bool `json:"queued"`
 }

@@ -7,11 +7,7 @@ import (
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/suggest"
-	"github.com/weir/weir/subjects"
 )
-
-// SearchSubject takes a [Query] and answers with a [Page].
-const SearchSubject = subjects.AdminPrefix + "audit.search"
 
 // Query selects records. An empty field selects all.
 type Query struct {

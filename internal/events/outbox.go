@@ -184,3 +184,11 @@ func (o *outbox) ready() []encoded {
 	defer o.mu.Unlock()
 	return o.buffer
 }
+
+// readyWithOrdered is [outbox.ready] after the ordered events have been made ready before their second is over.
+func (o *outbox) readyWithOrdered() []encoded {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.moveToBuffer(ordered)
+	return o.buffer
+}

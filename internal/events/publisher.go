@@ -36,7 +36,9 @@ type Publisher struct {
 	folded, dropped prometheus.Counter
 	floodLog        rate.Sometimes
 
-	wake    chan struct{}
+	wake chan struct{}
+	// urgent takes a channel for the result of each call of StoreActs.
+	urgent  chan chan<- error
 	stop    context.CancelFunc
 	stopped chan struct{}
 }
@@ -57,7 +59,7 @@ func Start(ctx context.Context, cfg role.Env, roleName string) (*Publisher, erro
 	p := &Publisher{
 		cfg: cfg, js: js, outbox: newOutbox(boundsFor(stream.CachedInfo().Config.MaxBytes), cfg.Now, time.Now),
 		floodLog: rate.Sometimes{Interval: 10 * time.Second},
-		wake:     make(chan struct{}, 1), stop: stop, stopped: make(chan struct{}),
+		wake:     make(chan struct{}, 1), urgent: make(chan chan<- error), stop: stop, stopped: make(chan struct{}),
 	}
 	metrics, role := promauto.With(cfg.Metrics), prometheus.Labels{"role": roleName}
 	p.folded = metrics.NewCounter(prometheus.CounterOpts{
@@ -86,6 +88,25 @@ func (p *Publisher) Emit(event Event) {
 func (p *Publisher) EmitForCaller(event Event) {
 	if readyEarly := p.outbox.addAs(fromChecks, &event); readyEarly {
 		p.publishEarly()
+	}
+}
+
+// StoreActs returns once JetStream has the operators' acts that were emitted before the call. After an
+// error they stay buffered, and are stored later.
+func (p *Publisher) StoreActs(ctx context.Context) error {
+	result := make(chan error, 1)
+	select {
+	case p.urgent <- result:
+	case <-p.stopped:
+		return errors.New("the replica is stopping")
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	select {
+	case err := <-result:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
 	}
 }
 
@@ -119,6 +140,7 @@ func (p *Publisher) run(ctx context.Context) {
 	tick, lastSuccess := time.Tick(publishInterval), time.Now()
 	for {
 		var ready []encoded
+		var result chan<- error
 		select {
 		case <-ctx.Done():
 			return
@@ -126,8 +148,13 @@ func (p *Publisher) run(ctx context.Context) {
 			ready = p.endSecond()
 		case <-p.wake:
 			ready = p.outbox.ready()
+		case result = <-p.urgent:
+			ready = p.outbox.readyWithOrdered()
 		}
 		err := p.publishAll(ctx, ready)
+		if result != nil {
+			result <- err
+		}
 		if err == nil || ctx.Err() != nil {
 			lastSuccess = time.Now()
 			continue

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/subjects"
 )
 
 // Kind is what a change changes.
@@ -24,15 +23,6 @@ const (
 	cycle Kind = "cycle"
 	grant Kind = "grant"
 )
-
-// SetSubject takes a [Request] and answers with the [Change].
-func (k Kind) SetSubject() string { return subjects.AdminPrefix + string(k) + ".set" }
-
-// UnsetSubject takes a [Request] and answers with the [Change] that was removed.
-func (k Kind) UnsetSubject() string { return subjects.AdminPrefix + string(k) + ".unset" }
-
-// ListSubject takes a [ListRequest] and answers with a [Listing].
-func (k Kind) ListSubject() string { return subjects.AdminPrefix + string(k) + ".list" }
 
 // Setting is what a change says. A tier has Tenant and Tier; a limit has Tenant, Rule and Limit; a
 // block has one of IP, User, Tenant and Fingerprint.

@@ -14,9 +14,6 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-// GrantSubject takes a [GrantRequest] and answers with [Granted].
-const GrantSubject = subjects.AdminPrefix + "grant"
-
 const (
 	// maxGrants is how many grants are kept for one tenant and rule.
 	maxGrants = 1000

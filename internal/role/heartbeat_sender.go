@@ -32,6 +32,8 @@ type Heart struct {
 	mu    sync.Mutex
 	state Heartbeat
 	full  map[string]foundFull // by Full.What
+	// announced holds the subscriptions that service discovery lists.
+	announced []*nats.Subscription
 }
 
 type foundFull struct {
@@ -45,7 +47,7 @@ func NewReplicaName() string {
 	return host + "-" + strings.ToLower(rand.Text()[:6])
 }
 
-// StartHeart sends heartbeats until [Heart.Stop]. If replica is empty, it makes up a name.
+// StartHeart sends heartbeats and answers service discovery until [Heart.Stop]. If replica is empty, it makes up a name.
 func StartHeart(nc *nats.Conn, role, replica string) *Heart {
 	host, _ := os.Hostname() // Without a host name, the process is named by its id alone.
 	replica = cmp.Or(replica, NewReplicaName())
@@ -57,7 +59,9 @@ func StartHeart(nc *nats.Conn, role, replica string) *Heart {
 			FailingTargets: map[string]string{},
 		},
 	}
+	stopDiscovery := s.answerDiscovery()
 	s.running.Go(func() {
+		defer stopDiscovery()
 		for {
 			s.publish(s.message(time.Now()))
 			if retry.Sleep(ctx, HeartbeatInterval) != nil {

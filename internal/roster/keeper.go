@@ -76,13 +76,13 @@ func Listen(cfg role.Env) (k *Keeper, err error) {
 }
 
 // Serve starts to store the roster and to answer operators. Dismissals are audited through audit.
-func (k *Keeper) Serve(audit *events.Publisher) {
+func (k *Keeper) Serve(heart *role.Heart, audit *events.Publisher) {
 	ctx, cancel := context.WithCancel(context.Background())
 	k.cancel = cancel
 	k.running.Go(func() {
 		select {
 		case <-k.firstHeard:
-			k.run(ctx, audit)
+			k.run(ctx, admin.Guard{NATS: k.cfg.NATS, Heart: heart, Audit: audit})
 		case <-ctx.Done():
 		}
 	})
@@ -102,15 +102,15 @@ func (k *Keeper) Close() {
 	_ = k.listening.Unsubscribe() // It fails only if it has been drained, or the connection is closed.
 }
 
-func (k *Keeper) run(ctx context.Context, audit *events.Publisher) {
+func (k *Keeper) run(ctx context.Context, guard admin.Guard) {
 	k.syncAndReport(ctx)
-	// Every keeper answers a list, and not one of a queue group, so that a frozen one delays no answer.
-	list, listErr := k.cfg.NATS.Subscribe(admin.RosterSubject, func(msg *nats.Msg) { rpc.Reply(msg, k.list(ctx), nil) })
-	dismiss, dismissErr := rpc.Handle(k.cfg.NATS, admin.DismissSubject,
-		func(ctx context.Context, request admin.DismissRequest) (admin.Dismissed, error) {
-			return k.dismiss(ctx, request, audit)
-		})
-	if errors.Join(listErr, dismissErr) != nil {
+	subs, err := guard.Serve(
+		admin.ListReplicas.HandledBy(func(ctx context.Context, _ struct{}) (admin.Roster, error) { return k.list(ctx), nil }),
+		admin.DismissReplicas.HandledBy(func(ctx context.Context, request admin.DismissRequest) (admin.Dismissed, error) {
+			return k.dismiss(ctx, request, guard.Audit)
+		}),
+	)
+	if err != nil {
 		return // The connection is closed.
 	}
 	for retry.Sleep(ctx, syncInterval) == nil {
@@ -118,7 +118,7 @@ func (k *Keeper) run(ctx context.Context, audit *events.Publisher) {
 	}
 	draining, cancel := context.WithTimeout(context.Background(), briefTimeout)
 	defer cancel()
-	rpc.Drain(draining, list, dismiss)
+	rpc.Drain(draining, subs...)
 }
 
 // syncAndReport syncs once, and logs the first of a run of failures.
@@ -157,9 +157,6 @@ func (k *Keeper) list(ctx context.Context) admin.Roster {
 }
 
 func (k *Keeper) dismiss(ctx context.Context, request admin.DismissRequest, audit *events.Publisher) (reply admin.Dismissed, err error) {
-	if err := events.CheckByAndReason(request.By, request.Reason); err != nil {
-		return reply, err
-	}
 	name := strings.TrimSpace(request.Name)
 	err = k.sync(ctx, func(records []record) (kept []record) {
 		kept, reply.Replicas = withoutDismissed(records, name)

@@ -130,11 +130,11 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	defer g.drain(servers, stopBackground)
 
 	g.registerMetrics()
-	status, err := g.NATS.Subscribe(admin.GatewayStatusSubject, g.answerStatus)
+	subs, err := admin.Guard{NATS: g.NATS, Heart: g.Heart}.Serve(admin.ShowGateways.HandledBy(g.status))
 	if err != nil {
-		return fmt.Errorf("subscribe to %s: %w", admin.GatewayStatusSubject, err)
+		return err
 	}
-	defer status.Unsubscribe() //nolint:errcheck // It fails only on a closed connection.
+	defer subs[0].Unsubscribe() //nolint:errcheck // It fails only on a closed connection.
 	if g.Listening != nil {
 		g.Listening(g.addresses())
 	}

@@ -83,7 +83,7 @@ func (d *deployment) reload(policy string) {
 }
 
 func (d *deployment) status() admin.GatewayStatus {
-	status, err := rpc.Call[admin.GatewayStatus](d.t.Context(), d.nc, admin.GatewayStatusSubject, nil)
+	status, err := rpc.Call[admin.GatewayStatus](d.t.Context(), d.nc, admin.ShowGateways.Subject, nil)
 	testenv.Must(d.t, err)
 	return status
 }

@@ -1,18 +1,17 @@
 package gateway
 
 import (
+	"context"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/nats-io/nats.go"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
 	"github.com/weir/weir/internal/admin"
-	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/secreturl"
 )
 
@@ -62,7 +61,7 @@ func (g *gateway) addresses() map[admin.Entry]string {
 	return addresses
 }
 
-func (g *gateway) answerStatus(msg *nats.Msg) {
+func (g *gateway) status(context.Context, struct{}) (admin.GatewayStatus, error) {
 	status := admin.GatewayStatus{
 		Replica: g.replica, Started: g.started.UTC(), Addresses: g.addresses(), Unanswered: g.counts.unanswered.Load(),
 		Requests: map[admin.Entry]map[admin.Outcome]int64{}, KeySet: g.keySetStatus(),
@@ -76,7 +75,7 @@ func (g *gateway) answerStatus(msg *nats.Msg) {
 	if g.upstream != nil {
 		status.Upstream = new(g.upstream.Status())
 	}
-	rpc.Reply(msg, status, nil)
+	return status, nil
 }
 
 func (g *gateway) keySetStatus() *admin.KeySet {

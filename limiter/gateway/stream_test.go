@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/testenv"
@@ -83,7 +84,7 @@ func TestAStreamEndsWhenItsLeaseIsLost(t *testing.T) {
 	for _, method := range []string{"GET", "POST"} {
 		d := deploy(t, oneStream("300ms"), serveEvents(nil))
 		response := open(t, http.DefaultClient, method, d.proxy+"/events/a", nil)
-		_, err := rpc.Call[overrides.Change](t.Context(), d.nc, overrides.Block.SetSubject(), map[string]string{"ip": "127.0.0.1"})
+		_, err := rpc.Call[overrides.Change](t.Context(), d.nc, admin.SetBlock.Subject, map[string]string{"ip": "127.0.0.1"})
 		testenv.Must(t, err)
 		if got, err := io.ReadAll(response.Body); err == nil {
 			t.Errorf("%s: the stream seems complete, with %q", method, got)
@@ -101,7 +102,7 @@ func TestAStreamThatLosesItsLeaseBeforeItBeginsIsA503(t *testing.T) {
 	})
 	conn := d.dial(d.proxy, "GET /events/a HTTP/1.1\r\nHost: a\r\n\r\n")
 	<-arrived
-	_, err := rpc.Call[overrides.Change](t.Context(), d.nc, overrides.Block.SetSubject(), map[string]string{"ip": "127.0.0.1"})
+	_, err := rpc.Call[overrides.Change](t.Context(), d.nc, admin.SetBlock.Subject, map[string]string{"ip": "127.0.0.1"})
 	testenv.Must(t, err)
 	expectLine(t, bufio.NewReader(conn), "HTTP/1.1 503 Service Unavailable")
 }

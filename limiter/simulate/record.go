@@ -82,7 +82,7 @@ func Record(ctx context.Context, cfg RecordConfig) (Recording, error) {
 	go func() {
 		asking, cancel := context.WithTimeout(ctx, lastPartsTimeout)
 		defer cancel()
-		statuses, _ := admin.LimiterStatuses(asking, cfg.NATS) // They serve only for a warning.
+		statuses, _ := admin.ShowLimiters.Gather(asking, admin.Over(cfg.NATS)) // They serve only for a warning.
 		running <- statuses
 	}()
 	for ctx.Err() == nil {
@@ -98,7 +98,7 @@ func Record(ctx context.Context, cfg RecordConfig) (Recording, error) {
 
 func (r *recorder) ask(request admin.Record) error {
 	text, _ := json.Marshal(request) // A boolean always encodes.
-	return r.NATS.PublishRequest(admin.RecordSubject, r.inbox.Subject, text)
+	return r.NATS.PublishRequest(admin.RecordCalls.Subject, r.inbox.Subject, text)
 }
 
 // start returns once some replica is recording.
@@ -201,7 +201,7 @@ func (r *recorder) result(running []admin.LimiterStatus) Recording {
 	for _, status := range running {
 		if r.replicas[status.Replica] == nil {
 			r.replicas[status.Replica] = &recordedReplica{
-				gap: "did not record; it is of an earlier release, or NATS does not let it subscribe to " + admin.RecordSubject,
+				gap: "did not record; it is of an earlier release, or NATS does not let it subscribe to " + admin.RecordCalls.Subject,
 			}
 		}
 	}

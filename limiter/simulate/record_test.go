@@ -23,7 +23,7 @@ func TestARecordingSaysWhatItLacks(t *testing.T) {
 	// One replica drops two calls, then lets the recording expire, then drops one more.
 	line := []json.RawMessage{[]byte("{}")}
 	parts := []admin.Recorded{{Started: true}, {Seen: 3, Lines: line}, {Started: true}, {Seen: 2, Lines: line}}
-	_, err := replicas.Subscribe(admin.RecordSubject, func(msg *nats.Msg) {
+	_, err := replicas.Subscribe(admin.RecordCalls.Subject, func(msg *nats.Msg) {
 		part := parts[0]
 		part.Replica, part.Stopped = "busy", strings.Contains(string(msg.Data), "stop")
 		rpc.Reply(msg, part, nil)
@@ -33,7 +33,7 @@ func TestARecordingSaysWhatItLacks(t *testing.T) {
 		}
 	})
 	testenv.Must(t, err)
-	_, err = replicas.Subscribe(admin.LimiterStatusSubject, func(msg *nats.Msg) { rpc.Reply(msg, admin.LimiterStatus{Replica: "old"}, nil) })
+	_, err = replicas.Subscribe(admin.ShowLimiters.Subject, func(msg *nats.Msg) { rpc.Reply(msg, admin.LimiterStatus{Replica: "old"}, nil) })
 	testenv.Must(t, err)
 	testenv.Must(t, replicas.Flush())
 

@@ -13,7 +13,6 @@ import (
 
 	"github.com/weir/weir/cmd/internal/loadgen"
 	"github.com/weir/weir/internal/admin"
-	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/retry"
 )
 
@@ -124,7 +123,7 @@ func (s stack) expectAllAllowed(ctx context.Context) error {
 func (s stack) gatewayStatus(ctx context.Context) (admin.GatewayStatus, error) {
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
-	return rpc.Call[admin.GatewayStatus](ctx, s.nc, admin.GatewayStatusSubject, nil)
+	return admin.ShowGateways.Call(ctx, admin.Over(s.nc), struct{}{})
 }
 
 // reportStreams holds streams open through the proxy, each with a lease, and prints the process's peak memory.

@@ -11,7 +11,6 @@ import (
 
 	"github.com/weir/weir/cmd/dev/soak/internal/history"
 	"github.com/weir/weir/internal/admin"
-	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/subjects"
 )
 
@@ -106,16 +105,12 @@ func (l *load) ReadCounters(ctx context.Context, h *history.History) (problems [
 // ReadUsage puts each user's metered total in the history.
 func (l *load) ReadUsage(ctx context.Context, h *history.History) (problems []string) {
 	request := admin.ReportRequest{From: h.Began.AddDate(0, 0, -1).Format(time.DateOnly), To: h.Began.AddDate(0, 0, 2).Format(time.DateOnly)}
-	rows, err := admin.AskReport(ctx, request, func(ctx context.Context, page admin.ReportRequest) (admin.UsageReport, error) {
-		ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
-		defer cancel()
-		return rpc.Call[admin.UsageReport](ctx, l.conns[0], admin.ReportSubject, page)
-	})
+	report, err := admin.ReportUsage.All(ctx, admin.Over(l.conns[0]), request)
 	if err != nil {
 		return []string{"read the report of use: " + err.Error()}
 	}
 	h.Usage = map[string]int64{}
-	for _, row := range rows {
+	for _, row := range report.Rows {
 		h.Usage[strings.TrimPrefix(row.Principal, "user:")] += row.Used
 	}
 	return nil

@@ -69,7 +69,7 @@ outbound: {allow_networks: [127.0.0.1/32]}
 	d.Send(1, subjects.Webhook{Tenant: "a", ID: "a", URL: d.Receiver(http.StatusGone, "")})
 	testenv.Eventually(t, "a cooldown", func() bool {
 		d.Check(1, subjects.Check{Resource: "a", Tenant: "a"})
-		return dashboardtest.Call[admin.LimiterStatus](d, admin.LimiterStatusSubject, nil).Cooldowns > 0
+		return dashboardtest.Call[admin.LimiterStatus](d, admin.ShowLimiters.Subject, nil).Cooldowns > 0
 	})
 
 	// Its own connection shows all that the dashboard sends, and the spy shows on which subjects.
@@ -111,7 +111,7 @@ outbound: {allow_networks: [127.0.0.1/32]}
 	testenv.Eventually(t, "the spy to hear the last request", func() bool {
 		mu.Lock()
 		defer mu.Unlock()
-		return asked[admin.ExplainSubject] > 0
+		return asked[admin.ExplainCheck.Subject] > 0
 	})
 	mu.Lock()
 	defer mu.Unlock()

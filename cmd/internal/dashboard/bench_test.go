@@ -8,6 +8,7 @@ import (
 
 	"github.com/weir/weir/cmd/internal/dashboard"
 	"github.com/weir/weir/cmd/internal/dashboard/dashboardtest"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/subjects"
 )
@@ -63,7 +64,7 @@ tenants:
 	receiver := d.Receiver(http.StatusOK, "")
 	for i := range tenants {
 		tenant := fmt.Sprint("t", i)
-		dashboardtest.Call[overrides.Change](d, overrides.Tier.SetSubject(), overrides.Setting{Tenant: tenant, Tier: "default"})
+		dashboardtest.Call[overrides.Change](d, admin.SetTier.Subject, overrides.Setting{Tenant: tenant, Tier: "default"})
 		d.Check(2, subjects.Check{Resource: "read", Tenant: tenant, User: "user-of-" + tenant})
 		d.Send(1, subjects.Webhook{Tenant: tenant, Queue: "paused", URL: receiver})
 	}

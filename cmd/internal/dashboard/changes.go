@@ -38,19 +38,13 @@ func (d *Dashboard) askChanges(ctx context.Context) (changeIndex, error) {
 func (d *Dashboard) listChanges(ctx context.Context, kinds ...overrides.Kind) (changeIndex, error) {
 	all := changeList{Changes: []overrides.Change{}}
 	for _, kind := range kinds {
-		for after, pages := "", 1; ; pages++ {
-			page, err := call[overrides.Listing](ctx, d, kind.ListSubject(), overrides.ListRequest{After: after})
-			if err != nil {
-				return changeIndex{}, err
-			}
-			all.Changes, after = append(all.Changes, page.Changes...), page.Next
-			if after == "" {
-				break
-			}
-			if pages == maxListPages {
-				all.Cut = append(all.Cut, kind)
-				break
-			}
+		listing, err := admin.ByKind[kind].List.UpTo(ctx, d.ifAllowed, overrides.ListRequest{}, maxListPages)
+		if err != nil {
+			return changeIndex{}, err
+		}
+		all.Changes = append(all.Changes, listing.Changes...)
+		if listing.Next != "" {
+			all.Cut = append(all.Cut, kind)
 		}
 	}
 	all.Total = len(all.Changes)

@@ -9,8 +9,6 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
-
-	"github.com/weir/weir/internal/bus/rpc"
 )
 
 // denialMemory is how long a subject is left alone after NATS has denied it. NATS logs every denial.
@@ -84,25 +82,17 @@ func (d *denials) watch(subject string) context.Context {
 	return p.untilDenied
 }
 
-// ifAllowed runs ask, which must publish on the subject only. It returns errNotAllowed as soon as
-// NATS denies that.
-func ifAllowed[T any](ctx context.Context, d *Dashboard, subject string, ask func(context.Context, *nats.Conn) (T, error)) (answer T, err error) {
+// ifAllowed is the dashboard's [admin.Caller]. It returns errNotAllowed as soon as NATS denies the subject.
+func (d *Dashboard) ifAllowed(ctx context.Context, subject string, send func(context.Context, *nats.Conn) error) (err error) {
 	untilDenied := d.denials.watch(subject)
 	if untilDenied.Err() == nil {
 		ctx, cancel := context.WithTimeout(ctx, askTimeout)
 		defer cancel()
 		defer context.AfterFunc(untilDenied, cancel)()
-		answer, err = ask(ctx, d.nc)
+		err = send(ctx, d.nc)
 	}
 	if untilDenied.Err() != nil {
-		err = fmt.Errorf("%w %s", errNotAllowed, subject)
+		return fmt.Errorf("%w %s", errNotAllowed, subject)
 	}
-	return answer, err
-}
-
-// call sends one request, if NATS allows it.
-func call[Reply any](ctx context.Context, d *Dashboard, subject string, request any) (Reply, error) {
-	return ifAllowed(ctx, d, subject, func(ctx context.Context, nc *nats.Conn) (Reply, error) {
-		return rpc.Call[Reply](ctx, nc, subject, request)
-	})
+	return err
 }

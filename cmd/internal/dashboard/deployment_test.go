@@ -16,6 +16,7 @@ import (
 
 	"github.com/weir/weir/cmd/internal/dashboard"
 	"github.com/weir/weir/cmd/internal/dashboard/dashboardtest"
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
@@ -80,7 +81,7 @@ func TestAnyOfTenThousandTenantsIsFoundAndRepliesStaySmall(t *testing.T) {
 	d.Serve(policy.String(), "--roles=limiter")
 	const changes = 320 // They take three pages.
 	for i := range changes {
-		dashboardtest.Call[overrides.Change](d, overrides.Tier.SetSubject(), overrides.Setting{Tenant: fmt.Sprint("t", i), Tier: "default"})
+		dashboardtest.Call[overrides.Change](d, admin.SetTier.Subject, overrides.Setting{Tenant: fmt.Sprint("t", i), Tier: "default"})
 	}
 	handler := mount(t, dashboard.Config{NATS: d.Conn, Loopback: true})
 	for route, pieces := range map[string][]string{
@@ -113,7 +114,7 @@ func TestUnderTheFirstReleasesPermissionsADeniedRequestIsNamedAndNotRepeated(t *
 	t.Cleanup(nc.Close)
 	handler := mount(t, dashboard.Config{NATS: nc, Loopback: true})
 
-	if state := await(t, handler, "GET /api/state", `"role":"limiter"`, `"in_roster":true`, `"firing":[]`); strings.Contains(state, "not_allowed") || logged.Load() > 0 {
+	if state := await(t, handler, "GET /api/state", `"role":"limiter"`, `"letters":[]`, `"firing":[]`); strings.Contains(state, "not_allowed") || logged.Load() > 0 {
 		t.Errorf("the front page was denied something: %s", state)
 	}
 	const denied = `{"trouble":"not_allowed","error":"NATS does not let this process publish on ratelimit.v1.`

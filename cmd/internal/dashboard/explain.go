@@ -57,9 +57,7 @@ func (d *Dashboard) explain(ctx context.Context, body io.Reader) (e explanation,
 		return e, errors.New("too many checks are being explained; try again")
 	}
 	e.Explained, err = askIfConnected(ctx, d.nc, func(ctx context.Context) (admin.Explained, error) {
-		return ifAllowed(ctx, d, admin.ExplainSubject, func(ctx context.Context, nc *nats.Conn) (admin.Explained, error) {
-			return admin.AskExplain(ctx, nc, request)
-		})
+		return admin.ExplainCheck.All(ctx, d.ifAllowed, request)
 	})
 	if errors.Is(err, nats.ErrNoResponders) {
 		return e, errors.New("no limiter is running")

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/auditlog"
 )
 
@@ -69,18 +70,11 @@ func (d *Dashboard) askHits(ctx context.Context, s subject) (hits recentHits, er
 // searchRefusals returns the records of refusals that a query selects, and whether there were more.
 func (d *Dashboard) searchRefusals(ctx context.Context, query auditlog.Query) (records []auditlog.Record, cut bool, err error) {
 	for _, query.Action = range []string{auditlog.RateLimited, auditlog.Blocked} {
-		query.After = ""
-		for range maxHitPages {
-			page, err := call[auditlog.Page](ctx, d, auditlog.SearchSubject, query)
-			if err != nil {
-				return nil, false, err
-			}
-			records, query.After = append(records, page.Records...), page.Next
-			if query.After == "" {
-				break
-			}
+		found, err := admin.SearchAudit.UpTo(ctx, d.ifAllowed, query, maxHitPages)
+		if err != nil {
+			return nil, false, err
 		}
-		cut = cut || query.After != ""
+		records, cut = append(records, found.Records...), cut || found.Next != ""
 	}
 	return records, cut, nil
 }

@@ -25,7 +25,7 @@ func (d *Dashboard) askReplicas(ctx context.Context) ([]replica, error) {
 	ctx, cancel := context.WithTimeout(ctx, statusWait)
 	defer cancel()
 	asked := d.now()
-	statuses, err := ifAllowed(ctx, d, admin.LimiterStatusSubject, admin.LimiterStatuses)
+	statuses, err := admin.ShowLimiters.Gather(ctx, d.ifAllowed)
 	if err != nil {
 		return nil, err
 	}
@@ -40,7 +40,7 @@ func (d *Dashboard) askReplicas(ctx context.Context) ([]replica, error) {
 }
 
 func (d *Dashboard) askRoster(ctx context.Context) (admin.Roster, error) {
-	return ifAllowed(ctx, d, admin.RosterSubject, admin.AskRoster)
+	return admin.ListReplicas.Call(ctx, d.ifAllowed, struct{}{})
 }
 
 // hasRole says whether the roster knows of any replica of a role, running or not.
@@ -56,7 +56,7 @@ func (d *Dashboard) askGateways(ctx context.Context) ([]admin.GatewayStatus, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, statusWait)
 	defer cancel()
-	statuses, err := ifAllowed(ctx, d, admin.GatewayStatusSubject, admin.GatewayStatuses)
+	statuses, err := admin.ShowGateways.Gather(ctx, d.ifAllowed)
 	if err == nil && len(statuses) == 0 {
 		err = fmt.Errorf("no gateway answered within %v", statusWait)
 	}
@@ -64,11 +64,12 @@ func (d *Dashboard) askGateways(ctx context.Context) ([]admin.GatewayStatus, err
 }
 
 func (d *Dashboard) askAlerts(ctx context.Context) (admin.AlertStatus, error) {
-	return call[admin.AlertStatus](ctx, d, admin.AlertStatusSubject, struct{}{})
+	return admin.ShowAlerts.Call(ctx, d.ifAllowed, struct{}{})
 }
 
 func (d *Dashboard) askPolicy(ctx context.Context) (policy.Document, error) {
-	return ifAllowed(ctx, d, admin.PolicySubject, admin.AskPolicy)
+	whole, err := admin.ShowPolicy.All(ctx, d.ifAllowed, admin.PolicyRequest{})
+	return whole.Document, err
 }
 
 // cooldownList is some cooldowns, newest first. Total also counts those that are left out.
@@ -85,14 +86,12 @@ func (d *Dashboard) askCooldowns(ctx context.Context) (cooldownList, error) {
 	if replicas.Data == nil {
 		replicas = d.replicas.read(ctx)
 	}
-	more := replicas.Data != nil && slices.ContainsFunc(*replicas.Data, func(r replica) bool { return !r.Silent && r.Cooldowns > 0 })
-	for after, pages := "", 0; more && pages < maxListPages; pages++ {
-		page, err := call[admin.Cooldowns](ctx, d, admin.CooldownListSubject, admin.ListCooldowns{After: after})
+	if replicas.Data != nil && slices.ContainsFunc(*replicas.Data, func(r replica) bool { return !r.Silent && r.Cooldowns > 0 }) {
+		listed, err := admin.ListCooldowns.UpTo(ctx, d.ifAllowed, admin.CooldownsRequest{}, maxListPages)
 		if err != nil {
 			return cooldownList{}, err
 		}
-		all = append(all, page.Cooldowns...)
-		after, more = page.Next, page.Next != ""
+		all = append(all, listed.Cooldowns...)
 	}
 	slices.SortStableFunc(all, func(a, b admin.Cooldown) int { return b.Since.Compare(a.Since) })
 	return cooldownList{all, len(all)}, nil

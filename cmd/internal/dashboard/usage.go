@@ -7,7 +7,10 @@ import (
 	"slices"
 	"time"
 
+	"github.com/nats-io/nats.go"
+
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/subjects"
@@ -39,8 +42,12 @@ func identityOf(s subject) (identity, bool) {
 	}
 }
 
-func (d *Dashboard) askUsage(ctx context.Context, who identity) (subjects.UsageReply, error) {
-	return call[subjects.UsageReply](ctx, d, subjects.UsageSubject, who)
+func (d *Dashboard) askUsage(ctx context.Context, who identity) (usage subjects.UsageReply, err error) {
+	err = d.ifAllowed(ctx, subjects.UsageSubject, func(ctx context.Context, nc *nats.Conn) (err error) {
+		usage, err = rpc.Call[subjects.UsageReply](ctx, nc, subjects.UsageSubject, who)
+		return err
+	})
+	return usage, err
 }
 
 // usageHistory is what a subject used on each of the last days, under each metered rule.
@@ -91,8 +98,8 @@ func (d *Dashboard) askUsageHistory(ctx context.Context, s subject) (history usa
 	if s.Kind == tenantKind {
 		request.Tenant = s.Name
 	}
-	for range maxListPages {
-		page, err := call[admin.UsageReport](ctx, d, admin.ReportSubject, request)
+	pages := 0
+	for page, err := range admin.ReportUsage.Pages(ctx, d.ifAllowed, request) {
 		if err != nil {
 			return history, err
 		}
@@ -101,12 +108,11 @@ func (d *Dashboard) askUsageHistory(ctx context.Context, s subject) (history usa
 				history.add(row)
 			}
 		}
-		if page.Next == "" {
-			return history, nil
+		if pages++; pages == maxListPages && page.Next != "" {
+			return history, fmt.Errorf("the history has more than %d pages; use weir usage report", maxListPages)
 		}
-		request.After = page.Next
 	}
-	return history, fmt.Errorf("the history has more than %d pages; use weir usage report", maxListPages)
+	return history, nil
 }
 
 func (h *usageHistory) add(row admin.UsageRow) {

@@ -25,18 +25,12 @@ type webhooks struct {
 	Letters []admin.DeadLetter `json:"letters"`
 	// Cleared lists the tenants for which dead_letters is firing, but which have none left.
 	Cleared []string `json:"cleared,omitempty"`
-	// InRoster is false if the role sends no heartbeats, as in the first release. The roster cannot
-	// then tell that it has gone.
-	InRoster bool `json:"in_roster"`
 }
 
 func (d *Dashboard) askWebhooks(ctx context.Context) (w webhooks, err error) {
-	w.Queues, err = call[admin.Queues](ctx, d, admin.QueuesSubject, admin.QueuesRequest{Limit: webhookRows})
+	w.Queues, err = admin.ListQueues.Call(ctx, d.ifAllowed, admin.QueuesRequest{Limit: webhookRows})
 	if err != nil {
 		return w, err
-	}
-	if w.Problems.Paused.Count+w.Problems.Dead.Count == 0 {
-		w.findProblems()
 	}
 	w.Letters = []admin.DeadLetter{}
 	for _, bucket := range w.Problems.Dead.Buckets {
@@ -46,25 +40,8 @@ func (d *Dashboard) askWebhooks(ctx context.Context) (w webhooks, err error) {
 		}
 		w.Letters = append(w.Letters, oldest.Letters...)
 	}
-	w.InRoster = d.hasRole(ctx, "outbound")
 	w.Cleared, err = d.askCleared(ctx, w.Total.Dead)
 	return w, err
-}
-
-// findProblems judges the listed buckets, for a worker of the first release, which reports no problems.
-func (w *webhooks) findProblems() {
-	add := func(problem *admin.WebhookProblem, bucket admin.Bucket) {
-		problem.Count++
-		problem.Buckets = first(append(problem.Buckets, bucket), admin.MaxProblemBuckets)
-	}
-	for _, bucket := range w.Buckets {
-		if bucket.Paused && bucket.Pending+bucket.Retrying > 0 {
-			add(&w.Problems.Paused, bucket)
-		}
-		if bucket.Dead > 0 {
-			add(&w.Problems.Dead, bucket)
-		}
-	}
 }
 
 // askCleared returns [webhooks.Cleared]. While there are any dead letters, it asks about the most
@@ -96,10 +73,9 @@ func (d *Dashboard) askCleared(ctx context.Context, allDead int64) (cleared []st
 
 // askLetters returns the first page of dead letters that is not empty.
 func (d *Dashboard) askLetters(ctx context.Context, filter admin.Filter, limit int) (page admin.DeadLetters, err error) {
-	for range maxLetterPages {
-		request := admin.DeadRequest{Selection: admin.Selection{Filter: filter, After: page.Next}, Limit: limit}
-		page, err = call[admin.DeadLetters](ctx, d, admin.DeadSubject, request)
-		if err != nil || len(page.Letters) > 0 || page.Next == "" {
+	pages := 0
+	for page, err = range admin.ListDead.Pages(ctx, d.ifAllowed, admin.DeadRequest{Selection: admin.Selection{Filter: filter}, Limit: limit}) {
+		if pages++; len(page.Letters) > 0 || pages == maxLetterPages {
 			break
 		}
 	}
@@ -114,7 +90,7 @@ type tenantWebhooks struct {
 
 func (d *Dashboard) askTenantWebhooks(ctx context.Context, tenant string) (tenantWebhooks, error) {
 	filter := admin.Filter{Tenant: tenant}
-	queues, err := call[admin.Queues](ctx, d, admin.QueuesSubject, admin.QueuesRequest{Filter: filter})
+	queues, err := admin.ListQueues.Call(ctx, d.ifAllowed, admin.QueuesRequest{Filter: filter})
 	if err != nil {
 		return tenantWebhooks{}, err
 	}
@@ -142,7 +118,7 @@ func (d *Dashboard) askWebhookStatuses(ctx context.Context, ref subjects.Webhook
 	found.Webhooks = []webhookStatus{}
 	users := admin.Tenants{Tenants: []string{ref.Tenant}}
 	if ref.Tenant == "" {
-		users, err = call[admin.Tenants](ctx, d, admin.FindSubject, admin.FindRequest{ID: ref.ID})
+		users, err = admin.FindWebhook.Call(ctx, d.ifAllowed, admin.FindRequest{ID: ref.ID})
 		if refusal, ok := errors.AsType[*subjects.Error](err); ok && refusal.Code != subjects.Unavailable {
 			return found, nil // No webhook can have this id.
 		} else if err != nil {
@@ -153,10 +129,10 @@ func (d *Dashboard) askWebhookStatuses(ctx context.Context, ref subjects.Webhook
 	shown := first(users.Tenants, maxSameID)
 	found.Others, found.Omitted = users.Tenants[len(shown):], users.Omitted
 	for _, ref.Tenant = range shown {
-		status, err := call[*subjects.WebhookStatus](ctx, d, admin.WebhookStatusSubject, ref)
-		one := webhookStatus{Tenant: ref.Tenant, Status: status}
+		status, err := admin.ShowWebhook.Call(ctx, d.ifAllowed, ref)
+		one := webhookStatus{Tenant: ref.Tenant, Status: &status}
 		if refusal, ok := errors.AsType[*subjects.Error](err); ok {
-			one.Message = refusal.Message
+			one.Status, one.Message = nil, refusal.Message
 		} else if err != nil {
 			return found, err
 		}

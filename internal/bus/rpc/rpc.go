@@ -176,3 +176,36 @@ func Drain(ctx context.Context, subs ...*nats.Subscription) {
 		}
 	}
 }
+
+// Gather sends an empty request that every replica answers, and collects the replies until ctx ends.
+// It returns at once, with none, if nobody is subscribed. The replies are in the order of their text,
+// which begins with the replica's name.
+func Gather[Out any](ctx context.Context, nc *nats.Conn, subject string) ([]Out, error) {
+	inbox, err := nc.SubscribeSync(nc.NewInbox())
+	if err != nil {
+		return nil, err
+	}
+	defer inbox.Unsubscribe() //nolint:errcheck // It fails only on a closed connection.
+	if err := nc.PublishRequest(subject, inbox.Subject, nil); err != nil {
+		return nil, err
+	}
+	var texts [][]byte
+	for {
+		msg, err := inbox.NextMsgWithContext(ctx)
+		if ctx.Err() != nil || errors.Is(err, nats.ErrNoResponders) {
+			break
+		}
+		if err != nil {
+			return nil, err
+		}
+		texts = append(texts, msg.Data)
+	}
+	slices.SortFunc(texts, bytes.Compare)
+	replies := make([]Out, len(texts))
+	for i, text := range texts {
+		if err := json.Unmarshal(text, &replies[i]); err != nil {
+			return nil, err
+		}
+	}
+	return replies, nil
+}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"strings"
 
-	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/admin"
@@ -13,18 +12,11 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-// subscribeAdmin starts answering operators' requests, and passes each subscription to keep.
-func (s *Sharer) subscribeAdmin(keep func(*nats.Subscription, error)) {
-	keep(rpc.Handle(s.NATS, admin.CooldownListSubject, func(_ context.Context, r admin.ListCooldowns) (admin.Cooldowns, error) {
-		return s.table.List(s.Policy(), r.After, s.Now()), nil
-	}))
-	keep(rpc.Handle(s.NATS, admin.CooldownLiftSubject, s.lift))
+func (s *Sharer) list(_ context.Context, r admin.CooldownsRequest) (admin.Cooldowns, error) {
+	return s.table.List(s.Policy(), r.After, s.Now()), nil
 }
 
-func (s *Sharer) lift(_ context.Context, r admin.LiftCooldown) (admin.Cooldown, error) {
-	if err := events.CheckByAndReason(r.By, r.Reason); err != nil {
-		return admin.Cooldown{}, err
-	}
+func (s *Sharer) lift(_ context.Context, r admin.LiftRequest) (admin.Cooldown, error) {
 	now := s.Now()
 	record := s.table.record(strings.TrimSpace(r.Counter), now)
 	if record == nil || !now.Before(record.Until) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -16,6 +17,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
@@ -45,6 +47,7 @@ type Config struct {
 	Replica  string
 	Policy   func() *policy.Policy
 	Events   *events.Publisher
+	Guard    admin.Guard
 	Logger   *zap.Logger
 	Metrics  prometheus.Registerer
 	Now      func() time.Time
@@ -149,15 +152,12 @@ func (s *Sharer) connectIfNeeded(ctx context.Context) {
 		return
 	}
 	s.registerMetrics()
-	keep := func(sub *nats.Subscription, err error) {
-		if err != nil {
-			s.Logger.Error("cannot subscribe to a subject that cooldowns need", zap.Error(err))
-			return
-		}
-		s.subs = append(s.subs, sub)
+	news, newsErr := s.NATS.Subscribe(peerPrefix+"*", s.hearPeer)
+	subs, err := s.Guard.Serve(admin.ListCooldowns.HandledBy(s.list), admin.LiftCooldown.HandledBy(s.lift))
+	s.subs = append(subs, news)
+	if err := errors.Join(newsErr, err); err != nil {
+		s.Logger.Error("cannot subscribe to a subject that cooldowns need", zap.Error(err))
 	}
-	keep(s.NATS.Subscribe(peerPrefix+"*", s.hearPeer))
-	s.subscribeAdmin(keep)
 	s.storage.Store(openStorage(ctx, &s.Config, func(records []*Record) { s.table.Hear(News{Records: records}, s.Now()) }))
 }
 

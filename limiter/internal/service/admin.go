@@ -8,7 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/admin"
@@ -21,37 +20,54 @@ import (
 	"github.com/weir/weir/limiter/internal/store"
 )
 
-// subscribeAdmin starts answering operators' requests, and passes each subscription to add.
-func (s *service) subscribeAdmin(add func(*nats.Subscription, error)) {
-	for _, kind := range []overrides.Kind{overrides.Tier, overrides.Limit, overrides.Block} {
-		add(rpc.Handle(s.NATS, kind.SetSubject(), func(ctx context.Context, r overrides.Request) (overrides.Change, error) {
-			return s.set(ctx, kind, r)
-		}))
-		add(rpc.Handle(s.NATS, kind.UnsetSubject(), func(ctx context.Context, r overrides.Request) (overrides.Change, error) {
-			return s.unset(ctx, kind, r)
-		}))
-		add(rpc.Handle(s.NATS, kind.ListSubject(), func(_ context.Context, r overrides.ListRequest) (overrides.Listing, error) {
-			return s.Overrides.List(kind, r.After, s.Engine.Now()), nil
-		}))
-	}
-	add(rpc.Handle(s.NATS, overrides.GrantSubject, s.grant))
-	add(rpc.Handle(s.NATS, admin.ResetSubject, s.reset))
+// recordedPartBytes keeps each part of a recording small, since replies to callers share its connection.
+const recordedPartBytes = 64 << 10
 
+// adminHandlers pairs operators' requests with their answers.
+func (s *service) adminHandlers() []admin.Handler {
 	currentPager := s.cachedPager()
-	add(rpc.Handle(s.NATS, admin.ExplainSubject, func(ctx context.Context, r admin.Explain) (admin.Explained, error) {
-		pager := currentPager()
-		explained, err := s.explain(ctx, pager.Policy, r)
-		if err != nil {
-			return explained, err
-		}
-		return pager.ExplainedPage(explained, r.After, int(s.NATS.MaxPayload()))
-	}))
-	add(rpc.Handle(s.NATS, admin.PolicySubject, func(_ context.Context, r admin.PolicyRequest) (admin.PolicyPage, error) {
-		return currentPager().PolicyPage(r.After, int(s.NATS.MaxPayload()))
-	}))
-	add(s.NATS.Subscribe(admin.LimiterStatusSubject, func(msg *nats.Msg) {
-		rpc.Reply(msg, s.status(currentPager()), nil)
-	}))
+	handlers := []admin.Handler{
+		admin.Grant.HandledBy(s.grant),
+		admin.ResetCounters.HandledBy(s.reset),
+		admin.RecordCalls.HandledInParts(s.sendRecording),
+		admin.ExplainCheck.HandledBy(func(ctx context.Context, r admin.Explain) (admin.Explained, error) {
+			pager := currentPager()
+			explained, err := s.explain(ctx, pager.Policy, r)
+			if err != nil {
+				return explained, err
+			}
+			return pager.ExplainedPage(explained, r.After, int(s.NATS.MaxPayload()))
+		}),
+		admin.ShowPolicy.HandledBy(func(_ context.Context, r admin.PolicyRequest) (admin.PolicyPage, error) {
+			return currentPager().PolicyPage(r.After, int(s.NATS.MaxPayload()))
+		}),
+		admin.ShowLimiters.HandledBy(func(context.Context, struct{}) (admin.LimiterStatus, error) {
+			return s.status(currentPager()), nil
+		}),
+	}
+	for kind, requests := range admin.ByKind {
+		handlers = append(handlers,
+			requests.Set.HandledBy(func(ctx context.Context, r overrides.Request) (overrides.Change, error) {
+				return s.set(ctx, kind, r)
+			}),
+			requests.Unset.HandledBy(func(ctx context.Context, r overrides.Request) (overrides.Change, error) {
+				return s.unset(ctx, kind, r)
+			}),
+			requests.List.HandledBy(func(_ context.Context, r overrides.ListRequest) (overrides.Listing, error) {
+				return s.Overrides.List(kind, r.After, s.Engine.Now()), nil
+			}),
+		)
+	}
+	return handlers
+}
+
+// sendRecording sends a recorder what was recorded for it.
+func (s *service) sendRecording(recorder string, r admin.Record, send func(admin.Recorded)) {
+	partBytes := min(recordedPartBytes, int(s.NATS.MaxPayload()/2))
+	s.recordings.Fetch(recorder, r.Stop, partBytes, func(part admin.Recorded) {
+		part.Replica = s.Replica
+		send(part)
+	})
 }
 
 // set stores a change and returns the one now in force. An automatic block is not stored if a longer

@@ -21,9 +21,7 @@ const maxSkipped, maxSkippedInError = 1000, 5
 func (s *service) reset(ctx context.Context, r admin.Reset) (admin.ResetDone, error) {
 	request, rules, err := s.resetCounters(ctx, r, false)
 	if request != nil {
-		forPeers := r
-		forPeers.Reason = ""              // A replica of an earlier release would refuse the field.
-		text, _ := json.Marshal(forPeers) // It was decoded a moment ago.
+		text, _ := json.Marshal(r) // It was decoded a moment ago.
 		s.tellPeers(peerReset, text)
 	}
 	if err != nil {
@@ -45,9 +43,6 @@ func (s *service) resetCounters(ctx context.Context, r admin.Reset, local bool) 
 		if err := s.Engine.Policy().CheckRule(rule); err != nil {
 			return nil, nil, rpc.BadRequest("rule: %v", err)
 		}
-	}
-	if err := events.CheckByAndReason(r.By, r.Reason); err != nil {
-		return nil, nil, err
 	}
 	// The fields are normalised by parsing them as a check, which needs a resource.
 	resource := r.Check.Resource

@@ -3,6 +3,7 @@
 package service
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -53,6 +54,8 @@ type Config struct {
 	Meter     *meter.Meter
 	Logger    *zap.Logger
 	Metrics   prometheus.Registerer
+	// Guard stands before the handlers of operators' requests.
+	Guard admin.Guard
 	// Replica is this replica's name, which no other has.
 	Replica string
 	// Observers are told the outcome of each request.
@@ -128,15 +131,18 @@ func (s *service) subscribe(ctx context.Context, watchers *sync.WaitGroup) ([]*n
 			})
 		})
 		add(sub, err)
+		if err == nil {
+			s.Guard.Heart.Announce(sub)
+		}
 		if err == nil && (kind == pipeline.Check || kind == pipeline.Batch) {
 			watchers.Go(func() { unread.watch(ctx, sub) })
 		}
 	}
-	s.subscribeAdmin(add)
 	s.subscribePeers(add)
-	add(s.NATS.Subscribe(admin.RecordSubject, s.serveRecorder))
-	if failure != nil {
-		return subs, failure
+	adminSubs, err := s.Guard.Serve(s.adminHandlers()...)
+	subs = append(subs, adminSubs...)
+	if err := cmp.Or(failure, err); err != nil {
+		return subs, err
 	}
 	return subs, s.NATS.Flush()
 }

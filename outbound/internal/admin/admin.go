@@ -53,27 +53,23 @@ func (s *Service) Start() (stop func(), err error) {
 		}
 		stopping.Wait()
 	}
-	for _, route := range []struct {
-		subject string
-		atOnce  int
-		handle  requests.Handler
-	}{
-		{admin.QueuesSubject, 1, answering(s.queues)},
-		{admin.DeadSubject, 1, answering(s.dead)},
-		{admin.ReplaySubject, 1, answering(s.replay)},
-		{admin.PurgeSubject, 1, answering(s.purge)},
-		{admin.SecretSubject, 1, answering(s.secret)},
-		{admin.EncryptSubject, 1, answering(s.encrypt)},
-		{admin.FindSubject, 1, answering(s.findTenants)},
-		{admin.WebhookStatusSubject, maxRequests, answering(s.status)},
-		{admin.CancelSubject, maxRequests, answering(s.cancelForOperator)},
-		{admin.RedeliverSubject, maxRequests, answering(s.redeliver)},
-		// Permissions that were written for the first release deny these two. NATS then reports that on
-		// the connection, and all else works.
+	heart := s.Queues.Client.Heartbeat
+	guard := admin.Guard{NATS: s.NATS, Heart: heart, Audit: s.Events}
+	for _, route := range []route{
+		guarded(guard, 1, admin.ListQueues.HandledBy(s.queues)),
+		guarded(guard, 1, admin.ListDead.HandledBy(s.dead)),
+		guarded(guard, 1, admin.ReplayDead.HandledBy(s.replay)),
+		guarded(guard, 1, admin.PurgeWebhooks.HandledBy(s.purge)),
+		guarded(guard, 1, admin.ShowSecret.HandledBy(s.secret)),
+		guarded(guard, 1, admin.EncryptSecrets.HandledBy(s.encrypt)),
+		guarded(guard, 1, admin.FindWebhook.HandledBy(s.findTenants)),
+		guarded(guard, maxRequests, admin.ShowWebhook.HandledBy(s.status)),
+		guarded(guard, maxRequests, admin.CancelWebhook.HandledBy(s.cancelForOperator)),
+		guarded(guard, maxRequests, admin.RedeliverWebhook.HandledBy(s.redeliver)),
 		{subjects.WebhookStatusSubject, maxRequests, answering(s.status)},
 		{subjects.WebhookCancelSubject, maxRequests, answering(s.cancelForSender)},
 	} {
-		stopOne, err := requests.Serve(s.NATS, route.subject, route.atOnce, route.handle)
+		stopOne, err := requests.Serve(s.NATS, heart, route.subject, route.atOnce, route.handle)
 		if err != nil {
 			stop()
 			return nil, err
@@ -81,6 +77,19 @@ func (s *Service) Start() (stop func(), err error) {
 		stops = append(stops, stopOne)
 	}
 	return stop, nil
+}
+
+// route is a subject, with how many of its requests are answered at once.
+type route struct {
+	subject string
+	atOnce  int
+	handle  requests.Handler
+}
+
+func guarded(guard admin.Guard, atOnce int, handler admin.Handler) route {
+	return route{handler.Subject, atOnce, func(ctx context.Context, msg *nats.Msg) func() {
+		return func() { guard.Answer(ctx, handler, msg) }
+	}}
 }
 
 func answering[In, Out any](handle func(context.Context, In) (Out, error)) requests.Handler {
@@ -116,7 +125,6 @@ func act(subject string, key queue.Key, by, reason, detail string) events.Event 
 
 func (s *Service) purge(ctx context.Context, r admin.PurgeRequest) (reply admin.Purged, err error) {
 	key, err := s.parseFilter(r.Filter)
-	err = cmp.Or(err, events.CheckByAndReason(r.By, r.Reason))
 	switch {
 	case err != nil:
 		return reply, err
@@ -136,12 +144,12 @@ func (s *Service) purge(ctx context.Context, r admin.PurgeRequest) (reply admin.
 		counts.Dead, err = s.Queues.Purge(ctx, queue.Dead, key)
 	}
 	// A purge that failed part of the way is audited too, since it may have deleted webhooks.
-	s.audit(admin.PurgeSubject, key, r.By, r.Reason, counts.String())
+	s.audit(admin.PurgeWebhooks.Subject, key, r.By, r.Reason, counts.String())
 	return reply, err
 }
 
 func (s *Service) secret(ctx context.Context, r admin.SecretRequest) (reply admin.Secret, err error) {
-	if err := cmp.Or(field.ID(r.Tenant).Required("tenant"), events.CheckByAndReason(r.By, r.Reason)); err != nil {
+	if err := field.ID(r.Tenant).Required("tenant"); err != nil {
 		return reply, err
 	}
 	next, grace, err := parseRotation(r)
@@ -159,17 +167,14 @@ func (s *Service) secret(ctx context.Context, r admin.SecretRequest) (reply admi
 	if err != nil {
 		return reply, err
 	}
-	s.audit(admin.SecretSubject, queue.Key{Tenant: r.Tenant}, r.By, r.Reason, detail)
+	s.audit(admin.ShowSecret.Subject, queue.Key{Tenant: r.Tenant}, r.By, r.Reason, detail)
 	return admin.Secret{Tenant: r.Tenant, Secret: keys.Current.Text(), GraceUntil: keys.GraceUntil(s.Now())}, nil
 }
 
 func (s *Service) encrypt(ctx context.Context, r admin.EncryptRequest) (reply admin.Encrypted, err error) {
-	if err := events.CheckByAndReason(r.By, r.Reason); err != nil {
-		return reply, err
-	}
 	reply.Encrypted, reply.Next, err = s.Secrets.Encrypt(ctx, r.After, time.Now().Add(scanTime))
 	if reply.Encrypted > 0 {
-		s.audit(admin.EncryptSubject, queue.Key{}, r.By, r.Reason, fmt.Sprintf("%d secrets encrypted", reply.Encrypted))
+		s.audit(admin.EncryptSecrets.Subject, queue.Key{}, r.By, r.Reason, fmt.Sprintf("%d secrets encrypted", reply.Encrypted))
 	}
 	return reply, err
 }

@@ -103,7 +103,7 @@ func (s *Service) replay(ctx context.Context, r admin.ReplayRequest) (reply admi
 		return false, nil
 	})
 	if reply.Replayed > 0 {
-		s.audit(admin.ReplaySubject, key, r.By, r.Reason, fmt.Sprintf("%d replayed", reply.Replayed))
+		s.audit(admin.ReplayDead.Subject, key, r.By, r.Reason, fmt.Sprintf("%d replayed", reply.Replayed))
 	}
 	return reply, err
 }

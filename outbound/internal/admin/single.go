@@ -62,12 +62,12 @@ type change struct {
 }
 
 func (s *Service) cancelForOperator(ctx context.Context, r admin.ChangeRequest) (subjects.Cancelled, error) {
-	return s.cancel(ctx, change{r, admin.CancelSubject, s.Events.Emit})
+	return s.cancel(ctx, change{r, admin.CancelWebhook.Subject, s.Events.Emit})
 }
 
 // cancelForSender takes no name and no reason, so that a sender cannot pass for an operator in the audit log.
 func (s *Service) cancelForSender(ctx context.Context, ref subjects.WebhookRef) (subjects.Cancelled, error) {
-	return s.cancel(ctx, change{admin.ChangeRequest{WebhookRef: ref, By: bySender}, admin.CancelSubject, s.Events.EmitForCaller})
+	return s.cancel(ctx, change{admin.ChangeRequest{WebhookRef: ref, By: bySender}, admin.CancelWebhook.Subject, s.Events.EmitForCaller})
 }
 
 func (s *Service) cancel(ctx context.Context, r change) (subjects.Cancelled, error) {
@@ -84,7 +84,7 @@ func (s *Service) redeliver(ctx context.Context, r admin.RedeliverRequest) (repl
 			return reply, err
 		}
 	}
-	redelivery := change{r.ChangeRequest, admin.RedeliverSubject, s.Events.Emit}
+	redelivery := change{r.ChangeRequest, admin.RedeliverWebhook.Subject, s.Events.Emit}
 	found, result, err := s.withdraw(ctx, redelivery, pacer.Withdrawal{Requeue: true, URL: r.URL})
 	switch {
 	case err != nil, result == pacer.Withdrawn:

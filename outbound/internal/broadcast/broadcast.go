@@ -118,7 +118,7 @@ func (s *Service) Start() (stop func(), err error) {
 	s.notified = promauto.With(s.Metrics).NewCounter(prometheus.CounterOpts{
 		Name: "weir_notifications_total", Help: "Notifications stored for recipients.",
 	})
-	stopIntake, err := requests.Serve(s.Store.NATS, subjects.BroadcastSubject, maxUnanswered, func(ctx context.Context, msg *nats.Msg) func() {
+	stopIntake, err := requests.Serve(s.Store.NATS, s.Store.Heartbeat, subjects.BroadcastSubject, maxUnanswered, func(ctx context.Context, msg *nats.Msg) func() {
 		return func() { s.answer(ctx, msg) }
 	})
 	if err != nil {

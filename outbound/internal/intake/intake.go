@@ -48,7 +48,7 @@ func (s *Service) Start() (stop func(), err error) {
 		trace.End(span, err)
 		rpc.Reply(msg, queued, err)
 	}
-	return requests.Serve(s.NATS, subjects.WebhookSendSubject, maxWrites, func(ctx context.Context, msg *nats.Msg) func() {
+	return requests.Serve(s.NATS, s.Queues.Client.Heartbeat, subjects.WebhookSendSubject, maxWrites, func(ctx context.Context, msg *nats.Msg) func() {
 		ctx, span := trace.Serve(ctx, msg)
 		p := s.Policy.Current()
 		hook, err := parse(msg.Data, p)

@@ -9,6 +9,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/subjects"
 )
 
@@ -21,7 +22,7 @@ type Handler func(context.Context, *nats.Msg) (finish func())
 
 // Serve answers a subject, with up to limit requests unfinished at a time. Further ones wait in the subscription,
 // which holds 64 MiB. The returned function stops it, once every received request is answered.
-func Serve(nc *nats.Conn, subject string, limit int, handle Handler) (stop func(), err error) {
+func Serve(nc *nats.Conn, heart *role.Heart, subject string, limit int, handle Handler) (stop func(), err error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	unfinished := make(chan struct{}, limit)
 	sub, err := nc.QueueSubscribe(subject, rpc.QueueGroup, func(msg *nats.Msg) {
@@ -40,6 +41,7 @@ func Serve(nc *nats.Conn, subject string, limit int, handle Handler) (stop func(
 		cancel()
 		return nil, err
 	}
+	heart.Announce(sub)
 	return func() {
 		defer cancel()
 		defer time.AfterFunc(stopTimeout, cancel).Stop()

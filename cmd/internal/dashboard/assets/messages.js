@@ -92,7 +92,7 @@
  * @property {string} [response]
  */
 /** @typedef {{buckets: Bucket[], total: Counts, omitted: number, letters?: Letter[]}} Queues */
-/** @typedef {Queues & {problems?: {paused?: BucketProblem, parked?: BucketProblem, dead?: BucketProblem}, cleared?: string[], in_roster: boolean}} Webhooks */
+/** @typedef {Queues & {problems?: {paused?: BucketProblem, parked?: BucketProblem, dead?: BucketProblem}, cleared?: string[]}} Webhooks */
 /** @typedef {{time: string, ms: number, http_status?: number, error?: string, response?: string}} Attempt */
 /**
  * @typedef {object} WebhookStatus

@@ -143,7 +143,7 @@ function* ofWebhooks(state, firing) {
   const { webhooks, roster, now } = state;
   const listed = current(roster, now)?.replicas.some((replica) => replica.role === "outbound");
   // The role is expected if the roster has it. If the roster cannot tell, it is expected once it has answered.
-  const expected = listed || (webhooks.data && (listed === undefined || !webhooks.data.in_roster));
+  const expected = listed ?? webhooks.data;
   const unanswered = webhooks.trouble === "failed" || (webhooks.trouble === "no_role" && expected);
   if (unanswered && !isReportedDown("outbound", state)) {
     const advice = webhooks.trouble === "failed" ? "See its log." : restartAdvice("outbound", state);

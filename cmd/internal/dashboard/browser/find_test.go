@@ -35,14 +35,14 @@ func TestATenantsPageAndTheCallersThatItLeadsTo(t *testing.T) {
 	t.Parallel()
 	d := dashboardtest.Deploy(t)
 	url, _ := d.Serve(plansPolicy)
-	dashboardtest.Call[overrides.Change](d, overrides.Tier.SetSubject(), overrides.Setting{Tenant: oddTenant, Tier: "pro", By: "<u>ada</u>", Reason: "<i>paid</i>"})
+	dashboardtest.Call[overrides.Change](d, admin.SetTier.Subject, overrides.Setting{Tenant: oddTenant, Tier: "pro", By: "<u>ada</u>", Reason: "<i>paid</i>"})
 	d.Check(8, subjects.Check{Resource: "post", Tenant: oddTenant, User: oddUser})
 	d.Check(5, subjects.Check{Resource: "reply", Tenant: oddTenant, APIKey: "key-1"})
 	d.Send(1, subjects.Webhook{Tenant: oddTenant, ID: "<i>7</i>", URL: d.Receiver(http.StatusGone, oddResponse+longName)})
 	d.Send(3, subjects.Webhook{Tenant: oddTenant, Queue: "slow", URL: d.Receiver(http.StatusOK, "")})
 	testenv.Eventually(t, "the history of use", func() bool {
 		today := time.Now()
-		report := dashboardtest.Call[admin.UsageReport](d, admin.ReportSubject, admin.ReportRequest{
+		report := dashboardtest.Call[admin.UsageReport](d, admin.ReportUsage.Subject, admin.ReportRequest{
 			From: today.AddDate(0, 0, -2).Format(time.DateOnly), To: today.AddDate(0, 0, 2).Format(time.DateOnly),
 		})
 		return len(report.Rows) == 1 && report.Rows[0].Used == 6
@@ -100,7 +100,7 @@ func TestExplainIsNotMisleading(t *testing.T) {
 	p.isSound()
 
 	block := overrides.Setting{User: oddUser, By: "<u>ada</u>", Reason: longName}
-	dashboardtest.Call[overrides.Change](d, overrides.Block.SetSubject(), overrides.Request{Setting: block, For: "2h29m"})
+	dashboardtest.Call[overrides.Change](d, admin.SetBlock.Subject, overrides.Request{Setting: block, For: "2h29m"})
 	p.explain("resource", "post", "user", oddUser)
 	p.shows("#explain .body", "Refused", "passes again in 2 h 29 min", `User </td><script>\u202e is blocked`, "by <u>ada</u>", longName, "Answered at")
 	p.isSound()
@@ -137,13 +137,13 @@ func TestCooldownsLoweredLimitsAndTheGatewayHaveTheirPlace(t *testing.T) {
 	response.Body.Close()
 	slow, err := json.Marshal(subjects.Load{Service: "api", Calls: 100, LatencyMS: 900})
 	testenv.Must(t, err)
-	dashboardtest.Call[overrides.Change](d, overrides.Block.SetSubject(), overrides.Setting{IP: "198.51.100.0/24", Reason: "scans"})
+	dashboardtest.Call[overrides.Change](d, admin.SetBlock.Subject, overrides.Setting{IP: "198.51.100.0/24", Reason: "scans"})
 	p := openPage(t, url)
 	testenv.Eventually(t, "a cooldown and a lowered limit", func() bool {
 		time.Sleep(100 * time.Millisecond)
 		d.Check(1, subjects.Check{Resource: "login", IP: "192.0.2.7"})
 		testenv.Must(t, d.Conn.Publish(subjects.LoadSubject, slow))
-		return dashboardtest.Call[admin.LimiterStatus](d, admin.LimiterStatusSubject, nil).Cooldowns > 0 &&
+		return dashboardtest.Call[admin.LimiterStatus](d, admin.ShowLimiters.Subject, nil).Cooldowns > 0 &&
 			strings.Contains(p.text("#adaptive"), "latency 900ms is above 100ms")
 	})
 	p.shows("#attention", "Limits are lowered", "The gateway cannot reach the app")

@@ -29,7 +29,7 @@ func TestARoleThatDiedBeforeThePageWasOpenedIsTheTopItem(t *testing.T) {
 	t.Cleanup(link.Resume)
 	var missing []admin.ReplicaProblem
 	testenv.Eventually(t, "the role to be missed", func() bool {
-		missing = dashboardtest.Call[admin.Roster](d, admin.RosterSubject, struct{}{}).Problems
+		missing = dashboardtest.Call[admin.Roster](d, admin.ListReplicas.Subject, struct{}{}).Problems
 		return len(missing) > 0 && fmt.Sprint(missing[0].Roles) == "[outbound]"
 	})
 	process := missing[0].Process
@@ -57,9 +57,9 @@ func TestProblemsAreJudgedOverAllTenants(t *testing.T) {
 	url, _ := d.Serve(testPolicy)
 	gone, healthy := d.Receiver(http.StatusGone, oddResponse), d.Receiver(http.StatusOK, "")
 	for _, tenant := range []string{"many", oddTenant, "waiting"} {
-		dashboardtest.Call[overrides.Change](d, overrides.Limit.SetSubject(), overrides.Setting{Tenant: tenant, Rule: "slow", Limit: "100/second"})
+		dashboardtest.Call[overrides.Change](d, admin.SetLimit.Subject, overrides.Setting{Tenant: tenant, Rule: "slow", Limit: "100/second"})
 	}
-	dashboardtest.Call[overrides.Change](d, overrides.Limit.SetSubject(), overrides.Setting{Tenant: longName, Rule: "slow", Limit: "0/hour"})
+	dashboardtest.Call[overrides.Change](d, admin.SetLimit.Subject, overrides.Setting{Tenant: longName, Rule: "slow", Limit: "0/hour"})
 	for i := range 26 {
 		d.Send(4, subjects.Webhook{Tenant: fmt.Sprint("large-", i), Queue: "slow", URL: healthy})
 	}
@@ -80,7 +80,7 @@ func TestProblemsAreJudgedOverAllTenants(t *testing.T) {
 	p.shows("#verdict", "4 things")
 	p.isSound()
 
-	dashboardtest.Call[admin.Purged](d, admin.PurgeSubject, admin.PurgeRequest{Filter: admin.Filter{Tenant: oddTenant}, Dead: true})
+	dashboardtest.Call[admin.Purged](d, admin.PurgeWebhooks.Subject, admin.PurgeRequest{Filter: admin.Filter{Tenant: oddTenant}, Dead: true})
 	p.shows("#attention li:last-child", "Dealt with", oddTenant, "None is left")
 	p.hides("#attention li:last-child", "weir webhook")
 	p.shows("#verdict", "3 things")
@@ -146,7 +146,7 @@ func TestAStormIsOneItem(t *testing.T) {
 	}
 	var paged int
 	testenv.Eventually(t, "every alert and their storm", func() bool {
-		status := dashboardtest.Call[admin.AlertStatus](d, admin.AlertStatusSubject, struct{}{})
+		status := dashboardtest.Call[admin.AlertStatus](d, admin.ShowAlerts.Subject, struct{}{})
 		paged = len(slices.DeleteFunc(status.Firing, func(a admin.Alert) bool { return a.Held != "" }))
 		return status.FiringTotal == users+1
 	})

@@ -98,8 +98,8 @@ func makeBusy(d dashboardtest.Deployment) {
 	for range 3 {
 		dashboardtest.Call[subjects.Queued](d, subjects.WebhookSendSubject, subjects.Webhook{Tenant: longName, Queue: "slow", URL: healthy, Body: "x"})
 	}
-	dashboardtest.Call[overrides.Change](d, overrides.Limit.SetSubject(), overrides.Setting{Tenant: oddTenant, Rule: "posts", Limit: "20/day", By: "<u>ada</u>"})
-	dashboardtest.Call[overrides.Change](d, overrides.Block.SetSubject(), overrides.Request{Setting: overrides.Setting{User: longName}, For: "2h"})
+	dashboardtest.Call[overrides.Change](d, admin.SetLimit.Subject, overrides.Setting{Tenant: oddTenant, Rule: "posts", Limit: "20/day", By: "<u>ada</u>"})
+	dashboardtest.Call[overrides.Change](d, admin.SetBlock.Subject, overrides.Request{Setting: overrides.Setting{User: longName}, For: "2h"})
 }
 
 func useTheControls(d dashboardtest.Deployment, p *page) {
@@ -117,7 +117,7 @@ func useTheControls(d dashboardtest.Deployment, p *page) {
 	p.hides("#policy tbody", "streams")
 
 	for _, tenant := range []string{"a", "b", "c", "d"} {
-		dashboardtest.Call[overrides.Change](d, overrides.Tier.SetSubject(), overrides.Setting{Tenant: tenant, Tier: "default"})
+		dashboardtest.Call[overrides.Change](d, admin.SetTier.Subject, overrides.Setting{Tenant: tenant, Tier: "default"})
 	}
 	p.shows("#changes", "Show all 6")
 	p.hides("#changes", "20/day")
@@ -125,7 +125,7 @@ func useTheControls(d dashboardtest.Deployment, p *page) {
 	p.shows("#changes", "20/day")
 
 	copied := p.copyCommand("#attention")
-	dashboardtest.Call[admin.Silence](d, admin.SilenceSubject, admin.SilenceRequest{Alert: admin.TokenHits, For: "3h"})
+	dashboardtest.Call[admin.Silence](d, admin.SilenceAlert.Subject, admin.SilenceRequest{Alert: admin.TokenHits, For: "3h"})
 	p.shows("#attention li:last-child", "A principal keeps being refused", "silenced for another 3 h")
 	if focused := evaluate[string](p, `document.activeElement.textContent`); focused != "Show fewer" {
 		d.T.Errorf("a refresh moved the focus to %.60q", focused)
@@ -134,7 +134,7 @@ func useTheControls(d dashboardtest.Deployment, p *page) {
 		d.T.Errorf("when its item moved down, the selected %q became %q", copied, selected)
 	}
 
-	dashboardtest.Call[overrides.Change](d, overrides.Limit.SetSubject(), overrides.Setting{Tenant: longName, Rule: "slow", Limit: "0/hour"})
+	dashboardtest.Call[overrides.Change](d, admin.SetLimit.Subject, overrides.Setting{Tenant: longName, Rule: "slow", Limit: "0/hour"})
 	p.shows("#attention", "Webhooks are paused")
 	p.shows("#backlogs", "paused")
 	if selected := evaluate[string](p, `getSelection().toString()`); selected != copied {

@@ -8,7 +8,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/admin"
-	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/retry"
 )
 
@@ -53,7 +52,7 @@ func (s *pageSender) remind(ctx context.Context) error {
 func (s *pageSender) openPages(ctx context.Context) ([]admin.Alert, error) {
 	ctx, cancel := context.WithTimeout(ctx, natsTimeout)
 	defer cancel()
-	status, err := rpc.Call[admin.AlertStatus](ctx, s.pages.JS.Conn(), admin.AlertStatusSubject, struct{}{})
+	status, err := admin.ShowAlerts.Call(ctx, admin.Over(s.pages.JS.Conn()), struct{}{})
 	return slices.DeleteFunc(status.Firing, func(alert admin.Alert) bool { return alert.Held != "" || !s.target.takes(alert) }), err
 }
 

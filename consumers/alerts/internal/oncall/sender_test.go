@@ -38,7 +38,7 @@ func TestAlertmanagerHearsAgainOfWhatHasPaged(t *testing.T) {
 	target.remindEvery, target.MinSeverity = 10*time.Millisecond, policy.Medium
 
 	nc := testenv.StartNATS(t).Connect()
-	_, err = rpc.Handle(nc, admin.AlertStatusSubject, func(context.Context, struct{}) (admin.AlertStatus, error) {
+	_, err = rpc.Handle(nc, admin.ShowAlerts.Subject, func(context.Context, struct{}) (admin.AlertStatus, error) {
 		return admin.AlertStatus{Firing: []admin.Alert{
 			{Status: admin.Firing, Severity: policy.High, Subject: "held", Held: admin.Grouped},
 			{Status: admin.Firing, Severity: policy.Low, Subject: "mild"},
@@ -83,7 +83,7 @@ func TestAReminderThatCrossesAResolutionIsUndone(t *testing.T) {
 	target.remindEvery = 10 * time.Millisecond
 
 	nc := testenv.StartNATS(t).Connect()
-	_, err = rpc.Handle(nc, admin.AlertStatusSubject, func(context.Context, struct{}) (admin.AlertStatus, error) {
+	_, err = rpc.Handle(nc, admin.ShowAlerts.Subject, func(context.Context, struct{}) (admin.AlertStatus, error) {
 		if reminded.Load() { // The alert resolved while the reminder was on its way.
 			return admin.AlertStatus{}, nil
 		}

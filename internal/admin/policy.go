@@ -1,11 +1,8 @@
 package admin
 
 // A large policy, or an explanation under one, does not fit in one NATS message, and is sent in pages.
-// A request has "after" only once a reply has had "next", because a replica of an earlier release
-// refuses a field that it does not know.
 
 import (
-	"context"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
@@ -14,8 +11,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-
-	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/policy"
@@ -156,36 +151,21 @@ func sizeOf(value any) int {
 	return len(text) + 1
 }
 
-// AskPolicy collects every page of the policy in force.
-func AskPolicy(ctx context.Context, nc *nats.Conn) (policy.Document, error) {
-	page, err := rpc.Call[PolicyPage](ctx, nc, PolicySubject, PolicyRequest{})
-	whole := page.Document
-	if whole.Tenants == nil {
-		whole.Tenants = map[string]policy.TenantDocument{}
+func (p *PolicyPage) addPage(page PolicyPage) {
+	if p.Tenants == nil {
+		p.Tenants = map[string]policy.TenantDocument{}
 	}
-	for err == nil && page.Next != "" {
-		page, err = rpc.Call[PolicyPage](ctx, nc, PolicySubject, PolicyRequest{After: page.Next})
-		maps.Copy(whole.Tiers, page.Tiers)
-		maps.Copy(whole.Tenants, page.Tenants)
-		whole.Bypass = append(whole.Bypass, page.Bypass...)
-		whole.Rules = append(whole.Rules, page.Rules...)
-	}
-	return whole, err
+	maps.Copy(p.Tiers, page.Tiers)
+	maps.Copy(p.Tenants, page.Tenants)
+	p.Bypass = append(p.Bypass, page.Bypass...)
+	p.Rules = append(p.Rules, page.Rules...)
 }
 
-// AskExplain collects every page of an explanation. The decision is that of the first page.
-func AskExplain(ctx context.Context, nc *nats.Conn, request Explain) (Explained, error) {
-	whole, err := rpc.Call[Explained](ctx, nc, ExplainSubject, request)
-	for err == nil && whole.Next != "" {
-		request.After = whole.Next
-		var page Explained
-		page, err = rpc.Call[Explained](ctx, nc, ExplainSubject, request)
-		var gates []subjects.Gate
-		if page.Decision != nil {
-			gates = page.Decision.Gates
-		}
-		whole.add(page.Rules, gates)
-		whole.Next = page.Next
+// addPage keeps the decision of the first page.
+func (e *Explained) addPage(page Explained) {
+	var gates []subjects.Gate
+	if page.Decision != nil {
+		gates = page.Decision.Gates
 	}
-	return whole, err
+	e.add(page.Rules, gates)
 }
