@@ -38,7 +38,12 @@ func TestReadsVersion1(t *testing.T) {
 	// What the preset holds for the gateway applies only to the gateway's own checks.
 	p := parse(t, readTestdata(t, "version1.yaml"))
 	p.Rules, p.Gateway = slices.DeleteFunc(p.Rules, func(rule *Rule) bool { return rule.Name == "gateway.unverified" }), defaultGateway()
-	if diff := cmp.Diff(readTestdata(t, "version1.json"), asJSON(p)); diff != "" {
+	document := p.Document()
+	for _, later := range []string{"replica_silent", "role_failing", "capacity_full", "target_failing"} {
+		delete(document.Alerts, later) // Version 1 had no such alerts.
+	}
+	written, _ := json.MarshalIndent(document, "", " ")
+	if diff := cmp.Diff(readTestdata(t, "version1.json"), string(written)+"\n"); diff != "" {
 		t.Error(diff)
 	}
 }
