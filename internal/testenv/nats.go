@@ -2,10 +2,11 @@ package testenv
 
 import (
 	"fmt"
-	"net"
+	"net/netip"
 	"net/url"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
@@ -34,8 +35,10 @@ func StartNATS(t testing.TB, configure ...func(*server.Options)) *NATS {
 	for _, change := range configure {
 		change(n.options)
 	}
+	if n.options.Port == server.RANDOM_PORT {
+		n.options.Port = portOf(t, FreeAddress(t))
+	}
 	n.Start()
-	n.options.Port = n.server.Addr().(*net.TCPAddr).Port
 	n.Address = n.server.Addr().String()
 	n.URL = "nats://" + n.Address
 	t.Cleanup(n.Stop)
@@ -51,11 +54,9 @@ func StartNATSCluster(t testing.TB) []*NATS {
 	}
 	nodes := make([]*NATS, len(routes))
 	for i, route := range routes {
-		address, err := net.ResolveTCPAddr("tcp", route.Host)
-		Must(t, err)
 		nodes[i] = StartNATS(t, func(o *server.Options) {
 			o.ServerName, o.Routes = fmt.Sprint("node", i), routes
-			o.Cluster = server.ClusterOpts{Name: "test", Host: "127.0.0.1", Port: address.Port}
+			o.Cluster = server.ClusterOpts{Name: "test", Host: "127.0.0.1", Port: portOf(t, route.Host)}
 		})
 	}
 	Eventually(t, "a JetStream leader with every peer", func() bool {
@@ -67,6 +68,33 @@ func StartNATSCluster(t testing.TB) []*NATS {
 		return false
 	})
 	return nodes
+}
+
+// StartLeafNode starts a hub whose JetStream has the domain, and a leaf node that has no JetStream of its own.
+func StartLeafNode(t testing.TB, domain string) (leaf, hub *NATS) {
+	t.Helper()
+	address := FreeAddress(t)
+	hub = StartNATS(t, func(o *server.Options) {
+		o.ServerName, o.JetStreamDomain = "hub", domain
+		o.LeafNode = server.LeafNodeOpts{Host: "127.0.0.1", Port: portOf(t, address)}
+	})
+	leaf = StartNATS(t, func(o *server.Options) {
+		o.ServerName, o.JetStream = "leaf", false
+		o.LeafNode.Remotes = []*server.RemoteLeafOpts{{URLs: []*url.URL{{Scheme: "nats-leaf", Host: address}}}}
+	})
+	nc := leaf.Connect()
+	Eventually(t, "the link to the hub", func() bool {
+		_, err := nc.Request("$JS."+domain+".API.INFO", nil, time.Second)
+		return err == nil
+	})
+	return leaf, hub
+}
+
+func portOf(t testing.TB, address string) int {
+	t.Helper()
+	parsed, err := netip.ParseAddrPort(address)
+	Must(t, err)
+	return int(parsed.Port())
 }
 
 // URLs joins the servers' URLs with commas, as a NATS client takes them.

@@ -4,6 +4,8 @@ package testenv
 
 import (
 	"context"
+	"fmt"
+	"math/rand/v2"
 	"net"
 	"os"
 	"os/exec"
@@ -34,12 +36,30 @@ func Program(t testing.TB, name string) string {
 	return ""
 }
 
-// FreeAddress returns a loopback host:port that nothing listens on.
+// FreeAddress returns a loopback host:port that nothing listens on, and keeps it for the test, so that
+// a server can be stopped and started there again.
+//
+// The port is below the range from which systems give ports to other sockets. Tests, even those of other
+// processes, keep off each other's by holding the UDP port of the same number.
 func FreeAddress(t testing.TB) string {
 	t.Helper()
-	listener := listen(t)
-	defer listener.Close()
-	return listener.Addr().String()
+	const first, firstEphemeral = 12_000, 32_768
+	var err error
+	for range 1000 {
+		address := fmt.Sprint("127.0.0.1:", first+rand.N(firstEphemeral-first))
+		var claim net.PacketConn
+		if claim, err = net.ListenPacket("udp", address); err != nil {
+			continue
+		}
+		t.Cleanup(func() { claim.Close() })
+		var listener net.Listener
+		if listener, err = net.Listen("tcp", address); err == nil {
+			Must(t, listener.Close())
+			return address
+		}
+	}
+	t.Fatalf("no port is free: %v", err)
+	return ""
 }
 
 // FreePort is the port of a [FreeAddress].

@@ -43,6 +43,7 @@ func Diagnose(ctx context.Context, cfg Config) ([]doctor.Finding, error) {
 	} else {
 		nats := cfg.natsDoctor(streams.Budget{Bytes: storage, Policy: func() *policy.Policy { return parsed }})
 		nats.JudgeVersion = cfg.diagnoseVersion
+		nats.Connections = len(cfg.Roles) + 1 // Each role has one, and so has the dashboard.
 		findings = append(findings, nats.Check(ctx)...)
 	}
 	if cfg.Redis == "" && slices.Contains(cfg.Roles, limiterRole) {

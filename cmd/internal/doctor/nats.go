@@ -30,6 +30,8 @@ type NATS struct {
 	Access   broker.Access
 	Roles    []string
 	Replicas int
+	// Connections is how many the process has yet to open. It is 0 for one that is running.
+	Connections int
 	// SecretsKeys is --secrets-key, which only the outbound role uses.
 	SecretsKeys []string
 	// Budget has the policy, even if it has no Bytes.
@@ -41,14 +43,18 @@ type NATS struct {
 // Check takes several seconds, most of them spent waiting for the server's pings.
 func (n NATS) Check(ctx context.Context) []Finding {
 	probe, err := newProbe(n.URL, n.Access)
-	if err != nil {
+	if isFull(err) {
+		return []Finding{n.judgeConnections(0)}
+	} else if err != nil {
 		return []Finding{NATSServer.Failure("%v", err).MendBy("check --nats and the credentials")}
 	}
 	defer probe.nc.Close()
+	findings := append(n.judgeServer(probe.nc), n.checkConnections()...)
 	pings := make(chan Finding, 1)
-	go func() { pings <- checkPings(ctx, n.URL, n.Access) }()
+	waiting, cancel := context.WithTimeout(ctx, pingWait)
+	defer cancel()
+	go func() { pings <- checkPings(waiting, n.URL, n.Access) }()
 
-	findings := n.judgeServer(probe.nc)
 	wanted := slices.DeleteFunc(streams.Catalog(n.Budget.Policy()), func(stream streams.Known) bool {
 		return !slices.ContainsFunc(stream.Roles, func(role string) bool { return slices.Contains(n.Roles, role) })
 	})
@@ -89,9 +95,12 @@ func (n NATS) checkJetStream(ctx context.Context, probe *probe, wanted []streams
 		asked := time.Now()
 		info, err := probe.streamInfo(ctx, stream.Name)
 		switch {
-		case errors.Is(err, nats.ErrNoResponders) || errors.Is(err, jetstream.ErrJetStreamNotEnabledForAccount):
-			return []Finding{natsStorage.Failure("JetStream is off for this account, so the roles cannot start").
-				MendBy("add jetstream {} to the server's configuration, and enable it for the account")}
+		case streams.IsAbsent(err) && n.Access.Domain != "":
+			return []Finding{natsStorage.Failure("no JetStream answers this account in the domain %q, so the roles cannot start", n.Access.Domain).
+				MendBy("check --nats-domain, and the leaf node's link to its hub")}
+		case streams.IsAbsent(err):
+			return []Finding{natsStorage.Failure("JetStream is off for this account, or is in another domain, so the roles cannot start").
+				MendBy("enable jetstream on the server and for the account or, on a leaf node, give the hub's domain as --nats-domain")}
 		case errors.Is(err, jetstream.ErrStreamNotFound):
 			missing = append(missing, stream)
 		case errors.Is(err, nats.ErrPermissionViolation):
@@ -108,10 +117,11 @@ func (n NATS) checkJetStream(ctx context.Context, probe *probe, wanted []streams
 	if unread == len(wanted) {
 		return []Finding{natsStorage.NotChecked("this user may not look at the streams"), clock}
 	}
-	return []Finding{n.judgeStorage(ctx, probe, existing, missing), clock}
+	account := probe.account(ctx, n.Replicas)
+	return append(n.judgeLimits(account, existing, missing), n.judgeStorage(account, existing, missing), clock)
 }
 
-func (n NATS) judgeStorage(ctx context.Context, probe *probe, existing map[string]int64, missing []streams.Known) Finding {
+func (n NATS) judgeStorage(account jetstream.Tier, existing map[string]int64, missing []streams.Known) Finding {
 	var reserved, needed, optional int64
 	for _, bytes := range existing {
 		reserved += bytes
@@ -124,7 +134,7 @@ func (n NATS) judgeStorage(ctx context.Context, probe *probe, existing map[strin
 		}
 	}
 	const mend = "raise the limit, or set a smaller --storage"
-	free, isKnown := probe.freeStorage(ctx, n.Replicas)
+	free, isKnown := account.Limits.MaxStore-int64(account.ReservedStore), account.Limits.MaxStore > 0
 	switch {
 	case isKnown && needed > free:
 		return natsStorage.Failure("the missing streams need %s and the account has %s free, so their roles cannot start", size(needed), size(free)).MendBy(mend)

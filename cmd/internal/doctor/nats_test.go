@@ -99,10 +99,49 @@ func TestStorageIsComparedWithTheAccountsLimit(t *testing.T) {
 	expect(t, process(t, nats.URL, broker.Access{User: "none", Password: "p"}, "limiter").Check(t.Context()), Failure, "JetStream is off")
 }
 
+func TestEachLimitOfAnAccountIsComparedWithWhatTheRolesNeed(t *testing.T) {
+	t.Parallel()
+	url := startNATS(t, `accounts {
+		STREAMS: {users: [{user: streams, password: p}], jetstream: {max_streams: 10}}
+		SIZES: {users: [{user: sizes, password: p}], jetstream: {disk_max_stream_bytes: 512MB}}
+		CONSUMERS: {users: [{user: consumers, password: p}], jetstream: {max_consumers: 2}}
+		CONNECTIONS: {users: [{user: connections, password: p}], jetstream: enabled, limits: {max_connections: 4}}
+		ENOUGH: {users: [{user: enough, password: p}], jetstream: {max_streams: 30, max_consumers: 3}, limits: {max_connections: 7}}
+	}`).URL
+	check := func(user string) []Finding {
+		weir := process(t, url, broker.Access{User: user, Password: "p"}, "limiter", "broadcast", "outbound", "audit", "usage", "alerts")
+		weir.Connections = 7
+		return weir.Check(t.Context())
+	}
+	expect(t, check("streams"), Failure, "max_streams is 10")
+	expect(t, check("sizes"), Failure, "at most 512 MiB, and WEIR_EVENTS needs 1.0 GiB")
+	expect(t, check("consumers"), Failure, "max_consumers is 2, and the roles need 3")
+	expect(t, check("connections"), Failure, "room for 4 more, and this process needs 7")
+	expectNone(t, check("enough"), Warning, Failure)
+}
+
+func TestALeafNodeIsCheckedThroughItsHubsDomain(t *testing.T) {
+	t.Parallel()
+	leaf, hub := testenv.StartLeafNode(t, "hub")
+	storage := func(url, domain string) []Finding {
+		weir := process(t, url, broker.Access{Domain: domain}, "limiter")
+		probe, err := newProbe(url, weir.Access)
+		testenv.Must(t, err)
+		defer probe.nc.Close()
+		return weir.checkJetStream(t.Context(), probe, []streams.Known{streams.Events})
+	}
+	expect(t, storage(leaf.URL, ""), Failure, "--nats-domain")
+	expect(t, storage(leaf.URL, "hbu"), Failure, `the domain "hbu"`)
+	expectNone(t, storage(leaf.URL, "hub"), Warning, Failure)
+	expectNone(t, storage(hub.URL, "hub"), Warning, Failure)
+}
+
 func TestPingsAreTimed(t *testing.T) {
 	t.Parallel()
 	advised := testenv.StartNATS(t, func(o *server.Options) { o.PingInterval = broker.PingInterval })
-	expect(t, []Finding{checkPings(t.Context(), advised.URL, broker.Access{})}, OK, "pings")
+	patient, stop := context.WithTimeout(t.Context(), testenv.Patience)
+	defer stop()
+	expect(t, []Finding{checkPings(patient, advised.URL, broker.Access{})}, OK, "pings")
 
 	slow := testenv.StartNATS(t, func(o *server.Options) { o.PingInterval = server.DEFAULT_PING_INTERVAL })
 	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Second) // This is past the first ping, which always comes early.

@@ -88,11 +88,14 @@ func (p *probe) denied(ctx context.Context, wanted needs) string {
 	})
 	publications := slices.DeleteFunc(wanted.publish, func(subject string) bool {
 		if p.permits != nil {
-			return p.permits.Publish.allows(subject)
+			return p.permits.Publish.allows(streams.InDomain(p.domain, subject))
 		}
 		onlyReads := strings.HasPrefix(subject, streamAPI("INFO", ""))
 		return !onlyReads || !errors.Is(p.ask(ctx, subject, new(struct{})), nats.ErrPermissionViolation)
 	})
+	for i, subject := range publications {
+		publications[i] = streams.InDomain(p.domain, subject)
+	}
 	var parts []string
 	if len(subscriptions) > 0 {
 		parts = append(parts, "subscribe to "+shorten(subscriptions))

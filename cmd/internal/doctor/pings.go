@@ -3,12 +3,10 @@ package doctor
 import (
 	"context"
 	"net"
-	"time"
 
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/bus/broker"
-	"github.com/weir/weir/internal/retry"
 )
 
 const (
@@ -16,30 +14,22 @@ const (
 
 	// pingWait is long enough for two pings at the advised interval. A server sends its first after
 	// about 2 s, whatever its settings.
-	pingWait = 9 * time.Second
-	// greetingTime is how long a new connection is left to receive what a cluster says about itself.
-	greetingTime = 500 * time.Millisecond
+	pingWait = 3 * broker.PingInterval
 )
 
-// checkPings times the server's pings, since NATS shows its settings only to its system account. On a
-// connection that does nothing, whatever arrives is a ping, and that can be seen even through TLS.
+// checkPings waits for two pings until ctx ends, since NATS shows its settings only to its system account.
+// A connection that does nothing writes only to answer a ping, and that can be seen even through TLS.
 func checkPings(ctx context.Context, url string, access broker.Access) Finding {
-	arrivals := make(chan struct{}, 1)
-	nc, err := dialOnce(url, access, nats.SetCustomDialer(watchingDialer{arrivals}))
+	answers := make(chan struct{}, 1)
+	nc, err := dialOnce(url, access, nats.SetCustomDialer(watchingDialer{answers}))
 	if err != nil {
 		return natsPings.NotChecked("a second connection failed: %v", err)
 	}
 	defer nc.Close()
-	ctx, cancel := context.WithTimeout(ctx, pingWait)
-	defer cancel()
-	_ = retry.Sleep(ctx, greetingTime) // If ctx has ended, the loop below sees that.
-	select {
-	case <-arrivals:
-	default:
-	}
+	<-answers // This was the greeting.
 	for range 2 {
 		select {
-		case <-arrivals:
+		case <-answers:
 		case <-ctx.Done():
 			return natsPings.Warning("are slow, so a frozen replica would keep its share of the checks for longer, and by default for minutes").
 				MendBy(`set ping_interval: "%v" and ping_max: %d on every server`, broker.PingInterval, broker.MaxPingsOut)
@@ -48,29 +38,26 @@ func checkPings(ctx context.Context, url string, access broker.Access) Finding {
 	return natsPings.OK("come every few seconds; ping_max cannot be seen, and should be %d", broker.MaxPingsOut)
 }
 
-// watchingDialer makes connections that signal whenever they receive something.
-type watchingDialer struct{ arrivals chan<- struct{} }
+// watchingDialer makes connections that signal whenever they send something.
+type watchingDialer struct{ writes chan<- struct{} }
 
 func (d watchingDialer) Dial(network, address string) (net.Conn, error) {
 	conn, err := net.DialTimeout(network, address, callTimeout)
 	if err != nil {
 		return nil, err
 	}
-	return watchedConn{conn, d.arrivals}, nil
+	return watchedConn{conn, d.writes}, nil
 }
 
 type watchedConn struct {
 	net.Conn
-	arrivals chan<- struct{}
+	writes chan<- struct{}
 }
 
-func (c watchedConn) Read(buffer []byte) (int, error) {
-	n, err := c.Conn.Read(buffer)
-	if n > 0 {
-		select {
-		case c.arrivals <- struct{}{}:
-		default:
-		}
+func (c watchedConn) Write(data []byte) (int, error) {
+	select {
+	case c.writes <- struct{}{}:
+	default:
 	}
-	return n, err
+	return c.Conn.Write(data)
 }

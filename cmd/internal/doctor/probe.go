@@ -11,6 +11,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/bus/broker"
+	"github.com/weir/weir/internal/bus/streams"
 )
 
 // probe is a connection that asks NATS questions, one at a time, and tells a denial from a silence.
@@ -18,11 +19,17 @@ type probe struct {
 	nc *nats.Conn
 	// permits is nil until the user's permissions are known. With it, nothing is tried that would be denied.
 	permits *permissions
+	// domain is that of JetStream, if the connected server has another. In a server's own domain, its
+	// permissions apply to the plain subjects.
+	domain string
 }
 
 func newProbe(url string, access broker.Access) (*probe, error) {
 	nc, err := dialOnce(url, access)
-	return &probe{nc: nc}, err
+	if err != nil || nc.ConnectedDomain() == access.Domain {
+		return &probe{nc: nc}, err
+	}
+	return &probe{nc: nc, domain: access.Domain}, nil
 }
 
 func dialOnce(url string, access broker.Access, more ...nats.Option) (*nats.Conn, error) {
@@ -50,6 +57,7 @@ func (p *probe) ask(ctx context.Context, subject string, reply any) error {
 }
 
 func (p *probe) askWith(ctx context.Context, subject string, request []byte, reply any) error {
+	subject = streams.InDomain(p.domain, subject)
 	if p.permits != nil && !p.permits.Publish.allows(subject) {
 		return nats.ErrPermissionViolation
 	}
@@ -112,17 +120,3 @@ func (p *probe) streamMessage(ctx context.Context, stream string, seq uint64) (*
 }
 
 func streamAPI(verb, stream string) string { return "$JS.API.STREAM." + verb + "." + stream }
-
-// freeStorage returns how much more the account may reserve for each copy. NATS shows an account its
-// own limit, but not that of the server.
-func (p *probe) freeStorage(ctx context.Context, replicas int) (free int64, isKnown bool) {
-	var account jetstream.AccountInfo
-	if p.ask(ctx, "$JS.API.INFO", &account) != nil {
-		return 0, false
-	}
-	if tier, tiered := account.Tiers[fmt.Sprint("R", replicas)]; tiered {
-		return tier.Limits.MaxStore - int64(tier.ReservedStore), tier.Limits.MaxStore > 0
-	}
-	// Without tiers, every copy counts against the one limit.
-	return account.Limits.MaxStore/int64(replicas) - int64(account.ReservedStore), account.Limits.MaxStore > 0
-}

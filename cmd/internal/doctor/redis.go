@@ -64,7 +64,7 @@ func Redis(ctx context.Context, cfg redisconn.Config, prefix string) []Finding {
 	if cluster, isCluster := client.(*redis.ClusterClient); isCluster {
 		return checkCluster(ctx, cluster, prefix)
 	}
-	return checkRedisNode(ctx, client, prefix, false)
+	return checkRedisNode(ctx, client, prefix, prefix+"doctor", false)
 }
 
 func unusableRedis(err error) []Finding {
@@ -78,7 +78,7 @@ func checkCluster(ctx context.Context, cluster *redis.ClusterClient, prefix stri
 	var findings []Finding
 	mastersWith, masters := map[Finding][]string{}, 0
 	err := cluster.ForEachMaster(ctx, func(ctx context.Context, master *redis.Client) error {
-		found := checkRedisNode(ctx, master, prefix, true)
+		found := checkRedisNode(ctx, master, prefix, keyOn(ctx, cluster, master, prefix), true)
 		mu.Lock()
 		defer mu.Unlock()
 		masters++
@@ -101,6 +101,17 @@ func checkCluster(ctx context.Context, cluster *redis.ClusterClient, prefix stri
 	return append(findings, checkSlots(ctx, cluster))
 }
 
+// keyOn returns a key that is in one of the master's slots.
+func keyOn(ctx context.Context, cluster *redis.ClusterClient, master *redis.Client, prefix string) (key string) {
+	for i := range 16 * clusterSlots {
+		key = fmt.Sprint(prefix, "doctor:", i)
+		if owner, _ := cluster.MasterForKey(ctx, key); owner == master || ctx.Err() != nil {
+			break
+		}
+	}
+	return key
+}
+
 func checkSlots(ctx context.Context, cluster *redis.ClusterClient) Finding {
 	ranges, err := cluster.ClusterSlots(ctx).Result() //nolint:staticcheck // It is what the client routes by.
 	if err != nil {
@@ -116,9 +127,17 @@ func checkSlots(ctx context.Context, cluster *redis.ClusterClient) Finding {
 	return redisCluster.OK("every slot has a master")
 }
 
-func checkRedisNode(ctx context.Context, node redis.Cmdable, prefix string, inCluster bool) []Finding {
-	denied, isOld, err := deniedCommands(ctx, node, prefix)
+var wrongMode = redisServer.Failure("is a node of a cluster, and refuses keys that are not its own").MendBy("set --redis-mode cluster")
+
+// checkRedisNode names the key in its script and never touches it. Some providers refuse a script that names none.
+func checkRedisNode(ctx context.Context, node redis.Cmdable, prefix, key string, inCluster bool) []Finding {
+	denied, isOld, err := deniedCommands(ctx, node, key)
 	switch {
+	case redis.HasErrorPrefix(err, "MOVED") && !inCluster:
+		return []Finding{wrongMode}
+	case redis.HasErrorPrefix(err, "NOPERM"):
+		return []Finding{redisACL.Failure("denies eval on the keys %s*, so checks would be decided without Redis", prefix).
+			MendBy("give the user ~%s* +eval", prefix)}
 	case err != nil:
 		return unusableRedis(err)
 	case isOld:
@@ -143,13 +162,13 @@ func checkRedisNode(ctx context.Context, node redis.Cmdable, prefix string, inCl
 	return findings
 }
 
-func deniedCommands(ctx context.Context, node redis.Cmdable, prefix string) (denied map[string]bool, isOld bool, err error) {
+func deniedCommands(ctx context.Context, node redis.Cmdable, key string) (denied map[string]bool, isOld bool, err error) {
 	commands := append([]string{infoCommand, configCommand}, neededCommands...)
 	var questions []any
 	for _, command := range commands {
-		questions = append(questions, strings.Replace(command, "KEY", prefix+"rule:caller", 1))
+		questions = append(questions, strings.Replace(command, "KEY", key, 1))
 	}
-	answers, err := node.Eval(ctx, askACL, nil, questions...).Int64Slice()
+	answers, err := node.Eval(ctx, askACL, []string{key}, questions...).Int64Slice()
 	if err != nil || len(answers) != len(commands) {
 		return nil, err == nil, err
 	}
@@ -201,7 +220,7 @@ func (i redisInfo) judgeServer(inCluster bool) Finding {
 	case i["Replication"]["role"] == "slave":
 		return redisServer.Failure("is a replica, which takes no writes").MendBy("give --redis the master, or use --redis-mode sentinel")
 	case i["Cluster"]["cluster_enabled"] == "1" && !inCluster:
-		return redisServer.Failure("is a node of a cluster, and refuses keys that are not its own").MendBy("set --redis-mode cluster")
+		return wrongMode
 	}
 	return redisServer.OK("answers")
 }

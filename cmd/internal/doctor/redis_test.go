@@ -74,7 +74,6 @@ func TestTheManualsACLPassesWithoutADenialAndNoLessDoes(t *testing.T) {
 	findings := checkSingle(t, url)
 	expectNone(t, findings, Warning, Failure)
 	expect(t, findings, NotChecked, "noeviction")
-	expect(t, Redis(t.Context(), redisconn.Config{URL: url, Mode: redisconn.Single}, "other:"), Failure, "~other:*")
 	for _, command := range neededCommands {
 		name := strings.Fields(command)[0]
 		testenv.Must(t, server.Client.Do(t.Context(), append(acl, "-"+name)...).Err())
@@ -82,6 +81,24 @@ func TestTheManualsACLPassesWithoutADenialAndNoLessDoes(t *testing.T) {
 	}
 	if denials, err := server.Client.ACLLog(t.Context(), 10).Result(); err != nil || len(denials) > 0 {
 		t.Errorf("the ACL log has %d entries: %v", len(denials), err)
+	}
+	expect(t, Redis(t.Context(), redisconn.Config{URL: url, Mode: redisconn.Single}, "other:"), Failure, "~other:*")
+}
+
+func TestTheDoctorsScriptNamesAKeyAsServerlessRedisRequires(t *testing.T) {
+	t.Parallel()
+	server := testenv.StartRedis(t, "--slowlog-log-slower-than", "0")
+	checkSingle(t, server.URL)
+	commands, err := server.Client.SlowLogGet(t.Context(), -1).Result()
+	testenv.Must(t, err)
+	var keys []string
+	for _, command := range commands {
+		if command.Args[0] == "eval" {
+			keys = append(keys, command.Args[2:4]...)
+		}
+	}
+	if want := []string{"1", redisconn.DefaultPrefix + "doctor"}; !slices.Equal(keys, want) {
+		t.Errorf("the scripts named %q, want %q", keys, want)
 	}
 }
 
@@ -93,7 +110,9 @@ func TestEachMasterOfAClusterIsChecked(t *testing.T) {
 	expect(t, findings, Failure, "on "+nodes[2].Address+": maxmemory-policy")
 	expect(t, findings, Warning, "cluster-require-full-coverage no")
 	expect(t, findings, OK, "every slot")
-	expect(t, checkSingle(t, nodes[0].URL), Failure, "--redis-mode cluster")
+	for _, node := range nodes {
+		expect(t, checkSingle(t, node.URL), Failure, "--redis-mode cluster")
+	}
 }
 
 func TestASlowAnswerIsNotAWrongClock(t *testing.T) {
