@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help build dist test-dist run demo test promises soak lint lint-main lint-side-modules bench adaptbench redis
+.PHONY: help build dist test-dist run demo test promises soak lint lint-main lint-side-modules bench test-bench redis
 
 GOLANGCI_LINT_VERSION := 2.12.2
 GOLANGCI_LINT := $(CURDIR)/.tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
@@ -14,10 +14,10 @@ RELEASES := ca623b7 02a4148
 RELEASED := $(RELEASES:%=$(CURDIR)/.tools/released-%)
 # These are modules of their own, so that the peers, the browser's driver and the types of Kubernetes
 # stay out of Weir's dependencies.
-PEERBENCH := cmd/dev/bench
+BENCH := cmd/dev/bench
 BROWSER := cmd/internal/dashboard/browser
 MANIFEST_DECODER := docker/helm/strict
-SIDE_MODULES := $(BROWSER) $(MANIFEST_DECODER) $(PEERBENCH)
+SIDE_MODULES := $(BROWSER) $(MANIFEST_DECODER) $(BENCH)
 # What `make dist` builds, and where.
 VERSION = $(shell git describe --tags --always --dirty)
 PLATFORMS := linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
@@ -68,10 +68,10 @@ lint-side-modules: $(GOLANGCI_LINT)
 	for module in $(SIDE_MODULES); do (cd $$module && go vet ./... && $(GOLANGCI_LINT) run) || exit 1; done
 
 bench: redis ## Measure Weir beside its peers; add flags with ARGS="-rounds 7"
-	cd $(PEERBENCH) && go run . $(ARGS)
+	cd $(BENCH) && go run . $(ARGS)
 
-adaptbench: ## Measure an adaptive limit beside a fixed one; it takes three minutes
-	go run ./cmd/dev/adaptbench $(ARGS)
+test-bench:
+	cd $(BENCH) && go test $(TESTFLAGS) .
 
 redis: ## Install redis-server if it is missing
 	@command -v redis-server >/dev/null || $(MAKE) --no-print-directory install-redis

@@ -11,13 +11,15 @@ import (
 // servers holds the ids of the processes that answer a path. One that the path does without is 0.
 type servers struct {
 	nats int
-	// service is Weir, the echo or Gubernator.
+	// service is Weir, the echo or a peer.
 	service int
 	redis   int
 }
 
 // processorTime is the time of the caller, NATS, the service and Redis, in that order.
 type processorTime [4]time.Duration
+
+const redisProcess = 3
 
 func (s servers) timeSoFar() processorTime {
 	return processorTime{timeOf(os.Getpid()), timeOf(s.nats), timeOf(s.service), timeOf(s.redis)}

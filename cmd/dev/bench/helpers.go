@@ -35,7 +35,7 @@ func serve(ctx context.Context, helper string, args []string) error {
 			return err
 		}
 	case "bare":
-		return serveBare(ctx, args[0], args[1], args[2:])
+		return serveBare(ctx, args[0], args[1])
 	case "gubernator":
 		daemon, err := startGubernator(ctx, args[0], args[1])
 		if err != nil {

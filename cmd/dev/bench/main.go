@@ -1,5 +1,5 @@
-// Command weir-peerbench measures Weir beside a NATS echo, Gubernator and redis_rate, on real servers on
-// loopback. It is a module of its own, so that the peers stay out of Weir's dependencies.
+// Command bench measures Weir beside a NATS echo, bare servers, Gubernator, redis_rate and Traefik, on real
+// servers on loopback. It is a module of its own, so that the peers stay out of Weir's dependencies.
 package main
 
 import (
@@ -7,6 +7,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"os/signal"
@@ -19,9 +20,9 @@ import (
 
 // options holds the flags that say what to measure.
 type options struct {
-	rounds, identities int
-	duration           time.Duration
-	// paths holds the keys of the limiter's paths.
+	rounds   int
+	duration time.Duration
+	// paths holds the keys of the paths.
 	paths []string
 	// program and against are absolute paths, or empty.
 	program, against string
@@ -47,16 +48,27 @@ func programFlag(into *string, name, usage string) {
 	})
 }
 
+// trials are the measurements that are no rate of checks, by the names that -only takes.
+var trials = map[string]func(*comparison) error{
+	"streams":  (*comparison).reportStreams,
+	"adaptive": (*comparison).compareAdaptive,
+}
+
+func run(ctx context.Context, o options, measurement func(*comparison) error) error {
+	c := newComparison(ctx, o)
+	defer c.close()
+	return measurement(c)
+}
+
 func main() {
 	o := options{paths: pathKeys()}
 	flag.IntVar(&o.rounds, "rounds", 5, "runs of each path, taken in turn")
 	flag.DurationVar(&o.duration, "duration", 3*time.Second, "length of each run")
-	flag.IntVar(&o.identities, "identities", 1_000_000, "identities of the large run")
-	flag.Func("paths", "measure only this `list` of the limiter's paths: "+strings.Join(pathKeys(), ","), o.choosePaths)
+	flag.Func("paths", "measure only this `list` of the paths: "+strings.Join(pathKeys(), ","), o.choosePaths)
 	programFlag(&o.program, "program", "measure this weir `program` instead of building one")
-	programFlag(&o.against, "against", "run each of the limiter's paths on this weir `program` too, and print the ratios")
-	only := flag.String("only", "", `measure only the "limiter" or only the "gateway"`)
-	helper := flag.String("serve", "", "run one helper process (used by peerbench itself)")
+	programFlag(&o.against, "against", "run each of Weir's paths on this weir `program` too, and print the ratios")
+	only := flag.String("only", "", "run one of these `trials` instead of the paths: "+strings.Join(slices.Sorted(maps.Keys(trials)), ", "))
+	helper := flag.String("serve", "", "run one helper process (used by the benchmark itself)")
 	flag.Parse()
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
@@ -64,22 +76,18 @@ func main() {
 	switch {
 	case *helper != "":
 		err = serve(ctx, *helper, flag.Args())
-	case o.rounds < 1 || o.duration <= 0 || o.identities < 1:
-		err = errors.New("-rounds, -duration and -identities must be above zero")
-	case *only == "limiter", *only == "" && len(o.paths) < len(pathSpecs):
-		err = compare(ctx, o)
-	case *only == "gateway":
-		err = compareGateway(ctx, o)
-	case *only != "":
-		err = errors.New(`-only is "limiter" or "gateway"`)
+	case o.rounds < 1 || o.duration <= 0:
+		err = errors.New("-rounds and -duration must be above zero")
+	case *only == "":
+		err = run(ctx, o, (*comparison).comparePaths)
+	case trials[*only] != nil:
+		err = run(ctx, o, trials[*only])
 	default:
-		err = compare(ctx, o)
-		fmt.Println()
-		err = errors.Join(err, compareGateway(ctx, o))
+		err = fmt.Errorf("no trial is named %q", *only)
 	}
 	stop()
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "peerbench:", err)
+		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(1)
 	}
 }

@@ -21,6 +21,8 @@ import (
 
 	"github.com/weir/weir/cmd/internal/loadgen"
 	"github.com/weir/weir/internal/bus/broker"
+	"github.com/weir/weir/limiter/client"
+	"github.com/weir/weir/subjects"
 )
 
 // progress takes what is worth seeing only while the benchmark runs: its progress and the servers' logs.
@@ -46,7 +48,7 @@ type lab struct {
 // newLab builds Weir from this checkout, unless it is given a program.
 func newLab(ctx context.Context, program string) *lab {
 	l := &lab{ctx: ctx, weir: program}
-	if l.dir, l.err = os.MkdirTemp("", "peerbench"); l.err != nil || program != "" {
+	if l.dir, l.err = os.MkdirTemp("", "weir-bench"); l.err != nil || program != "" {
 		return l
 	}
 	l.weir = filepath.Join(l.dir, "weir")
@@ -69,6 +71,13 @@ func (l *lab) close() {
 		_ = process.Wait()
 	}
 	os.RemoveAll(l.dir)
+}
+
+// newName returns a name for the files of the process that is started next.
+func (l *lab) newName() string { return fmt.Sprint("process", len(l.running)) }
+
+func (l *lab) write(name, text string) {
+	l.fail(os.WriteFile(filepath.Join(l.dir, name), []byte(text), 0o600))
 }
 
 func (l *lab) freeAddress() string {
@@ -122,7 +131,7 @@ func (l *lab) awaitAnswer(what string, target loadgen.Target) {
 	})
 }
 
-func (l *lab) startRedis() (client *redis.Client, pid int) {
+func (l *lab) startRedis() (counters *redis.Client, pid int) {
 	address := l.freeAddress()
 	pid = l.start("redis-server", "--bind", "127.0.0.1", "--port", strings.TrimPrefix(address, "127.0.0.1:"), "--save", "")
 	l.awaitListening("Redis", address)
@@ -135,32 +144,35 @@ type stack struct {
 	url     string
 	nc      *nats.Conn
 	redis   *redis.Client
+	client  *client.Client
 	servers servers
+	// The addresses of the gateway's doors are empty unless they are open.
+	api, envoy, proxy string
 }
 
 // startNATS gives a stack its NATS, and the caller's connection to it.
-func (l *lab) startNATS(s *stack, name string) {
+func (l *lab) startNATS(s *stack) {
 	s.url = l.freeAddress()
-	s.servers.nats = l.startHelper("nats", s.url, name+"-nats")
+	s.servers.nats = l.startHelper("nats", s.url, l.newName())
 	l.awaitListening("NATS", s.url)
 	if l.err == nil {
 		s.nc, l.err = broker.Dial(s.url, broker.Access{})
 	}
 }
 
-func (l *lab) startStack(name, policy string, flags ...string) stack {
-	return l.startStackOf(l.weir, name, policy, flags...)
-}
-
-func (l *lab) startStackOf(program, name, policy string, flags ...string) (s stack) {
+func (l *lab) startStack(program, policy string, flags ...string) (s stack) {
 	s.redis, s.servers.redis = l.startRedis()
-	l.startNATS(&s, name)
-	l.fail(os.WriteFile(filepath.Join(l.dir, name+".yaml"), []byte(policy), 0o600))
+	l.startNATS(&s)
+	name := l.newName()
+	l.write(name+".yaml", policy)
 	s.servers.service = l.start(program, append([]string{
 		"serve", "--policy", name + ".yaml", "--data", name, "--http", "127.0.0.1:0",
 		"--nats", s.url, "--redis", s.redis.Options().Addr, "--log-level", "warn",
 	}, flags...)...)
-	l.awaitAnswer("Weir", s.plain())
+	l.awaitAnswer("Weir", loadgen.Request(s.nc, subjects.CheckSubject))
+	if l.err == nil {
+		s.client, l.err = client.New(s.nc, client.Config{})
+	}
 	return s
 }
 

@@ -14,7 +14,7 @@ import (
 
 // report prints the figures. It fails if a path was refused, degraded or failed where it should not
 // have been, since its speed then means nothing.
-func report(paths []*path, f *footprint, stacks map[string]stack) error {
+func (c *comparison) report(paths []*path) error {
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	defer table.Flush()
 	var invalid error
@@ -23,15 +23,24 @@ func report(paths []*path, f *footprint, stacks map[string]stack) error {
 		s := loadgen.Summarise(p.results)
 		fmt.Fprintf(table, "%s\t%.0f\t%.0f to %.0f\t%.3f\t%.3f\t%.1f%%\t%.1f%%\t%.1f%%\n",
 			p.name, s.PerSecond, s.Slowest, s.Fastest, s.P50MS, s.P99MS, 100*s.Refused, 100*s.Degraded, 100*s.Failed)
-		floods := p.run.Workload == loadgen.Flood
-		if s.Degraded+s.Failed > 0 || (floods && s.Refused < 0.99) || (!floods && s.Refused > 0) {
+		if s.Degraded+s.Failed > 0 || !refusesAsPlanned(p.run.Workload, s.Refused) {
 			invalid = errors.Join(invalid, fmt.Errorf("%s is not a valid measurement", p.name))
 		}
 	}
 	reportProcessorTime(table, paths)
 	reportRatios(table, paths)
-	reportMemory(table, f, stacks)
+	c.reportMemory(table)
 	return invalid
+}
+
+func refusesAsPlanned(workload loadgen.Workload, share float64) bool {
+	switch workload {
+	case loadgen.Flood:
+		return share >= 0.99
+	case mixed:
+		return share > 0.5/refusedOneIn && share < 1.5/refusedOneIn
+	}
+	return share == 0
 }
 
 func reportProcessorTime(table io.Writer, paths []*path) {
@@ -66,15 +75,20 @@ func (p *path) medianTimes() []float64 {
 	return p.figures(func(r loadgen.Result) float64 { return r.P50MS })
 }
 
+// redisTime returns Redis's processor time for a check, over all rounds.
+func (p *path) redisTime() []float64 {
+	return []float64{p.spent[redisProcess].Seconds() / float64(loadgen.Summarise(p.results).Checks)}
+}
+
 func reportRatios(table io.Writer, paths []*path) {
 	by := map[string]*path{}
 	for _, p := range paths {
 		by[p.key] = p
 	}
 	var fasterPeer []float64
-	if by[guber] != nil && by[redisRate] != nil {
-		for round, result := range by[guber].results {
-			fasterPeer = append(fasterPeer, max(result.PerSecond, by[redisRate].results[round].PerSecond))
+	if by["gubernator"] != nil && by["redis_rate"] != nil {
+		for round, result := range by["gubernator"].results {
+			fasterPeer = append(fasterPeer, max(result.PerSecond, by["redis_rate"].results[round].PerSecond))
 		}
 	}
 	ratio := func(name string, top, bottom []float64, goal target) {
@@ -89,36 +103,28 @@ func reportRatios(table io.Writer, paths []*path) {
 		fmt.Fprintf(table, "%s\t%.2f\t%.2f to %.2f\t%s\n", name, median, slices.Min(ratios), slices.Max(ratios), goal.judge(median))
 	}
 	fmt.Fprintln(table, "\nRATIO, WITHIN EACH ROUND\tMEDIAN\tRANGE\tTARGET")
-	ratio("request-reply to the echo", by[plain].rates(), by[echo].rates(), target{least: 0.47})
-	ratio("Go client to the echo", by[batched].rates(), by[echo].rates(), target{least: 0.8})
-	ratio("request-reply to the faster peer", by[plain].rates(), fasterPeer, target{least: 3.5})
-	ratio("Go client to the faster peer", by[batched].rates(), fasterPeer, target{least: 7})
-	ratio("platform, request-reply to the echo", by[platformPlain].rates(), by[echo].rates(), target{})
-	ratio("platform, Go client to the echo", by[platformBatched].rates(), by[echo].rates(), target{})
-	ratio("flood to the echo", by[flood].rates(), by[echo].rates(), target{least: 0.6})
-	ratio("a lone check's median to the echo's", by[loneCheck].medianTimes(), by[loneEcho].medianTimes(), target{most: 2.5})
-	ratio("1,000 rules to 4", by[manyRules].rates(), by[plain].rates(), target{least: 0.8})
-	ratio("metered to unmetered", by[metered].rates(), by[plain].rates(), target{least: 0.9})
-	ratio("many identities to 10,000", by[manyUsers].rates(), by[plain].rates(), target{least: 0.8})
+	rates := func(name, top, bottom string, least float64) {
+		ratio(name, by[top].rates(), by[bottom].rates(), target{least: least})
+	}
+	rates("the mixed load through the Go client, to the echo", "mixed", "echo", 0.4)
+	rates("the mixed load through the middleware, to the echo", "middleware", "echo", 0)
+	ratio("three gates through the Go client, to the faster peer", by["client"].rates(), fasterPeer, target{least: 8})
+	ratio("three gates by request-reply, to the faster peer", by["plain"].rates(), fasterPeer, target{least: 3.8})
+	rates("a flood, to the echo", "flood", "echo", 0.6)
+	ratio("a lone check's time, to the echo's", by["lone"].medianTimes(), by["lone-echo"].medianTimes(), target{most: 2.5})
+	rates("1,000 rules, to 4", "rules", "plain", 0.8)
+	rates("metered, to unmetered", "metered", "plain", 0.9)
+	rates("a million identities, to 10,000", "identities", "plain", 0.8)
+	rates("the HTTP API, to the bare server", "api", "bare-api", 0.5)
+	rates("forward auth, to the bare server", "auth", "bare-auth", 0.65)
+	rates("Envoy's gRPC, to the bare server", "envoy", "bare-envoy", 0.7)
+	rates("the proxy, to Traefik", "proxy", "traefik", 1.6)
+	ratio("a lone request's time through the proxy, to Traefik's", by["lone-proxy"].medianTimes(), by["lone-traefik"].medianTimes(), target{most: 1})
+	if ids := by["ids"]; ids != nil && ids.against != nil {
+		ratio("Redis's time for a check with an id, to -against", ids.redisTime(), ids.against.redisTime(), target{})
+	}
 	for _, p := range paths {
 		ratio(p.name+", to -against", p.rates(), p.against.rates(), target{least: 0.9})
-	}
-}
-
-func reportMemory(table io.Writer, f *footprint, stacks map[string]stack) {
-	fmt.Fprintln(table, "\nMEMORY\tMEASURED\tTARGET")
-	if f != nil {
-		fmt.Fprintf(table, "a sliding counter, by MEMORY USAGE\t%d bytes\t%s\n", f.reported, target{most: 160}.judge(float64(f.reported)))
-		fmt.Fprintf(table, "a sliding counter, by used_memory over %d\t%.0f bytes\t\n", f.counters, f.grown)
-	}
-	var peak float64
-	for _, s := range stacks {
-		if megabytes, known := s.peakMemory(); known {
-			peak = max(peak, megabytes)
-		}
-	}
-	if peak > 0 {
-		fmt.Fprintf(table, "a replica with every role, at its peak\t%.0f MB\t%s\n", peak, target{most: 150}.judge(peak))
 	}
 }
 

@@ -103,16 +103,22 @@ func Request(nc *nats.Conn, subject string) Target {
 func Client(c *client.Client) Target {
 	return func(ctx context.Context, check subjects.Check) Outcome {
 		decision, err := c.Check(ctx, check)
-		switch {
-		case err != nil:
+		if err != nil {
 			return Failed
-		case decision.Degraded:
-			return Degraded
-		case !decision.Allowed:
-			return Refused
 		}
-		return Allowed
+		return OutcomeOf(decision)
 	}
+}
+
+// OutcomeOf says what became of a check that was answered.
+func OutcomeOf(decision subjects.Decision) Outcome {
+	switch {
+	case decision.Degraded:
+		return Degraded
+	case !decision.Allowed:
+		return Refused
+	}
+	return Allowed
 }
 
 // Echo answers every request on a subject with a short fixed reply: the least that a service can do.

@@ -7,8 +7,6 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"net/http/httputil"
-	"net/url"
 
 	rls "github.com/envoyproxy/go-control-plane/envoy/service/ratelimit/v3"
 	"google.golang.org/grpc"
@@ -16,9 +14,22 @@ import (
 	"github.com/weir/weir/cmd/internal/loadgen"
 )
 
+// bareServer is a process that does no work.
+type bareServer struct {
+	address string
+	servers servers
+}
+
+func (l *lab) startBare(kind string) bareServer {
+	address := l.freeAddress()
+	pid := l.startHelper("bare", kind, address)
+	l.awaitListening("the bare "+kind+" server", address)
+	return bareServer{address, servers{service: pid}}
+}
+
 // serveBare runs a server that does no work, for one of the gateway's paths to be measured beside.
 // It returns when ctx ends.
-func serveBare(ctx context.Context, kind, address string, args []string) error {
+func serveBare(ctx context.Context, kind, address string) error {
 	listener, err := net.Listen("tcp", address)
 	if err != nil {
 		return err
@@ -30,10 +41,6 @@ func serveBare(ctx context.Context, kind, address string, args []string) error {
 		server := grpc.NewServer(grpc.NumStreamWorkers(loadgen.InFlight))
 		rls.RegisterRateLimitServiceServer(server, bareRateLimiter{})
 		err = server.Serve(listener)
-	case "proxy":
-		proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: args[0]})
-		proxy.Transport = newTransport()
-		err = http.Serve(listener, proxy)
 	default:
 		err = http.Serve(listener, http.HandlerFunc(serveBareHTTP))
 	}

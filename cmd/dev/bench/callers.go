@@ -7,8 +7,6 @@ import (
 	"encoding/json"
 	"io"
 	"net/http"
-	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 
@@ -23,11 +21,28 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-// signedInUsers is how many RS256 tokens are in use. Signing one takes over a millisecond.
-const signedInUsers = 2000
+// signedIn has fewer users than the standard workload, because signing a token takes over a millisecond.
+var signedIn = loadgen.Workload{Resource: loadgen.Standard.Resource, Identities: 2000, Tenants: loadgen.Standard.Tenants}
 
-// signIn writes a key set to jwks.json, and returns an Authorization header for each user of the workload.
-func (l *lab) signIn(workload loadgen.Workload) map[string]string {
+func viaRequest(_ *comparison, s stack) loadgen.Target {
+	return loadgen.Request(s.nc, subjects.CheckSubject)
+}
+
+func viaClient(_ *comparison, s stack) loadgen.Target { return loadgen.Client(s.client) }
+
+func throughAPI(_ *comparison, s stack) loadgen.Target { return viaAPI(s.api) }
+
+func throughForwardAuth(c *comparison, s stack) loadgen.Target {
+	return viaForwardAuth(s.api, c.tokens())
+}
+
+func throughEnvoyProtocol(c *comparison, s stack) loadgen.Target { return c.viaEnvoyProtocol(s.envoy) }
+
+func throughProxy(_ *comparison, s stack) loadgen.Target { return withAPIKey(s.proxy) }
+
+// signIn writes a key set to jwks.json, and returns an Authorization header for each signed-in user.
+func (l *lab) signIn() map[string]string {
+	workload := signedIn
 	workload.InOrder = true
 	key, err := rsa.GenerateKey(rand.Reader, 2048)
 	if l.fail(err); l.err != nil {
@@ -35,7 +50,7 @@ func (l *lab) signIn(workload loadgen.Workload) map[string]string {
 	}
 	keySet, err := json.Marshal(jose.JSONWebKeySet{Keys: []jose.JSONWebKey{{Key: key.Public()}}})
 	l.fail(err)
-	l.fail(os.WriteFile(filepath.Join(l.dir, "jwks.json"), keySet, 0o600))
+	l.write("jwks.json", string(keySet))
 	headers := map[string]string{}
 	for i := range workload.Identities {
 		caller := workload.Check(i)
@@ -56,9 +71,19 @@ func viaAPI(address string) loadgen.Target {
 	}
 }
 
-// asSignedInUser sends what a proxy in front would send for a user's request, to forward auth or to a proxy.
-func asSignedInUser(url string, authorization map[string]string) loadgen.Target {
-	transport := newTransport()
+// withAPIKey calls the app through a proxy, with a key for each user.
+func withAPIKey(address string) loadgen.Target {
+	transport, url := newTransport(), "http://"+address+"/call"
+	return func(ctx context.Context, c subjects.Check) loadgen.Outcome {
+		request, _ := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+		request.Header = http.Header{"X-Api-Key": {c.User}}
+		return outcomeOverHTTP(transport, request)
+	}
+}
+
+// viaForwardAuth sends what a proxy in front would send for a signed-in user's request.
+func viaForwardAuth(address string, authorization map[string]string) loadgen.Target {
+	transport, url := newTransport(), "http://"+address+"/v1/auth"
 	return func(ctx context.Context, c subjects.Check) loadgen.Outcome {
 		request, _ := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 		request.Header = http.Header{
