@@ -36,7 +36,7 @@ func runRole(ctx context.Context, name string, cfg Config, run func(runningRole)
 		return err
 	}
 	defer cfg.Heart.Stop()
-	client := store.NewClient(cfg.JS, cfg.Replicas)
+	client := store.NewClient(cfg.JS, cfg.Replicas, cfg.Logger)
 	defer client.JetStream.CleanupPublisher()
 	client.Heartbeat = cfg.Heart
 

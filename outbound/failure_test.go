@@ -184,7 +184,7 @@ func TestBothRolesOutliveANodeOfACluster(t *testing.T) {
 	s.expectNotifications(200)
 
 	// When Weir itself refuses a webhook, it asks JetStream about the id. A cluster must answer as one server does.
-	client := store.NewClient(streams.New(s.nc, "", streams.Budget{}), 3)
+	client := store.NewClient(streams.New(s.nc, "", streams.Budget{}), 3, zap.NewNop())
 	var stream *store.Stream
 	testenv.Eventually(t, "the stream", func() bool {
 		var err error

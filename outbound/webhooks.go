@@ -36,7 +36,7 @@ func runWebhooks(ctx context.Context, r runningRole, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	optional := store.NewClient(r.JS, r.Replicas)
+	optional := store.NewClient(r.JS, r.Replicas, r.Logger)
 	defer optional.JetStream.CleanupPublisher()
 	optional.Heartbeat = r.store.Heartbeat
 	ctx, stopFollowing := context.WithCancel(ctx)

@@ -48,6 +48,8 @@ type Broker struct {
 	// jetStream holds the settings with which JetStream is restarted after a failed write.
 	jetStream    server.JetStreamConfig
 	writeFailure atomic.Pointer[error]
+	// belowFloor is set while JetStream refuses new messages because the disk is nearly full.
+	belowFloor   atomic.Pointer[error]
 	stopRecovery context.CancelFunc
 	recovering   sync.WaitGroup
 }
@@ -98,7 +100,8 @@ func Start(cfg Config) (*Broker, error) {
 		return nil, fmt.Errorf("embedded NATS on %s: %w", cfg.Listen, err)
 	}
 	broker.jetStream = *srv.JetStreamConfig()
-	broker.recovering.Go(func() { broker.recoverStorage(ctx) })
+	broker.keepFloor()
+	broker.recovering.Go(func() { broker.watchStorage(ctx) })
 	return broker, nil
 }
 

@@ -95,8 +95,9 @@ func (s *Service) fanOut(ctx context.Context, msg jetstream.Msg) error {
 	if err != nil && !errors.Is(err, store.ErrUnreadable) {
 		return err
 	}
-	if err != nil || progress.Job != metadata.Sequence.Stream { // A receipt may be left from an earlier, identical broadcast.
-		progress = broadcastReceipt{admission: j.admission, Job: metadata.Sequence.Stream}
+	number := jobNumber(msg, metadata)
+	if err != nil || progress.Job != number { // A receipt may be left from an earlier, identical broadcast.
+		progress = broadcastReceipt{admission: j.admission, Job: number}
 	}
 	for batch := range slices.Chunk(j.Recipients[progress.Notified:], min(maxBatchNotifications, maxBatchBytes/len(payload))) {
 		if err := s.notify(ctx, &j, batch, progress); err != nil {
@@ -109,6 +110,17 @@ func (s *Service) fanOut(ctx context.Context, msg jetstream.Msg) error {
 		_ = msg.InProgress() // If this is lost, a second worker takes the job too, and its copies are dropped.
 	}
 	return msg.Ack()
+}
+
+// jobNumber tells a job from every other, even from those of a stream that NATS has lost.
+func jobNumber(msg jetstream.Msg, metadata *jetstream.MsgMetadata) uint64 {
+	if former := store.FormerNumber(msg.Headers()); former != 0 {
+		return former
+	}
+	if stored := uint64(metadata.Timestamp.UnixMicro()); metadata.Sequence.Stream < stored/2 {
+		return stored + metadata.Sequence.Stream
+	}
+	return metadata.Sequence.Stream // The stream could not be renumbered, and its numbers are times already.
 }
 
 // envelope is a [subjects.Notification] without its payload.

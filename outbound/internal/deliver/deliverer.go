@@ -99,7 +99,11 @@ func (d *Deliverer) storeResult(ctx context.Context, hook *queue.Webhook, result
 		}
 		err := d.Queues.Move(ctx, hook, queue.Retrying)
 		if store.IsFull(err) {
-			giveUpReason = NoRoom // The next round makes a dead letter of it.
+			// If there is no room for a dead letter either, as on a full disk, the next round tries the retry again.
+			letter := *hook
+			if err = d.GiveUp(ctx, &letter, NoRoom); err == nil {
+				giveUpReason = NoRoom
+			}
 		} else if err == nil {
 			d.Reporter.Status(hook, events.Retrying)
 		}

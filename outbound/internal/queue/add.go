@@ -36,7 +36,7 @@ func (q *Queues) Add(ctx context.Context, queue policy.Queue, hook *Webhook, rem
 func (q *Queues) Replay(ctx context.Context, queue policy.Queue, old *Webhook) error {
 	fresh := &Webhook{
 		Key: old.Key, ID: old.ID, URL: old.URL, Headers: old.Headers, Body: old.Body, TTLMS: old.TTLMS, Priority: old.Priority,
-		Accepted: q.Now().UTC().Truncate(time.Millisecond), FirstAccepted: old.Origin(), State: old.State, Seq: old.Seq, Traceparent: old.Traceparent,
+		Accepted: q.Now().UTC().Truncate(time.Millisecond), FirstAccepted: old.Origin(), State: old.State, Seq: old.Place().Seq, Traceparent: old.Traceparent,
 	}
 	if _, err := q.add(ctx, queue, fresh, old.moveID())(ctx); err != nil {
 		return err
@@ -88,8 +88,10 @@ func (q *Queues) add(ctx context.Context, queue policy.Queue, hook *Webhook, mes
 	return func(ctx context.Context) (bool, error) {
 		ack, err := write(ctx)
 		switch {
-		case store.IsFull(err):
+		case store.AtStreamLimit(err):
 			return false, noRoom(queue, stream)
+		case store.IsFull(err):
+			return false, rpc.Errorf(subjects.QueueFull, "queue: JetStream has no room, on its disk or in its account")
 		case err != nil:
 			return false, err
 		}

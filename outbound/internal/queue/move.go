@@ -35,7 +35,7 @@ func (q *Queues) Move(ctx context.Context, hook *Webhook, to State) error {
 }
 
 // moveID is a JetStream message id that is the same each time the same stored webhook is moved.
-func (w *Webhook) moveID() string { return fmt.Sprintf("%s/%s/%d", w.State, w.Queue, w.Seq) }
+func (w *Webhook) moveID() string { return fmt.Sprintf("%s/%s/%d", w.State, w.Queue, w.Place().Seq) }
 
 // RecordDelivery writes the history of a delivered webhook, and keeps a copy if its queue asks for that.
 // Neither is worth sending the webhook twice for, so the caller deletes it whether or not they succeed.

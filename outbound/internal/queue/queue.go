@@ -104,9 +104,9 @@ func Open(ctx context.Context, cfg Config) (*Queues, error) {
 	}
 	listing, cancel := context.WithTimeout(ctx, store.CallTimeout)
 	defer cancel()
-	names := q.Client.JetStream.StreamNames(listing, jetstream.WithStreamListSubject(Pending.subject(Key{})))
+	names := q.Client.JetStream.StreamNames(listing)
 	for stream := range names.Name() {
-		if name, ours := strings.CutPrefix(stream, pendingStreamPrefix); ours && err == nil {
+		if name, ours := strings.CutPrefix(strings.TrimSuffix(stream, store.SpareSuffix), pendingStreamPrefix); ours && err == nil {
 			// The stream exists and keeps its own limits, so these are only placeholders.
 			_, err = q.openPending(ctx, policy.Queue{Name: name, PerTenant: true, MaxPending: 1})
 		}

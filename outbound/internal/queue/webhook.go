@@ -103,6 +103,8 @@ type Webhook struct {
 	// State and Seq say where the webhook was read: in which stream, and at which sequence number.
 	State State  `json:"-"`
 	Seq   uint64 `json:"-"`
+	// FormerSeq is the number that it had before its stream was renumbered, if it has been.
+	FormerSeq uint64 `json:"-"`
 	// Attempt is the attempt that has ended since then, if one has. It goes into the history.
 	Attempt subjects.WebhookAttempt `json:"-"`
 }
@@ -113,8 +115,8 @@ func (w *Webhook) IsHigh() bool { return w.Priority == subjects.HighPriority }
 // Origin returns when the webhook was accepted from its sender, however often it has been put back since.
 func (w *Webhook) Origin() time.Time { return cmp.Or(w.FirstAccepted, w.Accepted) }
 
-// Place says where the webhook was read. It is zero for a new webhook.
-func (w *Webhook) Place() history.Place { return w.State.at(w.Seq) }
+// Place says where the webhook was read, as the history knows that place. It is zero for a new webhook.
+func (w *Webhook) Place() history.Place { return w.State.at(cmp.Or(w.FormerSeq, w.Seq)) }
 
 // Public returns the state as callers are told it.
 func (s State) Public() subjects.WebhookState { return subjects.WebhookState(s) }
@@ -147,5 +149,6 @@ func (w *Webhook) encode() []byte { return store.Encode(w, w.Body) }
 func decode(state State, raw *jetstream.RawStreamMsg) (*Webhook, error) {
 	hook, body, err := store.Decode[Webhook](raw.Data)
 	hook.Key, hook.Body, hook.State, hook.Seq = state.keyOf(raw.Subject), body, state, raw.Sequence
+	hook.FormerSeq = store.FormerNumber(raw.Header)
 	return &hook, err
 }

@@ -57,7 +57,7 @@ func (s *Store) Encrypt(ctx context.Context, after uint64, deadline time.Time) (
 		}
 		if !upToDate {
 			// After a conflict the secret has been replaced, and its new record is still to come in this loop.
-			_, err := s.stream.Publish(ctx, msg.Subject, s.encode(msg.Subject, keys), jetstream.WithExpectLastSequencePerSubject(msg.Sequence))
+			_, err := s.stream.Replace(ctx, msg.Subject, s.encode(msg.Subject, keys), msg.Sequence)
 			if err == nil {
 				encrypted++
 			} else if !streams.IsWriteConflict(err) {

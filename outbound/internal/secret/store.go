@@ -123,7 +123,7 @@ func (s *Store) update(ctx context.Context, tenant string, change func(Keys) (ne
 		if !changed {
 			return keys, nil
 		}
-		_, err = s.stream.Publish(ctx, subject, s.encode(subject, keys), jetstream.WithExpectLastSequencePerSubject(revision))
+		_, err = s.stream.Replace(ctx, subject, s.encode(subject, keys), revision)
 		if !streams.IsWriteConflict(err) {
 			return keys, err
 		}

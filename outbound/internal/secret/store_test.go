@@ -5,6 +5,8 @@ import (
 	"testing"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/secretkey"
 	"github.com/weir/weir/internal/testenv"
@@ -12,7 +14,7 @@ import (
 )
 
 func TestARunningWorkerWithTheWrongKeyMakesNoSecret(t *testing.T) {
-	client := store.NewClient(streams.New(testenv.StartNATS(t).Connect(), "", streams.Budget{}), 1)
+	client := store.NewClient(streams.New(testenv.StartNATS(t).Connect(), "", streams.Budget{}), 1, zap.NewNop())
 	open := func(keys ...string) *Store {
 		ring, err := secretkey.NewKeyring(keys)
 		testenv.Must(t, err)

@@ -252,7 +252,7 @@ func (b *Balancer) replace(ctx context.Context, lease *Lease, next leaseRecord) 
 // write stores a lease only if the stored one has the given revision. Revision 0 means that there is none.
 func (b *Balancer) write(ctx context.Context, lease *Lease, next leaseRecord, replaces uint64) error {
 	sent, reconnects := time.Now(), b.nc.Stats().Reconnects
-	ack, err := b.stream.Publish(ctx, leaseSubject(lease.Shard), store.Encode(next, nil), jetstream.WithExpectLastSequencePerSubject(replaces))
+	ack, err := b.stream.Replace(ctx, leaseSubject(lease.Shard), store.Encode(next, nil), replaces)
 	if err == nil {
 		lease.lastWrite.Store(&leaseWrite{ack.Sequence, sent, reconnects})
 	}

@@ -26,7 +26,7 @@ func (s *Stream) recordWrite(err error) {
 	switch {
 	case err == nil:
 		s.client.failedWrites.Delete(s.config.Name)
-	case atStreamLimit(err), streams.IsWriteConflict(err), errorCode(err) == messageTooLarge:
+	case AtStreamLimit(err), streams.IsWriteConflict(err), errorCode(err) == messageTooLarge:
 	case errors.Is(err, nats.ErrMaxPayload), errors.Is(err, context.Canceled), errors.Is(err, errBusy):
 	default:
 		s.client.failedWrites.Store(s.config.Name, failedWrite{err, time.Now()})

@@ -6,11 +6,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/role"
@@ -24,6 +27,8 @@ const (
 	ackTimeout = 5 * time.Second
 	// slowCallTimeout bounds a call that has to go through a whole stream.
 	slowCallTimeout = 30 * time.Second
+	// trustIdentityFor is how long after NATS has described a stream a message may be deleted from it by its number.
+	trustIdentityFor = 100 * time.Millisecond
 	// maxCalls is how many reads run at once on one stream, and also how many other calls. The server drops every
 	// queued API request once there are 10,000.
 	maxCalls = 64
@@ -41,28 +46,39 @@ type Client struct {
 	// Heartbeat is told when a stream is full. It may be nil.
 	Heartbeat *role.Heart
 	replicas  int
+	log       *zap.Logger
 	// failedWrites maps the name of each stream whose latest write failed to a failedWrite.
 	failedWrites sync.Map
 }
 
 // NewClient makes a client whose streams have this many copies.
-func NewClient(js jetstream.JetStream, replicas int) *Client {
-	return &Client{NATS: js.Conn(), JetStream: streams.NewPublisher(js, ackTimeout), replicas: replicas}
+func NewClient(js jetstream.JetStream, replicas int, log *zap.Logger) *Client {
+	return &Client{NATS: js.Conn(), JetStream: streams.NewPublisher(js, ackTimeout), replicas: replicas, log: log}
 }
 
 // Stream is one JetStream stream. It is safe for concurrent use.
 //
-// Its sequence numbers start at the microsecond of its creation. So if NATS loses the stream, every message of the
-// new one has a higher number than any that a worker remembers. A remembered number then deletes no wrong message,
-// and reading on from it skips none.
+// NATS numbers its messages from 1, and a Stream adds the microsecond of its creation to every number. So if NATS
+// loses the stream, every message of the new one has a higher number than any that a worker remembers. A remembered
+// number then deletes no wrong message, and reading on from it skips none.
 type Stream struct {
 	client     *Client
 	config     jetstream.StreamConfig
 	handle     jetstream.Stream
 	recreating sync.Mutex
+	identity   atomic.Pointer[identity]
 	// Thousands of buckets can want to read at once. Reads have a limit of their own, so that storing an attempt's
 	// result, counting and purging do not wait behind them.
 	reads, otherCalls semaphore
+}
+
+// identity tells a stream from earlier ones of the same name.
+type identity struct {
+	// base is what is added to NATS's sequence numbers.
+	base uint64
+	// seen is when NATS last confirmed it, and reconnects is how many times the connection had reconnected by then.
+	seen       time.Time
+	reconnects uint64
 }
 
 // semaphore holds one element for each running call, and so bounds their number.
@@ -83,13 +99,51 @@ func (s *Stream) ensure(ctx context.Context) (jetstream.Stream, error) {
 	if !s.client.NATS.IsConnected() {
 		return nil, nats.ErrDisconnected
 	}
-	config := s.config
-	config.FirstSeq = uint64(time.Now().UnixMicro())
-	handle, err := streams.Ensure(ctx, s.client.JetStream, config)
+	migration := newRenumbering(s.client, s.config)
+	if err := migration.run(ctx); err != nil {
+		return nil, migration.explain(err)
+	}
+	reconnects := s.client.NATS.Stats().Reconnects
+	handle, err := streams.Ensure(ctx, s.client.JetStream, s.config)
 	if errors.Is(err, jetstream.ErrStreamNameAlreadyInUse) { // Another replica was quicker.
-		return streams.Ensure(ctx, s.client.JetStream, config)
+		handle, err = streams.Ensure(ctx, s.client.JetStream, s.config)
+	}
+	if err == nil {
+		s.identify(handle.CachedInfo(), reconnects)
 	}
 	return handle, err
+}
+
+func (s *Stream) identify(info *jetstream.StreamInfo, reconnects uint64) (base uint64) {
+	if !startsHigh(info) {
+		base = uint64(info.Created.UnixMicro())
+	}
+	s.identity.Store(&identity{base, time.Now(), reconnects})
+	return base
+}
+
+// describe asks NATS about the stream, and so learns whether it has been created again.
+func (s *Stream) describe(ctx context.Context, filter string) (*jetstream.StreamInfo, error) {
+	reconnects := s.client.NATS.Stats().Reconnects
+	info, err := s.handle.Info(ctx, jetstream.WithSubjectFilter(filter))
+	if err != nil {
+		return nil, err
+	}
+	base, numbered := s.identify(info, reconnects), *info
+	numbered.State.FirstSeq += base
+	numbered.State.LastSeq += base
+	return &numbered, nil
+}
+
+// base returns what is added to NATS's numbers. After a reconnection it asks again, since NATS may have lost the stream.
+func (s *Stream) base(ctx context.Context) (uint64, error) { return s.baseWithin(ctx, math.MaxInt64) }
+
+// baseWithin is [Stream.base], which also asks again if what it knows is older than maxAge.
+func (s *Stream) baseWithin(ctx context.Context, maxAge time.Duration) (_ uint64, err error) {
+	if known := s.identity.Load(); time.Since(known.seen) > maxAge || known.reconnects != s.client.NATS.Stats().Reconnects {
+		_, err = s.describe(ctx, "")
+	}
+	return s.identity.Load().base, err
 }
 
 func (s *Stream) call(ctx context.Context, request func(context.Context) error) error {
@@ -142,29 +196,44 @@ func (s *Stream) recreate(ctx context.Context) error {
 		return err
 	}
 	return s.callOnce(ctx, s.otherCalls, func(ctx context.Context) error {
-		_, err := s.handle.Info(ctx) // CachedInfo must describe the new stream.
+		_, err := s.describe(ctx, "") // CachedInfo must describe the new stream.
 		return err
 	})
 }
 
-// Get reads one message.
-func (s *Stream) Get(ctx context.Context, seq uint64, options ...jetstream.GetMsgOpt) (msg *jetstream.RawStreamMsg, err error) {
-	err = s.callLimited(ctx, s.reads, func(ctx context.Context) (err error) {
-		msg, err = s.handle.GetMsg(ctx, seq, options...)
-		return err
+// Get reads one message, by its number or by the one that it had before the stream was renumbered.
+func (s *Stream) Get(ctx context.Context, seq uint64) (*jetstream.RawStreamMsg, error) {
+	return s.read(ctx, s.reads, func(ctx context.Context, base uint64) (*jetstream.RawStreamMsg, error) {
+		if seq > base {
+			return s.handle.GetMsg(ctx, seq-base)
+		}
+		return view{s.handle, ""}.copyOf(ctx, seq)
 	})
-	return msg, err
 }
 
 // Next reads the first message after a sequence number whose subject fits the filter.
 func (s *Stream) Next(ctx context.Context, filter string, after uint64) (*jetstream.RawStreamMsg, error) {
-	return s.Get(ctx, after+1, jetstream.WithGetMsgSubject(filter))
+	return s.read(ctx, s.reads, func(ctx context.Context, base uint64) (*jetstream.RawStreamMsg, error) {
+		return s.handle.GetMsg(ctx, max(after, base)-base+1, jetstream.WithGetMsgSubject(filter))
+	})
 }
 
 // Last reads the newest message of a subject.
-func (s *Stream) Last(ctx context.Context, subject string) (msg *jetstream.RawStreamMsg, err error) {
-	err = s.call(ctx, func(ctx context.Context) (err error) {
-		msg, err = s.handle.GetLastMsgForSubject(ctx, subject)
+func (s *Stream) Last(ctx context.Context, subject string) (*jetstream.RawStreamMsg, error) {
+	return s.read(ctx, s.otherCalls, func(ctx context.Context, _ uint64) (*jetstream.RawStreamMsg, error) {
+		return s.handle.GetLastMsgForSubject(ctx, subject)
+	})
+}
+
+func (s *Stream) read(ctx context.Context, limit semaphore, get func(ctx context.Context, base uint64) (*jetstream.RawStreamMsg, error)) (msg *jetstream.RawStreamMsg, err error) {
+	err = s.callLimited(ctx, limit, func(ctx context.Context) error {
+		base, err := s.base(ctx)
+		if err != nil {
+			return err
+		}
+		if msg, err = get(ctx, base); err == nil {
+			msg.Sequence += base
+		}
 		return err
 	})
 	return msg, err
@@ -172,7 +241,13 @@ func (s *Stream) Last(ctx context.Context, subject string) (msg *jetstream.RawSt
 
 // Delete removes a message. One that is gone already is no error.
 func (s *Stream) Delete(ctx context.Context, seq uint64) error {
-	err := s.call(ctx, func(ctx context.Context) error { return s.handle.DeleteMsg(ctx, seq) })
+	err := s.call(ctx, func(ctx context.Context) error {
+		base, err := s.baseWithin(ctx, trustIdentityFor)
+		if err != nil || seq <= base {
+			return err
+		}
+		return s.handle.DeleteMsg(ctx, seq-base)
+	})
 	if errors.Is(err, jetstream.ErrMsgDeleteUnsuccessful) { // This error hides its cause, so look whether the message is gone.
 		if _, lookup := s.Get(ctx, seq); errors.Is(lookup, ErrNotFound) {
 			return nil
@@ -184,34 +259,50 @@ func (s *Stream) Delete(ctx context.Context, seq uint64) error {
 // Info describes the stream, and counts the messages of each subject that fits the filter.
 func (s *Stream) Info(ctx context.Context, filter string) (info *jetstream.StreamInfo, err error) {
 	err = s.call(ctx, func(ctx context.Context) (err error) {
-		info, err = s.handle.Info(ctx, jetstream.WithSubjectFilter(filter))
+		info, err = s.describe(ctx, filter)
 		return err
 	})
 	return info, err
 }
 
-// SlowInfo is [Stream.Info] for a stream that may have millions of subjects.
-func (s *Stream) SlowInfo(ctx context.Context, filter string) (*jetstream.StreamInfo, error) {
+// callSlowly runs a request that has to go through a whole stream.
+func (s *Stream) callSlowly(ctx context.Context, request func(context.Context) error) error {
+	if !s.client.NATS.IsConnected() {
+		return nats.ErrDisconnected // The request would wait in the reconnect buffer, and act late.
+	}
 	ctx, cancel := context.WithTimeout(ctx, slowCallTimeout)
 	defer cancel()
-	return s.handle.Info(ctx, jetstream.WithSubjectFilter(filter))
+	return request(ctx)
+}
+
+// SlowInfo is [Stream.Info] for a stream that may have millions of subjects.
+func (s *Stream) SlowInfo(ctx context.Context, filter string) (info *jetstream.StreamInfo, err error) {
+	err = s.callSlowly(ctx, func(ctx context.Context) (err error) {
+		info, err = s.describe(ctx, filter)
+		return err
+	})
+	return info, err
 }
 
 // KeepNewest deletes all but the newest messages whose subject fits the filter.
 func (s *Stream) KeepNewest(ctx context.Context, filter string, keep int64) error {
-	ctx, cancel := context.WithTimeout(ctx, slowCallTimeout)
-	defer cancel()
-	return s.handle.Purge(ctx, jetstream.WithPurgeSubject(filter), jetstream.WithPurgeKeep(uint64(keep)))
+	return s.callSlowly(ctx, func(ctx context.Context) error {
+		return s.handle.Purge(ctx, jetstream.WithPurgeSubject(filter), jetstream.WithPurgeKeep(uint64(keep)))
+	})
 }
 
 // DeleteThrough deletes the messages whose subject fits the filter, up to and including a sequence number.
 func (s *Stream) DeleteThrough(ctx context.Context, filter string, seq uint64) error {
-	ctx, cancel := context.WithTimeout(ctx, slowCallTimeout)
-	defer cancel()
-	return s.handle.Purge(ctx, jetstream.WithPurgeSubject(filter), jetstream.WithPurgeSequence(seq+1))
+	return s.callSlowly(ctx, func(ctx context.Context) error {
+		base, err := s.baseWithin(ctx, trustIdentityFor)
+		if err != nil || seq <= base {
+			return err
+		}
+		return s.handle.Purge(ctx, jetstream.WithPurgeSubject(filter), jetstream.WithPurgeSequence(seq-base+1))
+	})
 }
 
-// CachedInfo returns what the latest call to Info said, without the subjects. It makes no request.
+// CachedInfo returns what the latest call to Info said, without the subjects and with NATS's own numbers. It makes no request.
 func (s *Stream) CachedInfo() *jetstream.StreamInfo { return s.handle.CachedInfo() }
 
 // Purge deletes the messages whose subject fits the filter, and returns how many it found.
@@ -220,9 +311,7 @@ func (s *Stream) Purge(ctx context.Context, filter string) (int64, error) {
 	if err != nil || len(info.State.Subjects) == 0 {
 		return 0, err
 	}
-	return MessageCount(info), s.call(ctx, func(ctx context.Context) error {
-		return s.handle.Purge(ctx, jetstream.WithPurgeSubject(filter), jetstream.WithPurgeSequence(info.State.LastSeq+1))
-	})
+	return MessageCount(info), s.DeleteThrough(ctx, filter, info.State.LastSeq)
 }
 
 // MessageCount adds up the messages of the subjects that Info counted.
@@ -257,4 +346,11 @@ func (s *Stream) Consumer(ctx context.Context, config jetstream.ConsumerConfig) 
 		return err
 	})
 	return consumer, err
+}
+
+// Listen calls receive with each message that workers send each other on a subject. Such messages are not stored,
+// so they can be lost.
+func Listen(nc *nats.Conn, subject string, receive func(data []byte)) (stop func(), err error) {
+	sub, err := nc.Subscribe(subject, func(msg *nats.Msg) { receive(msg.Data) })
+	return func() { _ = sub.Unsubscribe() }, err // Unsubscribing fails only on a closed connection.
 }

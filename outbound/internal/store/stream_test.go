@@ -6,13 +6,14 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/testenv"
 )
 
 func streamWithAllReadsTaken(t *testing.T) *Stream {
-	client := NewClient(streams.New(testenv.StartNATS(t).Connect(), "", streams.Budget{}), 1)
+	client := NewClient(streams.New(testenv.StartNATS(t).Connect(), "", streams.Budget{}), 1, zap.NewNop())
 	s, err := client.Open(t.Context(), jetstream.StreamConfig{Name: "S", Subjects: []string{"s"}})
 	testenv.Must(t, err)
 	for range maxCalls {

@@ -16,6 +16,7 @@ const (
 	noStorageLeft      = 10023
 	messageTooLarge    = 10054
 	storeFailed        = 10077
+	maxBytesRequired   = 10113
 	duplicateInProcess = 10158
 )
 
@@ -25,12 +26,31 @@ var errIDReserved = errors.New("NATS holds this id for a message that it has not
 
 // Publish stores a message. An acknowledgement that says "duplicate" always means that a message
 // with the same id was stored.
-func (s *Stream) Publish(ctx context.Context, subject string, data []byte, options ...jetstream.PublishOpt) (ack *jetstream.PubAck, err error) {
-	err = s.call(ctx, func(ctx context.Context) (err error) {
-		ack, err = s.client.JetStream.Publish(ctx, subject, data, append(options, jetstream.WithRetryAttempts(0))...)
+func (s *Stream) Publish(ctx context.Context, subject string, data []byte, options ...jetstream.PublishOpt) (*jetstream.PubAck, error) {
+	return s.write(ctx, subject, data, func(uint64) []jetstream.PublishOpt { return options })
+}
+
+// Replace stores a message only if its subject's newest has the given sequence number, which is 0 for none.
+func (s *Stream) Replace(ctx context.Context, subject string, data []byte, newest uint64) (*jetstream.PubAck, error) {
+	return s.write(ctx, subject, data, func(base uint64) []jetstream.PublishOpt {
+		expected := newest // A number from a stream that was lost is far too high for this one, and so conflicts.
+		if newest > base {
+			expected -= base
+		}
+		return []jetstream.PublishOpt{jetstream.WithExpectLastSequencePerSubject(expected)}
+	})
+}
+
+func (s *Stream) write(ctx context.Context, subject string, data []byte, options func(base uint64) []jetstream.PublishOpt) (*jetstream.PubAck, error) {
+	var ack *jetstream.PubAck
+	var base uint64
+	err := s.call(ctx, func(ctx context.Context) (err error) {
+		if base, err = s.base(ctx); err == nil {
+			ack, err = s.client.JetStream.Publish(ctx, subject, data, append(options(base), jetstream.WithRetryAttempts(0))...)
+		}
 		return err
 	})
-	return s.finishWrite(ack, err)
+	return s.finishWrite(ack, base, err)
 }
 
 // PendingWrite is a message on its way to a stream. Calling it waits for the acknowledgement.
@@ -47,7 +67,10 @@ func (s *Stream) PublishAsync(subject string, data []byte, options ...jetstream.
 		if err == nil {
 			select {
 			case ack := <-future.Ok():
-				return s.finishWrite(ack, nil)
+				limited, cancel := context.WithTimeout(ctx, CallTimeout)
+				defer cancel()
+				base, _ := s.base(limited) // The message is stored, even if its number turns out to be wrong.
+				return s.finishWrite(ack, base, nil)
 			case err = <-future.Err():
 			case <-ctx.Done():
 				err = ctx.Err()
@@ -56,12 +79,12 @@ func (s *Stream) PublishAsync(subject string, data []byte, options ...jetstream.
 		if isMissing(err) {
 			return s.Publish(ctx, subject, data, options...)
 		}
-		return s.finishWrite(nil, fmt.Errorf("stream %s: %w", s.config.Name, err))
+		return s.finishWrite(nil, 0, fmt.Errorf("stream %s: %w", s.config.Name, err))
 	}
 }
 
 // finishWrite checks the outcome of every write, and records what it shows about the stream.
-func (s *Stream) finishWrite(ack *jetstream.PubAck, err error) (*jetstream.PubAck, error) {
+func (s *Stream) finishWrite(ack *jetstream.PubAck, base uint64, err error) (*jetstream.PubAck, error) {
 	// A cluster reserves a message's id before it stores the message. Some versions answer a second
 	// message with that id as a duplicate with no sequence number, even if the first was then refused.
 	if errorCode(err) == duplicateInProcess || (err == nil && ack.Duplicate && ack.Sequence == 0) {
@@ -71,6 +94,9 @@ func (s *Stream) finishWrite(ack *jetstream.PubAck, err error) (*jetstream.PubAc
 		s.ReportFull("", "New messages are refused, whoever they belong to.")
 	}
 	s.recordWrite(err)
+	if err == nil {
+		ack.Sequence += base
+	}
 	return ack, err
 }
 
@@ -94,10 +120,11 @@ func (s *Stream) HasID(ctx context.Context, subject, id string) (bool, error) {
 
 // IsFull says whether a write was refused for want of room, in the stream or in all of JetStream.
 func IsFull(err error) bool {
-	return atStreamLimit(err) || errorCode(err) == noStorageLeft || errorCode(err) == accountLimit
+	return AtStreamLimit(err) || errorCode(err) == noStorageLeft || errorCode(err) == accountLimit
 }
 
-func atStreamLimit(err error) bool {
+// AtStreamLimit says whether a write was refused by one of its own stream's limits.
+func AtStreamLimit(err error) bool {
 	api, ok := errors.AsType[*jetstream.APIError](err)
 	return ok && api.ErrorCode == storeFailed && strings.HasPrefix(api.Description, "maximum ")
 }
