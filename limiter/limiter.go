@@ -89,6 +89,13 @@ func Run(ctx context.Context, cfg Config) error {
 		return role.UnlessStopped(ctx, err)
 	}
 	defer stopFollowing()
+	if counters.peers != nil {
+		stopWatching, err := counters.peers.start(ctx)
+		if err != nil {
+			return role.UnlessStopped(ctx, err)
+		}
+		defer stopWatching()
+	}
 	publisher, err := events.Start(ctx, cfg.Env, "limiter")
 	if err != nil {
 		return role.UnlessStopped(ctx, err)

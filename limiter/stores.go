@@ -28,6 +28,8 @@ type stores struct {
 	memory *memstore.Store
 	// redis is nil if none is configured.
 	redis *redisstore.Store
+	// peers is nil without Redis.
+	peers *splitWatch
 	// disk is nil unless the counters in memory are the only ones, and have a folder.
 	disk *memstore.Disk
 	// close is called once nothing uses the stores.
@@ -58,6 +60,7 @@ func openStores(cfg *Config, beats *role.Heart) (s stores, err error) {
 			URL: r.URL, Mode: r.Mode, Partitions: r.Partitions, Placement: r.Placement, Prefix: r.Prefix,
 			TLS: r.TLS, Timeout: r.Timeout, Logger: cfg.Logger,
 		})
+		s.peers = &splitWatch{cfg: cfg, redis: s.redis}
 		s.close = func() { s.redis.Close() }
 	case cfg.Dir != "":
 		err = s.keepOnDisk(cfg, beats)
@@ -107,8 +110,9 @@ func (s stores) status() admin.StoreStatus {
 	if s.redis == nil {
 		return admin.StoreStatus{Kind: "memory", Up: true}
 	}
+	status := admin.StoreStatus{Kind: "redis", Up: true, Layout: s.redis.Layout(), Split: s.peers.split()}
 	if outage := s.redis.Outage(); outage != nil {
-		return admin.StoreStatus{Kind: "redis", Since: outage.Since, Error: outage.Err.Error()}
+		status.Up, status.Since, status.Error = false, outage.Since, outage.Err.Error()
 	}
-	return admin.StoreStatus{Kind: "redis", Up: true}
+	return status
 }

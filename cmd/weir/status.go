@@ -36,6 +36,11 @@ func (c *statusCommand) Run(ctx context.Context, term terminal) error {
 		err = c.printLimiters(term, statuses)
 	}
 	c.printOtherRoles(ctx, term, nc)
+	for _, status := range statuses {
+		if cause := status.Store.Split.String(); cause != "" {
+			return fmt.Errorf("the limiters do not work as one: %s", cause)
+		}
+	}
 	return err
 }
 

@@ -41,6 +41,9 @@ type Handler struct {
 func (r Request[In, Out]) HandledBy(handle func(context.Context, In) (Out, error)) Handler {
 	return Handler{r.Spec, func(ctx context.Context, g Guard, msg *nats.Msg) {
 		rpc.Answer(ctx, msg, func(ctx context.Context, request In) (reply Out, err error) {
+			if err := g.refuseIfSplit(ctx, r.Spec); err != nil {
+				return reply, err
+			}
 			if !r.Changes {
 				return handle(ctx, request)
 			}

@@ -74,6 +74,9 @@ type StoreStatus struct {
 	Up    bool      `json:"up"`
 	Since time.Time `json:"since,omitzero"`
 	Error string    `json:"error,omitempty"`
+	// Layout gives the settings that decide where in Redis the counts are.
+	Layout string `json:"layout,omitempty"`
+	Split  Split  `json:"split,omitzero"`
 }
 
 // Tally counts decisions. Degraded ones are among the allowed or the refused.

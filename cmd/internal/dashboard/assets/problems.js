@@ -106,6 +106,8 @@ function* ofLimiters(state, firing) {
       "A replica with counters in memory counts alone, so callers get more than their limit. Give each the same --redis.";
     yield problem("medium", "Replicas do not share their counters", text);
   }
+  const split = live.find((replica) => replica.store.split)?.store.split;
+  if (split) yield problem("critical", "The limiters do not work as one", `${split.nats ?? split.counts}.`);
   for (const { name, service, rules, factor, cause } of adaptations(live).filter(({ factor }) => factor < 1)) {
     const text = `${rules.join(", ")} ${rules.length === 1 ? "is" : "are"} at ${percent(factor)} to protect ${service}: ${cause}.`;
     yield problem("low", "Limits are lowered", text, { key: `adaptive ${name}` });
