@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"net/netip"
 	"net/url"
+	"slices"
 	"strings"
 )
 
@@ -34,5 +35,27 @@ func NamesLoopback(hostPort string) bool {
 	if addr, err := netip.ParseAddr(host); err == nil {
 		return addr.IsLoopback()
 	}
-	return strings.EqualFold(strings.TrimSuffix(host, "."), "localhost")
+	// Nobody can register these names. The last is how a container reaches its host's loopback.
+	host = strings.ToLower(strings.TrimSuffix(host, "."))
+	return host == "localhost" || strings.HasSuffix(host, ".localhost") || host == "host.docker.internal"
+}
+
+// proxyHeaders are those by which a proxy or a tunnel says that it passes on another's request.
+var proxyHeaders = []string{"X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto", "Forwarded", "X-Real-Ip", "Cf-Connecting-Ip", "Via"}
+
+// IsLocal says whether a request to a loopback port is this machine's own. It is not if a web page made it
+// under a name of its own, or a proxy passed it on.
+func IsLocal(r *http.Request) bool {
+	return NamesLoopback(r.Host) && !slices.ContainsFunc(proxyHeaders, func(name string) bool { return len(r.Header[name]) > 0 })
+}
+
+// LocalOnly refuses the requests that [IsLocal] does not accept.
+func LocalOnly(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !IsLocal(r) {
+			http.Error(w, "On a loopback address, this answers only as localhost, and not through a proxy.", http.StatusForbidden)
+			return
+		}
+		next.ServeHTTP(w, r)
+	})
 }

@@ -1,6 +1,7 @@
 package gateway_test
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"strings"
@@ -9,6 +10,7 @@ import (
 
 	common "github.com/envoyproxy/go-control-plane/envoy/extensions/common/ratelimit/v3"
 	rls "github.com/envoyproxy/go-control-plane/envoy/service/ratelimit/v3"
+	"github.com/nats-io/nats.go"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
@@ -16,8 +18,10 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter/gateway/internal/envoy"
+	"github.com/weir/weir/subjects"
 )
 
 func (d *deployment) dialGRPC() *grpc.ClientConn {
@@ -137,4 +141,70 @@ func TestAnImportedPolicyPicksTheLimitThatEnvoysServiceWould(t *testing.T) {
 		expectEnvoy(t, conn, envoyRequest("edge", c.descriptor, "unknown=x"), c.want)
 	}
 	expectEnvoy(t, conn, envoyRequest("other", "path=/other", "unknown=x"), uncounted)
+}
+
+const userAndAll = `
+rules:
+  - {name: user, match: {resource: user}, per: [user], limit: 5/hour, algorithm: fixed_window}
+  - {name: all, match: {resource: all}, per: [], limit: 50/hour, algorithm: fixed_window}
+  - {name: tokens, match: {resource: model}, per: [], limit: 1000/hour, algorithm: fixed_window}
+  - {name: paced, match: {resource: paced}, per: [], limit: 1/minute, algorithm: leaky_bucket, queue: 10}
+`
+
+func TestARefusedRequestChargesNoneOfItsDescriptors(t *testing.T) {
+	t.Parallel()
+	conn := deploy(t, userAndAll, nil).dialGRPC()
+	for i := range 100 {
+		expectEnvoy(t, conn, envoyRequest("edge", "user=ada", "all=x"), []string{"OK", "OVER_LIMIT; OVER_LIMIT"}[min(i/5, 1)])
+	}
+	expectEnvoy(t, conn, envoyRequest("edge", "remote_address=nowhere", "all=x"), "OVER_LIMIT; OVER_LIMIT; OK 45 of 50")
+	expectEnvoy(t, conn, envoyRequest("edge", "user=bo", "all=x"), "OK; OK 4 of 5 per 1 HOUR, 1h0m0s; OK 44 of 50")
+	expectEnvoy(t, conn, envoyRequest("edge", "all=x", "all=y"), "OK; OK 42 of 50")
+}
+
+func TestADescriptorsOwnHitsAreChargedEvenIfTheyDoNotFit(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, userAndAll, nil)
+	conn := d.dialGRPC()
+	report := func(hits uint64, want string) {
+		t.Helper()
+		request := envoyRequest("edge", "model=a", "all=x")
+		request.Descriptors[0].HitsAddend = wrapperspb.UInt64(hits)
+		expectEnvoy(t, conn, request, want)
+	}
+	report(0, "OK; OK 1000 of 1000")
+	report(600, "OK; OK 400 of 1000")
+	report(0, "OK; OK 400 of 1000")
+	report(600, "OVER_LIMIT; OVER_LIMIT 0 of 1000 per 1 HOUR, 1h0m0s; OK 47 of 50")
+	report(0, "OVER_LIMIT; OVER_LIMIT 0 of 1000 per 1 HOUR, 1h0m0s; OK 47 of 50")
+	report(5000, "OVER_LIMIT")
+	decision, err := rpc.Call[subjects.Decision](t.Context(), d.nc, subjects.PeekSubject, subjects.Check{Resource: "model", Detail: true})
+	if err != nil || decision.Gates[0].Used != 6200 {
+		t.Errorf("got %+v, %v; want 6200 used", decision, err)
+	}
+}
+
+func TestEnvoyIsAnsweredWithinItsDeadline(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, userAndAll+"gateway: {on_unreachable: closed}", nil)
+	service := rls.NewRateLimitServiceClient(d.dialGRPC())
+	expect := func(within time.Duration, descriptor string, want rls.RateLimitResponse_Code) {
+		t.Helper()
+		ctx, cancel := context.WithTimeout(t.Context(), within)
+		defer cancel()
+		if response, err := service.ShouldRateLimit(ctx, envoyRequest("edge", descriptor)); response.GetOverallCode() != want {
+			t.Errorf("%s: got %v, %v; want %v", descriptor, response, err, want)
+		}
+	}
+	expect(20*time.Second, "paced=x", rls.RateLimitResponse_OK)
+	for range 3 {
+		expect(20*time.Second, "paced=x", rls.RateLimitResponse_OVER_LIMIT)
+	}
+	d.clock.Advance(time.Minute) // The calls that could not wait have taken no turns.
+	expect(20*time.Second, "paced=x", rls.RateLimitResponse_OK)
+
+	d.stopLimiter()
+	_, err := d.nc.Subscribe(subjects.Prefix+"*", func(*nats.Msg) {}) // It stands for a limiter that hangs.
+	testenv.Must(t, err)
+	expect(2*time.Second, "user=ada", rls.RateLimitResponse_OVER_LIMIT)
 }

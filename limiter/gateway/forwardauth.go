@@ -2,10 +2,16 @@ package gateway
 
 import (
 	"bytes"
+	"cmp"
+	"errors"
+	"net"
 	"net/http"
+	"net/url"
 	"strconv"
+	"strings"
 
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/httpserver"
 	"github.com/weir/weir/limiter/gateway/internal/listen"
 	"github.com/weir/weir/limiter/internal/httpcall"
 	"github.com/weir/weir/limiter/internal/route"
@@ -15,16 +21,15 @@ import (
 // It sees neither that request's body nor its end, so a stream or an MCP message counts as one request.
 func (g *gateway) serveForwardAuth(w http.ResponseWriter, r *http.Request) {
 	a := g.newAdmission(w, r, admin.ForwardAuth)
-	if peer := listen.Peer(r.RemoteAddr); !a.rules.mayAsk(peer) {
+	if peer := listen.Peer(r.RemoteAddr); !a.rules.trusts(peer) && (!peer.IsLoopback() || mayBeFromWebPage(r)) {
 		a.reject(http.StatusForbidden, peer.String()+" may not ask; add it to gateway.trusted_proxies in the policy")
 		return
 	}
-	methods, targets := r.Header["X-Forwarded-Method"], r.Header["X-Forwarded-Uri"]
-	if len(methods) != 1 || len(targets) != 1 {
-		a.reject(http.StatusBadRequest, "the proxy must set X-Forwarded-Method and X-Forwarded-Uri, once each")
+	request, err := describedRequest(r.Header)
+	if err != nil {
+		a.reject(http.StatusBadRequest, err.Error())
 		return
 	}
-	request := route.Request{Method: methods[0], Host: r.Header.Get("X-Forwarded-Host"), Target: targets[0], Header: r.Header}
 	match, ok := a.match(request, a.rules.addresses.Forwarded(r))
 	if !ok || !a.charge(match.Check) {
 		return
@@ -32,6 +37,44 @@ func (g *gateway) serveForwardAuth(w http.ResponseWriter, r *http.Request) {
 	a.count(admin.OutcomeOf(&a.shown))
 	httpcall.SetHeaders(w.Header(), &a.shown)
 	a.exposeHeaders(w.Header())
+}
+
+// mayBeFromWebPage says whether a request from loopback may be that of a site which has pointed its own name
+// at this machine. Such a page has to name this port. Proxies use a name other than localhost in two ways:
+// Caddy passes on its client's Host, and nginx sends the name of an upstream block.
+func mayBeFromWebPage(r *http.Request) bool {
+	if httpserver.NamesLoopback(r.Host) {
+		return false
+	}
+	local, _ := r.Context().Value(http.LocalAddrContextKey).(*net.TCPAddr)
+	if local != nil && cmp.Or((&url.URL{Host: r.Host}).Port(), "80") == strconv.Itoa(local.Port) {
+		return true
+	}
+	return strings.Contains(r.Host, ".") && r.Host != r.Header.Get("X-Forwarded-Host")
+}
+
+// describedRequest reads the request that a proxy asks about. A proxy sets one pair of headers and passes on
+// the other if its client sent that, so two pairs that differ are an error.
+func describedRequest(header http.Header) (route.Request, error) {
+	var described []route.Request
+	if methods, targets := header["X-Forwarded-Method"], header["X-Forwarded-Uri"]; len(methods) == 1 && len(targets) == 1 {
+		described = append(described, route.Request{Method: methods[0], Host: header.Get("X-Forwarded-Host"), Target: targets[0], Header: header})
+	}
+	if methods, urls := header["X-Original-Method"], header["X-Original-Url"]; len(methods) == 1 && len(urls) == 1 {
+		// The URL is cut by hand, because its path must stay as it was written.
+		host, path, _ := strings.Cut(urls[0], "/")
+		if strings.HasSuffix(host, ":") {
+			host, path, _ = strings.Cut(strings.TrimPrefix(path, "/"), "/")
+		}
+		described = append(described, route.Request{Method: methods[0], Host: host, Target: "/" + path, Header: header})
+	}
+	if len(described) == 0 {
+		return route.Request{}, errors.New("the proxy must set X-Forwarded-Method and X-Forwarded-Uri, or X-Original-Method and X-Original-URL, once each")
+	}
+	if first, last := described[0], described[len(described)-1]; first.Method != last.Method || first.Target != last.Target || first.Host != last.Host {
+		return route.Request{}, errors.New("the X-Forwarded- and X-Original- headers describe different requests")
+	}
+	return described[0], nil
 }
 
 // serveNginxAuth is forward auth for nginx's auth_request, which turns any refusal but 401 and 403 into

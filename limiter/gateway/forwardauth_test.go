@@ -1,7 +1,12 @@
 package gateway_test
 
 import (
+	"bufio"
+	"net/http"
+	"strings"
 	"testing"
+
+	"github.com/weir/weir/internal/testenv"
 )
 
 func TestForwardAuthJudgesTheRequestThatIsDescribed(t *testing.T) {
@@ -20,4 +25,36 @@ func TestForwardAuthJudgesTheRequestThatIsDescribed(t *testing.T) {
 	ask("/v1/auth", "GET", "all", "192.0.2.8").expect(400, "must start with a slash")
 	get(t, d.api+"/v1/auth").expect(400, "X-Forwarded-Uri")
 	get(t, d.api+"/v1/auth/nginx").expect(403, "Weir-Status: 400")
+}
+
+func TestForwardAuthReadsTheHeadersOfIngressNginx(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, perAddress+"gateway: {routes: [{path: DELETE app.example/all, resource: all, cost: 40}]}", nil)
+	ask := func(fromClient ...string) answer {
+		return get(t, d.api+"/v1/auth/nginx", append(fromClient, "X-Original-Method: DELETE", "X-Original-URL: https://app.example/all?to=http://a/b", "X-Forwarded-For: 192.0.2.7")...)
+	}
+	ask().expect(200, remaining(60), "X-Ratelimit-Resource: all")
+	ask("X-Forwarded-Uri: /health", "X-Forwarded-Host: other.example").expect(200, remaining(20))
+	ask("X-Forwarded-Uri: /health", "X-Forwarded-Method: GET").expect(403, "Weir-Status: 400", "different requests")
+}
+
+func TestAWebPageCannotAskForwardAuthThroughLoopback(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, perAddress, nil)
+	port := d.api[strings.LastIndex(d.api, ":"):]
+	for _, c := range []struct {
+		host, forwardedHost string
+		want                int
+	}{
+		{"evil.example" + port, "evil.example" + port, 403}, {"evil.example", "app.example", 403},
+		{"localhost" + port, "app.example", 200}, {"app.example", "app.example", 200}, {"weir", "app.example", 200},
+	} {
+		conn := d.dial(d.api, "GET /v1/auth HTTP/1.1\r\nHost: "+c.host+"\r\nX-Forwarded-Host: "+c.forwardedHost+
+			"\r\nX-Forwarded-Method: GET\r\nX-Forwarded-Uri: /\r\nX-Forwarded-For: 192.0.2.7\r\n\r\n")
+		response, err := http.ReadResponse(bufio.NewReader(conn), nil)
+		testenv.Must(t, err)
+		if response.Body.Close(); response.StatusCode != c.want {
+			t.Errorf("%+v: got %d", c, response.StatusCode)
+		}
+	}
 }

@@ -44,6 +44,9 @@ type Config struct {
 	Now    func() time.Time
 	// Rejected is told why each token did not verify.
 	Rejected func(error)
+	// Unfilled is told when a new token's claim gives nothing for one of [ClaimFields], and whether any
+	// token's has. It may be nil.
+	Unfilled func(field, claim string, everFilled bool)
 }
 
 // Identifier identifies callers under one policy. It is safe for concurrent use.
@@ -56,6 +59,9 @@ type Identifier struct {
 // New makes an identifier.
 func New(cfg Config) *Identifier {
 	id := &Identifier{keyHeader: cfg.Policy.Gateway.APIKeyHeader}
+	if cfg.Unfilled == nil {
+		cfg.Unfilled = func(string, string, bool) {}
+	}
 	if cfg.Keys != nil || cfg.Secret != "" {
 		id.tokens = newVerifier(cfg)
 	}
@@ -65,18 +71,21 @@ func New(cfg Config) *Identifier {
 // Identify returns a check that holds the caller's identity and attrs.credential. It is an error to
 // send two tokens or two keys, since the app might take one and Weir the other.
 func (id *Identifier) Identify(ctx context.Context, header http.Header) (subjects.Check, error) {
+	anonymous := Anonymous()
 	if authorization := header["Authorization"]; id.tokens != nil && len(authorization) > 0 {
 		token, err := id.tokens.verify(ctx, authorization)
 		if err != nil {
 			return subjects.Check{}, err
 		}
-		if token != nil {
+		if token != nil && (token.caller.User != "" || token.caller.Token != "") {
 			return token.caller, nil
+		} else if token != nil {
+			anonymous = token.caller // It names nobody, but may still have a tenant.
 		}
 	}
 	key, err := id.apiKey(header)
 	if err != nil || key == "" {
-		return Anonymous(), err
+		return anonymous, err
 	}
 	return subjects.Check{APIKey: hash(key), Attrs: attrs[APIKey]}, nil
 }

@@ -11,6 +11,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -32,8 +33,18 @@ type issuer struct {
 	published  atomic.Pointer[[]byte]
 	fetches    atomic.Int64
 	set        *identity.KeySet
+	unfilled   []string
 	identifier *identity.Identifier
 }
+
+const rules = `
+extends: simple
+tiers: {free: {}, pro: {}}
+bypass: [{name: staff, match: {scopes: p3}}]
+rules:
+  - {name: any, match: {scopes: "p*"}, unless: {scopes: [p70, p71]}, per: [user], limit: 1/second}
+  - {name: export, match: {resource: export}, require: {scopes: p99}}
+`
 
 func newIssuer(t testing.TB, gateway string) *issuer {
 	i := &issuer{t: t, keys: map[string]*ecdsa.PrivateKey{}}
@@ -46,11 +57,15 @@ func newIssuer(t testing.TB, gateway string) *issuer {
 		_, _ = w.Write(*i.published.Load())
 	}))
 	t.Cleanup(server.Close)
-	parsed, err := policy.Parse([]byte("extends: simple\ntiers: {pro: {}}\ngateway: {" + gateway + "}"))
+	parsed, err := policy.Parse([]byte(rules + "gateway: {" + gateway + "}"))
 	testenv.Must(t, err)
 	i.set = identity.NewKeySet(server.URL, i.clock.Now, func(identity.KeySetState) {})
 	i.set.Refresh(t.Context())
-	i.identifier = identity.New(identity.Config{Policy: parsed, Keys: i.set, Now: i.clock.Now, Rejected: func(error) {}})
+	i.identifier = identity.New(identity.Config{Policy: parsed, Keys: i.set, Now: i.clock.Now, Rejected: func(error) {},
+		Unfilled: func(field, claim string, ever bool) {
+			i.unfilled = append(i.unfilled, fmt.Sprint(field, " ", claim, " ", ever))
+		},
+	})
 	return i
 }
 
@@ -104,7 +119,7 @@ func TestOnlyAValidTokenNamesItsUser(t *testing.T) {
 	i.expect("jwt ada", i.sign("old", with("nbf", now+5)))
 	public, _ := x509.MarshalPKIXPublicKey(i.keys["old"].Public())
 	for _, token := range []string{
-		i.sign("old", with("iss", "them")), i.sign("old", with("aud", "web")), i.sign("old", with("exp", now)), i.sign("old", with("nbf", now+3600)),
+		i.sign("old", with("iss", "them")), i.sign("old", with("aud", "web")), i.sign("old", with("exp", now-300)), i.sign("old", with("nbf", now+3600)),
 		i.sign("other", valid), i.signWith(jwt.SigningMethodES256, i.keys["other"], "old", valid),
 		i.signWith(jwt.SigningMethodNone, jwt.UnsafeAllowNoneSignatureType, "old", valid),
 		i.signWith(jwt.SigningMethodHS256, public, "old", valid), i.signWith(jwt.SigningMethodHS256, []byte("a symmetric key"), "oct", valid),
@@ -115,7 +130,10 @@ func TestOnlyAValidTokenNamesItsUser(t *testing.T) {
 
 	expiring := i.sign("old", with("exp", now+10))
 	i.expect("jwt ada", expiring)
-	i.clock.Advance(10 * time.Second)
+	i.clock.Advance(309 * time.Second) // Some apps accept a token for five more minutes.
+	i.expect("jwt ada", expiring)
+	i.expect("jwt ada", i.sign("old", with("exp", now+11)))
+	i.clock.Advance(time.Second)
 	i.expect("none", expiring)
 }
 
@@ -144,12 +162,12 @@ func TestAnotherSpellingOfATokenIsStillItsUser(t *testing.T) {
 	if got := i.identify(http.Header{"Authorization": {`Digest realm="api.app.example", uri="/v1.2/a.json"`}}); got != "none" {
 		t.Errorf("other credentials are %q", got)
 	}
-	nameless := i.sign("old", jwt.MapClaims{"client": 7})
+	nameless := i.sign("old", jwt.MapClaims{"client_id": 7})
 	named := i.identify(http.Header{"Authorization": {nameless}})
 	if len(named) != len("jwt ")+64 {
 		t.Errorf("a token without a user is %q", named)
 	}
-	i.expect(named, i.sign("old", jwt.MapClaims{"client": 7})) // ECDSA gives it another signature.
+	i.expect(named, i.sign("old", jwt.MapClaims{"client_id": 7})) // ECDSA gives it another signature.
 }
 
 func TestClaimsFillTheCheck(t *testing.T) {
@@ -160,6 +178,54 @@ func TestClaimsFillTheCheck(t *testing.T) {
 	i.expect("jwt ada a+b", i.sign("old", jwt.MapClaims{"sub": "ada", "billing": map[string]any{"plan": "gold"}, "scope": []string{"a", "b"}, "tier": "pro"}))
 	if got := i.identify(http.Header{"Authorization": {i.sign("old", jwt.MapClaims{"sub": strings.Repeat("a", 600)})}}); len(got) != len("jwt ")+64 {
 		t.Errorf("a long user is %q", got)
+	}
+}
+
+func TestClaimsAreReadAsProvidersWriteThem(t *testing.T) {
+	i := newIssuer(t, "jwt: {claims: {tenant: 'https://shop.example/claims.org', tier: pla, scopes: fea}}")
+	i.expect("jwt ada acme pro", i.sign("old", jwt.MapClaims{"sub": "ada", "https://shop.example/claims": map[string]any{"org": "acme"}, "pla": "u:pro"}))
+	i.expect("jwt ada pro u:a,o:b+u:a+o:b", i.sign("old", jwt.MapClaims{"sub": "ada", "pla": "u:free,o:pro", "fea": "u:a,o:b"}))
+	if want := []string{"scopes fea false", "tenant https://shop.example/claims.org true"}; !slices.Equal(i.unfilled, want) {
+		t.Errorf("unfilled: %q, want %q", i.unfilled, want)
+	}
+}
+
+func TestATokenWithManyScopesKeepsThoseThatThePolicyUses(t *testing.T) {
+	scopes := []string{strings.Repeat("p", 600)}
+	for n := range 100 {
+		scopes = append(scopes, fmt.Sprint("p", n))
+	}
+	i := newIssuer(t, "jwt: {claims: {scopes: permissions}}")
+	i.expect("jwt ada p0+p70+p99+p3", i.sign("old", jwt.MapClaims{"sub": "ada", "permissions": scopes}))
+	i.expect("jwt ada p0", i.sign("old", jwt.MapClaims{"sub": "ada", "permissions": scopes[:2]}))
+}
+
+func TestAPublicTokenIsAnonymous(t *testing.T) {
+	i := newIssuer(t, "jwt: {claims: {tenant: org}}")
+	public := i.sign("old", jwt.MapClaims{"iss": "supabase", "ref": "abc", "role": "anon"})
+	i.expect("none", public)
+	i.expect("none acme", i.sign("old", jwt.MapClaims{"org": "acme"}))
+	if got := i.identify(http.Header{"Authorization": {public}, "X-Api-Key": {"abc"}}); !strings.HasPrefix(got, "api_key ") {
+		t.Errorf("a key beside a public token is %q", got)
+	}
+}
+
+func TestMembersThatVerifyingDoesNotNeedNeverCostAKey(t *testing.T) {
+	for name, value := range map[string]any{
+		"x5t": "dGh1bWJwcmludHRodW1icHJpbnQ=", "x5t#S256": "short", "x5c": []string{"no certificate"}, "x5u": "::", "kid": 7, "d": "", "x": nil,
+	} {
+		i := newIssuer(t, "")
+		var key map[string]any
+		text, _ := jose.JSONWebKey{Key: i.keys["new"].Public()}.MarshalJSON()
+		testenv.Must(t, json.Unmarshal(text, &key))
+		if value == nil { // The number is padded, and in the other alphabet.
+			value = strings.NewReplacer("-", "+", "_", "/").Replace(key[name].(string)) + "="
+		}
+		key[name] = value
+		text, _ = json.Marshal(map[string]any{"keys": []any{key}})
+		i.published.Store(&text)
+		t.Log(name)
+		i.expect("jwt ada", i.sign("new", ada))
 	}
 }
 

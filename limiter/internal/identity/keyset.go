@@ -9,6 +9,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -172,7 +173,7 @@ func parseKeys(text []byte) (*keys, error) {
 	parsed := &keys{text: text}
 	for _, written := range set.Keys {
 		var key jose.JSONWebKey
-		if key.UnmarshalJSON(written) != nil || key.Use == "enc" {
+		if key.UnmarshalJSON(forVerifying(written)) != nil || key.Use == "enc" {
 			continue
 		}
 		if public := key.Public(); public.Valid() {
@@ -183,6 +184,24 @@ func parseKeys(text []byte) (*keys, error) {
 		return nil, errors.New(`it has no RSA, EC or Ed25519 signing key under "keys"`)
 	}
 	return parsed, nil
+}
+
+// forVerifying keeps only the members of a key that verifying needs, since a flaw in any other, such as a
+// padded thumbprint, would cost the key. It also takes the key's numbers in either base64 alphabet.
+func forVerifying(written json.RawMessage) []byte {
+	var members map[string]any
+	_ = json.Unmarshal(written, &members) // Anything but an object leaves no members, and so no key.
+	needed := map[string]string{}
+	for name, value := range members {
+		switch text, _ := value.(string); name {
+		case "kty", "kid", "use", "alg", "crv":
+			needed[name] = text
+		case "n", "e", "x", "y":
+			needed[name] = strings.Map(inURLAlphabet, text)
+		}
+	}
+	kept, _ := json.Marshal(needed) // Strings always encode.
+	return kept
 }
 
 // current is nil for a nil set, and until the first fetch succeeds.

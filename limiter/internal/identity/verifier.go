@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/golang-jwt/jwt/v5"
@@ -16,9 +17,9 @@ import (
 const (
 	// maxCachedTokens bounds the tokens that are remembered as verified, at about 400 bytes each.
 	maxCachedTokens = 20_000
-	// issuerClockLead is how far the issuer's clock may be ahead. A token is used at once, and must not
-	// be anonymous for its first seconds.
-	issuerClockLead = time.Minute
+	// clockSkew is how far outside its lifetime a token still names its user. ASP.NET accepts a token for
+	// that long, and a user must not be served there without being counted.
+	clockSkew = 5 * time.Minute
 )
 
 var errNoKey = errors.New("no key is known for the token's kid and alg")
@@ -29,6 +30,8 @@ type verifier struct {
 	Config
 	parser   *jwt.Parser
 	verified *lru.Cache[[sha256.Size]byte, *verifiedToken]
+	// everFilled says which of [ClaimFields] some token has filled.
+	everFilled [len(ClaimFields)]atomic.Bool
 }
 
 type verifiedToken struct {
@@ -40,7 +43,7 @@ type verifiedToken struct {
 }
 
 func newVerifier(cfg Config) *verifier {
-	options := []jwt.ParserOption{jwt.WithJSONNumber(), jwt.WithTimeFunc(cfg.Now), jwt.WithLeeway(issuerClockLead)}
+	options := []jwt.ParserOption{jwt.WithJSONNumber(), jwt.WithTimeFunc(cfg.Now), jwt.WithLeeway(clockSkew)}
 	if issuer := cfg.Policy.Gateway.JWT.Issuer; issuer != "" {
 		options = append(options, jwt.WithIssuer(issuer))
 	}
@@ -104,14 +107,18 @@ func (v *verifier) parse(token string, keys *keys) (*verifiedToken, error) {
 	if _, err := v.parser.ParseWithClaims(token, claims, func(t *jwt.Token) (any, error) { return v.keyFor(t, keys) }); err != nil {
 		return nil, err
 	}
-	parsed := &verifiedToken{caller: callerFrom(claims, v.Policy), keys: keys}
-	if parsed.caller.User == "" {
-		// A token that names nobody still stands for somebody. The signature is left out, because a
-		// holder can write the same one in several ways.
+	parsed := &verifiedToken{caller: v.callerFrom(claims), keys: keys}
+	switch {
+	case parsed.caller.User != "":
+	case claims["client_id"] != nil:
+		// A program's own token has no user. The signature is left out, because a holder can write the
+		// same one in several ways.
 		parsed.caller.Token = hash(token[:strings.LastIndex(token, ".")])
+	default: // Every visitor may hold this very token, as those of a Supabase app do.
+		parsed.caller.Attrs = attrs[None]
 	}
 	if expires, _ := claims.GetExpirationTime(); expires != nil { // The parser has checked its type.
-		parsed.expires = expires.Time
+		parsed.expires = expires.Add(clockSkew)
 	}
 	return parsed, nil
 }
