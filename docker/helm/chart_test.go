@@ -32,8 +32,13 @@ type pod struct {
 		VolumeMounts                  []struct{ Name, MountPath string }
 		LivenessProbe, ReadinessProbe probe
 		Ports                         []port
+		Lifecycle                     struct {
+			PreStop struct{ Sleep struct{ Seconds int } }
+		}
 	}
 	Volumes []volume
+
+	TerminationGracePeriodSeconds int
 }
 
 type port struct {
@@ -129,6 +134,14 @@ roles:
 		if !slices.Contains(env, want) {
 			t.Errorf("%v lacks %v", env, want)
 		}
+	}
+}
+
+func TestAStoppingGatewayServesUntilNothingIsSentToIt(t *testing.T) {
+	const drainSeconds = 10
+	gateway := render(t, "--values", "values.example.yaml")["Deployment/weir-gateway"].Spec.Template.Spec
+	if wait := gateway.Containers[0].Lifecycle.PreStop.Sleep.Seconds; wait < 5 || gateway.TerminationGracePeriodSeconds <= wait+drainSeconds {
+		t.Errorf("it is stopped after %d s, and killed after %d s", wait, gateway.TerminationGracePeriodSeconds)
 	}
 }
 

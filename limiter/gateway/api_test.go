@@ -170,6 +170,7 @@ func TestTheAPIIsGuarded(t *testing.T) {
 	const check = `{"resource":"r"}`
 	url := deploy(t, "version: 1", nil).api + "/v1/check"
 	send(t, "POST", url, check, "Host: localhost").expect(200)
+	send(t, "POST", url, check, "Host: localhost", "X-Forwarded-For: 192.0.2.7").expect(403, "not through a proxy")
 	send(t, "POST", url, check, "Host: rebound.example").expect(403, "only as localhost")
 	send(t, "POST", url, check, "Origin: https://page.example").expect(403, "another origin")
 	send(t, "POST", url, check, "Sec-Fetch-Site: cross-site").expect(403, "another origin")

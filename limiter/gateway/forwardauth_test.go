@@ -6,6 +6,12 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/golang-jwt/jwt/v5"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/weir/weir/limiter/gateway"
+
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -56,5 +62,25 @@ func TestAWebPageCannotAskForwardAuthThroughLoopback(t *testing.T) {
 		if response.Body.Close(); response.StatusCode != c.want {
 			t.Errorf("%+v: got %d", c, response.StatusCode)
 		}
+	}
+}
+
+func TestAClaimThatIsNeverFoundShowsInAMetricAndTheLog(t *testing.T) {
+	t.Parallel()
+	core, logs := observer.New(zap.WarnLevel)
+	d := deploy(t, perAddress+"gateway: {jwt: {claims: {tenant: org}}}", nil, func(cfg *gateway.Config) { cfg.Logger = zap.New(core) })
+	get(t, d.proxy, bearer(t, jwt.MapClaims{"sub": "ada", "org_id": "acme"})).expect(200)
+	families, err := d.metrics.Gather()
+	testenv.Must(t, err)
+	missing := map[string]float64{}
+	for _, family := range families {
+		for _, metric := range family.GetMetric() {
+			if family.GetName() == "weir_gateway_claims_missing_total" {
+				missing[metric.GetLabel()[0].GetValue()] = metric.GetCounter().GetValue()
+			}
+		}
+	}
+	if missing["tenant"] != 1 || missing["user"] != 0 || logs.FilterField(zap.String("claim", "org")).Len() != 1 {
+		t.Errorf("got %v, and the log %v", missing, logs.All())
 	}
 }

@@ -269,3 +269,22 @@ func TestEachProxyOfTheGuideLimitsAnUnchangedApp(t *testing.T) {
 		})
 	}
 }
+
+func TestTheGuidesTraefikTellsClientsApartBehindALoadBalancer(t *testing.T) {
+	t.Parallel()
+	testenv.Program(t, "traefik")
+	g := openGuide(t, hello)
+	g.save("policy.yaml", `
+rules: [{name: once, match: {resource: export}, per: [ip], limit: 1/hour}]
+gateway: {trusted_proxies: [127.0.0.1], routes: [{path: GET shop.example/export, resource: export}]}`)
+	command, _ := g.block("--gateway 127.0.0.1:8470")
+	g.serve(command)
+	config, _ := g.block("forwardAuth")
+	testenv.StartTraefik(t, g.front, config, "--entrypoints.web.forwardedHeaders.trustedIPs=127.0.0.1").AwaitListening(t, g.front)
+	url := "http://" + g.front
+	testenv.Eventually(t, "Traefik's routes", func() bool { return get(t, url).status == http.StatusOK })
+	get(t, url+"/export", "Host: shop.example", "X-Forwarded-For: 192.0.2.7").expect(200)
+	get(t, url+"/export", "Host: shop.example", "X-Forwarded-For: 192.0.2.8").expect(200)
+	get(t, url+"/export", "Host: shop.example", "X-Forwarded-For: 192.0.2.9, 192.0.2.7",
+		"X-Forwarded-Uri: /", "X-Forwarded-Method: PUT", "X-Forwarded-Host: other.example").expect(429)
+}

@@ -19,7 +19,7 @@ func TestOnlyLoopbackAndTrustedProxiesMayUseForwardAuth(t *testing.T) {
 	testenv.Must(t, err)
 	testenv.Must(t, g.adopt([]byte("gateway: {trusted_proxies: [10.0.0.0/8]}")))
 	for peer, mayAsk := range map[string]bool{"10.1.2.3:1": true, "[::ffff:10.1.2.3]:1": true, "[::1]:1": true, "192.0.2.7:1": false, "@": false} {
-		request, response := httptest.NewRequest(http.MethodGet, "/v1/auth", nil), httptest.NewRecorder()
+		request, response := httptest.NewRequest(http.MethodGet, "http://localhost/v1/auth", nil), httptest.NewRecorder()
 		request.RemoteAddr = peer
 		request.Header = http.Header{"X-Forwarded-Method": {"GET"}, "X-Forwarded-Uri": {"/"}, "X-Forwarded-For": {"10.0.0.1"}}
 		g.serveForwardAuth(response, request)

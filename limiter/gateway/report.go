@@ -13,6 +13,7 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/secreturl"
+	"github.com/weir/weir/limiter/internal/identity"
 )
 
 var outcomes = []admin.Outcome{
@@ -25,6 +26,8 @@ type counts struct {
 	// unanswered counts the checks that no limiter answered.
 	unanswered     atomic.Int64
 	rejectedTokens atomic.Int64
+	// unfilledClaims counts, by the field, the tokens whose claim gave nothing for it.
+	unfilledClaims map[string]*atomic.Int64
 }
 
 type entryCounts struct {
@@ -34,7 +37,10 @@ type entryCounts struct {
 func (e *entryCounts) add(outcome admin.Outcome) { e.byOutcome[outcome].Add(1) }
 
 func newCounts() *counts {
-	c := &counts{requests: map[admin.Entry]*entryCounts{}}
+	c := &counts{requests: map[admin.Entry]*entryCounts{}, unfilledClaims: map[string]*atomic.Int64{}}
+	for _, field := range identity.ClaimFields {
+		c.unfilledClaims[field] = new(atomic.Int64)
+	}
 	for _, entry := range []admin.Entry{admin.API, admin.ForwardAuth, admin.Proxy, admin.GRPC} {
 		c.requests[entry] = &entryCounts{byOutcome: map[admin.Outcome]*atomic.Int64{}}
 		for _, outcome := range outcomes {
@@ -115,6 +121,9 @@ func (g *gateway) registerMetrics() {
 	}
 	counter("weir_gateway_unanswered_total", "Checks and lease renewals that no limiter answered.", nil, g.counts.unanswered.Load)
 	counter("weir_gateway_tokens_rejected_total", "Requests whose token did not verify.", nil, g.counts.rejectedTokens.Load)
+	for field, total := range g.counts.unfilledClaims {
+		counter("weir_gateway_claims_missing_total", "Verified tokens whose claim for a field is missing, or names no tier.", prometheus.Labels{"field": field}, total.Load)
+	}
 	gauge("weir_gateway_jwks_up", "0 while the policy's key set cannot be read.", nil, func() int64 {
 		if status := g.keySetStatus(); status != nil && !status.Up {
 			return 0
@@ -130,7 +139,7 @@ func (g *gateway) registerMetrics() {
 // warnings logs each message at most once a minute, since clients can cause most of them at will.
 type warnings struct {
 	log *zap.Logger
-	// throttles holds a *rate.Sometimes for each message. The messages are constants.
+	// throttles holds a *rate.Sometimes for each message. There are only a few.
 	throttles sync.Map
 }
 

@@ -67,7 +67,9 @@ func (g *gateway) adopt(text []byte) error {
 	if jwt := p.Gateway.JWT; jwt.JWKS == "" && g.JWTSecret == "" && !jwt.IsDefault() {
 		g.Logger.Warn("no token can be verified: the policy has no gateway.jwt.jwks, and --jwt-secret is not set")
 	}
-	next.identifier = identity.New(identity.Config{Policy: p, Keys: next.keys.set, Secret: g.JWTSecret, Now: g.Now, Rejected: g.tokenRejected})
+	next.identifier = identity.New(identity.Config{
+		Policy: p, Keys: next.keys.set, Secret: g.JWTSecret, Now: g.Now, Rejected: g.tokenRejected, Unfilled: g.claimUnfilled,
+	})
 
 	g.current.Store(next)
 	g.reportKeysInUse()
@@ -126,6 +128,13 @@ func (g *gateway) limiterUnreachable(err error) {
 func (g *gateway) tokenRejected(err error) {
 	g.counts.rejectedTokens.Add(1)
 	g.warnings.warn("a token did not verify, so it names nobody", zap.String("cause", fmt.Sprintf("%.200v", err)))
+}
+
+func (g *gateway) claimUnfilled(field, claim string, everFilled bool) {
+	g.counts.unfilledClaims[field].Add(1)
+	if !everFilled {
+		g.warnings.warn("no token so far has given a "+field+"; check gateway.jwt.claims", zap.String("claim", claim))
+	}
 }
 
 // trusts says whether a peer is one of the policy's trusted proxies.

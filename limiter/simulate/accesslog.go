@@ -38,14 +38,14 @@ var errNoRequest = errors.New("it holds no HTTP request")
 var signedIn = map[string]string{"credential": identity.JWT}
 
 func logConverter(parse func([]byte) (logEntry, error), draft, current *policy.Policy) (converter, error) {
-	underDraft, err := newGateway(draft)
+	underDraft, err := newLogRouter(draft)
 	if err != nil {
 		return nil, err
 	}
 	// underCurrent stays nil if both policies make the same checks of a request.
-	var underCurrent *gateway
+	var underCurrent *logRouter
 	if current != nil && !reflect.DeepEqual(draft.Gateway, current.Gateway) {
-		if underCurrent, err = newGateway(current); err != nil {
+		if underCurrent, err = newLogRouter(current); err != nil {
 			return nil, err
 		}
 	}
@@ -103,16 +103,16 @@ func (e *logEntry) setHeader(name, value string) {
 	e.Header.Add(name, value)
 }
 
-// gateway makes of a logged request the checks that the gateway role would, under one policy.
-type gateway struct {
+// logRouter makes of a logged request the checks that the gateway role would, under one policy.
+type logRouter struct {
 	routes     *route.Table
 	identifier *identity.Identifier
 	// addresses is nil if the policy trusts no proxy.
 	addresses *httpcall.AddressResolver
 }
 
-func newGateway(p *policy.Policy) (g *gateway, err error) {
-	g = &gateway{routes: route.NewTable(p), identifier: identity.New(identity.Config{Policy: p})}
+func newLogRouter(p *policy.Policy) (g *logRouter, err error) {
+	g = &logRouter{routes: route.NewTable(p), identifier: identity.New(identity.Config{Policy: p})}
 	var trusted []string
 	for _, network := range p.Gateway.TrustedProxies {
 		trusted = append(trusted, network.String())
@@ -123,7 +123,7 @@ func newGateway(p *policy.Policy) (g *gateway, err error) {
 	return g, err
 }
 
-func (g *gateway) checks(entry *logEntry) ([]*check.Request, error) {
+func (g *logRouter) checks(entry *logEntry) ([]*check.Request, error) {
 	address, err := g.address(entry)
 	if err != nil {
 		return nil, err
@@ -146,7 +146,7 @@ func (g *gateway) checks(entry *logEntry) ([]*check.Request, error) {
 	return requests, nil
 }
 
-func (g *gateway) address(entry *logEntry) (netip.Addr, error) {
+func (g *logRouter) address(entry *logEntry) (netip.Addr, error) {
 	client := strings.TrimSpace(entry.client)
 	if client == "unix:" || client == "@" { // This is how nginx and Go's servers name a peer on a Unix socket.
 		client = "127.0.0.1"

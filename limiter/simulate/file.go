@@ -19,6 +19,9 @@ import (
 // maxLineBytes is as much as Go's servers accept in the headers of a request, all of which Caddy logs.
 const maxLineBytes = 1 << 20
 
+// blanks has the zero byte, with which a log begins if it was truncated while its server held it open.
+const blanks = " \t\r\n\x00"
+
 var errLineTooLong = fmt.Errorf("it is longer than %d bytes", maxLineBytes)
 
 // file is one input, read a line at a time.
@@ -29,6 +32,7 @@ type file struct {
 	text       *bufio.Reader
 	close      func()
 	lineNumber int64
+	wrappers   unwrapper
 	// next is the call that has been read but not yet passed on.
 	next *Call
 }
@@ -59,8 +63,8 @@ func openFile(path string, stdin io.Reader, readBytes *atomic.Int64) (*file, err
 	return f, nil
 }
 
-// readLine returns the next line that is not blank, without its outer spaces. It is valid until the
-// next call. After [errLineTooLong], reading can go on.
+// readLine returns the next line that is not blank, without its wrapper and outer spaces. It is valid until
+// the next call. After [errLineTooLong], reading can go on.
 func (f *file) readLine() ([]byte, error) {
 	for {
 		f.lineNumber++
@@ -71,8 +75,11 @@ func (f *file) readLine() ([]byte, error) {
 		if err != nil && !errors.Is(err, io.EOF) {
 			return nil, err
 		}
-		// A log that was truncated while its server held it open begins with zero bytes.
-		if line = bytes.Trim(line, " \t\r\n\x00"); len(line) > 0 {
+		line, tooLong := f.wrappers.unwrap(bytes.TrimRight(bytes.TrimLeft(line, blanks), "\r\n"))
+		if tooLong != nil {
+			return nil, tooLong
+		}
+		if line = bytes.Trim(line, blanks); len(line) > 0 {
 			return line, nil
 		}
 		if err != nil {

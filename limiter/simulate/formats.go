@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/go-json-experiment/json"
@@ -19,8 +20,6 @@ import (
 
 // Formats lists what can be read. The first is what [Record] writes, and the others are access logs.
 var Formats = []string{"weir", "combined", "traefik-json", "caddy-json"}
-
-const chooseAFormat = "give --format weir, combined, traefik-json or caddy-json"
 
 var (
 	errCarriageReturn = errors.New("it has a carriage return inside; lines must end with a line feed")
@@ -50,7 +49,7 @@ func logParser(format string) func(line []byte) (logEntry, error) {
 func newConverter(written string, draft, current *policy.Policy) (converter, error) {
 	at := slices.IndexFunc(Formats, func(format string) bool { return check.Keyword(format) == check.Keyword(written) })
 	if at < 0 {
-		return nil, fmt.Errorf("unknown format %q%s; %s", written, suggest.Hint(written, Formats), chooseAFormat)
+		return nil, fmt.Errorf("unknown format %q%s; give --format weir, combined, traefik-json or caddy-json", written, suggest.Hint(written, Formats))
 	}
 	parse := logParser(Formats[at])
 	if parse == nil {
@@ -59,20 +58,21 @@ func newConverter(written string, draft, current *policy.Policy) (converter, err
 	return logConverter(parse, draft, current)
 }
 
-// suggestFormat says which other format a line is in. It returns "" if it is in none.
-func suggestFormat(line []byte, tried string) string {
-	for _, format := range Formats {
+// adviceFor says which format to try for a line that could not be read in another.
+func adviceFor(line []byte, tried string) string {
+	others := slices.DeleteFunc(slices.Clone(Formats), func(format string) bool { return check.Keyword(format) == check.Keyword(tried) })
+	for _, format := range others {
 		var err error
 		if parse := logParser(format); parse != nil {
 			_, err = parse(line)
 		} else {
 			_, err = parseRecorded(line)
 		}
-		if err == nil && format != tried {
+		if err == nil {
 			return "try --format " + format
 		}
 	}
-	return ""
+	return "the other formats are " + strings.Join(others, ", ")
 }
 
 // decodeJSON says in its error what is wrong, but never quotes the line, which may hold secrets.

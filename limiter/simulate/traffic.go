@@ -42,7 +42,7 @@ type Traffic struct {
 	totalBytes       int64
 	readBytes, lines atomic.Int64
 
-	// Skipped, Unreadable and Err are to be read once [Reader.Calls] has returned.
+	// Skipped, Unreadable and Err are to be read once [Traffic.Calls] has returned.
 
 	// Skipped counts the unreadable lines, and Unreadable describes the first few.
 	Skipped    int64
@@ -51,54 +51,54 @@ type Traffic struct {
 	Err error
 }
 
-// OpenTraffic opens all the files. The reader must be closed.
+// OpenTraffic opens all the files. The traffic must be closed.
 func OpenTraffic(cfg TrafficConfig) (*Traffic, error) {
-	r := &Traffic{cfg: cfg}
+	t := &Traffic{cfg: cfg}
 	var err error
-	if r.convert, err = newConverter(cfg.Format, cfg.Draft, cfg.Current); err != nil {
+	if t.convert, err = newConverter(cfg.Format, cfg.Draft, cfg.Current); err != nil {
 		return nil, err
 	}
 	sizesKnown := true
 	for _, path := range cfg.Paths {
-		f, err := openFile(path, cfg.Stdin, &r.readBytes)
+		f, err := openFile(path, cfg.Stdin, &t.readBytes)
 		if err != nil {
-			r.Close()
+			t.Close()
 			return nil, err
 		}
-		r.files = append(r.files, f)
-		r.totalBytes, sizesKnown = r.totalBytes+f.size, sizesKnown && f.size >= 0
+		t.files = append(t.files, f)
+		t.totalBytes, sizesKnown = t.totalBytes+f.size, sizesKnown && f.size >= 0
 	}
 	if !sizesKnown {
-		r.totalBytes = 0
+		t.totalBytes = 0
 	}
-	return r, nil
+	return t, nil
 }
 
 // Close closes the files.
-func (r *Traffic) Close() {
-	for _, f := range r.files {
+func (t *Traffic) Close() {
+	for _, f := range t.files {
 		f.close()
 	}
 }
 
 // Progress says how many lines have been read, and what percentage of the files that is, or -1 if that
 // is unknown. It may be called at any time, from any goroutine.
-func (r *Traffic) Progress() (lines, percent int64) {
-	if r.totalBytes == 0 {
-		return r.lines.Load(), -1
+func (t *Traffic) Progress() (lines, percent int64) {
+	if t.totalBytes == 0 {
+		return t.lines.Load(), -1
 	}
-	return r.lines.Load(), min(100, 100*r.readBytes.Load()/r.totalBytes)
+	return t.lines.Load(), min(100, 100*t.readBytes.Load()/t.totalBytes)
 }
 
 // Calls passes each call to yield. It reads ahead in another goroutine, so that reading and deciding
 // each have a processor. It may be called once.
-func (r *Traffic) Calls(ctx context.Context, yield func(*Call) bool) {
+func (t *Traffic) Calls(ctx context.Context, yield func(*Call) bool) {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	batches := make(chan []numberedCall)
 	go func() {
 		defer close(batches)
-		r.Err = r.read(ctx, batches)
+		t.Err = t.read(ctx, batches)
 	}()
 	for {
 		// A read from a pipe cannot be interrupted, so an early end does not wait for the goroutine.
@@ -121,10 +121,10 @@ type numberedCall struct {
 
 // read merges the files by their next calls. Whenever it holds twice maxDisorder calls, it sorts them
 // and sends the earlier half.
-func (r *Traffic) read(ctx context.Context, batches chan<- []numberedCall) error {
+func (t *Traffic) read(ctx context.Context, batches chan<- []numberedCall) error {
 	var unfinished byNextCall
-	for _, f := range r.files {
-		if err := r.advance(ctx, f); err != nil {
+	for _, f := range t.files {
+		if err := t.advance(ctx, f); err != nil {
 			return err
 		}
 		if f.next != nil {
@@ -150,7 +150,7 @@ func (r *Traffic) read(ctx context.Context, batches chan<- []numberedCall) error
 		if held = append(held, numberedCall{f.next.Time.UnixNano(), number, f.next}); len(held) == 2*maxDisorder {
 			send(maxDisorder)
 		}
-		if err := r.advance(ctx, f); err != nil {
+		if err := t.advance(ctx, f); err != nil {
 			return err
 		}
 		if f.next == nil {
@@ -164,31 +164,31 @@ func (r *Traffic) read(ctx context.Context, batches chan<- []numberedCall) error
 }
 
 // advance sets f.next to the file's next call, or to nil at its end.
-func (r *Traffic) advance(ctx context.Context, f *file) error {
+func (t *Traffic) advance(ctx context.Context, f *file) error {
 	hadCalls := f.next != nil
 	// Until a line has been read, the first that was not is kept to explain why.
-	var firstProblem, suggestion string
+	var firstProblem, advice string
 	for f.next = nil; ctx.Err() == nil; {
 		line, err := f.readLine()
 		switch {
 		case errors.Is(err, io.EOF) && (hadCalls || firstProblem == ""):
 			return nil
 		case errors.Is(err, io.EOF):
-			return fmt.Errorf("%s has no line in the format %s (%s); %s", f.name, r.cfg.Format, firstProblem, cmp.Or(suggestion, chooseAFormat))
+			return fmt.Errorf("%s has no line in the format %s (%s); %s", f.name, t.cfg.Format, firstProblem, advice)
 		case err == nil:
-			f.next, err = r.convert(line)
+			f.next, err = t.convert(line)
 		case !errors.Is(err, errLineTooLong):
 			return fmt.Errorf("%s: %w", f.name, err)
 		}
-		r.lines.Add(1)
+		t.lines.Add(1)
 		if err == nil {
 			return nil
 		}
-		if r.Skipped++; len(r.Unreadable) < maxShown {
-			r.Unreadable = append(r.Unreadable, fmt.Sprintf("%s:%d: %.200v", f.name, f.lineNumber, err))
+		if t.Skipped++; len(t.Unreadable) < maxShown {
+			t.Unreadable = append(t.Unreadable, fmt.Sprintf("%s:%d: %.200v", f.name, f.lineNumber, err))
 		}
 		if !hadCalls && firstProblem == "" {
-			firstProblem, suggestion = fmt.Sprintf("line %d: %.200v", f.lineNumber, err), suggestFormat(line, r.cfg.Format)
+			firstProblem, advice = fmt.Sprintf("line %d: %.200v", f.lineNumber, err), adviceFor(line, t.cfg.Format)
 		}
 	}
 	return ctx.Err()

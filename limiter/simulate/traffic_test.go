@@ -66,6 +66,12 @@ var samples = map[string][][2]string{
 		{`192.0.2.7 - -` + when + `"\x16\x03\x01 \x02" 400 5 "-" "-"`, "no HTTP request"},
 		{`192.0.2.7 - -` + when + `"-" 408 0 "-" "-"`, "no HTTP request"},
 		{`192.0.2.7 - -` + when + `"GET /cut`, "does not have the form"},
+		{`shop.example 198.51.100.1 10.0.0.9 - -` + when + `"GET / HTTP/1.1" 200 5`, "fields before its time"},
+		{`198.51.100.1 10.0.0.9 - -` + when + `"GET / HTTP/1.1" 200 5`, "fields before its time"},
+		{`192.0.2.7 - [192.0.2.7] - -` + when + `"GET / HTTP/1.1" 200 5`, "fields before its time"},
+		{`192.0.2.7 - - shop.example` + when + `"GET / HTTP/1.1" 200 5`, "fields before its time"},
+		{`10.0.0.9 - 192.0.2.7` + when + `"GET / HTTP/1.1" 200 5`, "fields before its time"},
+		{`192.0.2.7 shop.example ada` + when + `"GET / HTTP/1.1" 200 5`, "fields before its time"},
 		{`host.example - -` + when + `"GET / HTTP/1.1" 200 5`, "not an IP address"},
 		{`192.0.2.7 - - [04/01/2027:10:30:00] "GET / HTTP/1.1" 200 5`, "its time is not like"},
 	},
@@ -109,6 +115,36 @@ func TestLinesAsServersWriteThem(t *testing.T) {
 	}
 }
 
+func TestLogsAreReadAsContainersAndConsolesHandThemOut(t *testing.T) {
+	const at = "2027-01-04T09:30:00.1Z "
+	docker := func(part string) string {
+		return fmt.Sprintf(`{"log":%q,"stream":"stdout","time":"2027-01-04T09:30:00Z"}`, part) + "\n"
+	}
+	for format, lines := range samples {
+		line, want := lines[0][0], lines[0][1]
+		cut := len("192.0.2.7 - ")
+		for _, log := range []string{
+			"web-1  | " + line, "\x1b[36mweb_1  | \x1b[0m" + line, "web-1  | " + at + line, at + line, "[pod/web-5d/nginx] " + line,
+			"Jan  4 09:30:00 host nginx[71]: " + line, at + "stdout F " + line, docker(line + "\n"),
+			at + "stdout P " + line[:cut] + "\n" + at + "stderr F \n" + at + "stdout F " + line[cut:],
+			docker(strings.Repeat(" ", 16<<10)+line[:cut]) + docker(line[cut:]+"\r\n"),
+		} {
+			traffic, err := OpenTraffic(TrafficConfig{Paths: []string{"-"}, Stdin: strings.NewReader(log), Format: format, Draft: parsePolicy(t, routes)})
+			testenv.Must(t, err)
+			calls := slices.Collect(func(yield func(*Call) bool) { traffic.Calls(t.Context(), yield) })
+			if len(calls) != 1 || describe(calls[0]) != want || traffic.Skipped != 0 {
+				t.Errorf("%.300q gave %d calls: %v %v", log, len(calls), traffic.Err, traffic.Unreadable)
+			}
+		}
+	}
+}
+
+func TestTheFormatJustTriedIsNeverSuggested(t *testing.T) {
+	if advice := adviceFor([]byte(samples["traefik-json"][0][0]), "Traefik_JSON"); strings.Contains(advice, "traefik") {
+		t.Error(advice)
+	}
+}
+
 func TestEachPolicyUsesItsOwnRoutes(t *testing.T) {
 	convert, err := newConverter("Combined", parsePolicy(t, routes), parsePolicy(t, "extends: simple"))
 	testenv.Must(t, err)
@@ -131,6 +167,7 @@ func FuzzLines(f *testing.F) {
 		}
 	}
 	f.Fuzz(func(t *testing.T, line []byte) {
+		_, _ = new(unwrapper).unwrap(line)
 		for _, convert := range converters {
 			overwritten := bytes.Clone(line)
 			call, err := convert(overwritten)
@@ -218,12 +255,12 @@ func TestUnreadableLinesAreCountedAndTheFirstAreShown(t *testing.T) {
 func TestAFileThatCannotBeReadIsAnError(t *testing.T) {
 	whole := gzipped(logOf("-", 1, 2, 3))
 	for want, files := range map[string][]string{
-		"try --format caddy-json":   {"a.log", logOf("-", 1), "b.log", samples["caddy-json"][0][0]},
-		"try --format traefik-json": {"a.log", samples["traefik-json"][0][0]},
-		"give --format":             {"a.log", "junk"},
-		"carriage return":           {"a.log", strings.ReplaceAll(logOf("-", 1, 2), "\n", "\r")},
-		"the input is empty":        {"a.log", "\n"},
-		"a.gz: unexpected EOF":      {"a.gz", whole[:len(whole)-9]},
+		"try --format caddy-json":                              {"a.log", logOf("-", 1), "b.log", samples["caddy-json"][0][0]},
+		"try --format traefik-json":                            {"a.log", samples["traefik-json"][0][0]},
+		"the other formats are weir, traefik-json, caddy-json": {"a.log", "junk"},
+		"carriage return":                                      {"a.log", strings.ReplaceAll(logOf("-", 1, 2), "\n", "\r")},
+		"the input is empty":                                   {"a.log", "\n"},
+		"a.gz: unexpected EOF":                                 {"a.gz", whole[:len(whole)-9]},
 	} {
 		if r, _ := readFiles(t, files...); r.Err == nil || !strings.Contains(r.Err.Error(), want) {
 			t.Errorf("got %v, want %s", r.Err, want)

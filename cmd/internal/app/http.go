@@ -38,7 +38,11 @@ func startHTTP(address string, secure *tls.Config, metrics prometheus.Gatherer, 
 	h := &httpServer{url: httpURL(listener.Addr().String(), secure), loopback: isTCP && bound.IP.IsLoopback(), mux: http.NewServeMux()}
 	h.mux.HandleFunc("GET /health", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "alive") })
 	h.mux.Handle("GET /ready", ready)
-	h.mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
+	serveMetrics := promhttp.HandlerFor(metrics, promhttp.HandlerOpts{})
+	if h.loopback { // Metrics name tenants and users.
+		serveMetrics = httpserver.LocalOnly(serveMetrics)
+	}
+	h.mux.Handle("GET /metrics", serveMetrics)
 	h.server = &http.Server{Handler: h.mux, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, ErrorLog: httpserver.ErrorLog(log)}
 	go func() {
 		if err := h.server.Serve(httpserver.WrapTLS(listener, secure)); !errors.Is(err, http.ErrServerClosed) {

@@ -22,9 +22,9 @@ This makes a good one: openssl rand -hex 24
 
 In a browser, give it as the password, with any user name.
 From a program, send the header "Authorization: Bearer TOKEN".`
-	hostMessage = `Without a token, the dashboard answers only as localhost or a loopback address.
+	hostMessage = `Without a token, the dashboard answers only as localhost or a loopback address, and not through a proxy.
 
-To reach it by another name, start weir serve with --dashboard-token TOKEN.`
+To reach it in another way, start weir serve with --dashboard-token TOKEN.`
 )
 
 // access decides who sees the dashboard.
@@ -45,7 +45,7 @@ func (a access) guard(next http.Handler) http.Handler {
 		switch {
 		case a.off():
 			http.Error(w, offMessage, http.StatusForbidden)
-		case a.token == "" && !httpserver.NamesLoopback(r.Host):
+		case a.token == "" && !httpserver.IsLocal(r):
 			http.Error(w, hostMessage, http.StatusForbidden)
 		case a.token != "" && !httpserver.HasToken(r, a.token):
 			header.Set("WWW-Authenticate", `Basic realm="Weir: the password is the dashboard token", charset="UTF-8"`)

@@ -29,6 +29,9 @@ spec:
       annotations: {{ toJson $.Values.podAnnotations }}
     spec:
       automountServiceAccountToken: false
+      {{- if eq $name "gateway" }}
+      terminationGracePeriodSeconds: 45
+      {{- end }}
       # Kubernetes would add variables that begin with WEIR_, named after the Services.
       enableServiceLinks: false
       imagePullSecrets: {{ toJson $.Values.image.pullSecrets }}
@@ -76,6 +79,10 @@ spec:
             {{- range $.Values.env }}
             - {{ toJson . }}
             {{- end }}
+          {{- if eq $name "gateway" }}
+          # Kubernetes goes on sending to a stopping pod until every node and load balancer has heard of it.
+          lifecycle: {preStop: {sleep: {seconds: 15}}}
+          {{- end }}
           livenessProbe:
             httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
             timeoutSeconds: 5

@@ -18,8 +18,8 @@ func (a *API) authorize(w http.ResponseWriter, r *http.Request) error {
 		return rpc.Errorf(unauthorized, `send the value of --gateway-token in the header "Authorization: Bearer TOKEN"`)
 	case !a.cfg.Loopback:
 		return rpc.Errorf(forbidden, "the API is off, because --gateway is not a loopback address and --gateway-token is not set")
-	case !httpserver.NamesLoopback(r.Host):
-		return rpc.Errorf(forbidden, "without --gateway-token, the API answers only as localhost or a loopback address")
+	case !httpserver.IsLocal(r):
+		return rpc.Errorf(forbidden, "without --gateway-token, the API answers only as localhost or a loopback address, and not through a proxy")
 	case a.crossOrigin.Check(r) != nil:
 		return rpc.Errorf(forbidden, "without --gateway-token, the API does not answer a web page of another origin")
 	}

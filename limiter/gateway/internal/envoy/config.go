@@ -3,16 +3,21 @@ package envoy
 import (
 	"errors"
 	"fmt"
-	"io"
+	"maps"
+	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/goccy/go-yaml"
 	"github.com/goccy/go-yaml/ast"
+	"github.com/goccy/go-yaml/parser"
+	"github.com/goccy/go-yaml/token"
 
 	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/suggest"
 )
 
-// File is a configuration file of Envoy's rate-limit service.
+// File is a configuration file of Envoy's rate-limit service, or a Kubernetes manifest that holds some.
 type File struct {
 	Name string
 	Text []byte
@@ -31,9 +36,10 @@ type descriptorConfig struct {
 	ShadowMode     scalar              `yaml:"shadow_mode"`
 	ShareThreshold scalar              `yaml:"share_threshold"`
 	// These have no counterpart in a policy.
-	DetailedMetric scalar `yaml:"detailed_metric"`
-	ValueToMetric  scalar `yaml:"value_to_metric"`
-	QuotaMode      scalar `yaml:"quota_mode"`
+	DetailedMetric scalar   `yaml:"detailed_metric"`
+	ValueToMetric  scalar   `yaml:"value_to_metric"`
+	QuotaMode      scalar   `yaml:"quota_mode"`
+	Metadata       ast.Node `yaml:"metadata"`
 
 	file string
 }
@@ -83,30 +89,115 @@ func (s scalar) isTrue() bool {
 	return false
 }
 
-// readDomains reads each YAML document of a file. An unknown key is an error, as it is for Envoy.
+// knownKeys are those that Envoy's service accepts. It takes each at any depth, and ignores one that is out
+// of place. "<<" is YAML's own.
+var knownKeys = []string{
+	"domain", "descriptors", "key", "value", "rate_limit", "shadow_mode", "share_threshold", "detailed_metric", "value_to_metric",
+	"quota_mode", "metadata", "name", "unit", "unit_multiplier", "requests_per_unit", "unlimited", "replaces", "<<",
+}
+
+// keyChecker finds the first key that is not known.
+type keyChecker struct{ unknown *token.Token }
+
+// Visit implements [ast.Visitor].
+func (c *keyChecker) Visit(node ast.Node) ast.Visitor {
+	member, isMember := node.(*ast.MappingValueNode)
+	if !isMember {
+		return c
+	}
+	key := member.Key.GetToken()
+	if c.unknown == nil && !slices.Contains(knownKeys, key.Value) {
+		c.unknown = key
+	}
+	if key.Value == "metadata" { // It may hold anything.
+		return nil
+	}
+	return c
+}
+
+// manifest is a Kubernetes object. Its Kind is empty for any other document.
+type manifest struct {
+	Kind  string              `yaml:"kind"`
+	Data  map[string]ast.Node `yaml:"data"`
+	Items []manifest          `yaml:"items"`
+}
+
+var hasDomain = regexp.MustCompile(`(?m)(^|[{,])\s*["']?domain["']?\s*:`)
+
+// configFiles returns the entries of a ConfigMap, or of a list of them, that configure a domain.
+func (m manifest) configFiles(outer string) (files []File) {
+	for _, item := range m.Items {
+		files = append(files, item.configFiles(outer)...)
+	}
+	for _, key := range slices.Sorted(maps.Keys(m.Data)) {
+		var entry scalar
+		if m.Kind != "ConfigMap" || m.Data[key] == nil || entry.UnmarshalYAML(m.Data[key]) != nil || !hasDomain.MatchString(entry.text) {
+			continue
+		}
+		if _, isBlock := m.Data[key].(*ast.LiteralNode); isBlock { // Blank lines give its lines their numbers in the outer file.
+			files = append(files, File{outer, []byte(strings.Repeat("\n", entry.line) + entry.text)})
+		} else {
+			files = append(files, File{outer + "[" + key + "]", []byte(entry.text)})
+		}
+	}
+	return files
+}
+
+// readDomains reads each YAML document of a file, which is a domain or a Kubernetes object.
 func readDomains(file File) ([]domainConfig, error) {
-	decoder := yaml.NewDecoder(strings.NewReader(policy.YAMLText(file.Text)), yaml.Strict())
+	parsed, err := parser.ParseBytes([]byte(policy.YAMLText(file.Text)), 0, parser.AllowDuplicateMapKey())
+	if err != nil {
+		return nil, file.withLine(err)
+	}
 	var domains []domainConfig
-	for {
-		var domain domainConfig
-		err := decoder.Decode(&domain)
-		if errors.Is(err, io.EOF) && len(domains) > 0 {
-			return domains, nil
+	for _, document := range parsed.Docs {
+		if document.Body == nil || document.Body.Type() == ast.DirectiveType {
+			continue
 		}
-		if wrong, ok := errors.AsType[yaml.Error](err); ok && wrong.GetToken() != nil {
-			return nil, fmt.Errorf("%s:%d: %s", file.Name, wrong.GetToken().Position.Line, wrong.GetMessage())
-		}
-		if err != nil && !errors.Is(err, io.EOF) {
-			return nil, fmt.Errorf("%s: %w", file.Name, err)
-		}
-		if domain.Domain.text == "" {
-			return nil, fmt.Errorf("%s:1: has no domain", file.Name)
-		}
-		if err := setFile(domain.Descriptors, file.Name, domain.Domain.line); err != nil {
+		found, err := readDocument(file, document.Body)
+		if err != nil {
 			return nil, err
 		}
-		domains = append(domains, domain)
+		domains = append(domains, found...)
 	}
+	if len(domains) == 0 {
+		return nil, fmt.Errorf("%s:1: has no domain", file.Name)
+	}
+	return domains, nil
+}
+
+func readDocument(file File, body ast.Node) (domains []domainConfig, err error) {
+	var object manifest
+	if yaml.NodeToValue(body, &object) == nil && object.Kind != "" {
+		for _, inner := range object.configFiles(file.Name) {
+			found, err := readDomains(inner)
+			if err != nil {
+				return nil, err
+			}
+			domains = append(domains, found...)
+		}
+		return domains, nil
+	}
+	var keys keyChecker
+	if ast.Walk(&keys, body); keys.unknown != nil {
+		key := keys.unknown
+		return nil, fmt.Errorf("%s:%d: unknown field %q%s", file.Name, key.Position.Line, key.Value, suggest.Hint(key.Value, knownKeys))
+	}
+	var domain domainConfig
+	if err := yaml.NodeToValue(body, &domain, yaml.AllowDuplicateMapKey()); err != nil {
+		return nil, file.withLine(err)
+	}
+	if domain.Domain.text == "" {
+		return nil, fmt.Errorf("%s:%d: has no domain", file.Name, body.GetToken().Position.Line)
+	}
+	return []domainConfig{domain}, setFile(domain.Descriptors, file.Name, domain.Domain.line)
+}
+
+func (f File) withLine(err error) error {
+	if wrong, ok := errors.AsType[yaml.Error](err); ok && wrong.GetToken() != nil {
+		return fmt.Errorf("%s:%d: %s", f.Name, wrong.GetToken().Position.Line, wrong.GetMessage())
+	}
+	return fmt.Errorf("%s: %w", f.Name, err)
 }
 
 // setFile also makes sure that each descriptor has a key. The line is that of their parent.

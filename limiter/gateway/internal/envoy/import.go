@@ -128,6 +128,9 @@ func (im *importer) noteIgnored(d *descriptorConfig) {
 	if d.QuotaMode.isTrue() {
 		im.note(d, d.QuotaMode, "quota_mode is left out, so this limit refuses like any other")
 	}
+	if d.Metadata != nil {
+		im.note(d, d.Key, "metadata is left out: Weir sends Envoy none")
+	}
 	if d.RateLimit != nil {
 		for _, replaced := range d.RateLimit.Replaces {
 			im.note(d, replaced.Name, "replaces is left out: each descriptor is judged alone, so %q still applies beside this limit", replaced.Name.text)

@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -84,6 +85,31 @@ func TestAliasesAndSeveralDocumentsAreRead(t *testing.T) {
 		"  - {key: l, rate_limit: {unit: day, requests_per_unit: *n}}\n---\ndomain: b\ndescriptors: [{key: k, rate_limit: {unit: month, requests_per_unit: 1}}]\n---\n")
 	if err != nil || strings.Count(string(text), "12/day") != 2 || !strings.Contains(string(text), "1/720h") {
 		t.Errorf("got %v:\n%s", err, text)
+	}
+}
+
+func TestWhateverEnvoysServiceAcceptsIsImported(t *testing.T) {
+	const plain = "domain: d\ndescriptors:\n  - key: k\n    rate_limit: {unit: day, requests_per_unit: 12}\n"
+	block := "|\n" + regexp.MustCompile(`(?m)^`).ReplaceAllString(plain, "    ")
+	configMap := "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: limits}\ndata:\n  LOG_LEVEL: debug\n  EMPTY:\n  config.yaml: "
+	for text, source := range map[string]string{
+		"name: d\n" + plain: "a.yaml:4",
+		plain + "    metadata: {service: {any: [1, 2.5]}}\n    name: out-of-place\n": "a.yaml:3",
+		"domain: other\n" + plain: "a.yaml:4",
+		"domain: d\ndescriptors:\n  - {key: a, rate_limit: &r {unit: day, unlimited: true}}\n  - {key: k, rate_limit: {<<: *r, unlimited: no, requests_per_unit: 1_2}}": "a.yaml:4",
+		configMap + block: "a.yaml:10",
+		"kind: Service\nspec: {}\n---\n" + configMap + block + "\n---\n# The end\n":                      "a.yaml:13",
+		fmt.Sprintf(`{"kind": "List", "items": [{"kind": "ConfigMap", "data": {"c.yaml": %q}}]}`, plain): "a.yaml[c.yaml]:3",
+	} {
+		imported, _, err := importText(text)
+		if err != nil {
+			t.Errorf("%s\n%v", text, err)
+			continue
+		}
+		p, _ := policy.Parse(imported)
+		if rule := p.Rule("d-k"); len(p.Rules) != 1 || rule == nil || rule.Limit.Count != 12 || !strings.Contains(string(imported), "# "+source+"\n") {
+			t.Errorf("%s\nbecame:\n%s", text, imported)
+		}
 	}
 }
 

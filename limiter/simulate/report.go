@@ -1,33 +1,8 @@
 package simulate
 
 import (
-	"iter"
 	"time"
-
-	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/internal/policy"
 )
-
-// Config describes one simulation.
-type Config struct {
-	Draft *policy.Policy
-	// Current is the policy to compare the draft with. It may be nil.
-	Current *policy.Policy
-	// Calls should come in the order of their times.
-	Calls iter.Seq[*Call]
-}
-
-// Call is a check, a request from an access log, or a settlement.
-type Call struct {
-	Time time.Time
-	// Draft and Current hold the checks to make under each policy, which differ if their routes do.
-	// There is nearly always one. If there are more, the first that is refused refuses the call.
-	Draft, Current []*check.Request
-	// Settlement is nil for anything but a settlement, which has no checks.
-	Settlement *check.Settlement
-	// TenantTier is the tier that an operator had given the call's tenant, if any.
-	TenantTier string
-}
 
 // Report is what the draft would have done.
 type Report struct {

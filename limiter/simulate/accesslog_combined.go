@@ -3,6 +3,8 @@ package simulate
 import (
 	"bytes"
 	"errors"
+	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -35,7 +37,9 @@ func (p *combinedParser) parse(line []byte) (entry logEntry, err error) {
 	if entry.time, err = p.parseTime(start[bracket+1:]); err != nil {
 		return entry, err
 	}
-	entry.client, entry.Host, entry.user = splitCaller(string(bytes.TrimSpace(start[:bracket])))
+	if entry.client, entry.Host, entry.user, err = splitCaller(string(bytes.TrimSpace(start[:bracket]))); err != nil {
+		return entry, err
+	}
 
 	// A connection that sent nothing, or something else than HTTP, is logged too.
 	method, target, _ := strings.Cut(unescape(string(request)), " ")
@@ -63,19 +67,34 @@ func (p *combinedParser) parseTime(text []byte) (time.Time, error) {
 	return time.Time{}, errors.New("its time is not like 04/Jan/2027:09:30:00 +0100")
 }
 
-// splitCaller reads the fields before the time: the client, an unused field and the user. Apache's
-// vhost_combined puts the host before them, and Traefik's client may be a list.
-func splitCaller(text string) (client, host, user string) {
+var errUnknownFields = errors.New("the fields before its time are not ADDRESS - USER, or HOST ADDRESS - USER")
+
+// splitCaller reads the fields before the time: the client, a dash and the user. Apache's vhost_combined
+// puts the host before them, and Traefik's client may be a list. Any other field there is an error, since
+// nothing says which address is the client's, or where the user begins.
+func splitCaller(text string) (client, host, user string, err error) {
 	client, rest := cutClient(text)
-	if rest != "" && rest[0] != '-' && strings.Contains(rest, " - ") {
+	if !strings.HasPrefix(rest, "- ") {
 		host = client
 		client, rest = cutClient(rest)
 	}
-	_, user, _ = strings.Cut(rest, " ")
+	user, dashed := strings.CutPrefix(rest, "- ")
 	if user = strings.TrimSpace(user); user == `""` { // This is how Apache writes an empty name.
 		user = ""
 	}
-	return client, host, unescape(user)
+	hasFurtherField := user != "-" && slices.Contains(strings.Fields(user), "-")
+	if !dashed || hasFurtherField || isAddress(host) || strings.Contains(host, ",") || isAddress(user) {
+		return "", "", "", errUnknownFields
+	}
+	return client, host, unescape(user), nil
+}
+
+func isAddress(text string) bool {
+	if !strings.ContainsAny(text, ".:") { // This spares most lines the making of an error.
+		return false
+	}
+	_, err := netip.ParseAddr(strings.Trim(text, `[]"`))
+	return err == nil
 }
 
 // cutClient cuts at the first space that does not follow a comma.
