@@ -3,6 +3,7 @@ package app
 import (
 	"context"
 	"net/http"
+	"net/http/httptest"
 	"testing"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -48,6 +49,31 @@ func TestOfferedCommandsNameNATSWithoutItsCredentials(t *testing.T) {
 	} {
 		if got := commandNATS(urls); got != want {
 			t.Errorf("%s: got %q, want %q", urls, got, want)
+		}
+	}
+}
+
+func TestWhatIsOpenToLoopbackIsClosedToProxiesAndWebPages(t *testing.T) {
+	nc := testenv.StartNATS(t).Connect()
+	w, err := startHTTP("127.0.0.1:0", nil, prometheus.NewRegistry(), http.NotFoundHandler(), zap.NewNop())
+	testenv.Must(t, err)
+	t.Cleanup(w.stop)
+	testenv.Run(t, func(ctx context.Context, ready func()) error {
+		return (&service{http: w}).runDashboard(ctx, roleEnv{Config: &Config{}, Env: role.Env{NATS: nc, Logger: zap.NewNop(), Ready: ready}})
+	})
+	for _, c := range []struct {
+		host, header string
+		want         int
+	}{
+		{"localhost", "Accept", http.StatusOK}, {"host.docker.internal:8480", "Accept", http.StatusOK},
+		{"evil.example", "Accept", http.StatusForbidden}, {"localhost", "X-Forwarded-For", http.StatusForbidden}, {"localhost", "Forwarded", http.StatusForbidden},
+	} {
+		for _, path := range []string{"/", "/metrics"} {
+			request, response := httptest.NewRequest(http.MethodGet, "http://"+c.host+path, nil), httptest.NewRecorder()
+			request.Header.Set(c.header, "192.0.2.7")
+			if w.mux.ServeHTTP(response, request); response.Code != c.want {
+				t.Errorf("%s with %+v: got %d", path, c, response.Code)
+			}
 		}
 	}
 }
