@@ -56,7 +56,8 @@ func run(t *testing.T, js jetstream.JetStream, sink Sink) *runningSink {
 	r.problem.Store("")
 	settings, err := role.Env{NATS: js.Conn()}.WithDefaults()
 	testenv.Must(t, err)
-	intake := NewIntake(js, settings, role.NewProblems(func(err error) { r.problem.Store(fmt.Sprint(err)) }))
+	settings.Problems = role.NewProblems(func(err error) { r.problem.Store(fmt.Sprint(err)) })
+	intake := newIntake(settings)
 	testenv.Run(t, func(ctx context.Context, ready func()) error {
 		ready()
 		return sink.Consume(ctx, intake)
@@ -112,7 +113,8 @@ func TestWaitingForAnotherWriterIsNoProblem(t *testing.T) {
 
 	settings, err := role.Env{NATS: js.Conn()}.WithDefaults()
 	testenv.Must(t, err)
-	second := NewIntake(js, settings, role.NewProblems(func(err error) { t.Errorf("the problem is %v", err) }))
+	settings.Problems = role.NewProblems(func(err error) { t.Errorf("the problem is %v", err) })
+	second := newIntake(settings)
 	attempts := 0
 	testenv.Must(t, second.retryUntilDone(t.Context(), func() error {
 		if attempts++; attempts > 1 {

@@ -9,6 +9,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
+	"slices"
 	"sync"
 	"time"
 
@@ -38,6 +40,8 @@ type Files struct {
 	auditlog.Folder
 	// KeepDays, unless zero, is how many whole days a file is kept after its day has ended.
 	KeepDays int
+	// DayBytes is the size at which a day's file keeps only totals. The default is [DefaultDayBytes].
+	DayBytes int64
 	Now      func() time.Time
 
 	days        map[time.Time]*dayFile
@@ -83,9 +87,9 @@ func (f *Files) Consume(ctx context.Context, in *Intake) error {
 
 // write puts a batch on disk, and then stores the position of its last event.
 func (f *Files) write(ctx context.Context, in *Intake, batch []feed.Message) error {
-	records := in.records(ctx, batch)
+	entries := in.entries(ctx, batch)
 	return in.retryUntilDone(ctx, func() error {
-		written, err := f.append(records)
+		written, err := f.append(entries, in.heart)
 		in.written.Add(float64(written))
 		if err != nil {
 			return err
@@ -125,26 +129,45 @@ func (f *Files) readPosition() (feed.Position, error) {
 }
 
 // append puts the records that are new on disk, and says how many those were.
-func (f *Files) append(records []auditlog.Record) (written int, err error) {
-	byDay := map[time.Time][]auditlog.Record{}
-	for _, record := range records {
-		day := record.Timestamp.Truncate(auditlog.Day)
-		byDay[day] = append(byDay[day], record)
+func (f *Files) append(entries []entry, heart *role.Heart) (written int, err error) {
+	byDay := map[time.Time][]entry{}
+	for _, e := range entries {
+		day := e.Timestamp.Truncate(auditlog.Day)
+		byDay[day] = append(byDay[day], e)
 	}
-	for day, records := range byDay {
+	for day, entries := range byDay {
 		if f.days[day] == nil {
 			if f.days == nil || len(f.days) == maxOpenDays {
 				f.days = map[time.Time]*dayFile{}
 			}
-			f.days[day] = &dayFile{path: f.File(day)}
+			f.days[day] = &dayFile{path: f.File(day), dayBytes: cmp.Or(f.DayBytes, DefaultDayBytes)}
 		}
-		added, err := f.days[day].append(records)
+		added, folded, err := f.days[day].append(entries)
 		if err != nil {
 			return written, err
 		}
 		written += added
+		if len(folded) > 0 {
+			largest := slices.MaxFunc(folded, func(a, b auditlog.Record) int { return cmp.Compare(a.Count, b.Count) })
+			heart.ReportFull(role.Full{
+				What: "day", Holder: cmp.Or(largest.Principal, role.TenantHolder(largest.TenantID)),
+				Effect: "The day's audit file is filling. Whoever has taken most of it gets totals instead of records.",
+			})
+		}
 	}
 	return written, nil
+}
+
+// syncFolder makes the names of a folder's files last through a power cut. Windows cannot sync a folder.
+func syncFolder(path string) error {
+	if runtime.GOOS == "windows" {
+		return nil
+	}
+	folder, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(folder.Sync(), folder.Close())
 }
 
 // storePosition replaces the position's file by a rename, so that a crash leaves the old or the new one.

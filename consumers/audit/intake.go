@@ -6,7 +6,6 @@ import (
 	"errors"
 	"time"
 
-	"github.com/nats-io/nats.go/jetstream"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
@@ -32,32 +31,41 @@ type Intake struct {
 	events   feed.Feed
 	log      *zap.Logger
 	problems *role.Problems
+	heart    *role.Heart
 	sinkUp   prometheus.Gauge
 	written  prometheus.Counter
 	setAside *setAside
 }
 
-// NewIntake registers the role's metrics. Whatever keeps the role from working is set in problems.
-func NewIntake(js jetstream.JetStream, settings role.Env, problems *role.Problems) *Intake {
+// newIntake registers the role's metrics.
+func newIntake(settings role.Env) *Intake {
+	problems := settings.Problems
 	metrics := promauto.With(settings.Metrics)
 	in := &Intake{
 		events: feed.Feed{
-			JS: js, Stream: events.Stream(settings.Replicas), Logger: settings.Logger, Progress: feed.NewProgress(settings.Metrics, "audit"),
+			JS: settings.JS, Stream: events.Stream(settings.Replicas), Logger: settings.Logger, Progress: feed.NewProgress(settings.Metrics, "audit"),
 			Health: func(err error) { problems.Set("reading events", err) },
 		},
 		log:      settings.Logger,
 		problems: problems,
+		heart:    settings.Heart,
 		sinkUp:   metrics.NewGauge(prometheus.GaugeOpts{Name: "weir_audit_sink_up", Help: "0 while the audit log cannot be written."}),
 		written:  metrics.NewCounter(prometheus.CounterOpts{Name: "weir_audit_records_total", Help: "Audit records written."}),
-		setAside: newSetAside(js, settings),
+		setAside: newSetAside(settings),
 	}
 	in.sinkUp.Set(1)
 	return in
 }
 
-// records returns the records of a batch, and sets aside the events that it cannot parse.
-func (in *Intake) records(ctx context.Context, batch []feed.Message) []auditlog.Record {
-	records := make([]auditlog.Record, 0, len(batch))
+// entry is a record, and the place of its event in the stream.
+type entry struct {
+	auditlog.Record
+	position feed.Position
+}
+
+// entries returns the records of a batch, and sets aside the events that it cannot parse.
+func (in *Intake) entries(ctx context.Context, batch []feed.Message) []entry {
+	entries := make([]entry, 0, len(batch))
 	for _, msg := range batch {
 		if !auditlog.Audited(msg.Subject()) {
 			continue
@@ -67,9 +75,9 @@ func (in *Intake) records(ctx context.Context, batch []feed.Message) []auditlog.
 			in.setAside.keep(ctx, msg, err)
 			continue
 		}
-		records = append(records, record)
+		entries = append(entries, entry{record, msg.Position})
 	}
-	return records
+	return entries
 }
 
 var sinkRetries = retry.Policy{First: 100 * time.Millisecond, Longest: 3 * time.Second}

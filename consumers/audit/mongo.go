@@ -77,7 +77,7 @@ func (m *Mongo) Consume(ctx context.Context, in *Intake) error {
 	indexing.Go(func() { m.createIndex(ctx, in.log) })
 
 	return in.events.Share(ctx, feed.Durable{Name: "audit-mongo"}, func(ctx context.Context, batch []feed.Message) error {
-		records := in.records(ctx, batch)
+		records := in.entries(ctx, batch)
 		if len(records) == 0 {
 			return nil
 		}
@@ -92,12 +92,12 @@ func (m *Mongo) Consume(ctx context.Context, in *Intake) error {
 }
 
 // insert stores the records, and says how many of them were new.
-func (m *Mongo) insert(ctx context.Context, records []auditlog.Record) (written int, err error) {
+func (m *Mongo) insert(ctx context.Context, records []entry) (written int, err error) {
 	ctx, cancel := context.WithTimeout(ctx, mongoTimeout)
 	defer cancel()
 	documents := make([]document, len(records))
 	for i, record := range records {
-		documents[i] = document{record.ID, record}
+		documents[i] = document{record.ID, record.Record}
 	}
 	_, err = m.collection.InsertMany(ctx, documents, options.InsertMany().SetOrdered(false))
 	failed, ok := errors.AsType[mongo.BulkWriteException](err)

@@ -23,6 +23,8 @@ type Config struct {
 	Dir string
 	// RetentionDays is how many days a file is kept after its own has ended. Zero keeps it for ever.
 	RetentionDays int
+	// DayBytes is the size at which a day's file keeps only totals. The default is [DefaultDayBytes].
+	DayBytes int64
 	// MongoURI sends records to the collection auditLog instead of to files. The database is the
 	// one that the URI names, or else "weir".
 	MongoURI string
@@ -35,7 +37,7 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 	defer cfg.Heart.Stop()
-	sink, err := newSink(&cfg, cfg.Now)
+	sink, err := newSink(&cfg)
 	if err != nil {
 		return err
 	}
@@ -63,18 +65,18 @@ func Run(ctx context.Context, cfg Config) error {
 		rpc.Drain(draining, searches...)
 	}()
 	_ = cfg.NATS.FlushTimeout(3 * time.Second) // If NATS is away, the subscription is sent on reconnecting.
-	intake := NewIntake(cfg.JS, cfg.Env, cfg.Problems)
+	intake := newIntake(cfg.Env)
 	cfg.Ready()
 	return sink.Consume(ctx, intake)
 }
 
-func newSink(cfg *Config, now func() time.Time) (Sink, error) {
+func newSink(cfg *Config) (Sink, error) {
 	if cfg.RetentionDays < 0 || cfg.RetentionDays > 36_500 {
 		return nil, errors.New("retention: must be from 1 to 36500 days, or 0 to keep files for ever")
 	}
 	if cfg.MongoURI == "" {
 		folder := cmp.Or(auditlog.Folder(cfg.Dir), auditlog.In("weir-data"))
-		return &Files{Folder: folder, KeepDays: cfg.RetentionDays, Now: now}, nil
+		return &Files{Folder: folder, KeepDays: cfg.RetentionDays, DayBytes: cfg.DayBytes, Now: cfg.Now}, nil
 	}
 	mongo, err := NewMongo(cfg.MongoURI)
 	if err != nil {

@@ -53,9 +53,9 @@ type share struct {
 	logging rate.Sometimes
 }
 
-func newSetAside(js jetstream.JetStream, settings role.Env) *setAside {
+func newSetAside(settings role.Env) *setAside {
 	return &setAside{
-		js: js, log: settings.Logger, shares: map[string]*share{},
+		js: settings.JS, log: settings.Logger, shares: map[string]*share{},
 		stream: streams.SetAside.With(jetstream.StreamConfig{
 			Description: "Weir: events that could not be parsed", Subjects: []string{setAsideSubject},
 			MaxAge: setAsideAge, Replicas: settings.Replicas,

@@ -31,7 +31,7 @@ func roundTrip(t *testing.T, kind Type, text string) Event {
 
 func TestTheStoredFormat(t *testing.T) {
 	for field, value := range reflect.ValueOf(roundTrip(t, Hit, version1)).Fields() {
-		if value.IsZero() {
+		if value.IsZero() && field.Tag.Get("json") != "-" {
 			t.Errorf("%s is missing from version1", field.Name)
 		}
 	}

@@ -91,6 +91,10 @@ type Event struct {
 	// IP is an IPv4 address or an IPv6 /64. Only an anonymous caller's hit or cooldown has it.
 	IP string `json:"ip,omitempty"`
 
+	// From is the address that a refused check came from, whoever it claimed to be. It is never published,
+	// and only shows a flood for what it is.
+	From string `json:"-"`
+
 	Rule   string          `json:"rule,omitempty"`
 	Reason subjects.Reason `json:"reason,omitempty"`
 	Limit  int64           `json:"limit,omitempty"`

@@ -5,6 +5,8 @@ import (
 	"hash/maphash"
 	"reflect"
 	"slices"
+
+	"github.com/weir/weir/internal/role"
 )
 
 // A flood is a large group of events that differ only in some of their parts. Folding merges such a
@@ -58,6 +60,8 @@ type foldStep struct {
 	// strangersOnly spares the events of regular callers, or of regular tenants if the step ignores
 	// the tenant.
 	strangersOnly bool
+	// byAddress groups only events that came from one address.
+	byAddress bool
 	// whole folds a group even when less would make enough room. It is for groups that are surely floods.
 	whole bool
 }
@@ -67,9 +71,14 @@ const (
 	smallGroup = 4 << 10
 )
 
-// busyCallers is the one step that applies even when there is room, so that a single caller never
-// takes much of the buffer or the stream.
-var busyCallers = foldStep{ignored: detail, above: largeGroup, whole: true}
+// busySources are the steps that apply even when there is room, so that no single caller takes much of the
+// buffer or the stream, and no single address does by claiming to be many callers.
+var busySources = []foldStep{
+	{ignored: detail, above: largeGroup, whole: true},
+	{ignored: caller | detail, byAddress: true, above: smallGroup, strangersOnly: true, whole: true},
+	{ignored: tenant | caller | detail, byAddress: true, above: smallGroup, strangersOnly: true, whole: true},
+	{ignored: tenant | caller | detail, byAddress: true, above: largeGroup, whole: true},
+}
 
 // foldSteps are tried in order until there is room. The later a step, the more it risks folding the
 // events of someone who has no part in the flood. The last leaves a few rows of each kind.
@@ -96,9 +105,15 @@ type foldReport struct {
 	largest int64
 }
 
-// foldBusyCallers applies the step [busyCallers].
-func (t *table) foldBusyCallers(report *foldReport) {
-	if t.bytes > busyCallers.above && t.fold(busyCallers, fromChecks, 0, report) > 0 {
+// foldBusySources applies the steps [busySources].
+func (t *table) foldBusySources(report *foldReport) {
+	freed := 0
+	for _, step := range busySources {
+		if t.bytes > step.above {
+			freed += t.fold(step, fromChecks, 0, report)
+		}
+	}
+	if freed > 0 {
 		t.compact()
 	}
 }
@@ -130,9 +145,10 @@ func (t *table) fold(step foldStep, last class, excess int, report *foldReport) 
 			freed += other.bytes
 			report.occurrences += merged.absorb(other)
 		}
+		merged.hash = maphash.Comparable(t.seed, merged.event)
 		t.measure(merged)
 		if merged.event.Folded && merged.count > report.largest {
-			report.source, report.largest = sourceOf(&merged.event), merged.count
+			report.source, report.largest = merged.source(), merged.count
 		}
 	}
 	return freed
@@ -148,15 +164,15 @@ func (t *table) groupsToFold(step foldStep, last class) [][]*row {
 		if step.ignored&tenant != 0 {
 			name = r.parts.tenant
 		}
-		if spared := step.strangersOnly && t.regulars.Has(name); r.bytes > 0 && r.class <= last && !spared {
+		if spared := step.strangersOnly && t.regulars.Has(name); r.bytes > 0 && r.class <= last && !spared && (r.from != "" || !step.byAddress) {
 			candidates = append(candidates, r)
-			sizes[r.parts.group(step.ignored)] += r.bytes
+			sizes[t.groupOf(r, step)] += r.bytes
 		}
 	}
 	members := map[uint64][]*row{}
 	var large []uint64
 	for _, r := range candidates {
-		if group := r.parts.group(step.ignored); sizes[group] > step.above {
+		if group := t.groupOf(r, step); sizes[group] > step.above {
 			if members[group] == nil {
 				large = append(large, group)
 			}
@@ -169,6 +185,13 @@ func (t *table) groupsToFold(step foldStep, last class) [][]*row {
 		groups[i] = members[group]
 	}
 	return groups
+}
+
+func (t *table) groupOf(r *row, step foldStep) uint64 {
+	if step.byAddress {
+		return r.parts.group(step.ignored) + maphash.String(t.seed, r.from)
+	}
+	return r.parts.group(step.ignored)
 }
 
 // absorb merges another row into this one, and returns how many occurrences were not folded before.
@@ -191,6 +214,9 @@ func (r *row) absorb(other *row) (newlyFolded int64) {
 	if r.event.Type == Budget && r.event.Tenant == "" {
 		r.event.Limit = 0 // The sum over many tenants must not be compared with the limit of one.
 	}
+	if r.from != other.from {
+		r.from = ""
+	}
 	r.event.Folded = true
 	r.count = min(r.count+other.count, maxCount)
 	if other.first.Before(r.first) {
@@ -200,9 +226,7 @@ func (r *row) absorb(other *row) (newlyFolded int64) {
 	return newlyFolded
 }
 
-func sourceOf(event *Event) string {
-	if event.Principal == "" && event.IP == "" && event.Tenant != "" {
-		return "tenant " + event.Tenant
-	}
-	return cmp.Or(event.Principal, event.IP)
+// source is who sent the row's events, as far as they agree.
+func (r *row) source() string {
+	return cmp.Or(r.event.Principal, r.event.IP, r.from, role.TenantHolder(r.event.Tenant))
 }

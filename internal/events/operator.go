@@ -9,6 +9,9 @@ import (
 // MaxReasonBytes bounds the reason that an operator gives for an act.
 const MaxReasonBytes = 256
 
+// BySender is the [Event.By] of an act that the sender of a webhook asked for, and no operator.
+const BySender = "(sender)"
+
 // CheckByAndReason returns the error for an operator's request whose by or reason is too long.
 func CheckByAndReason(by, reason string) error {
 	if len(by) > check.MaxIDBytes {

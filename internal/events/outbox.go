@@ -90,7 +90,7 @@ func (o *outbox) addAs(class class, event *Event) (readyEarly bool) {
 	if o.table.bytes < o.bounds.table {
 		return false
 	}
-	o.table.foldBusyCallers(&o.folded)
+	o.table.foldBusySources(&o.folded)
 	if o.table.bytes < o.bounds.table/2 {
 		return false
 	}
@@ -107,7 +107,7 @@ func (o *outbox) addAs(class class, event *Event) (readyEarly bool) {
 func (o *outbox) endSecond() ([]encoded, foldReport) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.table.foldBusyCallers(&o.folded)
+	o.table.foldBusySources(&o.folded)
 	o.foldIfShortOfRoom()
 	o.moveToBuffer(fromChecks)
 	folded := o.folded

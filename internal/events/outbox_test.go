@@ -1,6 +1,7 @@
 package events
 
 import (
+	"fmt"
 	"strconv"
 	"strings"
 	"testing"
@@ -146,6 +147,35 @@ func TestOneCallersFloodStaysTheirsAndLeavesASample(t *testing.T) {
 	sample := s.total(func(e Event) bool { return e.Resource != "" })
 	if named != 5000 || sample == 0 || len(s.published) > 150 || folded.occurrences != int64(5000-sample) || folded.source != "user:mallory" {
 		t.Errorf("%d hits are the caller's and %d have a resource, in %d events; the report is %+v", named, sample, len(s.published), folded)
+	}
+}
+
+func TestOneAddressFoldsWhateverItVariesThoughThereIsRoom(t *testing.T) {
+	for _, varied := range []string{"user", "user, resource", "tenant", "every field", "user, each used twice", "tenant, each used twice"} {
+		s := simulate(t)
+		s.bounds = boundsFor(1 << 30)
+		const seconds, perSecond = 5, 500
+		var report foldReport
+		for n := range seconds * perSecond {
+			event := floods[varied](n)
+			event.From = "192.0.2.1"
+			s.emit(event)
+			if n%perSecond == perSecond-1 {
+				for i := range quietCallers {
+					quiet := hit("slovan", fmt.Sprint("quiet", n, i), "search")
+					quiet.From = fmt.Sprint("198.51.100.", i/10) // Three offices.
+					s.emit(quiet)
+				}
+				s.clock.Advance(time.Second)
+				_, report = s.endSecond()
+				s.publish()
+			}
+		}
+		quiet := s.total(func(e Event) bool { return strings.HasPrefix(e.User, "quiet") && !e.Folded })
+		flooded, kept := s.total(func(Event) bool { return true })-quiet, len(s.published)-quiet
+		if quiet != seconds*quietCallers || flooded != seconds*perSecond || kept > 20*seconds || report.source == "" {
+			t.Errorf("%s: %d quiet hits are whole, and %d events count %d of a flood by %q", varied, quiet, kept, flooded, report.source)
+		}
 	}
 }
 

@@ -50,6 +50,8 @@ type row struct {
 	// hash is that of the whole event, and parts are those by which it is grouped with similar ones.
 	hash  uint64
 	parts partHashes
+	// from is the [Event.From] of the first occurrence.
+	from string
 }
 
 // table collects the events of the last second, with one row for all that are identical.
@@ -75,14 +77,17 @@ func newTable() *table {
 
 // add counts occurrences of an event that has no id or count.
 func (t *table) add(event *Event, count int64, class class, now func() time.Time) {
-	if repeated := t.find(event, maphash.Comparable(t.seed, *event)); repeated != nil {
+	from := event.From
+	event.From = "" // It would tell apart events that are published alike.
+	hash := maphash.Comparable(t.seed, *event)
+	if repeated := t.find(event, hash); repeated != nil {
 		if repeated.count == 1 {
 			t.noteNames(repeated.parts)
 		}
 		repeated.count = min(repeated.count+count, maxCount)
 		return
 	}
-	added := row{event: *event, first: event.Time.UTC(), count: count, class: class}
+	added := row{event: *event, first: event.Time.UTC(), count: count, class: class, hash: hash, from: strings.Clone(from)}
 	if event.Time.IsZero() {
 		added.first = now().UTC().Truncate(time.Millisecond)
 	}
@@ -110,10 +115,10 @@ func (t *table) noteNames(parts partHashes) {
 	}
 }
 
-// measure sets the fields of a row that follow from its event.
+// measure sets the fields of a row that follow from its event, other than the hash.
 func (t *table) measure(r *row) {
 	r.bytes = encodedSize(&r.event)
-	r.hash, r.parts = maphash.Comparable(t.seed, r.event), hashParts(t.seed, &r.event)
+	r.parts = hashParts(t.seed, &r.event)
 }
 
 func (t *table) insert(r row) {

@@ -3,10 +3,15 @@ package app
 import (
 	"errors"
 	"fmt"
+	"math"
 	"slices"
+	"strings"
 	"time"
 
+	"github.com/dustin/go-humanize"
+
 	"github.com/weir/weir/internal/bus/broker"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/httpserver"
 	"github.com/weir/weir/internal/suggest"
@@ -79,4 +84,24 @@ func (c *Config) validate() error {
 		return errors.New("--store-timeout: must be longer than zero")
 	}
 	return c.validateGateway()
+}
+
+// parseSize reads the value of a flag that takes a size. It returns 0 if the flag is not given.
+func parseSize(flag, text string, least uint64) (int64, error) {
+	if text == "" {
+		return 0, nil
+	}
+	size, err := humanize.ParseBytes(strings.TrimSpace(text))
+	switch {
+	// The library drops commas, and would read 1,5GiB as 15GiB.
+	case err != nil || size > math.MaxInt64 || strings.Contains(text, ","):
+		return 0, fmt.Errorf("%s: %q is not a size such as 2GiB, 1.5GB or 512Mi", flag, text)
+	case size < least:
+		return 0, fmt.Errorf("%s: must be at least %dMiB", flag, least>>20)
+	}
+	return int64(size), nil
+}
+
+func (c *Config) storageBytes() (int64, error) {
+	return parseSize("--storage", c.Storage, streams.MinBudget)
 }

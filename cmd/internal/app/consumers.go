@@ -13,6 +13,7 @@ import (
 type ConsumerConfig struct {
 	AuditMongo         string `group:"Audit" placeholder:"URI" help:"Write the audit log to this MongoDB's collection auditLog, instead of to files in --data."`
 	AuditRetentionDays int    `group:"Audit" default:"90" help:"Days that audit files are kept. 0 keeps them for ever."`
+	AuditDailySize     string `group:"Audit" default:"256MiB" help:"Size at which a day's audit file keeps only totals."`
 
 	PagerDutyKey            string   `group:"On-call" name:"pagerduty-key" placeholder:"KEY" help:"PagerDuty Events v2 integration key."`
 	PagerDutyURL            string   `group:"On-call" name:"pagerduty-url" placeholder:"URL" help:"PagerDuty's endpoint, if not that of the US region."`
@@ -28,9 +29,13 @@ type ConsumerConfig struct {
 
 func runAudit(ctx context.Context, env roleEnv) error {
 	flags := &env.Config.Consumers
+	dayBytes, err := parseSize("--audit-daily-size", flags.AuditDailySize, 1<<20)
+	if err != nil {
+		return err
+	}
 	return audit.Run(ctx, audit.Config{
 		Env: env.Env,
-		Dir: string(auditlog.In(env.Config.Data)), RetentionDays: flags.AuditRetentionDays, MongoURI: flags.AuditMongo,
+		Dir: string(auditlog.In(env.Config.Data)), RetentionDays: flags.AuditRetentionDays, DayBytes: dayBytes, MongoURI: flags.AuditMongo,
 	})
 }
 
@@ -51,7 +56,5 @@ func runAlerts(ctx context.Context, env roleEnv) error {
 }
 
 func runUsage(ctx context.Context, env roleEnv) error {
-	return usage.Run(ctx, usage.Config{
-		Env: env.Env,
-	})
+	return usage.Run(ctx, usage.Config{Env: env.Env})
 }

@@ -35,7 +35,7 @@ func (r *Reporter) reportDecision(task *engine.Task, d *subjects.Decision) {
 		r.budgets.addCharge(task)
 	case d.Reason == subjects.Blocked && d.Rule == "": // A block that names no rule is an operator's.
 		event := eventOf(events.Block, request)
-		event.Reason = d.Reason
+		event.Reason, event.From = d.Reason, request.IP
 		r.Events.Emit(event)
 	case d.Reason == subjects.Limited, d.Reason == subjects.Blocked, d.Reason == subjects.OverCapacity:
 		r.reportHit(task, d)
@@ -47,7 +47,7 @@ func (r *Reporter) reportDecision(task *engine.Task, d *subjects.Decision) {
 		event := eventOf(events.Agent, request)
 		event.Intent, event.Status = request.Intent, events.Allowed
 		if !d.Allowed {
-			event.Status, event.Reason, event.Rule = events.Refused, d.Reason, d.Rule
+			event.Status, event.Reason, event.Rule, event.From = events.Refused, d.Reason, d.Rule, request.IP
 		}
 		r.Events.Emit(event)
 	}
@@ -60,8 +60,11 @@ func eventOf(kind events.Type, request *check.Request) events.Event {
 		Type: kind, Resource: request.Resource, Service: request.Service,
 		Tenant: request.Tenant, User: request.User, Principal: request.PrincipalLabel(),
 	}
-	if kind == events.Hit && request.Anonymous() {
-		event.IP = request.IP
+	if kind == events.Hit {
+		event.From = request.IP
+		if request.Anonymous() {
+			event.IP = request.IP
+		}
 	}
 	return event
 }

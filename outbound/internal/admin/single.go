@@ -23,9 +23,6 @@ import (
 // after each attemptPoll.
 const attemptWait, attemptPoll = 2 * time.Second, 50 * time.Millisecond
 
-// bySender stands for the operator's name in the audit record of a sender's cancellation.
-const bySender = "(sender)"
-
 func (s *Service) find(ctx context.Context, ref subjects.WebhookRef) (lookup.Found, error) {
 	key, err := s.parseFilter(admin.Filter{Tenant: ref.Tenant, Queue: ref.Queue})
 	if err := cmp.Or(field.ID(ref.Tenant).Required("tenant"), field.ID(ref.ID).Required("id"), err); err != nil {
@@ -67,7 +64,7 @@ func (s *Service) cancelForOperator(ctx context.Context, r admin.ChangeRequest) 
 
 // cancelForSender takes no name and no reason, so that a sender cannot pass for an operator in the audit log.
 func (s *Service) cancelForSender(ctx context.Context, ref subjects.WebhookRef) (subjects.Cancelled, error) {
-	return s.cancel(ctx, change{admin.ChangeRequest{WebhookRef: ref, By: bySender}, admin.CancelWebhook.Subject, s.Events.EmitForCaller})
+	return s.cancel(ctx, change{admin.ChangeRequest{WebhookRef: ref, By: events.BySender}, admin.CancelWebhook.Subject, s.Events.EmitForCaller})
 }
 
 func (s *Service) cancel(ctx context.Context, r change) (subjects.Cancelled, error) {
