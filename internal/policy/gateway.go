@@ -45,6 +45,9 @@ type Route struct {
 	// Path is the pattern, such as "POST /datasets/{id}".
 	Path   string `json:"path"`
 	Charge `yaml:",inline"`
+	// OnlyGet hides the route from every method but GET and HEAD. A method in Path would do the same, but
+	// net/http would then refuse a narrower path without one, such as /static/private/ beside GET /static/.
+	OnlyGet bool `json:"only_get,omitempty"`
 	// Stream makes a request hold a lease for as long as it is open.
 	Stream bool `json:"stream,omitempty"`
 	// MCP makes each tool call in a request a check of its own.

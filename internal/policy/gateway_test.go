@@ -33,7 +33,7 @@ func TestTheGatewaySectionIsTidiedAndWrittenOutAgain(t *testing.T) {
 		`"cors_origins":["https://app.example"],"jwt":{"jwks":"https://id.example/jwks.json","issuer":"https://id.example",` +
 		`"claims":{"user":"sub","tenant":"org_id"}},"api_key_header":"X-Api-Key","routes":[` +
 		`{"path":"POST /datasets/{id}/classify","resource":"classify","cost":5},{"path":"/events","stream":true},` +
-		`{"path":"/mcp","mcp":true,"tools":{"Search":{"operation":"read"}}},{"path":"/health","resource":"health"}]}`
+		`{"path":"/mcp","mcp":true,"tools":{"Search":{"operation":"read"}}},{"path":"/health","resource":"health","only_get":true}]}`
 	parsed := gatewayPolicy(t, string(text))
 	asJSON, _ := json.Marshal(parsed.Document())
 	asYAML, _ := yaml.Marshal(parsed.Document())

@@ -83,7 +83,8 @@ func (r *fileReader) readRoutes(n *node) {
 		}
 		routes = append(routes, route)
 	}
-	inherited = slices.DeleteFunc(slices.Clone(inherited), func(route Route) bool { return firstLine[route.Path] != 0 })
+	replaced := func(route Route) bool { return firstLine[route.Path] != 0 }
+	inherited = slices.DeleteFunc(onEachHost(slices.DeleteFunc(slices.Clone(inherited), replaced), routes), replaced)
 	for _, route := range inherited {
 		// To net/http, neither of "/health" and "GET /" is the more specific, but "GET /health" is.
 		if AddPattern(patterns, route.Path, http.NotFoundHandler()) == nil {
@@ -98,10 +99,32 @@ func (r *fileReader) readRoutes(n *node) {
 	r.policy.Gateway.Routes = routes
 }
 
+// onEachHost returns the preset's routes, and a copy of them for each host that the file's own routes name.
+// To net/http any pattern with a host is more specific than one without, so "a.test/" would hide "/health".
+func onEachHost(inherited, own []Route) []Route {
+	routes, seen := slices.Clone(inherited), map[string]bool{"": true}
+	for _, route := range own {
+		_, rest := route.Method()
+		host, _, _ := strings.Cut(rest, "/")
+		if seen[host] {
+			continue
+		}
+		seen[host] = true
+		for _, copied := range inherited {
+			if strings.HasPrefix(copied.Path, "/") {
+				copied.Path = host + copied.Path
+				routes = append(routes, copied)
+			}
+		}
+	}
+	return routes
+}
+
 func (r *fileReader) readRoute(item *node) (route Route, disabled bool) {
 	readers := r.chargeKeys(&route.Charge)
 	readers["path"] = into(r, &route.Path, parsePattern)
 	readers["disabled"] = into(r, &disabled, parseBool)
+	readers["only_get"] = into(r, &route.OnlyGet, parseBool)
 	readers["stream"] = into(r, &route.Stream, parseBool)
 	readers["mcp"] = into(r, &route.MCP, parseBool)
 	readers["tools"] = func(n *node) {

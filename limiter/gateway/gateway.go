@@ -13,6 +13,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -37,6 +38,11 @@ type Flags struct {
 
 // HasAddress says whether there is anything to serve.
 func (f *Flags) HasAddress() bool { return f.Proxy != "" || f.API != "" || f.GRPC != "" }
+
+// descriptors is what one connection to each port takes. The proxy's may need another to the app.
+func (f *Flags) descriptors() int {
+	return len(slices.DeleteFunc([]string{f.Proxy, f.Upstream, f.API, f.GRPC}, func(address string) bool { return address == "" }))
+}
 
 // CheckTogether says which flag lacks the one that it goes with.
 func (f *Flags) CheckTogether() error {
@@ -67,20 +73,25 @@ type Bounds struct {
 	Check time.Duration
 	// Header is how long a client may take to send a request's header.
 	Header time.Duration
-	// Stall is how long a client may pause in sending a body, or in reading a response. A body that the
-	// gateway reads itself must arrive whole within it.
+	// Stall is how long a client may pause in sending a body, or in reading a response.
 	Stall time.Duration
 	// Drain is how long a stop waits for open requests and streams.
 	Drain time.Duration
 	// Connections is how many may be open on one port, and PerClient is how many one address may have.
 	Connections, PerClient int
+	// Bodies is how many bytes of bodies may be in memory. One address may have a quarter.
+	Bodies int
 }
 
-func (b Bounds) withDefaults() Bounds {
+// withDefaults is told how many descriptors a connection to each of the ports takes together.
+func (b Bounds) withDefaults(descriptors int) Bounds {
+	// A quarter of the process's descriptors is left for the other roles, and for NATS.
+	connections := cmp.Or(b.Connections, min(20_000, listen.DescriptorLimit()/4*3/max(1, descriptors)))
 	return Bounds{
 		Check: cmp.Or(b.Check, time.Second), Header: cmp.Or(b.Header, 10*time.Second),
 		Stall: cmp.Or(b.Stall, 30*time.Second), Drain: cmp.Or(b.Drain, 10*time.Second),
-		Connections: cmp.Or(b.Connections, 20_000), PerClient: cmp.Or(b.PerClient, 2_000),
+		Connections: connections, PerClient: cmp.Or(b.PerClient, min(2_000, connections/4+1)),
+		Bodies: cmp.Or(b.Bodies, 128<<20),
 	}
 }
 
@@ -98,6 +109,7 @@ type gateway struct {
 	listeners map[admin.Entry]*listen.Listener
 	counts    *counts
 	warnings  *warnings
+	bodies    *bodyBudget
 	mcp       mcpState
 	// reportingKeys keeps an older state of the key set from being reported after a newer one.
 	reportingKeys sync.Mutex
@@ -109,13 +121,14 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		return err
 	}
 	defer cfg.Heart.Stop()
-	cfg.Bounds = cfg.Bounds.withDefaults()
+	cfg.Bounds = cfg.Bounds.withDefaults(cfg.descriptors())
 	background, stopBackground := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopBackground()
 	g, err := newGateway(background, cfg)
 	if err != nil {
 		return err
 	}
+	g.replica = cfg.Heart.Replica()
 	if err := g.adopt(cfg.Policy); err != nil {
 		return err
 	}
@@ -146,12 +159,12 @@ func newGateway(background context.Context, cfg Config) (*gateway, error) {
 	host, _ := os.Hostname() // Without a host name, leases are counted on the node "gateway".
 	g := &gateway{
 		Config: cfg, background: background, started: time.Now(),
-		replica: cfg.Heart.Replica(), host: cmp.Or(host, "gateway"),
-		listeners: map[admin.Entry]*listen.Listener{}, counts: newCounts(), warnings: newWarnings(cfg.Logger),
+		host: cmp.Or(host, "gateway"),
+		listeners: map[admin.Entry]*listen.Listener{}, counts: newCounts(), bodies: newBodyBudget(cfg.Bounds.Bodies), warnings: newWarnings(cfg.Logger),
 	}
 	if cfg.Proxy != "" {
 		var err error
-		if g.upstream, err = upstream.New(background, cfg.Upstream, cfg.Bounds.Stall, cfg.Logger); err != nil {
+		if g.upstream, err = upstream.New(cfg.Upstream, cfg.Logger); err != nil {
 			return nil, fmt.Errorf("--upstream: %w", err)
 		}
 	}

@@ -2,6 +2,8 @@ package gateway
 
 import (
 	"net/http"
+	"slices"
+	"time"
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/limiter/gateway/internal/listen"
@@ -22,7 +24,7 @@ func (g *gateway) serveProxy(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	// The path is judged in the very form in which the app will get it.
-	request := route.Request{Method: r.Method, Host: r.Host, Target: r.URL.RequestURI(), Header: r.Header, HasBody: r.ContentLength != 0}
+	request := route.Request{Method: r.Method, Host: r.Host, Target: upstream.WrittenPath(r.URL), Header: r.Header, HasBody: r.ContentLength != 0}
 	match, ok := a.match(request, a.rules.addresses.Client(r))
 	if !ok {
 		return
@@ -47,7 +49,7 @@ func (a *admission) forward(edit func(*http.Response) error) {
 		FromProxy: a.rules.trusts(listen.Peer(a.r.RemoteAddr)), AddressHeader: a.rules.policy.Gateway.AddressHeader,
 		Lease: a.lease, BodyInMemory: a.bodyInMemory,
 		Respond: func(response *http.Response) error {
-			httpcall.SetHeaders(response.Header, &a.shown)
+			httpcall.SetTighterHeaders(response.Header, &a.shown)
 			a.exposeHeaders(response.Header)
 			if edit == nil {
 				return nil
@@ -62,4 +64,54 @@ func (a *admission) forward(edit func(*http.Response) error) {
 	}
 	request := a.reportingLoad(&options)
 	a.upstream.Forward(a.w, request, options)
+}
+
+// reportingLoad makes an exchange report how the app answers, if the policy asks for that. It returns the
+// request to pass on.
+func (a *admission) reportingLoad(options *upstream.Options) *http.Request {
+	service := a.rules.policy.Gateway.ReportLoad
+	// What bypasses the rules, such as a health check, cannot be limited, and would make the app look faster.
+	if service == "" || a.shown.Bypass != "" || a.lease != nil {
+		return a.r
+	}
+	timed, request := httpcall.StartTiming(a.r, func(took time.Duration, failed bool) { a.rules.client.ReportCall(service, took, failed) })
+	respond, undelivered := options.Respond, options.Undelivered
+	options.Respond = func(response *http.Response) error {
+		timed.End(response.StatusCode)
+		return respond(response)
+	}
+	options.Undelivered = func(status int, detail string) {
+		timed.End(status)
+		undelivered(status, detail)
+	}
+	return request
+}
+
+const exposedHeaders = "Retry-After, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset, X-RateLimit-Resource, RateLimit, RateLimit-Policy"
+
+// allowOrigin lets a page of one of the policy's cors_origins read an answer of the gateway's own.
+// Without it, a browser shows the page a refusal as a network error.
+func (a *admission) allowOrigin(header http.Header) {
+	origins, origin := a.rules.policy.Gateway.CORSOrigins, a.r.Header.Get("Origin")
+	if len(origins) == 0 {
+		return
+	}
+	header.Add("Vary", "Origin")
+	switch {
+	case slices.Contains(origins, origin) && origin != "*":
+		header.Set("Access-Control-Allow-Origin", origin)
+		header.Set("Access-Control-Allow-Credentials", "true")
+	case slices.Contains(origins, "*"):
+		header.Set("Access-Control-Allow-Origin", "*")
+	}
+	a.exposeHeaders(header)
+}
+
+// exposeHeaders lets such a page read the rate-limit headers. On the app's own responses this is all
+// that the gateway adds: whether the page may read those is for the app to say.
+func (a *admission) exposeHeaders(header http.Header) {
+	origins, origin := a.rules.policy.Gateway.CORSOrigins, a.r.Header.Get("Origin")
+	if origin != "" && (slices.Contains(origins, origin) || slices.Contains(origins, "*")) {
+		header.Add("Access-Control-Expose-Headers", exposedHeaders)
+	}
 }

@@ -324,3 +324,59 @@ func TestAStopLetsOpenRequestsFinish(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 }
+
+func TestTheProxyReportsTheAppsLoad(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "extends: simple\ngateway: {report_load: app}", func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/broken" {
+			time.Sleep(20 * time.Millisecond)
+			w.WriteHeader(http.StatusInternalServerError)
+		}
+	})
+	heard := testenv.HearLoad(t, d.nc)
+	get(t, d.proxy+"/health").expect(200)
+	get(t, d.proxy+"/").expect(200)
+	get(t, d.proxy+"/broken").expect(500)
+	d.app.Close()
+	get(t, d.proxy+"/").expect(502)
+	if got := heard(3); got.Service != "app" || got.Calls != 3 || got.Failed != 2 || got.LatencyMS < 20 {
+		t.Errorf("got %+v", got)
+	}
+}
+
+func TestAPathWithAnUnusualCharacterKeepsItsEncoding(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, perAddress, echoRequest)
+	for written, want := range map[string]string{
+		"/users/idp|42/files/a%2Fb?q=a|b": "/users/idp|42/files/a%2Fb?q=a|b", "/é/%2e%2e/^": "/é/%2e%2e/^", "//a|b/c%2Fd": "//a%7Cb/c%2Fd",
+	} {
+		got, _ := io.ReadAll(d.dial(d.proxy, "GET "+written+" HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n"))
+		if !strings.Contains(string(got), "GET a "+want+"\n") {
+			t.Errorf("%s: got %s", written, got)
+		}
+	}
+}
+
+func TestTheClientSeesTheTighterOfTheAppsLimitAndWeirs(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "extends: simple", func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set(r.Header.Get("Name"), r.Header.Get("Value"))
+		w.Header().Set("X-RateLimit-Limit", "5000")
+		w.WriteHeader(http.StatusTooManyRequests)
+	})
+	const usual = "Name: X-RateLimit-Remaining"
+	get(t, d.proxy, key, usual, "Value: 0").expect(429, remaining(0), "X-Ratelimit-Limit: 5000\n", "X-Ratelimit-Resource: http", "!per-minute")
+	get(t, d.proxy, key, usual, "Value: 4000").expect(429, remaining(58), "X-Ratelimit-Limit: 60\n")
+	get(t, d.proxy, key, "Name: RateLimit", `Value: "day";r=900, "app";r=2;t=9`).expect(429, `"app";r=2`, "!X-Ratelimit-Remaining")
+	get(t, d.proxy+"/health", usual, "Value: 4000").expect(429, remaining(4000))
+}
+
+func TestIdleConnectionsGiveWayToANewClient(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, perAddress, nil, func(cfg *gateway.Config) { cfg.Bounds.Connections = 8 })
+	for range 30 {
+		expectLine(t, bufio.NewReader(d.dial(d.proxy, "GET / HTTP/1.1\r\nHost: a\r\n\r\n")), "HTTP/1.1 200 OK")
+		d.dial(d.proxy, "GET / HTTP/1.1\r\n")
+	}
+	sendWith(t, otherHost(t), "GET", d.proxy, "").expect(200)
+}

@@ -93,11 +93,11 @@ func (g *gateway) apiServer(listener *listen.Listener) server {
 func (g *gateway) httpServer(listener *listen.Listener, handler http.Handler) server {
 	s := &http.Server{
 		ReadHeaderTimeout: g.Bounds.Header, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes, ErrorLog: httpserver.ErrorLog(g.Logger),
+		ConnState:   listener.Track,
 		BaseContext: func(net.Listener) context.Context { return g.background },
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if r.ContentLength != 0 {
-				// This also covers a refused request, whose body net/http reads and throws away.
-				_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(g.Bounds.Stall))
+				r = withSteadyBody(w, r, g.Bounds.Stall)
 			}
 			handler.ServeHTTP(w, r)
 		}),

@@ -52,7 +52,7 @@ func (d *deployment) awaitNoStreams() {
 
 func TestAStreamHoldsALeaseUntilEitherSideEndsIt(t *testing.T) {
 	t.Parallel()
-	for _, method := range []string{"GET", "POST"} { // A relay carries the first, and net/http the second.
+	for _, method := range []string{"GET", "POST"} {
 		more := make(chan string)
 		d := deploy(t, oneStream("1h"), serveEvents(more))
 		response := open(t, http.DefaultClient, method, d.proxy+"/events/a", nil, key)
@@ -176,6 +176,7 @@ func TestNothingThatFollowsAStreamsRequestReachesTheApp(t *testing.T) {
 	conn := d.dial(d.proxy, "GET / HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"+next)
 	expectLine(t, bufio.NewReader(conn), "HTTP/1.1 200 OK")
 	fmt.Fprint(conn, next)
+	d.stopGateway()
 	if got := <-afterRequest; got != "" {
 		t.Errorf("the app got %q", got)
 	}

@@ -33,7 +33,7 @@ func (l *Limiter) describe(r *http.Request, defaultResource, defaultOperation st
 // plain spelling, because routers differ on where /static/../api and /static%2Fapi lead.
 func (l *Limiter) exempt(r *http.Request) bool {
 	listed := slices.ContainsFunc(l.cfg.Exempt, func(exempt string) bool {
-		written := r.URL.EscapedPath()
+		written := cmp.Or(r.URL.RawPath, r.URL.EscapedPath())
 		return written == exempt || (strings.HasSuffix(exempt, "/") && strings.HasPrefix(written, exempt))
 	})
 	return listed && path.Clean(r.URL.Path) == strings.TrimSuffix(r.URL.Path, "/")

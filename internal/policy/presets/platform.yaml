@@ -270,8 +270,8 @@ rules:
 
 gateway:
   routes:
-    - {path: /health, resource: health}
-    - {path: /static/, resource: static}
+    - {path: /health, resource: health, only_get: true}
+    - {path: /static/, resource: static, only_get: true}
 
 outbound:
   allow_networks: [] # private ranges that webhooks may reach

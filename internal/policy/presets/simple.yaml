@@ -26,5 +26,5 @@ rules:
 gateway:
   api_key_header: X-API-Key
   routes:
-    - {path: /health, resource: health}
-    - {path: /static/, resource: static}
+    - {path: /health, resource: health, only_get: true}
+    - {path: /static/, resource: static, only_get: true}

@@ -5,7 +5,9 @@ package httpcall
 import (
 	"encoding/json"
 	"net/http"
+	"regexp"
 	"slices"
+	"strconv"
 
 	"github.com/weir/weir/subjects"
 )
@@ -44,6 +46,36 @@ func SetHeaders(header http.Header, decision *subjects.Decision) {
 		values = append(values, value)
 		header[canonical] = slices.Clip(values[len(values)-1:])
 	}
+}
+
+// SetTighterHeaders is [SetHeaders] for a response of an app that may have limits of its own. If the app says
+// that no more remains than Weir does, its headers stay, since it will be the first to refuse.
+func SetTighterHeaders(header http.Header, decision *subjects.Decision) {
+	remaining, stated := remainingIn(header)
+	if !stated || (decision.Reset != 0 && decision.Remaining < remaining) {
+		SetHeaders(header, decision)
+	} else if header["X-Ratelimit-Resource"] == nil {
+		header.Set("X-Ratelimit-Resource", decision.Resource)
+	}
+}
+
+// draftRemaining finds what remains in the header RateLimit, in either of the IETF's drafts.
+var draftRemaining = regexp.MustCompile(`\b(?:r|remaining)=(\d+)`)
+
+// remainingIn is the least that a response's headers say is left.
+func remainingIn(header http.Header) (least int64, stated bool) {
+	amounts := slices.Concat(header["X-Ratelimit-Remaining"], header["Ratelimit-Remaining"])
+	for _, line := range header["Ratelimit"] {
+		for _, found := range draftRemaining.FindAllStringSubmatch(line, -1) {
+			amounts = append(amounts, found[1])
+		}
+	}
+	for _, text := range amounts {
+		if amount, err := strconv.ParseInt(text, 10, 64); err == nil && (!stated || amount < least) {
+			least, stated = amount, true
+		}
+	}
+	return least, stated
 }
 
 // Refuse writes the headers, status and body of a refusal.

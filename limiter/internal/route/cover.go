@@ -10,6 +10,7 @@ import (
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/subjects"
 )
 
 // candidate is a match, with the rules that its check would meet.
@@ -50,11 +51,18 @@ func (m Match) particularity() int {
 	switch {
 	case m.needsProxy():
 		return 2
-	case m.Route != unrouted:
+	case m.IsRouted():
 		return 1
 	default:
 		return 0
 	}
+}
+
+// ChargedAlike says whether the rules make no difference between two checks.
+func (t *Table) ChargedAlike(one, other subjects.Check) bool {
+	a, errA := t.resolve(Match{unrouted, one})
+	b, errB := t.resolve(Match{unrouted, other})
+	return errA == nil && errB == nil && a.covers(b) && b.covers(a)
 }
 
 // resolve goes by the policy file alone, since the gateway does not follow operators' live changes.

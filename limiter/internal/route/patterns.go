@@ -10,6 +10,46 @@ import (
 	"github.com/weir/weir/internal/policy"
 )
 
+// index holds routes as the policy writes them, and in lower case for apps that ignore case.
+type index struct {
+	asWritten, lowerCase *patterns
+	hasUpperCase         bool
+}
+
+func newIndex(routes []*policy.Route) *index {
+	x := &index{asWritten: newPatterns(), lowerCase: newPatterns()}
+	add := func(method, path string, route *policy.Route) {
+		x.asWritten.add(method, path, route)
+		x.lowerCase.add(method, strings.ToLower(path), route)
+		x.hasUpperCase = x.hasUpperCase || path != strings.ToLower(path)
+	}
+	for _, route := range routes {
+		method, path := route.Method()
+		add(method, path, route)
+	}
+	// MCP clients are given a server's URL with and without a slash at its end, and servers take both.
+	for _, route := range routes {
+		if method, path := route.Method(); route.MCP {
+			add(method, strings.TrimSuffix(path, "/"), route)
+			add(method, strings.TrimSuffix(path, "/")+"/{$}", route)
+		}
+	}
+	add("", "/", unrouted)
+	return x
+}
+
+// fits lists the routes that any of a request's readings fits.
+func (x *index) fits(method, host string, paths []string) []*policy.Route {
+	var routes []*policy.Route
+	for _, path := range paths {
+		routes = x.asWritten.appendFits(routes, method, host, path, false)
+		if x.hasUpperCase || path != strings.ToLower(path) || strings.Contains(path, "%") {
+			routes = x.lowerCase.appendFits(routes, method, host, path, true)
+		}
+	}
+	return routes
+}
+
 // patterns finds the most specific route for a path. It asks an [http.ServeMux], so that a route
 // means just what the same pattern means in Go.
 type patterns struct {

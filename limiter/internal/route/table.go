@@ -44,9 +44,10 @@ type Match struct {
 // Table holds the routes of one policy. It is safe for concurrent use.
 type Table struct {
 	policy *policy.Policy
-	// asWritten holds the policy's patterns, and lowerCase holds the same in lower case.
-	asWritten, lowerCase *patterns
-	hasUpperCase         bool
+	// forGet holds every route, and forOthers those that are not only for GET and HEAD.
+	forGet, forOthers *index
+	// firstMCP is nil if no route is for MCP.
+	firstMCP *policy.Route
 }
 
 // unrouted stands for the route of a request that fits none.
@@ -54,28 +55,31 @@ var unrouted = &policy.Route{}
 
 // NewTable indexes the routes of a policy.
 func NewTable(p *policy.Policy) *Table {
-	t := &Table{policy: p, asWritten: newPatterns(), lowerCase: newPatterns()}
+	t := &Table{policy: p}
+	var routes []*policy.Route
 	for i := range p.Gateway.Routes {
 		route := &p.Gateway.Routes[i]
-		method, path := route.Method()
-		t.asWritten.add(method, path, route)
-		t.lowerCase.add(method, strings.ToLower(path), route)
-		t.hasUpperCase = t.hasUpperCase || path != strings.ToLower(path)
-	}
-	// MCP clients are given a server's URL with and without a slash at its end, and servers take both.
-	for i := range p.Gateway.Routes {
-		if route := &p.Gateway.Routes[i]; route.MCP {
-			method, path := route.Method()
-			for _, ending := range []string{"", "/{$}"} {
-				t.asWritten.add(method, strings.TrimSuffix(path, "/")+ending, route)
-				t.lowerCase.add(method, strings.ToLower(strings.TrimSuffix(path, "/"))+ending, route)
-			}
+		routes = append(routes, route)
+		if route.MCP && t.firstMCP == nil {
+			t.firstMCP = route
 		}
 	}
-	t.asWritten.add("", "/", unrouted)
-	t.lowerCase.add("", "/", unrouted)
+	t.forGet = newIndex(routes)
+	t.forOthers = newIndex(slices.DeleteFunc(routes, func(route *policy.Route) bool { return route.OnlyGet }))
 	return t
 }
+
+// HasMCP says whether the app is an MCP server, on one path at least.
+func (t *Table) HasMCP() bool { return t.firstMCP != nil }
+
+// AsMCP moves a match to the first MCP route. It is for a tool call that was sent to another path, which a
+// server that is mounted at "/" would run.
+func (t *Table) AsMCP(m Match) Match {
+	return Match{t.firstMCP, describe(m.Check, t.firstMCP, http.MethodPost)}
+}
+
+// IsRouted says whether the request fits a route of the policy.
+func (m Match) IsRouted() bool { return m.Route != unrouted }
 
 // Match returns the checks to charge for a request, each a copy of caller with its route's fields.
 //
@@ -96,14 +100,11 @@ func (t *Table) Match(request Request, caller subjects.Check) ([]Match, error) {
 	host := strings.TrimSuffix(strings.ToLower((&url.URL{Host: request.Host}).Hostname()), ".")
 	var matches []Match
 	for _, method := range methods {
-		var routes []*policy.Route
-		for _, path := range paths {
-			routes = t.asWritten.appendFits(routes, method, host, path, false)
-			if t.hasUpperCase || path != strings.ToLower(path) || strings.Contains(path, "%") {
-				routes = t.lowerCase.appendFits(routes, method, host, path, true)
-			}
+		routes := t.forOthers
+		if method == http.MethodGet || method == http.MethodHead {
+			routes = t.forGet
 		}
-		for _, route := range routes {
+		for _, route := range routes.fits(method, host, paths) {
 			matches = append(matches, Match{route, describe(caller, route, method)})
 		}
 	}

@@ -94,6 +94,25 @@ func TestACatchAllRouteLeavesTheExemptOnesFree(t *testing.T) {
 	}
 }
 
+func TestThePresetsExemptOnlyGetAndHeadAndDoSoOnEveryHost(t *testing.T) {
+	for routes, cases := range map[string]map[string]string{
+		"": {"GET /health": "health read", "HEAD /static/a": "static read", "POST /health": "http write", "DELETE /static/a": "http mutate"},
+		"{path: /, resource: web}, {path: /static/private/, resource: private}": {
+			"GET /static/a": "static read", "POST /static/a": "web write", "GET /static/private/a": "private read",
+		},
+		"{path: a.test/, resource: a}":                                   {"GET /health": "health read", "GET /static/a": "static read", "POST /health": "a write", "GET /b": "a read"},
+		"{path: a.test/, resource: a}, {path: /static/, disabled: true}": {"GET /health": "health read", "GET /static/a": "a read"},
+	} {
+		table := newTable(t, "extends: simple\ngateway: {routes: ["+routes+"]}")
+		for line, want := range cases {
+			method, target, _ := strings.Cut(line, " ")
+			if got := charged(table, route.Request{Method: method, Host: "a.test", Target: target}, ada); got != want {
+				t.Errorf("%s under %q: got %q, want %q", line, routes, got, want)
+			}
+		}
+	}
+}
+
 func TestHeadersCannotMakeARequestCheaper(t *testing.T) {
 	table := newTable(t, routes)
 	preflight := http.Header{"Origin": {"https://app.example"}, "Access-Control-Request-Method": {"POST"}}
@@ -143,8 +162,7 @@ func FuzzNoPathIsCheaperThanItsCleanedForm(f *testing.F) {
 			return
 		}
 		cleaned := path.Clean(parsed.Path)
-		isFree := cleaned == "/health" || strings.HasPrefix(cleaned+"/", "/static/")
-		if (cleaned == "/export" && !strings.Contains(got, "export")) || (!isFree && (got == "health write" || got == "static write")) {
+		if (cleaned == "/export" && !strings.Contains(got, "export")) || strings.Contains(got, "health") || strings.Contains(got, "static") {
 			t.Errorf("%q, which is %q, is charged as %q", target, cleaned, got)
 		}
 	})

@@ -3,22 +3,31 @@ package listen
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"maps"
+	"math"
 	"net"
+	"net/http"
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/limiter/internal/fair"
 )
+
+// sampleSize bounds the work of making room for one connection.
+const sampleSize = 512
 
 // Bounds says what clients may hold.
 type Bounds struct {
 	// Connections is how many may be open on one port.
 	Connections int
-	// PerClient is how many of them one address, or one IPv6 /64, may have.
+	// PerClient is how many of them one address, or one IPv6 /64, may have while it is alone. The fuller
+	// the port, the fewer it may have.
 	PerClient int
 	// Stall is how long one write may wait for a client that does not read.
 	Stall time.Duration
@@ -26,15 +35,16 @@ type Bounds struct {
 	IsProxy func(netip.Addr) bool
 }
 
-// Listener closes the connections that are past its bounds as soon as it accepts them. It also knows
-// the connections that a handler has taken over from its server, which the server has forgotten.
+// Listener keeps its connections within its bounds. When a new one does not fit, an idle one gives way, and
+// failing that the new one is closed. It also knows the
+// connections that a handler has taken over from its server, which the server has forgotten.
 type Listener struct {
 	net.Listener
 	bounds Bounds
 
-	mu       sync.Mutex
-	open     map[*conn]struct{}
-	byClient map[netip.Prefix]int
+	mu     sync.Mutex
+	open   map[*conn]struct{}
+	shares *fair.Shares
 	// emptied is signalled whenever the last open connection closes.
 	emptied chan struct{}
 	dropped int64
@@ -48,7 +58,7 @@ func Open(address string, bounds Bounds) (*Listener, error) {
 	}
 	return &Listener{
 		Listener: inner, bounds: bounds,
-		open: map[*conn]struct{}{}, byClient: map[netip.Prefix]int{}, emptied: make(chan struct{}, 1),
+		open: map[*conn]struct{}{}, shares: fair.NewShares(bounds.PerClient, bounds.Connections), emptied: make(chan struct{}, 1),
 	}, nil
 }
 
@@ -69,24 +79,72 @@ func (l *Listener) Accept() (net.Conn, error) {
 			return nil, err
 		}
 		peer := Peer(accepted.RemoteAddr().String())
-		tracked := &conn{Conn: accepted, listener: l, client: check.ClientNetwork(peer)}
-		if l.add(tracked, l.bounds.IsProxy(peer)) {
-			return tracked, nil
+		c, isProxy := &conn{Conn: accepted, listener: l}, l.bounds.IsProxy(peer)
+		if isProxy {
+			c.owner = fair.Named(accepted.RemoteAddr().String()) // With its port, each connection counts as a client.
+		} else {
+			c.owner = fair.Named(check.ClientNetwork(peer).String())
+			c.idleSince.Store(time.Now().UnixNano()) // On a gRPC port it stays idle, since only proxies are served there.
 		}
-		accepted.Close()
+		givesWay := l.add(c, isProxy)
+		if givesWay != nil {
+			givesWay.Conn.Close()
+		}
+		if givesWay != c {
+			return c, nil
+		}
 	}
 }
 
-func (l *Listener) add(c *conn, isProxy bool) bool {
+// add returns the connection that must be closed, if any. That is c itself if there is no room for it.
+func (l *Listener) add(c *conn, isProxy bool) *conn {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if len(l.open) >= l.bounds.Connections || (!isProxy && l.byClient[c.client] >= l.bounds.PerClient) {
-		l.dropped++
-		return false
+	if l.shares.Take(c.owner, 1) {
+		l.open[c] = struct{}{}
+		return nil
 	}
+	// A client that has more than most may only replace its own.
+	onlyOwn := !isProxy && l.shares.AboveAverage(c.owner)
+	idle := l.longIdle(func(other *conn) bool { return !onlyOwn || other.owner == c.owner })
+	if idle == nil {
+		l.dropped++
+		return c
+	}
+	delete(l.open, idle)
+	l.shares.Move(idle.owner, c.owner, 1)
 	l.open[c] = struct{}{}
-	l.byClient[c.client]++
-	return true
+	return idle
+}
+
+// longIdle returns the longest idle of a random sample of the connections, or nil if none of those is.
+func (l *Listener) longIdle(eligible func(*conn) bool) *conn {
+	var longest *conn
+	earliest, seen := int64(math.MaxInt64), 0
+	for c := range l.open {
+		if since := c.idleSince.Load(); since != 0 && since < earliest && eligible(c) {
+			longest, earliest = c, since
+		}
+		if seen++; seen == sampleSize {
+			break
+		}
+	}
+	return longest
+}
+
+// Track is an [http.Server]'s ConnState. A connection is idle until a request's whole header has arrived.
+func (l *Listener) Track(served net.Conn, state http.ConnState) {
+	if secured, isTLS := served.(*tls.Conn); isTLS {
+		served = secured.NetConn()
+	}
+	c, isOurs := served.(*conn)
+	switch {
+	case !isOurs:
+	case state == http.StateNew, state == http.StateIdle:
+		c.idleSince.Store(time.Now().UnixNano())
+	default:
+		c.idleSince.Store(0)
+	}
 }
 
 func (l *Listener) remove(c *conn) {
@@ -96,10 +154,7 @@ func (l *Listener) remove(c *conn) {
 		return
 	}
 	delete(l.open, c)
-	l.byClient[c.client]--
-	if l.byClient[c.client] == 0 {
-		delete(l.byClient, c.client)
-	}
+	l.shares.Release(c.owner, 1)
 	if len(l.open) == 0 {
 		select {
 		case l.emptied <- struct{}{}:
@@ -115,7 +170,7 @@ func (l *Listener) OpenConnections() int64 {
 	return int64(len(l.open))
 }
 
-// DroppedConnections is how many connections have been closed for being past a bound.
+// DroppedConnections is how many connections have been closed at once for lack of room.
 func (l *Listener) DroppedConnections() int64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -144,7 +199,9 @@ func (l *Listener) Drain(ctx context.Context) {
 type conn struct {
 	net.Conn
 	listener *Listener
-	client   netip.Prefix
+	owner    fair.Owner
+	// idleSince is in Unix nanoseconds. It is 0 while a request is being served.
+	idleSince atomic.Int64
 }
 
 // Write has a deadline of its own each time, so a response may last for hours as long as it is read.

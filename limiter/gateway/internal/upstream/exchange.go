@@ -1,9 +1,11 @@
 package upstream
 
 import (
+	"cmp"
 	"errors"
 	"net/http"
 	"net/http/httputil"
+	"net/url"
 	"strings"
 
 	"golang.org/x/net/http/httpguts"
@@ -17,8 +19,8 @@ type exchange struct {
 	request  *http.Request
 	// upload is nil unless a body is on its way from the client.
 	upload *upload
-	// relayed says that a relay has taken over the connections and the lease.
-	relayed bool
+	// streaming says that the exchange is counted among the open streams.
+	streaming bool
 }
 
 func (e *exchange) rewrite(r *httputil.ProxyRequest) {
@@ -26,6 +28,11 @@ func (e *exchange) rewrite(r *httputil.ProxyRequest) {
 	// The path and the query stay as the client wrote them. So does the Host header, unless the app is
 	// reached over TLS, where it has to be the name in the certificate.
 	r.Out.URL.Scheme, r.Out.URL.Host, r.Out.URL.RawQuery = target.Scheme, target.Host, r.In.URL.RawQuery
+	if path := WrittenPath(r.In.URL); strings.HasPrefix(path, "//") {
+		r.Out.URL.RawPath = path // As Opaque, it would be sent as a host.
+	} else {
+		r.Out.URL.Opaque = path
+	}
 	if target.Scheme == "https" {
 		r.Out.Host = ""
 	}
@@ -46,6 +53,22 @@ func (e *exchange) rewrite(r *httputil.ProxyRequest) {
 		r.Out.Header.Del("Upgrade")
 		r.Out.Header.Del("Connection")
 	}
+}
+
+// WrittenPath is a request's path as the app will get it, which is as the client wrote it. [url.URL.EscapedPath]
+// encodes a path anew if it has a character such as "|", and so turns %2F into a slash.
+func WrittenPath(target *url.URL) string {
+	path := cmp.Or(target.RawPath, target.EscapedPath(), "/")
+	if !strings.HasPrefix(path, "//") || path == target.EscapedPath() {
+		return path
+	}
+	// net/http sends a path that starts so only if it is well encoded. Its segments at least are kept.
+	segments := strings.Split(path, "/")
+	for i, segment := range segments {
+		name, _ := url.PathUnescape(segment) // net/http has refused a malformed escape.
+		segments[i] = url.PathEscape(name)
+	}
+	return strings.Join(segments, "/")
 }
 
 // dropForwardingAliases removes headers such as X_Forwarded_For. WSGI and PHP take "_" for "-", so with
@@ -89,16 +112,6 @@ func IsWebSocket(r *http.Request) bool {
 	return r.Method == http.MethodGet && strings.EqualFold(r.Header.Get("Upgrade"), "websocket")
 }
 
-// mayBeRelayed says whether the request looks like one for a long response that a relay can carry.
-func (e *exchange) mayBeRelayed() bool {
-	r := e.request
-	isPlainGet := r.Method == http.MethodGet && r.ContentLength == 0 && r.ProtoMajor == 1 && r.ProtoMinor == 1
-	return isPlainGet && (e.Lease != nil || IsWebSocket(r) || r.Header.Get("Accept") == "text/event-stream")
-}
-
-// errRelayed tells the ReverseProxy that it has nothing more to do.
-var errRelayed = errors.New("a relay has taken over")
-
 func (e *exchange) respond(response *http.Response) error {
 	if e.upstream.outage.Load() != nil {
 		e.upstream.outage.Store(nil)
@@ -112,20 +125,15 @@ func (e *exchange) respond(response *http.Response) error {
 	}
 	e.upload.closeAfterResponseIfUnfinished(e.writer.Header())
 	e.writer.Header()["Content-Type"] = nil // This stops net/http from guessing a type that the app did not give.
-	body, dedicated := response.Body.(*dedicatedBody)
-	if !dedicated || (!switched && response.ContentLength >= 0) {
-		return nil
+	if switched || strings.HasPrefix(response.Header.Get("Content-Type"), "text/event-stream") {
+		e.countAsStream()
 	}
-	if err := e.startRelay(response, body); err != nil {
-		return err
-	}
-	return errRelayed
+	return nil
 }
 
 func (e *exchange) fail(_ http.ResponseWriter, r *http.Request, err error) {
 	e.upload.closeAfterResponseIfUnfinished(e.writer.Header())
 	switch {
-	case errors.Is(err, errRelayed):
 	case e.Lease != nil && e.Lease.Context().Err() != nil:
 		e.Undelivered(http.StatusServiceUnavailable, "the stream lost its lease before the app answered")
 	case errors.Is(err, errUpload), r.Context().Err() != nil:
@@ -137,9 +145,18 @@ func (e *exchange) fail(_ http.ResponseWriter, r *http.Request, err error) {
 	}
 }
 
-func (e *exchange) releaseUnlessRelayed() {
-	if !e.relayed {
+func (e *exchange) countAsStream() {
+	if !e.streaming {
+		e.streaming = true
+		e.upstream.streams.Add(1)
+	}
+}
+
+func (e *exchange) end() {
+	if e.Lease != nil {
 		e.Lease.Release()
 	}
-	e.upstream.streams.Add(-1)
+	if e.streaming {
+		e.upstream.streams.Add(-1)
+	}
 }

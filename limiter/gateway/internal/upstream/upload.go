@@ -6,7 +6,6 @@ import (
 	"io"
 	"net/http"
 	"sync/atomic"
-	"time"
 )
 
 var errUpload = errors.New("the client did not finish its body")
@@ -20,27 +19,19 @@ func WhyUnreadable(r *http.Request) (status int, detail string) {
 	return http.StatusBadRequest, "the body's chunked encoding is malformed"
 }
 
-// upload is a request's body on its way from the client to the app. It may take as long as it needs,
-// provided that it never stalls.
+// upload is a request's body on its way from the client to the app.
 type upload struct {
 	io.ReadCloser
-	controller *http.ResponseController
-	stall      time.Duration
-	finished   atomic.Bool
+	finished atomic.Bool
 }
 
-func newUpload(w http.ResponseWriter, body io.ReadCloser, stall time.Duration) *upload {
-	controller := http.NewResponseController(w)
+func newUpload(w http.ResponseWriter, body io.ReadCloser) *upload {
 	// An app may answer while it is still reading. HTTP/2, which lacks this switch, always allows it.
-	_ = controller.EnableFullDuplex()
-	return &upload{ReadCloser: body, controller: controller, stall: stall}
+	_ = http.NewResponseController(w).EnableFullDuplex()
+	return &upload{ReadCloser: body}
 }
 
 func (u *upload) Read(into []byte) (int, error) {
-	if u.finished.Load() {
-		return 0, io.EOF // A deadline that was set now would end a long response.
-	}
-	_ = u.controller.SetReadDeadline(time.Now().Add(u.stall)) // The read reports a broken connection.
 	n, err := u.ReadCloser.Read(into)
 	if errors.Is(err, io.EOF) {
 		u.finished.Store(true)

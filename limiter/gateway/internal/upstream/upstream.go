@@ -30,17 +30,15 @@ const (
 	flushEvery = 50 * time.Millisecond
 	// idleFor is shorter than the two seconds after which some app servers close an idle connection. A
 	// request that is sent just as they do so is lost.
-	idleFor            = 1500 * time.Millisecond
-	maxIdleConnections = 1024
+	idleFor                = 1500 * time.Millisecond
+	maxIdleConnections     = 1024
+	maxResponseHeaderBytes = 1 << 20
 )
 
 // Upstream is the app behind the proxy.
 type Upstream struct {
-	// lifetime ends the relays that have no lease to end them.
-	lifetime  context.Context
 	url       *url.URL
 	transport *http.Transport
-	stall     time.Duration
 	log       *zap.Logger
 	errorLog  *log.Logger
 	warn      rate.Sometimes
@@ -57,9 +55,8 @@ type outage struct {
 	cause error
 }
 
-// New checks the app's URL. An address without a scheme is taken for http. A client may pause in
-// sending a body for no longer than stall. Streams and WebSockets are cut off when ctx ends.
-func New(ctx context.Context, address string, stall time.Duration, logger *zap.Logger) (*Upstream, error) {
+// New checks the app's URL. An address without a scheme is taken for http.
+func New(address string, logger *zap.Logger) (*Upstream, error) {
 	if !strings.Contains(address, "://") {
 		address = "http://" + address
 	}
@@ -72,8 +69,8 @@ func New(ctx context.Context, address string, stall time.Duration, logger *zap.L
 	}
 	errorLog, _ := zap.NewStdLogAt(logger, zap.DebugLevel) // It fails only for an unknown level.
 	return &Upstream{
-		url: &url.URL{Scheme: target.Scheme, Host: target.Host}, stall: stall, log: logger, errorLog: errorLog,
-		lifetime: ctx, warn: rate.Sometimes{Interval: 10 * time.Second},
+		url: &url.URL{Scheme: target.Scheme, Host: target.Host}, log: logger, errorLog: errorLog,
+		warn: rate.Sometimes{Interval: 10 * time.Second},
 		transport: &http.Transport{
 			DialContext: (&net.Dialer{Timeout: dialTimeout}).DialContext, TLSHandshakeTimeout: dialTimeout,
 			TLSClientConfig: &tls.Config{}, MaxIdleConnsPerHost: maxIdleConnections, IdleConnTimeout: idleFor,
@@ -98,35 +95,44 @@ type Options struct {
 	Undelivered func(status int, detail string)
 }
 
-// Forward serves a request from the app. It may return before a stream has ended.
+// Forward serves a request from the app. It returns when the response, or the WebSocket, has ended.
 func (u *Upstream) Forward(w http.ResponseWriter, r *http.Request, options Options) {
 	u.running.Add(1)
 	defer u.running.Done()
 	e := &exchange{Options: options, upstream: u, writer: w, request: r}
+	defer e.end()
 	if e.Lease != nil {
 		ctx, cancel := context.WithCancel(r.Context())
 		defer cancel()
 		defer context.AfterFunc(e.Lease.Context(), cancel)()
-		defer e.releaseUnlessRelayed()
-		u.streams.Add(1)
+		e.countAsStream()
 		r = r.WithContext(ctx)
 	}
 	proxy := httputil.ReverseProxy{
 		Rewrite: e.rewrite, ModifyResponse: e.respond, ErrorHandler: e.fail,
 		Transport: u.transport, BufferPool: buffers, FlushInterval: flushEvery, ErrorLog: u.errorLog,
 	}
-	if e.mayBeRelayed() {
-		proxy.Transport = dedicatedTransport{u.transport}
-	}
 	if r.ContentLength != 0 && !e.BodyInMemory {
-		e.upload = newUpload(w, r.Body, u.stall)
+		e.upload = newUpload(w, r.Body)
 		r = r.WithContext(r.Context()) // This makes a copy, since net/http still needs the body that it made.
 		r.Body = e.upload
 	}
 	proxy.ServeHTTP(w, r)
 }
 
-// Close waits until every lease has been released. End the requests' contexts and that of [New] first.
+// Ask sends the app a request of the gateway's own, made from a client's. Of the options it uses only those
+// on forwarding headers.
+func (u *Upstream) Ask(r *http.Request, options Options) (*http.Response, error) {
+	out := r.Clone(r.Context())
+	out.RequestURI = ""
+	for _, name := range [...]string{"Forwarded", "X-Forwarded-For"} { // A ReverseProxy does this before it rewrites.
+		out.Header.Del(name)
+	}
+	(&exchange{Options: options, upstream: u}).rewrite(&httputil.ProxyRequest{In: r, Out: out})
+	return u.transport.RoundTrip(out)
+}
+
+// Close waits until every lease has been released. End the requests' contexts first.
 func (u *Upstream) Close() {
 	u.running.Wait()
 	u.transport.CloseIdleConnections()

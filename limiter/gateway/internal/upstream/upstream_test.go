@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"testing"
-	"time"
 
 	"go.uber.org/zap"
 
@@ -22,7 +21,7 @@ func TestAnAppBehindTLSIsVerifiedAndAddressedByItsOwnName(t *testing.T) {
 	}))
 	defer app.Close()
 	for _, trusted := range []bool{true, false} {
-		u, err := New(t.Context(), app.URL, time.Minute, zap.NewNop())
+		u, err := New(app.URL, zap.NewNop())
 		testenv.Must(t, err)
 		u.transport.TLSClientConfig.RootCAs = x509.NewCertPool()
 		want := "502"
@@ -36,7 +35,7 @@ func TestAnAppBehindTLSIsVerifiedAndAddressedByItsOwnName(t *testing.T) {
 				Undelivered: func(status int, _ string) { fmt.Fprint(w, status) },
 			})
 		}))
-		for _, accept := range []string{"text/plain", "text/event-stream"} { // A relay carries the second.
+		for _, accept := range []string{"text/plain", "text/event-stream"} {
 			request, err := http.NewRequest(http.MethodGet, front.URL, nil)
 			testenv.Must(t, err)
 			request.Header.Set("Accept", accept)

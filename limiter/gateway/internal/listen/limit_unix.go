@@ -1,0 +1,17 @@
+//go:build unix
+
+package listen
+
+import (
+	"math"
+	"syscall"
+)
+
+// DescriptorLimit is how many files and sockets the process may have open.
+func DescriptorLimit() int {
+	var limit syscall.Rlimit
+	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit); err != nil {
+		return math.MaxInt32
+	}
+	return int(min(limit.Cur, math.MaxInt32))
+}
