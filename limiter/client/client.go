@@ -76,6 +76,9 @@ func New(nc *nats.Conn, cfg Config) (*Client, error) {
 	}, nil
 }
 
+// Conn is the connection that the client was made with.
+func (c *Client) Conn() *nats.Conn { return c.nc }
+
 // Check charges a call if every rule admits it. If the decision has a DelayMS, go ahead after that
 // wait. A check whose context ends after it was sent may still be charged.
 func (c *Client) Check(ctx context.Context, check subjects.Check) (subjects.Decision, error) {

@@ -24,6 +24,7 @@ import (
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/limiter/gateway/internal/listen"
 	"github.com/weir/weir/limiter/gateway/internal/upstream"
+	"github.com/weir/weir/limiter/internal/mcpcall"
 )
 
 // Flags is the settings that `weir serve` takes for the gateway. Its tags make the flags.
@@ -159,8 +160,9 @@ func newGateway(background context.Context, cfg Config) (*gateway, error) {
 	host, _ := os.Hostname() // Without a host name, leases are counted on the node "gateway".
 	g := &gateway{
 		Config: cfg, background: background, started: time.Now(),
-		host: cmp.Or(host, "gateway"),
-		listeners: map[admin.Entry]*listen.Listener{}, counts: newCounts(), bodies: newBodyBudget(cfg.Bounds.Bodies), warnings: newWarnings(cfg.Logger),
+		host:      cmp.Or(host, "gateway"),
+		listeners: map[admin.Entry]*listen.Listener{}, counts: newCounts(), bodies: newBodyBudget(cfg.Bounds.Bodies),
+		mcp: mcpState{rounds: mcpcall.Rounds[struct{}]{SubjectPrefix: "ratelimit.v1.internal.round."}}, warnings: newWarnings(cfg.Logger),
 	}
 	if cfg.Proxy != "" {
 		var err error

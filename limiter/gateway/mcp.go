@@ -1,11 +1,9 @@
 package gateway
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
-	"io"
 	"net/http"
 	"strings"
 
@@ -18,6 +16,13 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
+// mcpState is what a replica remembers between MCP requests. It outlives a reload of the policy.
+type mcpState struct {
+	guard  mcpcall.SessionGuard
+	rounds mcpcall.Rounds[struct{}]
+	tools  toolCatalog
+}
+
 // mcpRequest is an admission on an MCP route.
 type mcpRequest struct {
 	*admission
@@ -28,6 +33,8 @@ type mcpRequest struct {
 	// calls holds the admitted tool calls by their ids, in case one of them asks for input.
 	calls   map[string]admittedCall
 	delayMS int64
+	// listed says that the proxy has already tried to list the tools for this request.
+	listed bool
 }
 
 type admittedCall struct {
@@ -35,15 +42,47 @@ type admittedCall struct {
 	round int
 }
 
+func (a *admission) newMCPRequest(match route.Match) *mcpRequest {
+	a.showUncounted(match.Check.Resource)
+	return &mcpRequest{admission: a, Match: match, calls: map[string]admittedCall{}}
+}
+
+// serveBesideMCP serves a request with a body on another route of an app that has an MCP route. Many servers
+// run a tool call on whatever path it arrives, so one that is found here is charged as it would be there.
+func (a *admission) serveBesideMCP(match route.Match) {
+	if err := mcpwire.CheckDetectable(a.r.Header); err != nil {
+		a.reject(http.StatusUnsupportedMediaType, err.Error())
+		return
+	}
+	var detector mcpwire.Detector
+	body := a.holdBody(match.Check.IP)
+	defer body.release()
+	switch {
+	case !a.readUntil(body, maxAwaitedBytes, detector.Scan):
+	case !detector.Found:
+		body.rest = detector.Guard(body.rest)
+		a.passOn(body, body.data)
+		a.servePlain(match)
+	case !match.IsRouted() || a.charge(match.Check):
+		a.newMCPRequest(a.rules.routes.AsMCP(match)).serveMessages(body)
+	}
+}
+
+// maxAwaitedBytes is how much JSON is read, on a route that is not for MCP, before it is taken for an
+// ordinary request. It is within what any request may hold, so such uploads never wait for the budget.
+// A tool call that names its method only after that is cut off.
+const maxAwaitedBytes = freeBodyBytes
+
 // serveMCP charges each tool call as its own resource, and other messages as the route's.
 func (a *admission) serveMCP(match route.Match) {
-	m := &mcpRequest{admission: a, Match: match, calls: map[string]admittedCall{}}
-	a.showUncounted(match.Check.Resource)
+	m := a.newMCPRequest(match)
 	switch {
 	case upstream.IsWebSocket(a.r):
 		a.reject(http.StatusBadRequest, "tool calls inside a WebSocket cannot be counted; use streamable HTTP")
 	case a.r.Method == http.MethodPost:
-		m.servePost()
+		body := a.holdBody(match.Check.IP)
+		defer body.release()
+		m.serveMessages(body)
 	case a.r.ContentLength != 0:
 		a.reject(http.StatusBadRequest, "on an MCP route, only a POST may have a body")
 	default:
@@ -70,11 +109,26 @@ func (m *mcpRequest) startListening() bool {
 
 // isFree says whether a message only keeps its session working, and is within the wide guard on those.
 func (m *mcpRequest) isFree(message json.RawMessage) bool {
-	return mcpcall.KeepsSession(m.r.Method, message) && m.mcp.guard.Allow(&m.Check)
+	return m.mcp.guard.IsFree(m.r.Context(), m.rules.client, mcpcall.ErrandOf(m.r.Method, message), &m.Check)
 }
 
-func (m *mcpRequest) servePost() {
-	messages, batch, ok := m.readMessages()
+// readMessages reads and parses the request's body, or rejects the request.
+func (m *mcpRequest) readMessages(body *heldBody) (messages []*mcpwire.Message, batch, ok bool) {
+	if err := mcpwire.CheckEncoding(m.r.Header); err != nil {
+		return nil, false, m.reject(http.StatusUnsupportedMediaType, err.Error())
+	}
+	if !m.readWhole(body, mcpwire.MaxBodyBytes) {
+		return nil, false, false
+	}
+	messages, batch, err := mcpwire.Parse(body.data)
+	if err != nil {
+		return nil, false, m.reject(http.StatusBadRequest, err.Error())
+	}
+	return messages, batch, true
+}
+
+func (m *mcpRequest) serveMessages(body *heldBody) {
+	messages, batch, ok := m.readMessages(body)
 	if !ok || !m.chargeOtherMessages(messages) {
 		return
 	}
@@ -87,8 +141,9 @@ func (m *mcpRequest) servePost() {
 				return
 			}
 			continue
-		case message.Method == mcpwire.ListTools && mcpcall.IsAgent(&m.Check):
-			editor.ToolListed = func(tool string, own bool) { m.mcp.ownIntent.set(m.Route.Path, tool, own) }
+		case message.Method == mcpwire.ListTools:
+			editor.DeclareIntent = mcpcall.IsAgent(&m.Check)
+			editor.Listed = func(tools map[string]mcpwire.Traits, _ string) { m.mcp.tools.learn(m.Route.Path, tools, m.Now()) }
 		}
 		m.passed = append(m.passed, message.Raw)
 	}
@@ -99,15 +154,16 @@ func (m *mcpRequest) servePost() {
 	if !m.wait(m.delayMS) {
 		return
 	}
-	body := mcpwire.Join(m.passed, batch)
-	m.r, m.bodyInMemory = m.r.Clone(m.r.Context()), true
-	m.r.Body, m.r.ContentLength, m.r.TransferEncoding = io.NopCloser(bytes.NewReader(body)), int64(len(body)), nil
-	if editor.InputRequired == nil && editor.ToolListed == nil {
+	m.passOn(body, mcpwire.Join(m.passed, batch))
+	m.passed = nil // The server may work for long, and the body must not stay in memory meanwhile.
+	if editor.InputRequired == nil && editor.Listed == nil {
 		m.forward(nil)
 		return
 	}
 	m.r.Header.Del("Accept-Encoding") // The response has to be readable here.
-	editor.Answers = m.answers
+	response := m.bodies.roomFor(m.Check.IP)
+	defer response.release()
+	editor.Answers, editor.Hold = m.answers, response.grow
 	m.forward(editor.Edit)
 }
 
@@ -131,11 +187,10 @@ func (m *mcpRequest) chargeOtherMessages(messages []*mcpwire.Message) bool {
 // chargeCall passes a tool call on, or answers it with a result that the model can read. It returns
 // false only if the client has gone.
 func (m *mcpRequest) chargeCall(message *mcpwire.Message) bool {
-	call, check := message.Call, m.describeCall(message.Call.Tool)
-	message.SetArguments(mcpcall.TakeIntent(&check, call.Intent, call.Arguments, m.mcp.ownIntent.has(m.Route.Path, call.Tool)))
-	admitted := admittedCall{Call: mcpcall.Call{Check: &check, Tool: call.Tool, Arguments: call.Arguments}}
+	call, check := message.Call, m.describeCall(message)
+	admitted := admittedCall{Call: mcpcall.NewCall(m.NATS, &check, call.Tool, call.Arguments)}
 	if call.Continues {
-		_, admitted.round = m.mcp.rounds.Resume(admitted.Call, call.RequestState)
+		_, admitted.round = m.mcp.rounds.Resume(m.r.Context(), admitted.Call, call.RequestState)
 	}
 	if admitted.round == 0 {
 		version := cmp.Or(call.Version, m.r.Header.Get("Mcp-Protocol-Version"))
@@ -162,10 +217,15 @@ func (m *mcpRequest) chargeCall(message *mcpwire.Message) bool {
 	return true
 }
 
-func (m *mcpRequest) describeCall(tool string) subjects.Check {
-	charge, check := chargeOfTool(m.Route, tool), m.Check
-	check.Resource, check.Operation = cmp.Or(charge.Resource, mcpcall.Resource(tool)), cmp.Or(charge.Operation, "write")
+// describeCall makes the check for a tool call, and takes an agent's intent out of its arguments.
+func (m *mcpRequest) describeCall(message *mcpwire.Message) subjects.Check {
+	call := message.Call
+	charge, check := chargeOfTool(m.Route, call.Tool), m.Check
+	check.Resource, check.Operation = cmp.Or(charge.Resource, mcpcall.Resource(call.Tool)), charge.Operation
 	check.Service, check.Cost, check.Detail = cmp.Or(charge.Service, check.Service), cmp.Or(charge.Cost, check.Cost), true
+	traits := m.traitsOf(message, check)
+	check.Operation = cmp.Or(check.Operation, mcpcall.Operation(traits.ReadOnly))
+	message.SetArguments(mcpcall.TakeIntent(&check, call.Intent, call.Arguments, traits.HasOwnIntent))
 	return check
 }
 

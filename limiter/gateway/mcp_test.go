@@ -1,18 +1,35 @@
 package gateway_test
 
 import (
+	"bufio"
 	"context"
 	"encoding/json"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
+	"net/http/httptest"
+	"os"
+	"runtime"
+	"slices"
+	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/golang-jwt/jwt/v5"
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
+	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/limiter/client"
+	"github.com/weir/weir/limiter/gateway"
+	"github.com/weir/weir/limiter/httplimit"
+	"github.com/weir/weir/limiter/mcplimit"
+	"github.com/weir/weir/subjects"
 )
 
 const mcpPolicy = `
@@ -184,26 +201,229 @@ func TestASpentCallerCanStillKeepItsSession(t *testing.T) {
 	send(t, "POST", url, "["+strings.Repeat(list+",", 29)+list+"]").expect(200, remaining(0), "X-Ratelimit-Resource: mcp")
 	send(t, "POST", url, list).expect(429)
 	send(t, "POST", url, `{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":1}}`).expect(200)
+	send(t, "POST", url, `{"jsonrpc":"2.0","id":2,"method":"tasks/cancel","params":{"taskId":"t"}}`).expect(200)
 	get(t, url).expect(200, "sse-ip")
 	send(t, "DELETE", url, "").expect(200)
 }
 
-func TestOneClientCannotHoldEveryPlaceForLargeBodies(t *testing.T) {
+func TestAToolCallIsCountedOnWhateverPathItArrives(t *testing.T) {
 	t.Parallel()
-	d := deploy(t, mcpPolicy, nil)
-	large := call(1, "other", "") + strings.Repeat(" ", 70_000)
-	unfinished := "POST /mcp HTTP/1.1\r\nHost: a\r\nContent-Length: 100000\r\n\r\n" + large
+	var received atomic.Int64
+	policyText, _ := (&guide{t: t, blocks: readBlocks(t, "guides/any-app.md"), localize: strings.NewReplacer()}).block("# mcp.yaml")
+	d := deploy(t, policyText, func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body)
+		var message struct{ Method string }
+		if json.Unmarshal(body, &message) == nil && message.Method == "tools/call" {
+			received.Add(1)
+		}
+		fmt.Fprint(w, len(body), " bytes")
+	})
+	sendMessage := call(1, "send_message", "")
+	for _, path := range []string{"/", "/mcp/v1", "/health", "/static/x", "/mcp"} {
+		for range 3 {
+			send(t, "POST", d.proxy+path, sendMessage, key, asJSON).expect(200, "X-Ratelimit-Resource: mcp.tool.send_message")
+		}
+	}
+	send(t, "POST", d.proxy+"/", strings.Repeat(" ", 20_000)+sendMessage, key, asJSON).expect(413)
+	send(t, "POST", d.proxy+"/", "\ufeff"+sendMessage, key, asJSON).expect(400)
+	send(t, "POST", d.proxy+"/", "packed", key, asJSON, "Content-Encoding: gzip").expect(415)
+	// The app's other bodies pass whole, whatever they are.
+	for _, body := range []string{"a=b", `{"note":{"method":"tools/call"}}`, `["method","tools/call"]`, `{"a":"` + strings.Repeat("x", 5<<20) + `"}`} {
+		send(t, "POST", d.proxy+"/upload", body, key).expect(200, fmt.Sprint(len(body), " bytes"), "X-Ratelimit-Resource: http")
+	}
+	if received.Load() != 2 {
+		t.Errorf("%d calls ran", received.Load())
+	}
+	// Without a key, or with made-up ones, an address has ten an hour, of which the real key has used two.
+	for i := range 20 {
+		send(t, "POST", d.proxy+"/mcp", sendMessage, []string{asJSON, fmt.Sprint("X-API-Key: ", i)}[i%2])
+	}
+	if received.Load() != 10 {
+		t.Errorf("%d calls ran", received.Load())
+	}
+}
+
+func TestABlockStopsEvenWhatIsNotCharged(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "extends: simple\ngateway: {routes: [{path: /mcp, mcp: true}]}", nil)
+	const ping = `{"jsonrpc":"2.0","id":1,"method":"ping"}`
+	send(t, "POST", d.proxy+"/mcp", ping, key).expect(200)
+	_, err := rpc.Call[json.RawMessage](t.Context(), d.nc, "ratelimit.v1.admin.block.set", map[string]string{"ip": "127.0.0.1"})
+	testenv.Must(t, err)
+	send(t, "POST", d.proxy+"/mcp", ping, key).expect(429)
+	get(t, d.proxy+"/mcp", key).expect(429)
+	send(t, "DELETE", d.proxy+"/mcp", "", key).expect(429)
+}
+
+// smallBudget lets an address hold 256 KiB of bodies.
+func smallBudget(cfg *gateway.Config) { cfg.Bounds.Bodies = 1 << 20 }
+
+var largeCall = call(1, "other", `,"arguments":{"a":"`+strings.Repeat("x", 100_000)+`"}`)
+
+func TestOneClientCannotTakeTheMemoryForBodies(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, mcpPolicy, nil, smallBudget)
 	firstAnswer := make(chan string, 9)
 	for range 9 {
-		conn := d.dial(d.proxy, unfinished)
+		conn := d.dial(d.proxy, "")
 		go func() {
+			fmt.Fprint(conn, "POST /mcp HTTP/1.1\r\nHost: a\r\nContent-Length: 200000\r\n\r\n", largeCall)
 			line := make([]byte, len("HTTP/1.1 429"))
 			_, _ = io.ReadFull(conn, line)
 			firstAnswer <- string(line)
 		}()
 	}
 	if got := <-firstAnswer; got != "HTTP/1.1 429" {
-		t.Errorf("the ninth got %q", got)
+		t.Errorf("one too many got %q", got)
 	}
-	sendWith(t, otherHost(t), "POST", d.proxy+"/mcp", large).expect(200)
+	sendWith(t, otherHost(t), "POST", d.proxy+"/mcp", largeCall).expect(200)
+	send(t, "POST", d.proxy+"/mcp", call(1, "other", "")).expect(200)
+}
+
+// It is not parallel, since it weighs the process's heap.
+func TestABodyIsNotKeptWhileItsToolRuns(t *testing.T) {
+	arrived := make(chan struct{})
+	d := deploy(t, mcpPolicy, func(_ http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		arrived <- struct{}{}
+		<-r.Context().Done()
+	}, func(cfg *gateway.Config) { cfg.Bounds.Bodies = 16 << 20 })
+	heap := func() int64 {
+		var stats runtime.MemStats
+		runtime.GC()
+		runtime.GC() // The second empties the pools.
+		runtime.ReadMemStats(&stats)
+		return int64(stats.HeapAlloc)
+	}
+	body := call(1, "other", `,"arguments":{"a":"`+strings.Repeat("x", 2<<20)+`"}`)
+	request, before := fmt.Sprintf("POST /mcp HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s", len(body), body), heap()
+	for range 12 {
+		d.dial(d.proxy, request)
+		select {
+		case <-arrived:
+		case <-time.After(testenv.Patience):
+			t.Fatal("a call did not arrive")
+		}
+	}
+	if grown := heap() - before; grown > 10<<20 {
+		t.Errorf("12 running calls of 2 MiB hold %d MiB", grown>>20)
+	}
+}
+
+func TestAnMCPBodyMayArriveAtAnySteadyPace(t *testing.T) {
+	t.Parallel()
+	const stall = time.Second
+	d := deploy(t, mcpPolicy, nil, func(cfg *gateway.Config) { cfg.Bounds.Stall = stall })
+	body := call(1, "other", "")
+	conn := d.dial(d.proxy, fmt.Sprintf("POST /mcp HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n", len(body)))
+	for i := range len(body) {
+		time.Sleep(3 * stall / 2 / time.Duration(len(body)))
+		fmt.Fprint(conn, body[i:i+1])
+	}
+	expectLine(t, bufio.NewReader(conn), "HTTP/1.1 200 OK")
+}
+
+// replica starts a second gateway beside the deployment's own, and returns the URL of its proxy.
+func (d *deployment) replica(policy string) (url string) {
+	nc := d.nats.Connect()
+	testenv.Run(d.t, func(ctx context.Context, ready func()) error {
+		return gateway.Run(ctx, gateway.Config{
+			Env:   role.Env{NATS: nc, Now: d.clock.Now, Policy: []byte(policy), Ready: ready},
+			Flags: gateway.Flags{Proxy: "127.0.0.1:0", Upstream: d.app.URL, JWTSecret: secret}, Bounds: gateway.Bounds{Check: testenv.Patience, Drain: 1},
+			Listening: func(at map[admin.Entry]string) { url = "http://" + at[admin.Proxy] },
+		})
+	})
+	return url
+}
+
+func TestARoundOnAnotherReplicaIsFreeOnce(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, mcpPolicy, func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		if body, _ := io.ReadAll(r.Body); strings.Contains(string(body), "inputResponses") {
+			fmt.Fprint(w, `{"id":1,"result":"paid"}`)
+		} else {
+			fmt.Fprint(w, `{"id":1,"result":{"resultType":"input_required","requestState":"asked"}}`)
+		}
+	})
+	other, ada := d.replica(mcpPolicy), bearer(t, jwt.MapClaims{"sub": "ada"})
+	next := call(1, "pay", `,"requestState":"asked","inputResponses":{}`)
+	send(t, "POST", d.proxy+"/mcp", call(1, "pay", ""), ada).expect(200, "input_required")
+	send(t, "POST", other+"/mcp", next, ada).expect(200, "paid")
+	for _, url := range []string{other, d.proxy} {
+		send(t, "POST", url+"/mcp", next, ada).expect(200, "Rate limit exceeded")
+	}
+}
+
+func TestAReplicaThatHasSeenNoListStillKnowsTheTools(t *testing.T) {
+	t.Parallel()
+	for version, options := range map[string]*mcp.StreamableHTTPOptions{"2025-11-25": nil, "2026-07-28": {Stateless: true}} {
+		d := deploy(t, mcpPolicy, newMCPServer(options))
+		agent := connectMCP(t, d.proxy+"/mcp", version, bearer(t, jwt.MapClaims{"sub": "bot", "scope": "mcp.ai_agent"}))
+		expectTool(t, agent, "classify", `{"intent": "buy shoes"}`, false, "classified buy shoes")
+	}
+}
+
+// The tests of the TypeScript middleware read the same file.
+func TestTheProxyAndTheGoMiddlewareChargeAlike(t *testing.T) {
+	t.Parallel()
+	var cases []struct {
+		Method, Tool, Resource, Operation string
+		Annotations                       *mcp.ToolAnnotations
+		Params                            map[string]json.RawMessage
+	}
+	text, err := os.ReadFile("../internal/mcpcall/testdata/charges.json")
+	testenv.Must(t, err)
+	testenv.Must(t, json.Unmarshal(text, &cases))
+	policyText := "gateway: {routes: [{path: /mcp, mcp: true}]}\nrules:\n- {name: all, per: [ip], limit: 100/day}\n"
+	for i, c := range cases {
+		if c.Resource != "" {
+			policyText += fmt.Sprintf("- {name: r%d, match: {resource: %s, operation: %s}, per: [ip], limit: 100/day}\n", i, c.Resource, c.Operation)
+		}
+	}
+	newHandler := func(middleware ...mcp.Middleware) http.Handler {
+		server := mcp.NewServer(&mcp.Implementation{Name: "plain"}, &mcp.ServerOptions{PageSize: 2})
+		server.AddReceivingMiddleware(middleware...)
+		type input struct {
+			Text string `json:"text,omitempty"`
+		}
+		for _, c := range cases {
+			if c.Tool != "" {
+				mcp.AddTool(server, &mcp.Tool{Name: c.Tool, Annotations: c.Annotations}, func(context.Context, *mcp.CallToolRequest, input) (*mcp.CallToolResult, any, error) {
+					return &mcp.CallToolResult{}, nil, nil
+				})
+			}
+		}
+		return mcp.NewStreamableHTTPHandler(func(*http.Request) *mcp.Server { return server }, &mcp.StreamableHTTPOptions{Stateless: true})
+	}
+	d := deploy(t, policyText, newHandler().ServeHTTP)
+	weir, err := client.New(d.nc, client.Config{Timeout: testenv.Patience})
+	testenv.Must(t, err)
+	limiter, err := httplimit.New(weir, httplimit.Config{})
+	testenv.Must(t, err)
+	limited := httptest.NewServer(limiter.MCP(newHandler(mcplimit.Middleware(weir, mcplimit.Config{}))))
+	defer limited.Close()
+	used := func(rule string) int64 {
+		usage, err := weir.Usage(t.Context(), subjects.Check{IP: "127.0.0.1"})
+		testenv.Must(t, err)
+		return usage[slices.IndexFunc(usage, func(u subjects.RuleUsage) bool { return u.Rule == rule })].Used
+	}
+	for door, url := range map[string]string{"proxy": d.proxy, "middleware": limited.URL} {
+		for i, c := range cases {
+			params, rule, want := map[string]json.RawMessage{}, "all", int64(0)
+			maps.Copy(params, c.Params)
+			if c.Tool != "" {
+				params["name"] = json.RawMessage(strconv.Quote(c.Tool))
+			}
+			if c.Resource != "" {
+				rule, want = fmt.Sprint("r", i), 1
+			}
+			body, _ := json.Marshal(map[string]any{"jsonrpc": "2.0", "id": 1, "method": c.Method, "params": params})
+			all, own := used("all"), used(rule)
+			got := send(t, "POST", url+"/mcp", string(body), asJSON, "Accept: application/json, text/event-stream")
+			if all, own = used("all")-all, used(rule)-own; all != want || own != want {
+				t.Errorf("%s charged %s %d times, %d of them as %s %s: %s", door, body, all, own, c.Operation, c.Resource, got)
+			}
+		}
+	}
 }

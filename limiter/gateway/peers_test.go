@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/limiter/gateway/internal/listen"
 )
 
 // A test opens no port to other machines, so this one calls the handler with a made-up peer.
@@ -27,5 +29,30 @@ func TestOnlyLoopbackAndTrustedProxiesMayUseForwardAuth(t *testing.T) {
 		if (response.Code == http.StatusOK) != mayAsk || refused == mayAsk {
 			t.Errorf("%s: %d %s", peer, response.Code, response.Body)
 		}
+	}
+}
+
+func TestUnfinishedBodiesGiveWayToAClientThatHoldsLittle(t *testing.T) {
+	budget, interrupted := newBodyBudget(1<<20), 0
+	for i := range 200 {
+		greedy := budget.roomFor(fmt.Sprint("192.0.2.", i))
+		greedy.interrupt = func() { interrupted++ }
+		for size := 32 << 10; size < 1<<20 && greedy.grow(size); {
+			size *= 2
+		}
+	}
+	held := 0
+	for r := range budget.arriving {
+		held += r.size
+	}
+	if interrupted == 0 || held > 1<<20+256<<10 || !budget.roomFor("198.51.100.1").grow(64<<10) {
+		t.Errorf("%d bytes are held, after %d bodies gave way, and a newcomer may have no room", held, interrupted)
+	}
+}
+
+func TestConnectionsLeaveAQuarterOfTheDescriptors(t *testing.T) {
+	flags := Flags{Proxy: ":1", Upstream: "app", API: ":2", GRPC: ":3"}
+	if bounds := (Bounds{}).withDefaults(flags.descriptors()); bounds.Connections*4 > listen.DescriptorLimit()/4*3 || bounds.PerClient >= bounds.Connections {
+		t.Errorf("got %+v under a limit of %d", bounds, listen.DescriptorLimit())
 	}
 }

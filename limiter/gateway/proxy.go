@@ -29,38 +29,44 @@ func (g *gateway) serveProxy(w http.ResponseWriter, r *http.Request) {
 	if !ok {
 		return
 	}
-	if match.Route.MCP {
+	switch {
+	case match.Route.MCP:
 		a.serveMCP(match)
-		return
+	case r.ContentLength != 0 && a.rules.routes.HasMCP():
+		a.serveBesideMCP(match)
+	default:
+		a.servePlain(match)
 	}
-	if match.Route.Stream && !a.takeLease(match.Check) {
-		return
+}
+
+func (a *admission) servePlain(match route.Match) {
+	if (!match.Route.Stream || a.takeLease(match.Check)) && a.charge(match.Check) {
+		a.forward(nil)
 	}
-	if !a.charge(match.Check) {
-		return
-	}
-	a.forward(nil)
+}
+
+// forwarding says what the app is told of the request's way to it.
+func (a *admission) forwarding() upstream.Options {
+	return upstream.Options{FromProxy: a.rules.trusts(listen.Peer(a.r.RemoteAddr)), AddressHeader: a.rules.policy.Gateway.AddressHeader}
 }
 
 // forward passes an admitted request on. If edit is set, it may change the app's response.
 func (a *admission) forward(edit func(*http.Response) error) {
 	a.count(admin.OutcomeOf(&a.shown))
-	options := upstream.Options{
-		FromProxy: a.rules.trusts(listen.Peer(a.r.RemoteAddr)), AddressHeader: a.rules.policy.Gateway.AddressHeader,
-		Lease: a.lease, BodyInMemory: a.bodyInMemory,
-		Respond: func(response *http.Response) error {
-			httpcall.SetTighterHeaders(response.Header, &a.shown)
-			a.exposeHeaders(response.Header)
-			if edit == nil {
-				return nil
-			}
-			return edit(response)
-		},
-		Undelivered: func(status int, detail string) {
-			httpcall.SetHeaders(a.w.Header(), &a.shown)
-			a.allowOrigin(a.w.Header())
-			httpcall.Problem(a.w, status, detail)
-		},
+	options := a.forwarding()
+	options.Lease, options.BodyInMemory = a.lease, a.bodyInMemory
+	options.Respond = func(response *http.Response) error {
+		httpcall.SetTighterHeaders(response.Header, &a.shown)
+		a.exposeHeaders(response.Header)
+		if edit == nil {
+			return nil
+		}
+		return edit(response)
+	}
+	options.Undelivered = func(status int, detail string) {
+		httpcall.SetHeaders(a.w.Header(), &a.shown)
+		a.allowOrigin(a.w.Header())
+		httpcall.Problem(a.w, status, detail)
 	}
 	request := a.reportingLoad(&options)
 	a.upstream.Forward(a.w, request, options)

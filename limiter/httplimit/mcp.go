@@ -23,7 +23,7 @@ const maxMessageBytes = 4 << 20
 //
 // Messages that only keep a session working, such as a cancellation or the opening of that stream,
 // must get through even when the caller's limits are spent. So each caller's first 600 in a minute
-// are not charged.
+// are not charged, unless an operator has blocked it.
 func (l *Limiter) MCP(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		r = r.Clone(r.Context())
@@ -45,7 +45,7 @@ func (l *Limiter) MCP(next http.Handler) http.Handler {
 		}
 
 		// A tool call is never free, so its body is not parsed a second time.
-		free := method != "tools/call" && mcpcall.KeepsSession(r.Method, body) && l.sessionMessages.Allow(&check)
+		free := method != "tools/call" && l.sessionMessages.IsFree(r.Context(), l.weir, mcpcall.ErrandOf(r.Method, body), &check)
 		switch {
 		case listening && free:
 			l.withLease(w, r, check, func(leased *http.Request, lease *subjects.Decision) {
@@ -88,7 +88,7 @@ func rpcMethod(body []byte) string {
 	var message struct {
 		Method string `json:"method"`
 	}
-	if strict.Unmarshal(body, &message) != nil {
+	if strict.Unmarshal(body, &message, mcpcall.AllowLoneSurrogates) != nil {
 		return ""
 	}
 	return message.Method

@@ -1,6 +1,7 @@
 package mcplimit
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -8,6 +9,8 @@ import (
 	"log/slog"
 	"maps"
 	"sync"
+
+	"github.com/nats-io/nuid"
 
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/internal/mcpcall"
@@ -107,6 +110,7 @@ func (c *call) charge(ctx context.Context) error {
 		c.record(decision)
 		return nil
 	}
+	c.check.ID = cmp.Or(c.check.ID, nuid.Next()) // Another replica may have to settle it.
 	reservation, err := c.weir.Reserve(ctx, c.check)
 	if err != nil {
 		return err
@@ -142,6 +146,36 @@ func (c *call) abandon() {
 		_ = c.charge(ctx) // There is no request left to answer with an error.
 	}
 	c.settle(ctx, false)
+}
+
+// handedCall is what one replica tells another of a call whose next round has reached that one.
+type handedCall struct {
+	Check    subjects.Check     `json:"check"`
+	Decision *subjects.Decision `json:"decision"`
+	Used     map[string]int64   `json:"used"`
+}
+
+func (c *call) MarshalJSON() ([]byte, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return json.Marshal(handedCall{c.check, c.decision, c.used})
+}
+
+// UnmarshalJSON leaves the call without a client, until [call.takeOver].
+func (c *call) UnmarshalJSON(text []byte) error {
+	handed := handedCall{Used: map[string]int64{}}
+	err := json.Unmarshal(text, &handed)
+	c.check, c.decision, c.used = handed.Check, handed.Decision, handed.Used
+	return err
+}
+
+// takeOver gives a call that another replica has handed over the settings of this one's own.
+func (c *call) takeOver(ctx context.Context, own *call) {
+	c.weir, c.log, c.broadcasts, c.showGates = own.weir, own.log, own.broadcasts, own.showGates
+	if len(c.check.Units) > 0 && !c.broadcasts {
+		// Weir knows the check by its id, so this charges nothing. If it fails, the estimate stands.
+		c.reservation, _ = c.weir.Reserve(context.WithoutCancel(ctx), c.check)
+	}
 }
 
 func (c *call) record(decision subjects.Decision) {

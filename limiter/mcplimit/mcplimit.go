@@ -9,10 +9,14 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"log/slog"
 	"maps"
+	"strings"
 	"sync"
+	"time"
 
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/weir/weir/limiter/client"
@@ -131,9 +135,8 @@ func (s *limitedServer) callTool(ctx context.Context, method string, request *mc
 	forTool.Params = &params
 
 	r := &round{request: &forTool, runTool: func(ctx context.Context) (mcp.Result, error) { return s.next(ctx, method, &forTool) }}
-	if !r.resume(s.weir, &check) {
-		r.call = newCall(s.weir, s.cfg.Logger, check, s.cfg.Tools[params.Name].Broadcasts)
-	}
+	r.call = newCall(s.weir, s.cfg.Logger, check, s.cfg.Tools[params.Name].Broadcasts)
+	r.resume(ctx)
 	if s.cfg.ReportLoad {
 		s.reportLoad(r)
 	}
@@ -145,10 +148,7 @@ func (s *limitedServer) callTool(ctx context.Context, method string, request *mc
 func (s *limitedServer) describe(ctx context.Context, request *mcp.CallToolRequest) (subjects.Check, json.RawMessage) {
 	check, tool := s.cfg.Identify(ctx, request), s.cfg.Tools[request.Params.Name]
 	if tool.Operation == "" {
-		tool.Operation = "write"
-		if s.catalog.lookUp(ctx, request).readOnly {
-			tool.Operation = "read"
-		}
+		tool.Operation = mcpcall.Operation(s.catalog.lookUp(ctx, request).readOnly)
 	}
 	address := handoff.Address(httpHeader(request))
 	check.Resource = cmp.Or(tool.Resource, mcpcall.Resource(request.Params.Name))
@@ -176,4 +176,28 @@ func (s *limitedServer) describe(ctx context.Context, request *mcp.CallToolReque
 		})
 	}
 	return check, arguments
+}
+
+// reportLoad makes a round report how long its tool runs, and whether it fails.
+func (s *limitedServer) reportLoad(r *round) {
+	runTool := r.runTool
+	r.runTool = func(ctx context.Context) (mcp.Result, error) {
+		started := time.Now()
+		result, err := runTool(ctx)
+		decision := r.call.decided()
+		if refusedBroadcast := decision != nil && !decision.Allowed; !refusedBroadcast && !wasMalformed(result, err) {
+			s.weir.ReportCall(s.cfg.Service, time.Since(started), toolFailed(result, err) && !errors.Is(ctx.Err(), context.Canceled))
+		}
+		return result, err
+	}
+}
+
+// wasMalformed says that the SDK rejected a call, for its tool's name or its arguments. Such a call says
+// nothing of the server's load, and anyone could make many.
+func wasMalformed(result mcp.Result, err error) bool {
+	if rejection, ok := errors.AsType[*jsonrpc.Error](err); ok {
+		return rejection.Code == jsonrpc.CodeInvalidParams
+	}
+	toolResult, _ := result.(*mcp.CallToolResult)
+	return toolResult != nil && toolResult.GetError() != nil && strings.HasPrefix(toolResult.GetError().Error(), `validating "arguments"`)
 }

@@ -4,14 +4,12 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"maps"
 	"net/http"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/weir/weir/internal/retry"
-	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/internal/handoff"
 	"github.com/weir/weir/limiter/internal/mcpcall"
 	"github.com/weir/weir/limiter/internal/pace"
@@ -20,7 +18,7 @@ import (
 
 // pausedCalls holds the calls whose tool has asked for more input. The whole process shares it,
 // because a stateless application may build a new server, and a new middleware, for each request.
-var pausedCalls = mcpcall.Rounds[*call]{Abandoned: (*call).abandon}
+var pausedCalls = mcpcall.Rounds[*call]{SubjectPrefix: "ratelimit.v1.round.", Abandoned: (*call).abandon}
 
 // round is one tools/call request. Most calls have one round. A tool that answers input_required is
 // called again with the input, in a further round of the same call, which is not charged.
@@ -35,19 +33,24 @@ type round struct {
 // roundKey is the context key under which a running tool finds its round.
 type roundKey struct{}
 
-// resume looks for the paused call that the request continues, and says whether there is one.
-func (r *round) resume(weir *client.Client, check *subjects.Check) bool {
+// resume replaces the round's new call by the paused one that the request continues, if there is one.
+func (r *round) resume(ctx context.Context) {
 	params := r.request.Params
-	if params.RequestState != "" || len(params.InputResponses) > 0 {
-		r.call, r.number = pausedCalls.Resume(r.identify(weir, check), params.RequestState)
+	if params.RequestState == "" && len(params.InputResponses) == 0 {
+		return
 	}
-	return r.call != nil
+	paused, number := pausedCalls.Resume(ctx, r.identify(), params.RequestState)
+	if paused == nil {
+		return
+	}
+	if paused.weir == nil {
+		paused.takeOver(ctx, r.call)
+	}
+	r.call, r.number = paused, number
 }
 
-// identify names the round's call among all of the process's. The client is part of the name, since
-// a call that one Weir has charged is not paid for in another.
-func (r *round) identify(weir *client.Client, check *subjects.Check) mcpcall.Call {
-	return mcpcall.Call{Check: check, Tool: fmt.Sprintf("%p %s", weir, r.request.Params.Name), Arguments: r.request.Params.Arguments}
+func (r *round) identify() mcpcall.Call {
+	return mcpcall.NewCall(r.call.weir.Conn(), &r.call.check, r.request.Params.Name, r.request.Params.Arguments)
 }
 
 func (r *round) serve(ctx context.Context) (mcp.Result, error) {
@@ -117,7 +120,7 @@ func (r *round) pauseIfInputIsNeeded(result mcp.Result) bool {
 	if toolResult == nil || !toolResult.NeedsInput() {
 		return false
 	}
-	pausedCalls.Pause(r.identify(r.call.weir, &r.call.check), toolResult.RequestState, r.number, r.call)
+	pausedCalls.Pause(r.identify(), toolResult.RequestState, r.number, r.call)
 	return true
 }
 

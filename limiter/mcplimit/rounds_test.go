@@ -6,8 +6,10 @@ import (
 	"testing"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
+	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/limitertest"
 	"github.com/weir/weir/limiter/mcplimit"
 	"github.com/weir/weir/subjects"
@@ -90,5 +92,27 @@ func TestAForgedOrReplayedRoundIsCharged(t *testing.T) {
 			t.Errorf("%s: got %+v", step.what, result)
 		}
 		expectLeft(t, weir, subjects.Check{User: "ada"}, step.left)
+	}
+}
+
+func TestARoundOnAnotherReplicaIsNotChargedAndIsSettledThere(t *testing.T) {
+	t.Parallel()
+	weir := limitertest.Start(t, twoCalls)
+	nc, err := nats.Connect(weir.Client.Conn().ConnectedUrl(), nats.InProcessServer(weir.Client.Conn().Opts.InProcessServer))
+	testenv.Must(t, err)
+	defer nc.Close()
+	elsewhere := &limitertest.Weir{}
+	elsewhere.Client, err = client.New(nc, client.Config{Timeout: testenv.Patience})
+	testenv.Must(t, err)
+	one, other := connectToConfirming(t, weir, "2026-07-28", true), connectToConfirming(t, elsewhere, "2026-07-28", true)
+	params := &mcp.CallToolParams{Name: "ask", Arguments: instructions{Tokens: []int64{93}}}
+	_, err = one.session.CallTool(t.Context(), params)
+	testenv.Must(t, err)
+	params.RequestState, params.InputResponses = "asked", mcp.InputResponseMap{"sure": accepted}
+	for _, want := range []struct{ calls, tokens int64 }{{1, 49_900}, {0, 49_807}} { // The second is a replay.
+		_, err = other.session.CallTool(t.Context(), params)
+		testenv.Must(t, err)
+		expectLeft(t, weir, subjects.Check{User: "ada"}, want.calls)
+		expectLeft(t, weir, subjects.Check{Tenant: "slovan", Units: map[string]int64{"tokens": 1}}, want.tokens)
 	}
 }

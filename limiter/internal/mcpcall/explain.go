@@ -53,9 +53,6 @@ func explainForbidden(c *subjects.Check, d *subjects.Decision) string {
 		return forbidden + ": the call must say what it is for. Call again " + howToGiveIntent
 	case d.About != nil && d.About.Requires != "":
 		return forbidden + ": it requires " + d.About.Requires + ". Waiting will not help."
-	case c.Intent == "":
-		// An older limiter does not say what the rule requires.
-		return forbidden + ": the call lacks a required scope or an intent. Waiting will not help. You can call again " + howToGiveIntent
 	default:
 		return forbidden + ". Waiting will not help."
 	}

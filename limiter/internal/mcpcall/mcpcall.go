@@ -8,6 +8,8 @@ package mcpcall
 import (
 	"encoding/json"
 
+	"github.com/go-json-experiment/json/jsontext"
+
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/subjects"
 )
@@ -26,6 +28,17 @@ const firstVersionWithResultType = "2026-07-28"
 
 // maxToolNameBytes is the longest tool name that MCP allows.
 const maxToolNameBytes = 128
+
+// AllowLoneSurrogates lets a JSON reader take "\ud83d", which is how JavaScript writes half an emoji.
+var AllowLoneSurrogates = jsontext.AllowInvalidUTF8(true)
+
+// Operation is what a call of a tool counts as, unless the application or the policy says otherwise.
+func Operation(readOnlyHint bool) string {
+	if readOnlyHint {
+		return "read"
+	}
+	return "write"
+}
 
 // Resource is the resource that a call of the tool is charged as. A name too long to be a tool's is
 // replaced, so that the call is still counted rather than rejected as a malformed check.

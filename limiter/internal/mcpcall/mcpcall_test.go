@@ -10,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/subjects"
 )
 
@@ -79,36 +80,43 @@ func TestWhereTheIntentComesFrom(t *testing.T) {
 	}
 }
 
-func callBy(user, tool, arguments string) Call {
-	return Call{Check: &subjects.Check{User: user}, Tool: tool, Arguments: json.RawMessage(arguments)}
+// callsAlone returns a maker of calls whose connection is closed, so that no other replica is asked.
+func callsAlone(t *testing.T) func(user, tool, arguments string) Call {
+	nc := testenv.StartNATS(t).Connect()
+	nc.Close()
+	return func(user, tool, arguments string) Call {
+		return NewCall(nc, &subjects.Check{User: user}, tool, json.RawMessage(arguments))
+	}
 }
 
 func TestAPauseIsWorthOneRoundOfTheSameCall(t *testing.T) {
+	callBy := callsAlone(t)
 	var rounds Rounds[string]
 	same := callBy("ada", "pay", `{"a":1,"b":2}`)
 	rounds.Pause(same, "state", 0, "charge")
 	for _, other := range []Call{callBy("bo", "pay", `{"a":1,"b":2}`), callBy("ada", "buy", `{"a":1,"b":2}`), callBy("ada", "pay", `{"a":1,"b":3}`)} {
-		if _, round := rounds.Resume(other, "state"); round != 0 {
+		if _, round := rounds.Resume(t.Context(), other, "state"); round != 0 {
 			t.Errorf("%+v was free", other)
 		}
 	}
-	if _, round := rounds.Resume(same, "other state"); round != 0 {
+	if _, round := rounds.Resume(t.Context(), same, "other state"); round != 0 {
 		t.Error("another state was free")
 	}
-	if value, round := rounds.Resume(callBy("ada", "pay", `{"b": 2, "a": 1}`), "state"); value != "charge" || round != 1 {
+	if value, round := rounds.Resume(t.Context(), callBy("ada", "pay", `{"b": 2, "a": 1}`), "state"); value != "charge" || round != 1 {
 		t.Errorf("the next round got %q, %d", value, round)
 	}
-	if _, round := rounds.Resume(same, "state"); round != 0 {
+	if _, round := rounds.Resume(t.Context(), same, "state"); round != 0 {
 		t.Error("a replay was free")
 	}
 }
 
 func TestOneChargePaysForTenRequestsAtMost(t *testing.T) {
+	callBy := callsAlone(t)
 	var rounds Rounds[string]
 	call, requests := callBy("ada", "pay", ""), 0
 	for round := 0; requests == 0 || (round > 0 && requests < 100); requests++ {
 		rounds.Pause(call, "", round, "")
-		_, round = rounds.Resume(call, "")
+		_, round = rounds.Resume(t.Context(), call, "")
 	}
 	if requests != 10 {
 		t.Errorf("it paid for %d", requests)
@@ -116,6 +124,7 @@ func TestOneChargePaysForTenRequestsAtMost(t *testing.T) {
 }
 
 func TestAPausedCallIsAbandonedAfter15Minutes(t *testing.T) {
+	callBy := callsAlone(t)
 	synctest.Test(t, func(t *testing.T) {
 		abandoned := make(chan string)
 		rounds := Rounds[string]{Abandoned: func(value string) { abandoned <- value }}
@@ -128,6 +137,7 @@ func TestAPausedCallIsAbandonedAfter15Minutes(t *testing.T) {
 }
 
 func TestWhoeverHasTheMostPausedCallsGivesWay(t *testing.T) {
+	callBy := callsAlone(t)
 	var rounds Rounds[int]
 	quiet := callBy("quiet", "pay", "")
 	rounds.Pause(quiet, "", 0, 0)
@@ -139,7 +149,7 @@ func TestWhoeverHasTheMostPausedCallsGivesWay(t *testing.T) {
 	if rounds.size != maxPaused {
 		t.Errorf("%d calls are remembered", rounds.size)
 	}
-	if _, round := rounds.Resume(quiet, ""); round != 1 {
+	if _, round := rounds.Resume(t.Context(), quiet, ""); round != 1 {
 		t.Error("the quiet caller lost its call")
 	}
 }
@@ -147,6 +157,7 @@ func TestWhoeverHasTheMostPausedCallsGivesWay(t *testing.T) {
 func TestWhichMessagesKeepASession(t *testing.T) {
 	for body, want := range map[string]bool{
 		`{"method":"notifications/cancelled","params":{"requestId":1}}`: true,
+		`{"id":1,"method":"tasks/cancel","params":{"reason":"\ud83d"}}`: true,
 		`{"id":1,"method":"ping"}`:                                      true,
 		`{"id":1,"method":"subscriptions/listen"}`:                      true,
 		`{"id":1,"result":{"action":"accept"}}`:                         true,
@@ -158,23 +169,23 @@ func TestWhichMessagesKeepASession(t *testing.T) {
 		`{}`:                                                            false,
 		`{"id":1,"result":"` + strings.Repeat("x", 64<<10) + `"}`:       false,
 	} {
-		if KeepsSession(http.MethodPost, []byte(body)) != want {
+		if (ErrandOf(http.MethodPost, []byte(body)) != "") != want {
 			t.Errorf("%.70s: want %v", body, want)
 		}
 	}
 }
 
-func TestTheSessionGuardStartsAgainEachMinute(t *testing.T) {
+func TestMadeUpKeysShareTheirNetworksAllowanceWhichLeavesCancellationsAlone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var guard SessionGuard
 		for range 2 {
 			allowed := 0
 			for i := range 700 {
-				if guard.Allow(&subjects.Check{IP: fmt.Sprintf("2001:db8::%x", i)}) {
+				if guard.count(Upkeep, &subjects.Check{IP: fmt.Sprintf("2001:db8::%x", i), APIKey: fmt.Sprint(i), Attrs: map[string]string{"credential": "api_key"}}) {
 					allowed++
 				}
 			}
-			if allowed != SessionMessagesPerMinute {
+			if allowed != 600 || !guard.count(Cancellation, &subjects.Check{IP: "2001:db8::1"}) {
 				t.Errorf("one /64 was allowed %d", allowed)
 			}
 			time.Sleep(time.Minute)

@@ -1,13 +1,16 @@
 package mcpcall
 
 import (
+	"context"
 	"crypto/sha256"
+	"encoding/hex"
 	"encoding/json"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/go-json-experiment/json/jsontext"
+	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/subjects"
 )
@@ -21,24 +24,43 @@ const (
 	// maxPausedPerCaller and maxPaused bound the calls that are remembered.
 	maxPausedPerCaller = 100
 	maxPaused          = 10_000
+	// handOverTimeout is how long another replica may take to hand a call over.
+	handOverTimeout = time.Second
 )
 
-// Call identifies a tool call across its rounds.
+// Call identifies a tool call across its rounds. It holds nothing of the request, which may be large.
 type Call struct {
-	Check     *subjects.Check
-	Tool      string
-	Arguments json.RawMessage
+	// nc leads to the Weir that has charged the call, and to the other replicas that use that Weir.
+	nc     *nats.Conn
+	caller string
+	digest [sha256.Size]byte
+}
+
+// NewCall identifies a call by its caller, its tool and its arguments.
+func NewCall(nc *nats.Conn, c *subjects.Check, tool string, arguments json.RawMessage) Call {
+	// A client may order and space the same arguments differently in each round. Arguments that are
+	// not valid JSON stay as they are.
+	ordered := jsontext.Value(arguments).Clone()
+	_ = ordered.Format(jsontext.ReorderRawObjects(true), AllowLoneSurrogates)
+	caller, content := callerOf(c), sha256.Sum256(ordered)
+	return Call{nc, caller, sha256.Sum256(framed(caller, c.Service, c.Resource, tool, string(content[:])))}
+}
+
+// key names one round of the call, in a form that fits a subject.
+func (c Call) key(requestState string) string {
+	digest := sha256.Sum256(framed(string(c.digest[:]), requestState))
+	return hex.EncodeToString(digest[:])
 }
 
 // Rounds remembers the paid calls whose tool has answered input_required, so that the request which
-// brings the input is not charged again. T is what the owner needs to finish such a call.
+// brings the input is not charged again. T is what the owner needs to finish such a call, and must encode as JSON.
 //
 // A client cannot forge a free round. Each answer of input_required pays for exactly one request,
-// which must have the same caller, tool, arguments and requestState. Only this process knows of the
-// answer, so a round that reaches another replica is charged as a new call.
-//
-// The zero value is ready to use.
+// which must have the same caller, tool, arguments and requestState. If that request reaches another replica,
+// this one hands the call over: it listens on a subject for each paused call, and answers there once.
 type Rounds[T any] struct {
+	// SubjectPrefix starts those subjects.
+	SubjectPrefix string
 	// Abandoned, if set, is given each paused call that is forgotten without being resumed.
 	Abandoned func(T)
 
@@ -48,52 +70,82 @@ type Rounds[T any] struct {
 }
 
 type pausedCall[T any] struct {
-	digest [sha256.Size]byte
-	// requests is how many requests the call has had so far.
-	requests int
-	value    T
-	expiry   *time.Timer
+	// Requests is how many requests the call has had so far.
+	Requests int `json:"requests"`
+	Value    T   `json:"value"`
+
+	nc     *nats.Conn
+	key    string
+	expiry *time.Timer
+	// offer is nil if the connection was closed.
+	offer *nats.Subscription
 }
 
 // Pause records that a call has answered input_required with this requestState. Call it before the
 // client can see the answer. The round is what [Rounds.Resume] returned, or 0 for a first request.
 func (r *Rounds[T]) Pause(call Call, requestState string, round int, value T) {
-	paused := &pausedCall[T]{digest: call.digest(requestState), requests: round + 1, value: value}
-	if paused.requests >= maxRounds {
+	paused := &pausedCall[T]{Requests: round + 1, Value: value, nc: call.nc, key: call.key(requestState)}
+	if paused.Requests >= maxRounds {
 		r.abandon(paused)
 		return
 	}
-	caller := callerOf(call.Check)
+	take := func() bool { return r.take(call.caller, func(p *pausedCall[T]) bool { return p == paused }) != nil }
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.makeRoom(caller)
+	r.makeRoom(call.caller)
 	if r.byCaller == nil {
 		r.byCaller = map[string][]*pausedCall[T]{}
 	}
-	r.byCaller[caller] = append(r.byCaller[caller], paused)
+	r.byCaller[call.caller] = append(r.byCaller[call.caller], paused)
 	r.size++
 	paused.expiry = time.AfterFunc(maxPause, func() {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		if at := slices.Index(r.byCaller[caller], paused); at >= 0 {
-			r.abandon(r.remove(caller, at))
+		if take() {
+			r.abandon(paused)
 		}
 	})
+	// Without the subscription, or if an answer is lost, a round on another replica is charged as a new call.
+	paused.offer, _ = call.nc.QueueSubscribe(r.SubjectPrefix+paused.key, "replicas", func(request *nats.Msg) {
+		var answer []byte
+		if take() {
+			answer, _ = json.Marshal(paused)
+		}
+		_ = request.Respond(answer)
+	})
+	r.mu.Unlock()
+	if call.nc.IsConnected() {
+		_ = call.nc.FlushTimeout(handOverTimeout) // NATS must know of the subscription before the client can go on.
+	}
 }
 
 // Resume finds, and forgets, the paused call that a request continues. Ask only for a request that
 // has a requestState or inputResponses. The round is the number of requests that the call has had
 // before this one, so 0 means that there is no such call and that the request must be charged.
-func (r *Rounds[T]) Resume(call Call, requestState string) (value T, round int) {
-	caller, digest := callerOf(call.Check), call.digest(requestState)
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	at := slices.IndexFunc(r.byCaller[caller], func(paused *pausedCall[T]) bool { return paused.digest == digest })
-	if at < 0 {
+func (r *Rounds[T]) Resume(ctx context.Context, call Call, requestState string) (value T, round int) {
+	key := call.key(requestState)
+	if paused := r.take(call.caller, func(p *pausedCall[T]) bool { return p.key == key && p.nc == call.nc }); paused != nil {
+		return paused.Value, paused.Requests
+	}
+	if !call.nc.IsConnected() {
 		return value, 0
 	}
-	paused := r.remove(caller, at)
-	return paused.value, paused.requests
+	// Once the other replica has let go of the call, only this one can close its account.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), handOverTimeout)
+	defer cancel()
+	var handed pausedCall[T]
+	answer, err := call.nc.RequestWithContext(ctx, r.SubjectPrefix+key, nil)
+	if err != nil || json.Unmarshal(answer.Data, &handed) != nil || handed.Requests < 1 {
+		return value, 0
+	}
+	return handed.Value, handed.Requests
+}
+
+// take removes the first of a caller's paused calls that fits. It returns nil if none does.
+func (r *Rounds[T]) take(caller string, fits func(*pausedCall[T]) bool) *pausedCall[T] {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if at := slices.IndexFunc(r.byCaller[caller], fits); at >= 0 {
+		return r.remove(caller, at)
+	}
+	return nil
 }
 
 // makeRoom forgets one call if a bound is reached: the caller's own oldest if it has its full share,
@@ -116,6 +168,7 @@ func (r *Rounds[T]) makeRoom(caller string) {
 func (r *Rounds[T]) remove(caller string, at int) *pausedCall[T] {
 	paused := r.byCaller[caller][at]
 	paused.expiry.Stop()
+	_ = paused.offer.Unsubscribe() // It fails only if there is nothing left to end.
 	r.byCaller[caller] = slices.Delete(r.byCaller[caller], at, at+1)
 	if len(r.byCaller[caller]) == 0 {
 		delete(r.byCaller, caller)
@@ -127,14 +180,6 @@ func (r *Rounds[T]) remove(caller string, at int) *pausedCall[T] {
 // abandon calls the owner from a new goroutine, since the owner may wait for the network.
 func (r *Rounds[T]) abandon(paused *pausedCall[T]) {
 	if r.Abandoned != nil {
-		go r.Abandoned(paused.value)
+		go r.Abandoned(paused.Value)
 	}
-}
-
-func (c Call) digest(requestState string) [sha256.Size]byte {
-	// A client may order and space the same arguments differently in each round. Arguments that are
-	// not valid JSON stay as they are.
-	arguments := jsontext.Value(c.Arguments).Clone()
-	_ = arguments.Format(jsontext.ReorderRawObjects(true))
-	return sha256.Sum256(framed(c.Check.Service, c.Check.Resource, c.Tool, string(arguments), requestState))
 }

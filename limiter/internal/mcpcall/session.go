@@ -1,6 +1,7 @@
 package mcpcall
 
 import (
+	"context"
 	"hash/maphash"
 	"net/http"
 	"strings"
@@ -10,44 +11,61 @@ import (
 	"github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
 
+	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/subjects"
 )
 
-// SessionMessagesPerMinute is how many session messages a caller may send without being charged.
-const SessionMessagesPerMinute = 600
+// Errand is a kind of request that is not charged, within a caller's allowance for that kind. The empty errand
+// is ordinary work, which always is.
+type Errand string
+
+const (
+	// Upkeep keeps a session working and starts no work: a notification, a ping, an answer to the server's own
+	// request, or the opening of a listening stream. A client that is refused one gives its session up for good.
+	Upkeep Errand = "upkeep"
+	// Cancellation ends a call, a task or a session. It has an allowance of its own, so that no amount of
+	// upkeep leaves a tool running.
+	Cancellation Errand = "cancellation"
+	// Listing is the proxy's own request for the server's tools.
+	Listing Errand = "listing"
+)
+
+// perMinute is each caller's allowance.
+var perMinute = map[Errand]int{Upkeep: 600, Cancellation: 600, Listing: 60}
 
 // maxSessionMessageBytes keeps what is not charged cheap to serve.
 const maxSessionMessageBytes = 64 << 10
 
-// KeepsSession says whether an HTTP request is a session message: one that keeps a session working
-// and starts no work. These are notifications such as a cancellation, pings, answers to the server's
-// own requests, and the requests that open a listening stream or end the session.
-//
-// Refusing one does harm, even to a caller whose limits are spent: a tool runs on after it was
-// cancelled, or the client gives its session up for good.
-func KeepsSession(httpMethod string, body []byte) bool {
-	if httpMethod != http.MethodPost {
-		return httpMethod == http.MethodGet || httpMethod == http.MethodDelete
+// ErrandOf says what kind of errand an HTTP request is, if any.
+func ErrandOf(httpMethod string, body []byte) Errand {
+	if httpMethod == http.MethodGet {
+		return Upkeep
+	}
+	if httpMethod == http.MethodDelete {
+		return Cancellation
 	}
 	var message struct {
 		ID     jsontext.Value `json:"id"`
-		Method *string        `json:"method"`
+		Method string         `json:"method"`
 	}
 	// Ignoring case makes "method" beside "METHOD" an error, since servers differ on which they read.
-	if len(body) > maxSessionMessageBytes || json.Unmarshal(body, &message, json.MatchCaseInsensitiveNames(true)) != nil {
-		return false
+	if httpMethod != http.MethodPost || len(body) > maxSessionMessageBytes ||
+		json.Unmarshal(body, &message, json.MatchCaseInsensitiveNames(true), AllowLoneSurrogates) != nil {
+		return ""
 	}
+	method, hasID := message.Method, message.ID != nil
 	switch {
-	case message.Method == nil: // Only an answer has an id and no method.
-		return message.ID != nil
-	case message.ID == nil:
-		return strings.HasPrefix(*message.Method, "notifications/")
-	default:
-		return *message.Method == "ping" || *message.Method == "subscriptions/listen"
+	case hasID && method == "tasks/cancel", !hasID && method == "notifications/cancelled":
+		return Cancellation
+	case hasID && (method == "" || method == "ping" || method == "subscriptions/listen"): // Only an answer has no method.
+		return Upkeep
+	case !hasID && strings.HasPrefix(method, "notifications/"):
+		return Upkeep
 	}
+	return ""
 }
 
-// SessionGuard counts each caller's session messages. It counts in this process and not in Weir,
+// SessionGuard counts each caller's errands. It counts in this process and not in Weir,
 // because a policy's general rules would apply to any check, and they are the ones that are spent.
 //
 // Callers are hashed onto a fixed number of counters, so memory is bounded however many there are.
@@ -59,9 +77,21 @@ type SessionGuard struct {
 	counts map[uint16]int
 }
 
-// Allow counts a session message, and says whether it may pass without being charged.
-func (g *SessionGuard) Allow(c *subjects.Check) bool {
-	caller := callerOf(c)
+// IsFree counts an errand, and says whether it may pass without being charged. That of a caller whom an
+// operator has blocked may not, so that charging it refuses it.
+func (g *SessionGuard) IsFree(ctx context.Context, weir *client.Client, errand Errand, c *subjects.Check) bool {
+	if errand == "" || !g.count(errand, c) {
+		return false
+	}
+	decision, err := weir.Peek(ctx, *c)
+	return err == nil && (decision.Reason != subjects.Blocked || decision.Rule != "")
+}
+
+func (g *SessionGuard) count(errand Errand, c *subjects.Check) bool {
+	if c.Attrs["credential"] == "api_key" { // Nobody has verified the key, so it may be made up.
+		c = &subjects.Check{IP: c.IP}
+	}
+	caller := string(errand) + callerOf(c)
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if minute := time.Now().Truncate(time.Minute); g.counts == nil || !minute.Equal(g.minute) {
@@ -69,6 +99,9 @@ func (g *SessionGuard) Allow(c *subjects.Check) bool {
 		g.minute, g.seed, g.counts = minute, maphash.MakeSeed(), map[uint16]int{}
 	}
 	counter := uint16(maphash.String(g.seed, caller))
+	if g.counts[counter] >= perMinute[errand] {
+		return false
+	}
 	g.counts[counter]++
-	return g.counts[counter] <= SessionMessagesPerMinute
+	return true
 }

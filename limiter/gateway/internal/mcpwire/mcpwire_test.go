@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -58,11 +59,19 @@ func TestOnlyJSONInUTF8IsAccepted(t *testing.T) {
 // encoding/json stands for a lenient server: it ignores case, and takes the last of repeated members.
 func FuzzALenientServerSeesTheSameToolCall(f *testing.F) {
 	f.Add(`{"id":1,"method":"tools/call","params":{"name":"a","arguments":{}}}`)
+	f.Add(` [{"a":"\"]\\"},{"params":{"name":"a","arguments":{"b":"\ud83d"}},"me\u0074hod":"tools\/call"}]`)
 	for body := range ambiguous {
 		f.Add(body)
 	}
 	f.Fuzz(func(t *testing.T, body string) {
 		messages, _, _ := mcpwire.Parse([]byte(body))
+		var detector mcpwire.Detector
+		for i := range len(body) {
+			detector.Scan([]byte(body[i : i+1]))
+		}
+		if slices.ContainsFunc(messages, func(m *mcpwire.Message) bool { return m.Call != nil }) && !detector.Found {
+			t.Errorf("the call in %s was not detected", body)
+		}
 		for _, message := range messages {
 			var lenient struct {
 				Method string

@@ -15,8 +15,9 @@ import (
 	"slices"
 	"strings"
 	"unicode"
+	"unicode/utf8"
 
-	strict "github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
 
 	"github.com/weir/weir/limiter/internal/mcpcall"
 )
@@ -28,8 +29,17 @@ const (
 	Listen    = "subscriptions/listen"
 )
 
+// MaxBodyBytes is the bound on a request that the official servers have by default.
+const MaxBodyBytes = 4 << 20
+
 // MaxBatch is the most messages that one request may hold.
 const MaxBatch = 100
+
+// maxIDBytes bounds what is kept of a message while the server works on it.
+const maxIDBytes = 1024
+
+// maxMembers bounds the members of a message and of its params, where the protocol has fewer than ten.
+const maxMembers = 100
 
 // object is a JSON object whose members have not been read yet.
 type object map[string]json.RawMessage
@@ -60,24 +70,40 @@ type Call struct {
 
 // CheckEncoding returns an error unless the headers say that the body is plain JSON in UTF-8.
 func CheckEncoding(header http.Header) error {
-	for _, encoding := range header["Content-Encoding"] {
-		if !strings.EqualFold(encoding, "identity") {
-			return errors.New("an MCP request must not have a Content-Encoding")
-		}
+	if !isUncompressed(header) {
+		return errors.New("an MCP request must not have a Content-Encoding")
 	}
-	for _, written := range header["Content-Type"] {
-		mediaType, parameters, err := mime.ParseMediaType(written)
-		charset := strings.ToLower(parameters["charset"])
-		namesOneCharset := strings.Count(strings.ToLower(written), "charset") <= min(1, len(charset))
-		if err != nil || mediaType != "application/json" || !namesOneCharset || (charset != "" && charset != "utf-8" && charset != "utf8") {
-			return errors.New("the Content-Type of an MCP request must be application/json, in UTF-8")
-		}
+	isOtherType := slices.ContainsFunc(header["Content-Type"], func(written string) bool {
+		mediaType, _, _ := mime.ParseMediaType(written) // A malformed one is not UTF-8 either.
+		return mediaType != "application/json"
+	})
+	if isOtherType || !isUTF8(header) {
+		return errors.New("the Content-Type of an MCP request must be application/json, in UTF-8")
 	}
 	return nil
 }
 
+func isUncompressed(header http.Header) bool {
+	return !slices.ContainsFunc(header["Content-Encoding"], func(encoding string) bool { return !strings.EqualFold(encoding, "identity") })
+}
+
+func isUTF8(header http.Header) bool {
+	for _, written := range header["Content-Type"] {
+		_, parameters, err := mime.ParseMediaType(written)
+		charset := strings.ToLower(parameters["charset"])
+		namesOneCharset := strings.Count(strings.ToLower(written), "charset") <= min(1, len(charset))
+		if err != nil || !namesOneCharset || (charset != "" && charset != "utf-8" && charset != "utf8") {
+			return false
+		}
+	}
+	return true
+}
+
 // Parse reads a request's body: one message, or a batch of them.
 func Parse(body []byte) (messages []*Message, batch bool, err error) {
+	if !utf8.Valid(body) {
+		return nil, false, errors.New("the body is not UTF-8")
+	}
 	texts := []json.RawMessage{body}
 	if batch = bytes.HasPrefix(bytes.TrimLeft(body, " \t\r\n"), []byte("[")); batch {
 		if texts, err = splitBatch(body); err != nil {
@@ -113,6 +139,9 @@ func parseMessage(text json.RawMessage) (*Message, error) {
 		return nil, err
 	}
 	message := &Message{Raw: text, ID: members["id"], members: members}
+	if len(message.ID) > maxIDBytes {
+		return nil, fmt.Errorf("an id may have up to %d bytes", maxIDBytes)
+	}
 	if written, present := members["method"]; present && json.Unmarshal(written, &message.Method) != nil {
 		return nil, errors.New("method must be a string")
 	}
@@ -135,26 +164,55 @@ func (m *Message) parseCall() (err error) {
 		Intent: text(meta[mcpcall.Intent]), Version: text(meta[mcpcall.VersionKey]),
 		Continues: m.params["requestState"] != nil || m.params["inputResponses"] != nil, RequestState: text(m.params["requestState"]),
 	}
-	if m.Call.Tool == "" || strings.ContainsFunc(m.Call.Tool, unicode.IsControl) {
+	if m.Call.Tool == "" || strings.ContainsFunc(m.Call.Tool, unicode.IsControl) || strings.ContainsRune(m.Call.Tool, utf8.RuneError) {
 		return errors.New("params.name must be the name of a tool")
 	}
 	return nil
 }
 
-// readObject rejects repeated members and invalid UTF-8 at any depth, and other spellings of the
+// readObject rejects repeated members at any depth, and other spellings of the
 // names that matter.
 func readObject(what string, text json.RawMessage, names ...string) (object, error) {
-	var read object
-	if err := strict.Unmarshal(text, &read); err != nil {
+	read, err := splitObject(text)
+	if err != nil {
 		return nil, fmt.Errorf("%s must be a JSON object in UTF-8 with no repeated member: %.200s", what, err.Error())
-	}
-	if read == nil {
-		return nil, fmt.Errorf("%s must be a JSON object", what)
 	}
 	for name := range read {
 		if err := checkSpelling("the member", name, names...); err != nil {
 			return nil, err
 		}
+	}
+	return read, nil
+}
+
+// splitObject gives each member as a part of the text, so that a large one is not held twice.
+func splitObject(text json.RawMessage) (object, error) {
+	decoder := jsontext.NewDecoder(bytes.NewBuffer(text), mcpcall.AllowLoneSurrogates)
+	if opening, err := decoder.ReadToken(); err != nil || opening.Kind() != '{' {
+		return nil, errors.New("it does not start with {")
+	}
+	read := object{}
+	for {
+		token, err := decoder.ReadToken()
+		if err != nil {
+			return nil, err
+		}
+		if token.Kind() == '}' {
+			break
+		}
+		if len(read) == maxMembers {
+			return nil, fmt.Errorf("it has more than %d members", maxMembers)
+		}
+		name := token.String()
+		value, err := decoder.ReadValue()
+		if err != nil {
+			return nil, err
+		}
+		end := int(decoder.InputOffset())
+		read[name] = text[end-len(value) : end : end]
+	}
+	if len(bytes.Trim(text[decoder.InputOffset():], " \t\r\n")) > 0 {
+		return nil, errors.New("something follows it")
 	}
 	return read, nil
 }
@@ -192,6 +250,19 @@ func (m *Message) SetArguments(arguments json.RawMessage) {
 	}
 }
 
+// ListRequest is a request for a page of the server's tools, in the protocol version of this tool call.
+func (m *Message) ListRequest(id, cursor string) json.RawMessage {
+	params, meta := object{}, members(m.params["_meta"])
+	maps.DeleteFunc(meta, func(key string, _ json.RawMessage) bool { return !strings.HasPrefix(key, "io.modelcontextprotocol/") })
+	if len(meta) > 0 {
+		params["_meta"] = encode(meta)
+	}
+	if cursor != "" {
+		params["cursor"] = encode(cursor)
+	}
+	return encode(object{"jsonrpc": encode("2.0"), "id": encode(id), "method": encode(ListTools), "params": encode(params)})
+}
+
 // Answer is the response that gives a result to this message.
 func (m *Message) Answer(result json.RawMessage) json.RawMessage {
 	return encode(object{"jsonrpc": json.RawMessage(`"2.0"`), "id": m.ID, "result": result})
@@ -212,7 +283,7 @@ func (o object) with(name string, value json.RawMessage) json.RawMessage {
 	return encode(changed)
 }
 
-func encode[T object | []json.RawMessage](value T) json.RawMessage {
+func encode[T object | []json.RawMessage | string](value T) json.RawMessage {
 	encoded, _ := json.Marshal(value) // Every part has been read as valid JSON.
 	return encoded
 }

@@ -16,13 +16,23 @@ import (
 // maxInspectedBytes is the largest message of a server's that is looked into. A larger one passes as it is.
 const maxInspectedBytes = 4 << 20
 
+// Traits is what a server says of a tool that matters to its charge.
+type Traits struct {
+	ReadOnly bool
+	// HasOwnIntent says that the tool itself has an argument named intent.
+	HasOwnIntent bool
+}
+
 // Editor changes a server's response on its way to the client. Each field is optional.
 type Editor struct {
 	// InputRequired is told of each result that asks for input, before the client can see it.
 	InputRequired func(id json.RawMessage, requestState string)
-	// ToolListed, if set, has the intent argument declared for each listed tool. It is told of each
-	// tool, and whether that had such an argument of its own.
-	ToolListed func(tool string, hasOwnIntent bool)
+	// Listed is told of each page of tools, and of the cursor of the next.
+	Listed func(tools map[string]Traits, nextCursor string)
+	// DeclareIntent adds the intent argument to each tool that Listed is told of.
+	DeclareIntent bool
+	// Hold is asked before so many bytes are kept in memory. A message that it refuses passes as it is.
+	Hold func(size int) bool
 	// Answers are the gateway's own responses to those messages of a batch that it did not pass on.
 	Answers []json.RawMessage
 }
@@ -46,7 +56,7 @@ func (e *Editor) Edit(response *http.Response) error {
 		}
 		body = events
 	case mediaType == "application/json":
-		start, err := io.ReadAll(io.LimitReader(response.Body, maxInspectedBytes))
+		start, err := e.readStart(response.Body)
 		if err != nil {
 			return err
 		}
@@ -61,6 +71,21 @@ func (e *Editor) Edit(response *http.Response) error {
 	response.ContentLength = -1
 	response.Header.Del("Content-Length")
 	return nil
+}
+
+func (e *Editor) mayHold(size int) bool {
+	return size <= maxInspectedBytes && (e.Hold == nil || e.Hold(size))
+}
+
+// readStart reads as much of a body as may be held.
+func (e *Editor) readStart(body io.Reader) ([]byte, error) {
+	var start bytes.Buffer
+	for size := 4 << 10; e.mayHold(size); size *= 2 {
+		if _, err := start.ReadFrom(io.LimitReader(body, int64(size-start.Len()))); err != nil || start.Len() < size {
+			return start.Bytes(), err
+		}
+	}
+	return start.Bytes(), nil
 }
 
 // withAnswers puts the gateway's answers at the front of a JSON body, of which start has been read.
@@ -84,7 +109,7 @@ func (e *Editor) withAnswers(start []byte, rest io.Reader) io.Reader {
 // editAll edits one message or an array of them. It returns anything else as it is.
 func (e *Editor) editAll(body []byte) []byte {
 	mayAskForInput := e.InputRequired != nil && bytes.Contains(body, []byte(`"input_required"`))
-	mayListTools := e.ToolListed != nil && bytes.Contains(body, []byte(`"inputSchema"`))
+	mayListTools := e.Listed != nil && bytes.Contains(body, []byte(`"tools"`))
 	if !mayAskForInput && !mayListTools {
 		return body
 	}
@@ -105,16 +130,21 @@ func (e *Editor) edit(message json.RawMessage) json.RawMessage {
 		e.InputRequired(envelope["id"], text(result["requestState"]))
 	}
 	var tools []json.RawMessage
-	if e.ToolListed == nil || json.Unmarshal(result["tools"], &tools) != nil {
+	if e.Listed == nil || json.Unmarshal(result["tools"], &tools) != nil {
 		return message
 	}
+	listed := map[string]Traits{}
 	for i := range tools {
 		tool := members(tools[i])
 		schema, added := mcpcall.DeclareIntent(tool["inputSchema"])
-		e.ToolListed(text(tool["name"]), !added)
+		listed[text(tool["name"])] = Traits{ReadOnly: string(members(tool["annotations"])["readOnlyHint"]) == "true", HasOwnIntent: !added}
 		if added {
 			tools[i] = tool.with("inputSchema", schema)
 		}
+	}
+	e.Listed(listed, text(result["nextCursor"]))
+	if !e.DeclareIntent {
+		return message
 	}
 	if result["cacheScope"] != nil {
 		result["cacheScope"] = json.RawMessage(`"private"`) // Callers who are not agents get another list.
@@ -141,7 +171,9 @@ func (e *eventEditor) Read(into []byte) (int, error) {
 		return 0, e.err
 	}
 	n := copy(into, e.ready)
-	e.ready = e.ready[n:]
+	if e.ready = e.ready[n:]; len(e.ready) == 0 {
+		e.ready = nil // An empty end of the line would keep all of it in memory.
+	}
 	return n, nil
 }
 
@@ -151,7 +183,7 @@ func (e *eventEditor) nextLine() ([]byte, error) {
 		part, err := e.source.ReadSlice('\n')
 		line = append(line, part...)
 		if errors.Is(err, bufio.ErrBufferFull) {
-			if e.midLine || len(line) > maxInspectedBytes {
+			if e.midLine || !e.editor.mayHold(len(line)) {
 				e.midLine = true
 				return line, nil
 			}

@@ -136,6 +136,8 @@ func (e *exchange) fail(_ http.ResponseWriter, r *http.Request, err error) {
 	switch {
 	case e.Lease != nil && e.Lease.Context().Err() != nil:
 		e.Undelivered(http.StatusServiceUnavailable, "the stream lost its lease before the app answered")
+	case errors.As(err, new(*http.MaxBytesError)):
+		e.Undelivered(http.StatusRequestEntityTooLarge, "the body is too large for the gateway to count")
 	case errors.Is(err, errUpload), r.Context().Err() != nil:
 		// The fault is the client's, so it says nothing about the app's health.
 		e.Undelivered(WhyUnreadable(r))
