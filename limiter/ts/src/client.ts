@@ -55,6 +55,11 @@ export class Weir {
     this.#load = new LoadCollector(nc);
   }
 
+  /** @internal */
+  get connection(): Connection {
+    return this.#nc;
+  }
+
   /** Charges a call if every rule admits it. If the decision has a `delay_ms`, go ahead after that wait. */
   async check(check: Check): Promise<Decision> {
     return this.#decide(check, this.#batcher.ask(encode(check)).then(throwIfError));

@@ -1,3 +1,4 @@
+import { randomUUID } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Reservation, Weir } from "./client.js";
 import { explain } from "./mcp-explain.js";
@@ -17,6 +18,14 @@ export function needsInput(result: ToolResult | undefined): boolean {
   return result?.resultType === "input_required";
 }
 
+/** What one replica tells another of a call whose next round has reached that one. */
+export interface HandedCall {
+  check: Check;
+  rounds: number;
+  decision: Decision | undefined;
+  used: [string, number][];
+}
+
 /**
  * The account of one tool call, from its charge to its settlement. A tool that answers input_required is
  * run again with the input, in a further round of the same call, which is not charged.
@@ -30,12 +39,33 @@ export class ToolCall {
 
   constructor(
     private readonly weir: Weir,
-    readonly check: Check,
+    public check: Check,
     private readonly broadcasts: boolean,
   ) {}
 
   get refused(): boolean {
     return this.#decision?.allowed === false;
+  }
+
+  handOver(): HandedCall {
+    return { check: this.check, rounds: this.rounds, decision: this.#decision, used: [...this.#used] };
+  }
+
+  /** Makes this call, which has not been served, the one that another replica has handed over. */
+  async takeOver({ check, rounds, decision, used }: HandedCall): Promise<ToolCall> {
+    [this.check, this.rounds, this.#decision] = [check, rounds, decision];
+    for (const [unit, amount] of used) {
+      this.#used.set(unit, amount);
+    }
+    if (!this.broadcasts && this.#hasUnits()) {
+      // Weir knows the check by its id, so this charges nothing. If it fails, the estimate stands.
+      this.#reservation = await this.weir.reserve(check).catch(() => undefined);
+    }
+    return this;
+  }
+
+  #hasUnits(): boolean {
+    return Object.keys(this.check.units ?? {}).length > 0;
   }
 
   /** Serves one round. */
@@ -129,9 +159,12 @@ export class ToolCall {
 
   /** Only a check with units is reserved, since Weir has to remember each reservation. */
   async #charge(): Promise<Decision> {
+    if (this.#hasUnits()) {
+      this.check = { ...this.check, id: this.check.id || randomUUID() }; // Another replica may have to settle it.
+    }
     const check = { ...this.check, detail: true }; // A refusal then describes its rule.
     try {
-      if (Object.keys(check.units ?? {}).length > 0) {
+      if (this.#hasUnits()) {
         this.#reservation = await this.weir.reserve(check);
       }
       this.#decision = this.#reservation?.decision ?? (await this.weir.check(check));

@@ -42,11 +42,6 @@ function explainForbidden(check: Check, { rule, about }: Decision): string {
   if (about?.requires) {
     return `${forbidden}: it requires ${about.requires}. Waiting will not help.`;
   }
-  if (!check.intent) {
-    // An older limiter does not say what the rule requires.
-    const lacks = "the call lacks a required scope or an intent";
-    return `${forbidden}: ${lacks}. Waiting will not help. You can call again ${howToGiveIntent}`;
-  }
   return `${forbidden}. Waiting will not help.`;
 }
 

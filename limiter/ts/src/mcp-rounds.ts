@@ -1,6 +1,8 @@
 import { createHash } from "node:crypto";
-import type { ToolCall } from "./mcp-call.js";
+import { setTimeout as sleep } from "node:timers/promises";
+import type { HandedCall, ToolCall } from "./mcp-call.js";
 import type { Check } from "./messages.js";
+import type { Connection } from "./wire.js";
 
 /**
  * How many requests one charge pays for, which is as many as the official clients make. Without a bound, a
@@ -11,6 +13,9 @@ const maxRounds = 10;
 const maxPauseMs = 15 * 60_000;
 const maxPausedPerCaller = 100;
 const maxPaused = 10_000;
+const subjectPrefix = "ratelimit.v1.round.";
+/** How long another replica may take to hand a call over. */
+const handOverTimeoutMs = 1000;
 
 /** What must be the same in a result of input_required and in the request that continues the call. */
 export interface Round {
@@ -23,6 +28,7 @@ interface Paused {
   digest: string;
   call: ToolCall;
   expiry: NodeJS.Timeout;
+  offer?: { unsubscribe(): void } | undefined;
 }
 
 /**
@@ -30,15 +36,17 @@ interface Paused {
  * input is not charged again.
  *
  * A client cannot forge a free round. Each answer of input_required pays for exactly one request, which must
- * have the same caller, tool, arguments and requestState. Only this process knows of the answer, so a round
- * that reaches another replica is charged as a new call.
+ * have the same caller, tool, arguments and requestState. If that request reaches another replica, this one
+ * hands the call over: it listens on a subject for each paused call, and answers there once.
  */
 export class PausedCalls {
   /** Each caller's calls, oldest first. */
   readonly #byCaller = new Map<string, Paused[]>();
   #size = 0;
 
-  pause(call: ToolCall, round: Round): void {
+  constructor(private readonly nc: Connection) {}
+
+  async pause(call: ToolCall, round: Round): Promise<void> {
     if (call.rounds >= maxRounds) {
       void call.abandon();
       return;
@@ -46,17 +54,39 @@ export class PausedCalls {
     const caller = callerOf(call.check);
     this.#makeRoom(caller);
     const expiry = setTimeout(() => this.#remove(caller, paused).abandon(), maxPauseMs).unref();
-    const paused = { digest: digestOf(call.check, round), call, expiry };
+    const paused: Paused = { digest: digestOf(call.check, round), call, expiry };
     this.#byCaller.set(caller, [...this.#callsOf(caller), paused]);
     this.#size++;
+    try {
+      paused.offer = this.nc.subscribe?.(subjectPrefix + paused.digest, {
+        queue: "replicas",
+        callback: (error, request) => {
+          if (!error) {
+            const handed = this.#callsOf(caller).includes(paused) ? this.#remove(caller, paused).handOver() : null;
+            request.respond(new TextEncoder().encode(JSON.stringify(handed)));
+          }
+        },
+      });
+      // NATS must know of the subscription before the client can go on.
+      await Promise.race([this.nc.flush?.(), sleep(handOverTimeoutMs, undefined, { ref: false })]);
+    } catch {
+      // The connection is closed, so a round on another replica is charged as a new call.
+    }
   }
 
-  /** Finds, and forgets, the paused call that a request continues. */
-  resume(check: Check, round: Round): ToolCall | undefined {
-    const caller = callerOf(check);
-    const digest = digestOf(check, round);
+  /** Finds, and forgets, the paused call that a request continues. If there is none, it returns the new call. */
+  async resume(call: ToolCall, round: Round): Promise<ToolCall> {
+    const caller = callerOf(call.check);
+    const digest = digestOf(call.check, round);
     const paused = this.#callsOf(caller).find((candidate) => candidate.digest === digest);
-    return paused && this.#remove(caller, paused);
+    if (paused) {
+      return this.#remove(caller, paused);
+    }
+    const handed = await this.nc
+      .request(subjectPrefix + digest, new Uint8Array(), { timeout: handOverTimeoutMs })
+      .then(({ data }) => JSON.parse(new TextDecoder().decode(data)) as HandedCall | null)
+      .catch(() => null);
+    return handed?.rounds ? call.takeOver(handed) : call;
   }
 
   /**
@@ -83,6 +113,7 @@ export class PausedCalls {
 
   #remove(caller: string, paused: Paused): ToolCall {
     clearTimeout(paused.expiry);
+    paused.offer?.unsubscribe();
     const rest = this.#callsOf(caller).filter((other) => other !== paused);
     if (rest.length > 0) {
       this.#byCaller.set(caller, rest);
@@ -99,14 +130,15 @@ export class PausedCalls {
 }
 
 /** Names whoever makes a check: its principal within its tenant, or else its address. */
-function callerOf(check: Check): string {
+export function callerOf(check: Check): string {
   const kind = (["api_key", "user", "token"] as const).find((field) => check[field] !== undefined) ?? "ip";
   return JSON.stringify([check.tenant, kind, check[kind]]);
 }
 
 function digestOf(check: Check, round: Round): string {
-  const parts = [check.service, check.resource, round.tool, round.arguments ?? {}, round.requestState ?? ""];
-  return createHash("sha256").update(JSON.stringify(parts, withSortedKeys)).digest("base64");
+  const { tool, arguments: args, requestState } = round;
+  const parts = [callerOf(check), check.service, check.resource, tool, args ?? {}, requestState ?? ""];
+  return createHash("sha256").update(JSON.stringify(parts, withSortedKeys)).digest("hex");
 }
 
 /** A client may order the same arguments differently in each round. */

@@ -5,6 +5,7 @@ import { needsInput, ToolCall, type ToolResult } from "./mcp-call.js";
 import { identifyByToken, readContext } from "./mcp-caller.js";
 import { declareIntent, type InputSchema, isAgent, type ToolList, takeIntent } from "./mcp-intent.js";
 import { PausedCalls, type Round } from "./mcp-rounds.js";
+import { SessionLimiter } from "./mcp-session.js";
 import type { Check } from "./messages.js";
 
 type ToolCallback = (...args: unknown[]) => unknown;
@@ -33,6 +34,7 @@ export interface McpServer {
 /** What a tool's callback needs to know of its tools/call request, which the SDK does not show it. */
 interface RequestScope {
   intentArgument?: string | undefined;
+  reachedTool?: boolean;
   /** Set if the request claims to continue a call that asked for input. */
   continues?: Round | undefined;
   /** The call, once its tool has asked for input. */
@@ -46,7 +48,9 @@ export const runningCalls = new WeakMap<object, ToolCall>();
 
 const requestScope = new AsyncLocalStorage<RequestScope>();
 /** These are kept by client and not by server, because a stateless application builds a server for each request. */
-const pausedCallsByClient = new WeakMap<Weir, PausedCalls>();
+const sharedByClient = new WeakMap<Weir, { pausedCalls: PausedCalls; session: SessionLimiter }>();
+/** MCP allows no longer name. One that is longer is still counted. */
+const maxToolNameBytes = 128;
 let warnedOfNoIdentity = false;
 
 /**
@@ -55,6 +59,7 @@ let warnedOfNoIdentity = false;
  */
 export class LimitedServer {
   readonly #pausedCalls: PausedCalls;
+  readonly #session: SessionLimiter;
   #handlersAreWrapped = false;
 
   constructor(
@@ -62,12 +67,18 @@ export class LimitedServer {
     private readonly weir: Weir,
     private readonly options: LimitOptions,
   ) {
-    this.#pausedCalls = pausedCallsByClient.get(weir) ?? new PausedCalls();
-    pausedCallsByClient.set(weir, this.#pausedCalls);
+    const shared = sharedByClient.get(weir) ?? {
+      pausedCalls: new PausedCalls(weir.connection),
+      session: new SessionLimiter(weir),
+    };
+    sharedByClient.set(weir, shared);
+    this.#pausedCalls = shared.pausedCalls;
+    this.#session = shared.session;
   }
 
   /** Limits the tools that the server has, and those that it is given later. */
   install(): void {
+    this.#limitOtherRequests();
     for (const [name, tool] of Object.entries(this.server._registeredTools ?? {})) {
       this.#limit(name, tool);
     }
@@ -77,6 +88,28 @@ export class LimitedServer {
         this.server[method] = (name, ...rest) => this.#limit(name, register(name, ...rest));
       }
     }
+  }
+
+  /** The SDK looks a handler up for each request, so this also covers those that are set later. */
+  #limitOtherRequests(): void {
+    const handlers = this.server.server?._requestHandlers;
+    if (!handlers) {
+      return;
+    }
+    handlers.get = (method) => {
+      const handle = ownHandler(handlers, method);
+      if (!handle || method === "tools/call") {
+        return handle;
+      }
+      return async (request, context) => {
+        const { caller, signal } = readContext(context);
+        if (caller.overHttp) {
+          const check = { ...(await this.#describeCaller(context)), resource: "mcp", operation: "read" };
+          await this.#session.admit(method, check, signal);
+        }
+        return handle(request, context);
+      };
+    };
   }
 
   #limit(registeredName: string, tool: RegisteredTool): RegisteredTool {
@@ -95,8 +128,8 @@ export class LimitedServer {
 
   #wrapHandlers(): void {
     const handlers = this.server.server?._requestHandlers;
-    const list = handlers?.get("tools/list");
-    const call = handlers?.get("tools/call");
+    const list = handlers && ownHandler(handlers, "tools/list");
+    const call = handlers && ownHandler(handlers, "tools/call");
     if (this.#handlersAreWrapped || !handlers || !list || !call) {
       return;
     }
@@ -125,28 +158,50 @@ export class LimitedServer {
 
     let result: ToolResult | undefined;
     try {
-      result = (await requestScope.run(scope, () => handle(request, context))) as ToolResult;
+      const run = async () => (await requestScope.run(scope, () => handle(request, context))) as ToolResult;
+      result = await this.#chargeIfNoCallbackDoes(run, name, args, context, scope);
       return result;
     } finally {
       if (scope.awaitingInput && needsInput(result)) {
         const round = { tool: name, arguments: args, requestState: result?.requestState };
-        this.#pausedCalls.pause(scope.awaitingInput, round);
+        await this.#pausedCalls.pause(scope.awaitingInput, round);
       } else {
         await scope.awaitingInput?.abandon();
       }
     }
   }
 
+  /** Charges a call of a task tool, which has no callback to wrap, and one that the SDK rejects. */
+  async #chargeIfNoCallbackDoes(
+    run: () => Promise<ToolResult>,
+    name: string,
+    args: unknown,
+    context: object,
+    scope: RequestScope,
+  ): Promise<ToolResult> {
+    const tool = this.server._registeredTools?.[name];
+    const charge = async (input: Record<string, unknown> | undefined, answer: () => Promise<ToolResult>) => {
+      const check = await this.#describe(name, tool, input, context, scope.intentArgument);
+      return new ToolCall(this.weir, check, false).serve(answer, readContext(context).signal);
+    };
+    if (typeof tool?.handler === "object") {
+      return charge({ ...(args as object | undefined) }, run);
+    }
+    const running = run();
+    await running.catch(() => {});
+    return scope.reachedTool ? running : charge(undefined, () => running);
+  }
+
   async #runTool(name: string, tool: RegisteredTool, callback: ToolCallback, args: unknown[]): Promise<ToolResult> {
     const context = args.at(-1) as object; // A tool without an input schema gets nothing else.
     const input = (args.length > 1 ? args[0] : {}) as Record<string, unknown>;
     const scope = requestScope.getStore() ?? {};
+    scope.reachedTool = true;
     const check = await this.#describe(name, tool, input, context, scope.intentArgument);
+    const fresh = new ToolCall(this.weir, check, this.options.tools?.[name]?.broadcasts ?? false);
     // For a client on an older protocol, the SDK fetches the input itself and calls again within one request.
     const call =
-      scope.awaitingInput ??
-      (scope.continues && this.#pausedCalls.resume(check, scope.continues)) ??
-      new ToolCall(this.weir, check, this.options.tools?.[name]?.broadcasts ?? false);
+      scope.awaitingInput ?? (scope.continues ? await this.#pausedCalls.resume(fresh, scope.continues) : fresh);
     scope.awaitingInput = undefined;
     runningCalls.set(context, call);
     const { signal } = readContext(context);
@@ -161,7 +216,7 @@ export class LimitedServer {
     return result;
   }
 
-  /** A tool that ends early because its caller cancelled, or its broadcast was refused, has not failed. */
+  /** A tool that its caller cancelled has not failed, and one whose broadcast was refused says nothing of load. */
   async #runAndReport(run: () => Promise<ToolResult>, call: ToolCall, cancelled: AbortSignal): Promise<ToolResult> {
     const started = performance.now();
     let failed = true;
@@ -170,28 +225,28 @@ export class LimitedServer {
       failed = result?.isError === true;
       return result;
     } finally {
-      const excused = cancelled.aborted || call.refused;
-      this.weir.reportCall(this.options.service ?? "", performance.now() - started, failed && !excused);
+      if (!call.refused) {
+        this.weir.reportCall(this.options.service ?? "", performance.now() - started, failed && !cancelled.aborted);
+      }
     }
   }
 
+  /** A call without an input is one that the SDK has rejected, and reserves none of its tool's units. */
   async #describe(
     name: string,
-    tool: RegisteredTool,
-    input: Record<string, unknown>,
+    tool: RegisteredTool | undefined,
+    input: Record<string, unknown> | undefined,
     context: object,
     intentArgument: string | undefined,
   ): Promise<Check> {
     const { resource, operation, units } = this.options.tools?.[name] ?? {};
-    const identity = await this.#identify(context);
+    const identity = await this.#describeCaller(context);
     const check: Check = {
       ...identity,
-      resource: resource ?? `mcp.tool.${name}`,
-      operation: operation ?? (tool.annotations?.readOnlyHint ? "read" : "write"),
-      service: identity.service ?? this.options.service,
-      ip: identity.ip ?? clientAddress.getStore(),
+      resource: resource ?? `mcp.tool.${Buffer.byteLength(name) > maxToolNameBytes ? "unknown" : name}`,
+      operation: operation ?? (tool?.annotations?.readOnlyHint ? "read" : "write"),
       intent: identity.intent ?? (readContext(context).metaIntent || intentArgument),
-      units: { ...identity.units, ...(typeof units === "function" ? units(input) : units) },
+      units: { ...identity.units, ...(input && (typeof units === "function" ? units(input) : units)) },
     };
     if (!warnedOfNoIdentity && (check.api_key ?? check.user ?? check.token ?? check.tenant ?? check.ip) === undefined) {
       warnedOfNoIdentity = true;
@@ -203,6 +258,15 @@ export class LimitedServer {
     return check;
   }
 
+  async #describeCaller(context: object): Promise<Partial<Check>> {
+    const identity = await this.#identify(context);
+    return {
+      ...identity,
+      service: identity.service ?? this.options.service,
+      ip: identity.ip ?? clientAddress.getStore(),
+    };
+  }
+
   async #identify(context: object): Promise<Partial<Check>> {
     return (this.options.identify ?? identifyByToken)(readContext(context).caller);
   }
@@ -211,4 +275,9 @@ export class LimitedServer {
   #comesFromAgent(context: object): Promise<boolean> {
     return this.#identify(context).then(isAgent, () => false);
   }
+}
+
+/** A handler as the SDK stored it, without the charge that looking it up adds. */
+function ownHandler(handlers: Map<string, RequestHandler>, method: string): RequestHandler | undefined {
+  return Map.prototype.get.call(handlers, method);
 }

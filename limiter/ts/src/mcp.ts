@@ -13,7 +13,7 @@ export interface LimitOptions {
   tools?: Record<string, ToolLimit>;
   /**
    * Says who makes a call. The default is `fromToken`, and the user "local" for a call that is not over HTTP.
-   * It is also asked who makes a tools/list, because only AI agents are offered the intent argument.
+   * It is also asked who makes a tools/list, and any other request over HTTP.
    */
   identify?: (caller: Caller) => Partial<Check> | Promise<Partial<Check>>;
   /** Reports, under the name `service`, how long tools run and how many fail. Adaptive limits follow such reports. */
@@ -39,7 +39,8 @@ const limitedServers = new WeakSet<object>();
 
 /**
  * Checks every call of a server's tools, whether they are registered before or after, and returns the
- * server. It takes the McpServer of version 1 or 2 of the official SDK.
+ * server. Over HTTP, it charges other requests as reads of the resource "mcp".
+ * It takes the McpServer of version 1 or 2 of the official SDK.
  *
  * A refused call gets an isError result that says what is spent and how long to wait, because clients show
  * that to the model. Each result carries its decision in `_meta["weir/decision"]`.

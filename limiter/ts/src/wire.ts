@@ -6,6 +6,12 @@ export interface Connection {
   request(subject: string, payload: Uint8Array, options: { timeout: number }): Promise<{ data: Uint8Array }>;
   /** Only load reports need it. */
   publish?(subject: string, payload: Uint8Array): void;
+  /** Only the replicas of an MCP server need these two, to hand each other the calls that wait for input. */
+  subscribe?(
+    subject: string,
+    options: { queue: string; callback(error: Error | null, request: { respond(answer: Uint8Array): unknown }): void },
+  ): { unsubscribe(): void };
+  flush?(): Promise<void>;
 }
 
 /** `unavailable` also stands for a request that Weir did not answer. */

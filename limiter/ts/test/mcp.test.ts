@@ -21,7 +21,7 @@ const { url, nc, weir, stop } = await serve(`
 extends: platform
 rules:
   - {name: message-send, match: {resource: [mcp.tool.send_message, broadcast.send]}, per: [principal], limit: 60/12s, algorithm: sliding_log}
-  - {name: ip-anonymous, match: {authenticated: false}, per: [ip], limit: 2/day, algorithm: sliding_log}
+  - {name: ip-anonymous, match: {authenticated: false}, per: [ip], limit: 3/day, algorithm: sliding_log}
   - {name: tenant-total, per: [tenant], limit: 10000/day, algorithm: sliding_log}
   - {name: ai-tokens, per: [principal], limit: 50000/day, algorithm: sliding_log, unit: tokens}
 `);
@@ -169,6 +169,7 @@ for (const version of [1, 2]) {
 
     test("an anonymous caller is limited by address", async (t) => {
       const client = await connect(t, version);
+      // The request that opened the session was the first of the three.
       const results = [await call(client, "inbox"), await call(client, "inbox"), await call(client, "inbox")];
       assert.deepEqual(
         results.map((result) => `${result.rule} ${result.allowed}`),
@@ -185,9 +186,9 @@ for (const version of [1, 2]) {
       const result = await call(client, "announce", { to: Array.from({ length: 500 }, (_, i) => `fan${i}`) });
       assert.deepEqual([result.said, result.resource], ["told 500", "broadcast.send"]);
       await eventually("the notifications", () => notified.getReceived() === 500);
-      assert.equal(await left(), 9999);
+      assert.equal(await left(), 9998); // Opening the session counts too.
       assert.equal((await call(client, "announce", { to: ["x".repeat(200)] })).failed, true);
-      assert.equal(await left(), 9998);
+      assert.equal(await left(), 9997);
     });
   });
 }

@@ -12,6 +12,7 @@ import { toNodeHandler } from "@modelcontextprotocol/node";
 import { Client as Client1 } from "@modelcontextprotocol/sdk/client/index.js";
 import { StreamableHTTPClientTransport as Transport1 } from "@modelcontextprotocol/sdk/client/streamableHttp.js";
 import { createMcpHandler, inputRequired, McpServer } from "@modelcontextprotocol/server";
+import { Weir } from "weir-client";
 import { limitTools, report } from "weir-client/mcp";
 import { z } from "zod";
 import { eventually, serve } from "./serve.js";
@@ -19,7 +20,7 @@ import { eventually, serve } from "./serve.js";
 const newest = "2026-07-28";
 const versions = ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", newest];
 
-const { url, weir, stop } = await serve(`
+const { url, nc, weir, stop } = await serve(`
 extends: platform
 rules:
   - {name: message-send, match: {resource: mcp.tool.send_message}, per: [principal], limit: 1/hour, algorithm: sliding_log}
@@ -49,9 +50,9 @@ async function startGoServer(agents: string[]): Promise<URL> {
   return endpoint;
 }
 
-function newTypeScriptServer(identify?: () => { user: string }): McpServer {
+function newTypeScriptServer(identify?: () => { user: string }, client = weir): McpServer {
   const server = new McpServer({ name: "courier", version: "1" });
-  limitTools(server, weir, { identify, tools: { pay: { operation: "read", units: { tokens: 4000 } } } });
+  limitTools(server, client, { identify, tools: { pay: { operation: "read", units: { tokens: 4000 } } } });
   const inputSchema = z.strictObject({ to: z.string(), text: z.string() });
   server.registerTool("send_message", { inputSchema }, () => text('{"recipients":1}'));
   server.registerTool("pay", { inputSchema: { amount: z.number() } }, (_args, context) => {
@@ -63,8 +64,8 @@ function newTypeScriptServer(identify?: () => { user: string }): McpServer {
 }
 
 /** Serves each request with a new server, to the AI agent that the bearer token names. */
-async function startTypeScriptServer(): Promise<string> {
-  const handle = toNodeHandler(createMcpHandler(() => newTypeScriptServer()));
+async function startTypeScriptServer(client: () => Weir = () => weir): Promise<string> {
+  const handle = toNodeHandler(createMcpHandler(() => newTypeScriptServer(undefined, client())));
   const http = createServer((request, response) => {
     const token = request.headers.authorization ?? "";
     const auth = { token, clientId: "app", scopes: ["mcp.ai_agent"], extra: { sub: token.replace("Bearer ", "") } };
@@ -90,8 +91,14 @@ async function connect(t: TestContext, endpoint: URL | string, version: string, 
   return client;
 }
 
-async function callFromGo(version: string, token: string, tool: string, calls: object[]): Promise<string[]> {
-  const args = [typeScriptServer, version, token, tool, ...calls.map((call) => JSON.stringify(call))];
+async function callFromGo(
+  version: string,
+  token: string,
+  tool: string,
+  calls: object[],
+  server = typeScriptServer,
+): Promise<string[]> {
+  const args = [server, version, token, tool, ...calls.map((call) => JSON.stringify(call))];
   const { stdout } = await promisify(execFile)(program("goclient"), args);
   const [agreed, ...said] = stdout.trim().split("\n");
   assert.equal(agreed, version);
@@ -147,6 +154,15 @@ test("a call that asks for input is charged once, and settled for all of its rou
   assert.equal(first, "paid");
   assert.match(second ?? "", /^Rate limit exceeded/);
   assert.equal(await tokensLeft("payer"), 49_900);
+});
+
+test("so is one whose rounds reach different replicas", async () => {
+  // Each request has a client of its own, and so shares no memory with the last.
+  const replicas = await startTypeScriptServer(() => new Weir(nc, { timeoutMs: 60_000 }));
+  const [first, second] = await callFromGo(newest, "roamer", "pay", [{ amount: 1 }, { amount: 1 }], replicas);
+  assert.equal(first, "paid");
+  assert.match(second ?? "", /^Rate limit exceeded/);
+  assert.equal(await tokensLeft("roamer"), 49_900);
 });
 
 test("so is one for which the SDK fetches the input, on an older protocol", async (t) => {
