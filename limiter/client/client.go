@@ -8,8 +8,10 @@
 package client
 
 import (
+	"bytes"
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -93,6 +95,38 @@ func (c *Client) Check(ctx context.Context, check subjects.Check) (subjects.Deci
 func (c *Client) Peek(ctx context.Context, check subjects.Check) (subjects.Decision, error) {
 	reply, err := decode[*checkReply](c.request(ctx, subjects.PeekSubject, encode(&check), c.cfg.Timeout))
 	return c.decide(&check, reply, err)
+}
+
+// Usage says how much a caller has used under each rule that counts per the given fields, such as
+// Tenant or User. The check needs no Resource, and nothing is charged.
+//
+// It never fails open: if Weir or its store cannot be reached, the error wraps [ErrUnreachable].
+func (c *Client) Usage(ctx context.Context, identity subjects.Check) ([]subjects.RuleUsage, error) {
+	reply, err := decode[subjects.UsageReply](c.request(ctx, subjects.UsageSubject, encode(&identity), c.cfg.Timeout))
+	if err == nil && reply.Usage == nil {
+		err = errNotFromWeir
+	}
+	return reply.Usage, err
+}
+
+// broadcastTimeout allows for Weir storing the broadcast before it answers.
+const broadcastTimeout = 10 * time.Second
+
+// Broadcast charges the publisher once and, if that is allowed, has Weir notify every recipient. The
+// check needs a Tenant, and its Resource defaults to broadcast.send.
+//
+// It never fails open, since nothing would be delivered: after at most 10 s the error wraps
+// [ErrUnreachable]. To be able to send it again safely, give the check an ID of your own.
+func (c *Client) Broadcast(ctx context.Context, broadcast subjects.Broadcast) (subjects.Decision, error) {
+	broadcast.Check = withID(broadcast.Check)
+	broadcast.Check.Resource = cmp.Or(broadcast.Check.Resource, "broadcast.send")
+	var request bytes.Buffer
+	encoder := json.NewEncoder(&request)
+	encoder.SetEscapeHTML(false) // Escaping could make a payload of legal size too large.
+	if err := encoder.Encode(broadcast); err != nil {
+		return subjects.Decision{}, &subjects.Error{Code: subjects.BadRequest, Message: "payload: " + err.Error()}
+	}
+	return decisionOf(decode[*checkReply](c.request(ctx, subjects.BroadcastSubject, request.Bytes(), broadcastTimeout)))
 }
 
 // decide reads Weir's decision, or makes one if Weir gave none.

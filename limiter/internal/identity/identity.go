@@ -5,11 +5,13 @@
 package identity
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
 	"net/http"
+	"net/url"
 	"strings"
 	"time"
 	"unicode"
@@ -72,22 +74,48 @@ func New(cfg Config) *Identifier {
 // send two tokens or two keys, since the app might take one and Weir the other.
 func (id *Identifier) Identify(ctx context.Context, header http.Header) (subjects.Check, error) {
 	anonymous := Anonymous()
-	if authorization := header["Authorization"]; id.tokens != nil && len(authorization) > 0 {
-		token, err := id.tokens.verify(ctx, authorization)
-		if err != nil {
-			return subjects.Check{}, err
-		}
-		if token != nil && (token.caller.User != "" || token.caller.Token != "") {
-			return token.caller, nil
-		} else if token != nil {
-			anonymous = token.caller // It names nobody, but may still have a tenant.
-		}
+	switch token, err := id.token(ctx, header); {
+	case err != nil:
+		return subjects.Check{}, err
+	case token == nil:
+	case token.namesCaller():
+		return token.caller, nil
+	default:
+		anonymous = token.caller // It may still have a tenant.
 	}
 	key, err := id.apiKey(header)
 	if err != nil || key == "" {
 		return anonymous, err
 	}
 	return subjects.Check{APIKey: hash(key), Attrs: attrs[APIKey]}, nil
+}
+
+// sessionCookie is where Clerk keeps a browser's token. Its SDKs accept the token there as well as in
+// Authorization, so a user could otherwise move it there and go uncounted.
+const sessionCookie = "__session"
+
+// token returns the request's valid token, or nil.
+func (id *Identifier) token(ctx context.Context, header http.Header) (token *verifiedToken, err error) {
+	if id.tokens == nil {
+		return nil, nil
+	}
+	if authorization := header["Authorization"]; len(authorization) > 0 {
+		if token, err = id.tokens.verify(ctx, authorization); err != nil || token.namesCaller() {
+			return token, err
+		}
+	}
+	// Of several such cookies, an app takes the first or the last.
+	cookies := (&http.Request{Header: header}).CookiesNamed(sessionCookie)
+	for i, cookie := range cookies {
+		if i > 0 && i < len(cookies)-1 {
+			continue
+		}
+		value, _ := url.PathUnescape(cookie.Value) // Apps decode a cookie if they can.
+		if inCookie, err := id.tokens.verify(ctx, []string{cmp.Or(value, cookie.Value)}); err != nil || inCookie.namesCaller() {
+			return inCookie, err
+		}
+	}
+	return token, nil
 }
 
 func (id *Identifier) apiKey(header http.Header) (string, error) {

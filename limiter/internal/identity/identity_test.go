@@ -1,6 +1,7 @@
 package identity_test
 
 import (
+	"bytes"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
@@ -34,6 +35,7 @@ type issuer struct {
 	fetches    atomic.Int64
 	set        *identity.KeySet
 	unfilled   []string
+	rejection  atomic.Pointer[error]
 	identifier *identity.Identifier
 }
 
@@ -61,7 +63,7 @@ func newIssuer(t testing.TB, gateway string) *issuer {
 	testenv.Must(t, err)
 	i.set = identity.NewKeySet(server.URL, i.clock.Now, func(identity.KeySetState) {})
 	i.set.Refresh(t.Context())
-	i.identifier = identity.New(identity.Config{Policy: parsed, Keys: i.set, Now: i.clock.Now, Rejected: func(error) {},
+	i.identifier = identity.New(identity.Config{Policy: parsed, Keys: i.set, Now: i.clock.Now, Rejected: func(err error) { i.rejection.Store(&err) },
 		Unfilled: func(field, claim string, ever bool) {
 			i.unfilled = append(i.unfilled, fmt.Sprint(field, " ", claim, " ", ever))
 		},
@@ -198,6 +200,29 @@ func TestATokenWithManyScopesKeepsThoseThatThePolicyUses(t *testing.T) {
 	i := newIssuer(t, "jwt: {claims: {scopes: permissions}}")
 	i.expect("jwt ada p0+p70+p99+p3", i.sign("old", jwt.MapClaims{"sub": "ada", "permissions": scopes}))
 	i.expect("jwt ada p0", i.sign("old", jwt.MapClaims{"sub": "ada", "permissions": scopes[:2]}))
+}
+
+func TestATokenInTheSessionCookieNamesItsUser(t *testing.T) {
+	i := newIssuer(t, "")
+	token := i.sign("old", ada)
+	for cookies, want := range map[string]string{
+		"theme=dark; __session=" + token: "jwt ada", "__session=a; __session=b; __session=%65" + token[1:]: "jwt ada",
+		"__session=" + i.sign("other", ada): "none", "other=" + token: "none",
+	} {
+		if got := i.identify(http.Header{"Cookie": {cookies}, "Authorization": {"Bearer junk"}}); got != want {
+			t.Errorf("%s: got %q, want %q", cookies, got, want)
+		}
+	}
+}
+
+func TestATokenWhoseKeyIsUnreadableIsRejectedWithThatCause(t *testing.T) {
+	i := newIssuer(t, "")
+	i.publish("old", "new")
+	i.published.Store(new(bytes.Replace(*i.published.Load(), []byte(`"EC","kid":"new"`), []byte(`"ec","kid":"new"`), 1)))
+	i.expect("none", i.sign("new", ada))
+	if cause := (*i.rejection.Load()).Error(); !strings.Contains(cause, "unreadable") {
+		t.Error(cause)
+	}
 }
 
 func TestAPublicTokenIsAnonymous(t *testing.T) {

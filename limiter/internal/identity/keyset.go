@@ -64,6 +64,8 @@ type KeySetState struct {
 type keys struct {
 	text   []byte
 	public []jose.JSONWebKey
+	// unreadable holds, by kid, why a key could not be read.
+	unreadable map[string]error
 }
 
 // NewKeySet makes a key set that holds no keys until it is refreshed.
@@ -170,13 +172,13 @@ func parseKeys(text []byte) (*keys, error) {
 	if err := json.Unmarshal(text, &set); err != nil {
 		return nil, fmt.Errorf("not a JSON Web Key Set of up to 1 MiB: %w", err)
 	}
-	parsed := &keys{text: text}
+	parsed := &keys{text: text, unreadable: map[string]error{}}
 	for _, written := range set.Keys {
 		var key jose.JSONWebKey
-		if key.UnmarshalJSON(forVerifying(written)) != nil || key.Use == "enc" {
-			continue
-		}
-		if public := key.Public(); public.Valid() {
+		id, needed := forVerifying(written)
+		if err := key.UnmarshalJSON(needed); err != nil {
+			parsed.unreadable[id] = err
+		} else if public := key.Public(); public.Valid() && key.Use != "enc" {
 			parsed.public = append(parsed.public, public)
 		}
 	}
@@ -188,7 +190,7 @@ func parseKeys(text []byte) (*keys, error) {
 
 // forVerifying keeps only the members of a key that verifying needs, since a flaw in any other, such as a
 // padded thumbprint, would cost the key. It also takes the key's numbers in either base64 alphabet.
-func forVerifying(written json.RawMessage) []byte {
+func forVerifying(written json.RawMessage) (id string, kept []byte) {
 	var members map[string]any
 	_ = json.Unmarshal(written, &members) // Anything but an object leaves no members, and so no key.
 	needed := map[string]string{}
@@ -200,8 +202,8 @@ func forVerifying(written json.RawMessage) []byte {
 			needed[name] = strings.Map(inURLAlphabet, text)
 		}
 	}
-	kept, _ := json.Marshal(needed) // Strings always encode.
-	return kept
+	kept, _ = json.Marshal(needed) // Strings always encode.
+	return needed["kid"], kept
 }
 
 // current is nil for a nil set, and until the first fetch succeeds.

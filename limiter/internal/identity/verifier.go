@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"errors"
+	"fmt"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -40,6 +41,11 @@ type verifiedToken struct {
 	expires time.Time
 	// keys is the set that was in force. Once that changes, the token's key may have been withdrawn.
 	keys *keys
+}
+
+// namesCaller is false for no token, and for a public one.
+func (t *verifiedToken) namesCaller() bool {
+	return t != nil && (t.caller.User != "" || t.caller.Token != "")
 }
 
 func newVerifier(cfg Config) *verifier {
@@ -129,6 +135,9 @@ func (v *verifier) keyFor(token *jwt.Token, keys *keys) (jwt.VerificationKeySet,
 	if _, isHMAC := token.Method.(*jwt.SigningMethodHMAC); !isHMAC {
 		id, _ := token.Header["kid"].(string)
 		set.Keys = keys.fitting(id, token.Method.Alg())
+		if len(set.Keys) == 0 && keys != nil && keys.unreadable[id] != nil {
+			return set, fmt.Errorf("%w: the key set's entry for it is unreadable: %w", errNoKey, keys.unreadable[id])
+		}
 	} else if v.Secret != "" {
 		set.Keys = []jwt.VerificationKey{[]byte(v.Secret)}
 	}
