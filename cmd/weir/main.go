@@ -102,6 +102,9 @@ func execute(ctx context.Context, args []string, term terminal) error {
 	if err != nil {
 		return err
 	}
+	if err := refuseRepeatedFlags(command); err != nil {
+		return err
+	}
 	if name := command.Command(); name == "serve" || name == "doctor" {
 		warnOfMisspeltVariables(term.err, command.Flags(), os.Environ())
 	}

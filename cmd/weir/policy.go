@@ -16,6 +16,8 @@ import (
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
+
+	"github.com/weir/weir/limiter/gateway"
 )
 
 type policyCommands struct {
@@ -26,43 +28,82 @@ type policyCommands struct {
 }
 
 type policyCheckCommand struct {
-	File   string `arg:"" help:"Policy file."`
+	File   string   `arg:"" help:"Policy file."`
+	Doors  []string `placeholder:"DOOR" help:"Name the rules that never count at these doors: nats, api, proxy, auth or envoy. The default is the file's doors, or else proxy if it has a gateway section."`
+	All    bool     `help:"Also say why each of the preset's rules never counts."`
 	output `embed:""`
 }
 
+// policyReport is what `weir policy check` finds.
+type policyReport struct {
+	Valid           bool              `json:"valid"`
+	Rules           int               `json:"rules"`
+	Faults          []policy.Fault    `json:"faults"`
+	Warnings        []policy.Fault    `json:"warnings"`
+	IdlePresetRules []policy.IdleRule `json:"idle_preset_rules,omitempty"`
+	where           string
+}
+
 func (c *policyCheckCommand) Run(term terminal) error {
-	text, err := os.ReadFile(c.File)
+	report, err := c.check()
 	if err != nil {
 		return err
 	}
-	report := struct {
-		Valid    bool           `json:"valid"`
-		Rules    int            `json:"rules"`
-		Faults   []policy.Fault `json:"faults"`
-		Warnings []policy.Fault `json:"warnings"`
-	}{Faults: []policy.Fault{}, Warnings: []policy.Fault{}}
-	parsed, err := policy.Parse(text)
-	if faults, wrong := errors.AsType[policy.Faults](err); wrong {
-		report.Faults = faults
-	} else {
-		report.Valid, report.Rules = true, len(parsed.Rules)
-		report.Warnings = append(report.Warnings, parsed.Warnings...)
-	}
-	err = c.print(term, report, func() {
-		for _, fault := range report.Faults {
-			fmt.Fprintf(term.out, "%s:%d: %s\n", c.File, fault.Line, harmless(fault.Message))
-		}
-		for _, warning := range report.Warnings {
-			fmt.Fprintf(term.out, "%s:%d: warning: %s\n", c.File, warning.Line, warning.Message)
-		}
-		if report.Valid {
-			fmt.Fprintf(term.out, "%s is valid (rules: %d)\n", c.File, report.Rules)
-		}
-	})
-	if err == nil && !report.Valid {
+	if err = c.print(term, report, func() { c.printReport(term, &report) }); err == nil && !report.Valid {
 		return errRefused
 	}
 	return err
+}
+
+func (c *policyCheckCommand) check() (policyReport, error) {
+	report := policyReport{Faults: []policy.Fault{}, Warnings: []policy.Fault{}}
+	var setup policy.Setup
+	for _, name := range c.Doors {
+		door, err := policy.DoorNamed(name)
+		if err != nil {
+			return report, fmt.Errorf("--doors: %w", err)
+		}
+		setup.Doors = append(setup.Doors, door)
+	}
+	text, err := os.ReadFile(c.File)
+	if err != nil {
+		return report, err
+	}
+	parsed, err := policy.Parse(text)
+	if faults, wrong := errors.AsType[policy.Faults](err); wrong {
+		report.Faults = faults
+		return report, nil
+	}
+	if len(setup.Doors) == 0 {
+		setup.Doors = parsed.Doors
+	}
+	if len(setup.Doors) == 0 && parsed.SetsUpGateway() {
+		setup.Doors = []*policy.Door{policy.Proxy} // It can do all that forward auth can.
+	}
+	review := parsed.Review(setup)
+	report.Valid, report.Rules, report.IdlePresetRules, report.where = true, len(parsed.Rules), review.IdlePresetRules, review.Where
+	report.Warnings = append(report.Warnings, review.Warnings...)
+	return report, nil
+}
+
+func (c *policyCheckCommand) printReport(term terminal, report *policyReport) {
+	for _, fault := range report.Faults {
+		fmt.Fprintf(term.out, "%s:%d: %s\n", c.File, fault.Line, harmless(fault.Message))
+	}
+	for _, warning := range report.Warnings {
+		fmt.Fprintf(term.out, "%s:%d: warning: %s\n", c.File, warning.Line, harmless(warning.Message))
+	}
+	switch idle := report.IdlePresetRules; {
+	case c.All:
+		for _, rule := range idle {
+			fmt.Fprintf(term.out, "%s: note: the preset's rule %s never counts through %s: %s\n", c.File, rule.Rule, report.where, rule.Why)
+		}
+	case len(idle) > 0:
+		fmt.Fprintf(term.out, "%s: note: some of the preset's rules (%d) never count through %s; --all says which and why\n", c.File, len(idle), report.where)
+	}
+	if report.Valid {
+		fmt.Fprintf(term.out, "%s is valid (rules: %d)\n", c.File, report.Rules)
+	}
 }
 
 // policyChoice holds the flags that pick a policy.
@@ -196,4 +237,33 @@ func printExplanation(term terminal, e admin.Explained) {
 		fmt.Fprint(term.out, "\nRight now: ")
 		printDecision(term, e.Decision)
 	}
+}
+
+type policyImportCommands struct {
+	Envoy importEnvoyCommand `cmd:"" help:"Print the policy that does what these files of Envoy's rate-limit service do."`
+}
+
+type importEnvoyCommand struct {
+	Files []string `arg:"" name:"file" help:"Configuration files. Those with the same domain are merged."`
+}
+
+// Run prints the notes on standard error as well, so that they are seen when the policy goes to a file.
+func (c *importEnvoyCommand) Run(term terminal) error {
+	var files []gateway.EnvoyFile
+	for _, name := range c.Files {
+		text, err := os.ReadFile(name)
+		if err != nil {
+			return err
+		}
+		files = append(files, gateway.EnvoyFile{Name: name, Text: text})
+	}
+	imported, notes, err := gateway.ImportEnvoy(files)
+	if err != nil {
+		return err
+	}
+	for _, note := range notes {
+		fmt.Fprintln(term.err, harmless(note.String()))
+	}
+	_, err = term.out.Write(imported)
+	return err
 }

@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"unicode"
+
+	"golang.org/x/text/cases"
 
 	"github.com/weir/weir/subjects"
 )
@@ -188,4 +191,18 @@ func FuzzParse(f *testing.F) {
 			t.Fatalf("%q was read as %+v", data, request)
 		}
 	})
+}
+
+func TestEveryLetterFoldsAsItsOtherCasesDo(t *testing.T) {
+	for letter := range rune(0x1F000) {
+		if !unicode.IsUpper(letter) && !unicode.IsLower(letter) && !unicode.IsTitle(letter) {
+			continue
+		}
+		text := string(letter)
+		for _, other := range []string{string(unicode.SimpleFold(letter)), cases.Fold().String(text), Fold(text)} {
+			if Fold(other) != Fold(text) {
+				t.Errorf("%+q folds to %+q, and %+q to %+q", text, Fold(text), other, Fold(other))
+			}
+		}
+	}
 }

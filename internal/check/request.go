@@ -5,10 +5,12 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"encoding/hex"
+	"net/http"
 	"net/netip"
 	"slices"
 	"strings"
 
+	"golang.org/x/text/cases"
 	"golang.org/x/text/unicode/norm"
 
 	"github.com/weir/weir/subjects"
@@ -112,9 +114,8 @@ func AppendFramed(to []byte, value string) []byte {
 	return append(binary.AppendUvarint(to, uint64(len(value))), value...)
 }
 
-// Name returns the form in which names that people type are compared: in Unicode's normal form NFKC,
-// in lower case and without outer spaces. Counters' keys are made from it, so a name that is already
-// in this form must come back unchanged. That rules out full case folding, which turns ß into ss.
+// Name returns the form in which a name that people type is kept: in Unicode's normal form NFKC, in lower
+// case and without outer spaces. Stored fingerprints and digests are made from it, so it must never change.
 func Name(text string) string {
 	if isPlainName(text) {
 		return text
@@ -126,6 +127,18 @@ func Name(text string) string {
 	// Some letters combine with their accent only in lower case, such as ǰ.
 	return norm.NFKC.String(name)
 }
+
+// Fold returns the form in which names are compared: that of [Name], after full case folding. So "Straße" is
+// "STRASSE", and a Greek word is the same with either sigma at its end.
+func Fold(text string) string {
+	if isPlainName(text) {
+		return text
+	}
+	// Folding makes İ an i and a dot, where Name makes it an i.
+	return norm.NFKC.String(strings.ReplaceAll(caseFolder.String(norm.NFKD.String(Name(text))), "i\u0307", "i"))
+}
+
+var caseFolder = cases.Fold() // It is safe for concurrent use.
 
 // isPlainName says that a text is ASCII without capitals or spaces. Most names are, and need no work.
 func isPlainName(text string) bool {
@@ -141,3 +154,22 @@ func isPlainName(text string) bool {
 func Keyword(text string) string { return keywordJoiners.Replace(Name(text)) }
 
 var keywordJoiners = strings.NewReplacer(" ", "_", "-", "_")
+
+// Described returns the request that [Parse] would make of a check from an address. It is for a check
+// that Weir itself put together from a policy's route, and so validates nothing.
+func Described(c subjects.Check, from netip.Addr) *Request {
+	c.IP, c.Cost = countedAs(from, ""), max(c.Cost, 1)
+	return &Request{Check: c, Addr: from}
+}
+
+// OperationOf is the operation of an HTTP request whose check names none.
+func OperationOf(method string) string {
+	switch method {
+	case http.MethodGet, http.MethodHead, http.MethodOptions:
+		return "read"
+	case http.MethodDelete:
+		return "mutate"
+	default:
+		return "write"
+	}
+}

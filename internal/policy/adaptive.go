@@ -74,7 +74,7 @@ func (r *fileReader) readAdaptive(n *node) {
 			"floor":   into(r, &entry.Floor, parseShare),
 			"spare":   intoList(r, &entry.Spare, parseName),
 		})
-		entry.Service = check.Name(entry.Service)
+		entry.Service = check.Fold(entry.Service)
 		switch {
 		case len(r.faults) > before:
 		case entry.Service == "" || len(entry.Rules) == 0:

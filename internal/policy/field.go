@@ -2,6 +2,7 @@ package policy
 
 import (
 	"fmt"
+	"regexp"
 	"strconv"
 	"strings"
 
@@ -18,11 +19,39 @@ type Call struct {
 // Field is something about a check that a rule can match on or count by.
 type Field struct {
 	Name string
-	// value returns "" when the check lacks the field.
-	value func(Call) string
-	// comparedAsName is true of a field that is compared as [check.Name] writes it, and false of one that is
+	// sent returns "" when the check lacks the field.
+	sent func(Call) string
+	// comparedAsName is true of a field that is compared as [check.Fold] writes it, and false of one that is
 	// compared exactly.
 	comparedAsName bool
+}
+
+// value returns the field as conditions compare it, or "" when the check lacks it.
+func (f *Field) value(call Call) string {
+	if f.comparedAsName {
+		return check.Fold(f.sent(call))
+	}
+	return f.sent(call)
+}
+
+// counted returns the field as it goes into a counter's key. That is its value, but with the sigma that Greek
+// puts at the end of a word, which is how such a name in lower case stands in the keys that are stored.
+func (f *Field) counted(call Call) string {
+	value := f.value(call)
+	if !f.comparedAsName || !strings.Contains(value, "σ") {
+		return value
+	}
+	return finalSigma.ReplaceAllString(value, "${1}ς${2}")
+}
+
+var finalSigma = regexp.MustCompile(`(\pL)σ(\PL|$)`)
+
+// unfolded returns the field as it stands in the keys of stored formats 1 and 2.
+func (f *Field) unfolded(call Call) string {
+	if f.comparedAsName {
+		return check.Name(f.sent(call))
+	}
+	return f.sent(call)
 }
 
 // These fields get special treatment somewhere in the package.
@@ -44,14 +73,14 @@ var fields = []Field{
 	{"api_key", func(c Call) string { return c.APIKey }, false},
 	{principalField, func(c Call) string { _, id := c.Principal(); return id }, false},
 	{"account", func(c Call) string { return c.Account }, true},
-	{"resource", func(c Call) string { return check.Name(c.Resource) }, true},
+	{"resource", func(c Call) string { return c.Resource }, true},
 	{tenantField, func(c Call) string { return c.Tenant }, false},
 	{nodeField, func(c Call) string { return c.Node }, false},
 	{"intent", func(c Call) string { return c.Intent }, false},
-	{"service", func(c Call) string { return check.Name(c.Service) }, true},
+	{"service", func(c Call) string { return c.Service }, true},
 	{scopesField, func(c Call) string { return strings.Join(c.Scopes, ", ") }, false},
 	{tierField, func(c Call) string { return c.AppliedTier }, true},
-	{"operation", func(c Call) string { return check.Name(c.Operation) }, true},
+	{"operation", func(c Call) string { return c.Operation }, true},
 	{signedInField, func(c Call) string { return strconv.FormatBool(!c.Anonymous()) }, true},
 	{costField, func(c Call) string { return strconv.FormatInt(c.Cost, 10) }, false},
 	{"id", func(c Call) string { return c.ID }, false},
@@ -77,12 +106,13 @@ func fieldName(written string) string {
 
 func fieldNamed(written string) (Field, error) {
 	name := fieldName(written)
-	switch family, key, _ := strings.Cut(name, "."); {
+	family, key, _ := strings.Cut(name, ".")
+	switch folded := check.Fold(key); {
 	case family == "attrs" && key != "":
-		return Field{Name: name, value: func(c Call) string { return c.Attrs[key] }}, nil
+		return Field{Name: name, sent: func(c Call) string { value, _ := entryNamed(c.Attrs, key, folded); return value }}, nil
 	case family == "units" && key != "":
-		return Field{Name: name, value: func(c Call) string {
-			if amount, ok := c.Units[key]; ok {
+		return Field{Name: name, sent: func(c Call) string {
+			if amount, ok := entryNamed(c.Units, key, folded); ok {
 				return strconv.FormatInt(amount, 10)
 			}
 			return ""
@@ -96,4 +126,18 @@ func fieldNamed(written string) (Field, error) {
 		known = append(known, field.Name)
 	}
 	return Field{}, fmt.Errorf("unknown field %q%s", written, suggest.Hint(written, known))
+}
+
+// entryNamed finds one of a check's attrs or units by its name, or else by the folded form of that.
+func entryNamed[V any](entries map[string]V, name, folded string) (value V, found bool) {
+	if value, found = entries[name]; found {
+		return value, true
+	}
+	chosen := "" // Of several spellings, the choice must not depend on the order of the map.
+	for written, candidate := range entries {
+		if written > chosen && check.Fold(written) == folded {
+			chosen, value, found = written, candidate, true
+		}
+	}
+	return value, found
 }

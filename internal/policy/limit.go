@@ -19,6 +19,7 @@ const (
 	day   = 24 * time.Hour
 	week  = 7 * day
 	month = 30 * day
+	year  = 365 * day
 	// maxDuration is the longest window, block or other duration.
 	maxDuration = 366 * day
 )
@@ -26,10 +27,10 @@ const (
 // Limit is an amount per window, such as 100 a minute. A concurrency limit has no window.
 type Limit struct {
 	Count int64
-	// Window takes a day as 24 hours and a month as 30 days.
+	// Window takes a day as 24 hours, a month as 30 days and a year as 365.
 	Window time.Duration
-	// Calendar says whether the window was written in days or months. A fixed window of those
-	// follows the real days and months of the policy's time zone.
+	// Calendar says whether the window was written in days, months or years. A fixed window of those
+	// follows the real ones of the policy's time zone.
 	Calendar Calendar
 	// Unlimited counts and never refuses, and NotInPlan always refuses. Count is 0 for both.
 	Unlimited, NotInPlan bool
@@ -52,6 +53,7 @@ const (
 	NoCalendar Calendar = iota
 	Days
 	Months
+	Years
 )
 
 type timeUnit struct {
@@ -64,6 +66,7 @@ type timeUnit struct {
 }
 
 var timeUnits = []timeUnit{
+	{year, Years, "year", "y", []string{"years", "yr", "yrs", "annum"}},
 	{month, Months, "month", "mo", []string{"months", "mon"}},
 	{week, Days, "week", "w", []string{"weeks", "wk"}},
 	{day, Days, "day", "d", []string{"days"}},
@@ -194,7 +197,7 @@ func parseLength(text string) (time.Duration, Calendar, error) {
 		}
 		unit, ok := unitNamed(match[2])
 		if !ok {
-			return 0, 0, fmt.Errorf("%q is not a unit of time; use second, minute, hour, day, week or month", match[2])
+			return 0, 0, fmt.Errorf("%q is not a unit of time; use second, minute, hour, day, week, month or year", match[2])
 		}
 		number := cmp.Or(match[1], "1")
 		total.Add(total, multiplyExactly(number, unit.length.Milliseconds()))

@@ -83,11 +83,12 @@ func (r *fileReader) readFile(data []byte) {
 		}
 	}
 	p := r.policy
-	r.readKeys(root, keyReaders{
+	lines := r.readKeys(root, keyReaders{
 		"version":          into(r, new(int), parseVersion),
 		"extends":          func(*node) {},
 		"timezone":         into(r, &p.Zone, parseZone),
 		"on_store_failure": into(r, &r.onStoreFailure, parseFailureMode),
+		"doors":            intoList(r, &p.Doors, DoorNamed),
 		"tiers":            r.readTiers,
 		"tenants":          r.readTenants,
 		"bypass":           r.readBypass,
@@ -103,6 +104,7 @@ func (r *fileReader) readFile(data []byte) {
 			})
 		},
 	})
+	p.setsUpGateway = lines["gateway"] != 0
 }
 
 // extend reads the preset that the node names.
@@ -157,6 +159,8 @@ func (r *fileReader) finish() {
 	}
 	r.warnOfUncoveredTiers()
 	r.warnOfUnusedCycleDay()
+	r.warnOfUnusedVariable()
+	p.ownRuleLines = r.ruleLines
 }
 
 func parseVersion(text string) (int, error) {

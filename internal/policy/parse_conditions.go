@@ -86,7 +86,7 @@ func (r *fileReader) warnOfSpelling(line int, value string) {
 // add puts one more value in the condition, and returns its standard spelling.
 func (c *condition) add(value string) (string, error) {
 	if c.field.comparedAsName {
-		value = check.Name(value)
+		value = check.Fold(value)
 	}
 	switch name := c.field.Name; {
 	case value == "":

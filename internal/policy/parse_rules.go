@@ -2,6 +2,7 @@ package policy
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -172,6 +173,9 @@ func (r *fileReader) readRule(name string, item *node) (rule *Rule, disabled boo
 
 var parseAlgorithm = oneOf(SlidingWindow, SlidingLog, FixedWindow, TokenBucket, LeakyBucket, Concurrency)
 
+// algorithmOfKey holds the keys of a rule that go with one algorithm only.
+var algorithmOfKey = map[string]Algorithm{"burst": TokenBucket, "queue": LeakyBucket, "ttl": Concurrency}
+
 // checkRule reports keys of a rule that do not go together. It is given the faults already found in
 // the rule, so that one mistake is not reported twice.
 func (r *fileReader) checkRule(rule *Rule, line int, lines map[string]int, faults Faults) {
@@ -190,8 +194,8 @@ func (r *fileReader) checkRule(rule *Rule, line int, lines map[string]int, fault
 	if failed("algorithm") {
 		return
 	}
-	for key, owner := range map[string]Algorithm{"burst": TokenBucket, "queue": LeakyBucket, "ttl": Concurrency} {
-		if lines[key] != 0 && rule.Algorithm != owner {
+	for _, key := range slices.Sorted(maps.Keys(algorithmOfKey)) {
+		if owner := algorithmOfKey[key]; lines[key] != 0 && rule.Algorithm != owner {
 			r.faultAt(lines[key], "%s: belongs to algorithm %s, not %s", key, owner, rule.Algorithm)
 		}
 	}
@@ -205,10 +209,13 @@ func (r *fileReader) checkRule(rule *Rule, line int, lines map[string]int, fault
 	} else if err := checkWindow(rule.Limit, rule.Algorithm); err != nil && !failed("limit") {
 		r.faultAt(lines["limit"], "limit: %v", err)
 	}
+	if rule.TakesGrants() && rule.Limit.Window == 0 { // A grant on a bare 0 needs a period to last for.
+		rule.Limit.Window, rule.Limit.Calendar = month, Months
+	}
 	if lines["per"] == 0 && rule.countsForSomeTier() {
 		r.warnAt(line, "has no per, so all callers share one counter; write \"per: []\" if that is meant")
 	}
-	r.warnOfRollingMonth(rule, lines)
+	r.warnOfCalendar(rule, lines)
 	r.warnOfCheckTier(rule, lines)
 	if count := rule.Limit.Count; rule.Algorithm == SlidingWindow && count > 0 && count <= smallLimit {
 		longest := rule.Limit.Window + rule.Limit.Window/time.Duration(count)

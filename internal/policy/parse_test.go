@@ -2,6 +2,7 @@ package policy
 
 import (
 	"encoding/json"
+	"net/netip"
 	"os"
 	"slices"
 	"strings"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/goccy/go-yaml"
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 )
 
 func parse(t testing.TB, text string) *Policy {
@@ -34,6 +36,8 @@ func asJSON(p *Policy) string {
 	return string(text) + "\n"
 }
 
+var sameDocuments = []cmp.Option{cmpopts.EquateEmpty(), cmpopts.EquateComparable(netip.Prefix{})}
+
 func TestReadsVersion1(t *testing.T) {
 	// What the preset holds for the gateway applies only to the gateway's own checks.
 	p := parse(t, readTestdata(t, "version1.yaml"))
@@ -42,8 +46,11 @@ func TestReadsVersion1(t *testing.T) {
 	for _, later := range []string{"replica_silent", "role_failing", "capacity_full", "target_failing"} {
 		delete(document.Alerts, later) // Version 1 had no such alerts.
 	}
-	written, _ := json.MarshalIndent(document, "", " ")
-	if diff := cmp.Diff(readTestdata(t, "version1.json"), string(written)+"\n"); diff != "" {
+	var stored Document
+	if err := json.Unmarshal([]byte(readTestdata(t, "version1.json")), &stored); err != nil {
+		t.Fatal(err)
+	}
+	if diff := cmp.Diff(stored, document, sameDocuments...); diff != "" {
 		t.Error(diff)
 	}
 }
@@ -53,7 +60,7 @@ func TestADocumentIsAPolicyFile(t *testing.T) {
 		p := parse(t, text)
 		asYAML, _ := yaml.Marshal(p.Document())
 		for _, written := range []string{asJSON(p), string(asYAML)} {
-			if diff := cmp.Diff(asJSON(p), asJSON(parse(t, written))); diff != "" {
+			if diff := cmp.Diff(p.Document(), parse(t, written).Document(), sameDocuments...); diff != "" {
 				t.Error(diff)
 			}
 		}
@@ -90,7 +97,7 @@ rules:
 		"values":         strings.NewReplacer("[auth.login]", "auth.login", "[account, ip]", "[ip, account]", "1000/minute", "1 000 per Minute").Replace(clean),
 		"anchors":        strings.Replace(clean, "    algorithm: sliding_log\n", "    <<: {algorithm: &a sliding_log, limit: 1/day}\n    algorithm: *a\n", 1),
 	} {
-		if diff := cmp.Diff(asJSON(parse(t, clean)), asJSON(parse(t, text))); diff != "" {
+		if diff := cmp.Diff(parse(t, clean).Document(), parse(t, text).Document(), sameDocuments...); diff != "" {
 			t.Errorf("%s: %s", name, diff)
 		}
 	}
@@ -130,7 +137,7 @@ line 11: rules: b: match: unknown field "resorce"; did you mean "resource"?
 line 11: rules: b: match: ip: "10.0.0.0/99" is neither an IP address nor a CIDR such as 192.0.2.0/24
 line 11: rules: b: match: tier: no tier is named "silver"; use one of anonymous, default, gold
 line 12: rules: b: per: unknown field "usr"; did you mean "user"?
-line 13: rules: b: limit: "fortnight" is not a unit of time; use second, minute, hour, day, week or month
+line 13: rules: b: limit: "fortnight" is not a unit of time; use second, minute, hour, day, week, month or year
 line 14: rules: b: burst: belongs to algorithm token_bucket, not sliding_window
 line 15: rules: "b" is given twice, first on line 10
 line 16: rules: b: limit: a concurrency limit is a bare number, such as 5
@@ -256,6 +263,23 @@ func TestTheSimplePresetTakesItsLimitFromTheEnvironment(t *testing.T) {
 	}
 }
 
+func TestAVariableThatCannotHoldIsWarnedOf(t *testing.T) {
+	const copied = "extends: simple\nrules:\n  - {name: per-minute, per: principal, limit: 60/minute, on_store_failure: local}"
+	replaced := []Fault{{3, "rules: per-minute: replaces the whole of the preset's rule, so RATE_LIMIT_PER_MINUTE does not set its limit"}}
+	for _, c := range []struct {
+		setting, file string
+		want          []Fault
+	}{
+		{"5", copied, replaced}, {"0", copied, replaced}, {"", copied, nil}, {"5", "extends: simple", nil},
+		{"5", "version: 1", []Fault{{1, "RATE_LIMIT_PER_MINUTE is set but unused: only the simple preset reads it"}}},
+	} {
+		t.Setenv(SimpleLimitVariable, c.setting)
+		if diff := cmp.Diff(c.want, parse(t, c.file).Warnings); diff != "" {
+			t.Errorf("%q with %q: %s", c.file, c.setting, diff)
+		}
+	}
+}
+
 func FuzzParse(f *testing.F) {
 	f.Add(readTestdata(f, "version1.yaml"))
 	f.Add("a: &a [*a]\n<<: *a\nrules: !!seq\n  - ? x\n    : |\n      y")
@@ -264,4 +288,16 @@ func FuzzParse(f *testing.F) {
 			parse(t, asJSON(p))
 		}
 	})
+}
+
+func TestAProxysPasswordIsNeverShown(t *testing.T) {
+	for _, bad := range []string{"weir:hunter2@egress:3128", "ftp://weir:hunter2@egress", "http://weir:hunter2@egress/path", "http://weir:hunter2/x@egress"} {
+		if _, err := parseProxy(bad); err == nil || strings.Contains(err.Error(), "hunter2") {
+			t.Errorf("%s: %v", bad, err)
+		}
+	}
+	proxy, err := parseProxy("HTTP://weir:hunter2@egress:3128")
+	if shown := (Outbound{Proxy: proxy}).document().Proxy; err != nil || shown != "http://egress:3128" {
+		t.Errorf("it is shown as %q: %v", shown, err)
+	}
 }

@@ -2,9 +2,13 @@ package policy
 
 import (
 	"cmp"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/weir/weir/internal/calendar"
+
+	"github.com/weir/weir/internal/check"
 )
 
 // forTier returns the value for a tier, or else that for the default tier.
@@ -25,7 +29,7 @@ func (r *Rule) followsCycleDay(limit Limit) bool {
 	return r.Algorithm == FixedWindow && limit.Calendar == Months && r.PerTenant()
 }
 
-// Calendar returns the days or months in which a gate counts. It is zero unless the gate is a fixed
+// Calendar returns the days, months or years in which a gate counts. It is zero unless the gate is a fixed
 // window of those.
 func (p *Policy) Calendar(gate *Gate) calendar.Calendar {
 	switch limit := gate.Limit; {
@@ -33,6 +37,8 @@ func (p *Policy) Calendar(gate *Gate) calendar.Calendar {
 		return calendar.Calendar{}
 	case limit.Calendar == Days:
 		return calendar.Calendar{Zone: p.Zone, Days: int32(limit.Window / day)}
+	case limit.Calendar == Years:
+		return calendar.Calendar{Zone: p.Zone, Months: 12 * int32(limit.Window/year)}
 	default:
 		return calendar.Calendar{Zone: p.Zone, Months: int32(limit.Window / month), Cycle: gate.Cycle}
 	}
@@ -49,7 +55,7 @@ func (p *Policy) PeriodOf(gate *Gate, at time.Time) (start, end time.Time) {
 	if windows.Zone != nil {
 		startMS, endMS = windows.WindowAt(at.UnixMilli())
 	} else {
-		length := max(1, cmp.Or(gate.Limit.Window, gate.Rule.Limit.Window).Milliseconds()) // A limit of 0 needs no window.
+		length := max(1, gate.Limit.Window.Milliseconds()) // A limit of 0 needs no window.
 		startMS = at.UnixMilli() - at.UnixMilli()%length
 		endMS = startMS + length
 	}
@@ -112,3 +118,55 @@ func (p *Policy) addGrants(gate *Gate, grants []Grant, now time.Time) {
 		gate.Limit.Count, gate.Limit.NotInPlan = min(gate.Limit.Count+gate.Granted, MaxLimit), false
 	}
 }
+
+// Meters says whether any rule keeps a history of its use.
+func (p *Policy) Meters() bool {
+	return slices.ContainsFunc(p.Rules, func(rule *Rule) bool { return rule.Meter })
+}
+
+// GateOf returns a rule's gate, without a counter or an amount, for a check of this tenant and tier.
+// Either may be empty, and a tier that the policy does not have counts as none.
+func (p *Policy) GateOf(rule *Rule, tenant, tier string, settings TenantSettings, now time.Time) Gate {
+	var r Resolution
+	if tenant != "" {
+		r.tenantTier = settings.Tier(p, tenant, now)
+	}
+	if _, known := p.Tiers[tier]; !known {
+		tier = ""
+	}
+	var request check.Request
+	request.Tenant = tenant
+	r.Call = Call{&request, cmp.Or(tier, r.tenantTier, DefaultTier)}
+	gate := Gate{Rule: rule}
+	p.setLimit(&gate, &r, settings, now)
+	return gate
+}
+
+// CounterLabels says whose counter a call is charged to, in words that are safe to store. A token, an
+// API key, an account and an address are named by their fingerprints. The detail lists the fields of Per
+// that the tenant and the principal do not cover.
+func (r *Rule) CounterLabels(call Call) (tenant, principal, detail string) {
+	var others []string
+	for i := range r.Per {
+		name, value := r.Per[i].Name, r.Per[i].counted(call)
+		if name == principalField {
+			name, _ = call.Principal()
+		}
+		switch name {
+		case check.Token, check.APIKey, "account", ipField, subnetField:
+			value = check.Fingerprint(value)
+		}
+		switch {
+		case name == tenantField:
+			tenant = strings.Clone(value)
+		case principal == "" && (name == check.User || name == check.Token || name == check.APIKey):
+			principal = name + ":" + value
+		default:
+			others = append(others, name+"="+detailEscapes.Replace(value))
+		}
+	}
+	return tenant, principal, strings.Join(others, " ")
+}
+
+// detailEscapes keeps a caller's value from posing as the next field.
+var detailEscapes = strings.NewReplacer("%", "%25", " ", "%20")

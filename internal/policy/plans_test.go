@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/goccy/go-yaml"
 	"github.com/google/go-cmp/cmp"
@@ -42,7 +43,7 @@ func TestPlansSurviveBeingWrittenOutAndRetyped(t *testing.T) {
 		"[80%, 100%]", "[100 %, 0.8]", "50000", "50 000", "\n", "\r\n",
 	).Replace(pricedPlans)
 	for _, text := range []string{asJSON(p), string(asYAML), retyped} {
-		if diff := cmp.Diff(asJSON(p), asJSON(parse(t, text))); diff != "" {
+		if diff := cmp.Diff(p.Document(), parse(t, text).Document(), sameDocuments...); diff != "" {
 			t.Error(diff)
 		}
 	}
@@ -83,6 +84,8 @@ func TestWarningsOfQuotasThatLimitLessThanTheySeem(t *testing.T) {
 		{"rules: [{name: a, per: [user], limit: {default: 1000/month}}]", "the last 30 days"},
 		{"rules: [{name: a, per: [user], limit: 1000/month, algorithm: token_bucket}]", "the last 30 days"},
 		{"rules: [{name: a, per: [user], limit: 1000/30d}]", ""},
+		{"rules: [{name: a, per: [user], limit: 1000/year}]", "a year is the last 365 days"},
+		{"rules: [{name: a, per: [user], limit: 1000/365d, algorithm: fixed_window}]", "do not begin on 1 January"},
 		{"rules: [{name: a, per: [user], limit: 1000/month, algorithm: fixed_window}]", ""},
 		{tiers + free + pro, "line 3: rules: free: matches on tier, and no such rule covers default, so a caller without a tier"},
 		{tiers + free + pro + "  - {name: all, per: [user], limit: 5000/day}", ""},
@@ -100,6 +103,57 @@ func TestWarningsOfQuotasThatLimitLessThanTheySeem(t *testing.T) {
 		got := Faults(parse(t, c.policy).Warnings).Error()
 		if !strings.Contains(got, c.want) || (c.want == "") != (got == "") {
 			t.Errorf("%s\ngot %q\nwant %q", c.policy, got, c.want)
+		}
+	}
+}
+
+// grantedSettings gives every tenant one grant.
+type grantedSettings struct {
+	fileSettings
+	grant Grant
+}
+
+func (s grantedSettings) Grants(string, string, time.Time) []Grant { return []Grant{s.grant} }
+
+func TestAGrantOnABareZeroIsEnforcedInThePeriodThatIsReported(t *testing.T) {
+	now := time.Date(2027, time.January, 20, 0, 0, 0, 0, time.UTC)
+	settings := grantedSettings{grant: Grant{Amount: 50, At: now.AddDate(0, 0, -2)}}
+	for _, limits := range [][2]string{{"1000/month", "limits: {calls: 0}"}, {"0", ""}} {
+		p := parse(t, fmt.Sprintf("rules: [{name: calls, per: tenant, algorithm: fixed_window, limit: %s}]\ntenants: {acme: {cycle_day: 17, %s}}", limits[0], limits[1]))
+		gate := p.GateOf(p.Rule("calls"), "acme", "", settings, now)
+		start, end := p.PeriodOf(&gate, now)
+		reportedStart, reportedEnd := p.Period(gate.Rule, "acme", settings, now)
+		got := []time.Time{start, end, reportedStart, reportedEnd}
+		from, to := now.AddDate(0, 0, -3), now.AddDate(0, 1, -3)
+		if diff := cmp.Diff([]time.Time{from, to, from, to}, got); diff != "" || gate.Limit.Count != 50 {
+			t.Errorf("%q: the limit is %s\n%s", limits, gate.Limit, diff)
+		}
+	}
+}
+
+func TestAYearIsTheCalendarsYear(t *testing.T) {
+	for _, limit := range []string{"1000/year", "1k per Year", "1000 a year", "1000/1y"} {
+		p := parse(t, "timezone: Europe/Bratislava\ntenants: {acme: {cycle_day: 17}}\nrules: [{name: a, per: tenant, algorithm: fixed_window, limit: "+limit+"}]")
+		start, end := p.Period(p.Rules[0], "acme", fileSettings{}, time.Date(2028, time.December, 31, 12, 0, 0, 0, time.UTC))
+		want := time.Date(2028, time.January, 1, 0, 0, 0, 0, p.Zone)
+		if !start.Equal(want) || !end.Equal(want.AddDate(1, 0, 0)) || p.Rules[0].Limit.String() != "1000/year" {
+			t.Errorf("%s is %s, from %s to %s", limit, p.Rules[0].Limit, start, end)
+		}
+	}
+}
+
+func TestWarningsAndFaultsComeInOneOrder(t *testing.T) {
+	for _, keys := range []string{"match: {tier: default}, unless: {tier: anonymous}", "burst: 1, queue: 1, ttl: 1s"} {
+		seen := map[string]bool{}
+		for range 50 {
+			p, err := Parse([]byte("rules: [{name: a, per: tenant, limit: 99/m, " + keys + "}]"))
+			if err == nil {
+				err = Faults(p.Warnings)
+			}
+			seen[err.Error()] = true
+		}
+		if len(seen) != 1 {
+			t.Errorf("%s: %d orders", keys, len(seen))
 		}
 	}
 }

@@ -6,11 +6,15 @@
 package policy
 
 import (
+	"fmt"
 	"maps"
 	"math"
 	"net/netip"
 	"slices"
 	"time"
+
+	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/suggest"
 )
 
 // Policy is a parsed policy file with its preset merged in. It is never changed once parsed.
@@ -28,6 +32,8 @@ type Policy struct {
 	Outbound Outbound
 	Alerts   Alerts
 	Gateway  Gateway
+	// Doors are those through which the file says that checks come. They decide only what is warned of.
+	Doors []*Door
 	// Warnings name settings that are valid but probably not meant.
 	Warnings []Fault
 
@@ -36,13 +42,17 @@ type Policy struct {
 	// services holds the services that some rule names without a wildcard.
 	services     map[string]bool
 	hasCooldowns bool
+	// ownRuleLines has the line of each rule that the file itself gives, and none of its preset's.
+	ownRuleLines map[*Rule]int
+	// setsUpGateway says that the file itself has a gateway section.
+	setsUpGateway bool
 }
 
 // Rule returns the rule of that name, or nil.
 func (p *Policy) Rule(name string) *Rule { return p.byName[name] }
 
 // NamesService says whether some rule names this service without a wildcard.
-func (p *Policy) NamesService(service string) bool { return p.services[service] }
+func (p *Policy) NamesService(service string) bool { return p.services[check.Fold(service)] }
 
 func servicesNamed(rules []*Rule) map[string]bool {
 	services := map[string]bool{}
@@ -188,4 +198,60 @@ type BudgetAlert struct {
 type LastingAlert struct {
 	For      time.Duration
 	Severity Severity
+}
+
+// CheckTier returns an error unless the policy has the tier.
+func (p *Policy) CheckTier(name string) error {
+	if _, ok := p.Tiers[name]; !ok {
+		return fmt.Errorf("no tier is named %.64q%s", name, hintAmong(name, p.Tiers))
+	}
+	return nil
+}
+
+// CheckRule returns an error unless the policy has the rule.
+func (p *Policy) CheckRule(name string) error {
+	if p.byName[name] == nil {
+		return fmt.Errorf("no rule is named %.64q%s", name, hintAmong(name, p.byName))
+	}
+	return nil
+}
+
+// hintAmong suggests one of a map's keys in place of an unknown name. It does not search a large map,
+// because a file can hold a thousand wrong names, and callers can send any number.
+func hintAmong[T any](unknown string, known map[string]T) string {
+	const maxSearched = 1000
+	if len(known) > maxSearched {
+		return ""
+	}
+	return suggest.Hint(unknown, slices.Sorted(maps.Keys(known)))
+}
+
+// CheckLimit returns an error unless a tenant can be given this limit for the rule or queue of that name.
+func (p *Policy) CheckLimit(name string, limit Limit) error {
+	if queue, ok := p.Outbound.Queues[name]; ok {
+		if !queue.PerTenant {
+			return fmt.Errorf("queue %q has one bucket for all, so a tenant cannot have a rate of its own", name)
+		}
+		if !limit.IsAmount() {
+			return fmt.Errorf("queue %q needs a rate, such as 100/minute; 0 pauses it", name)
+		}
+		return checkWindow(limit, LeakyBucket)
+	}
+	if err := p.CheckRule(name); err != nil {
+		return err
+	}
+	if !p.byName[name].Limited {
+		return fmt.Errorf("rule %q has no limit to replace", name)
+	}
+	return checkWindow(limit, p.byName[name].Algorithm)
+}
+
+func checkWindow(limit Limit, algorithm Algorithm) error {
+	switch {
+	case algorithm == Concurrency && limit.Window != 0:
+		return fmt.Errorf("a concurrency limit is a bare number, such as %d", limit.Count)
+	case algorithm != Concurrency && limit.Window == 0 && limit.Count != 0:
+		return fmt.Errorf("the limit needs a window, such as %d/minute", limit.Count)
+	}
+	return nil
 }

@@ -21,6 +21,11 @@ const (
 // SimpleLimitVariable is the environment variable that sets the limit of the [Simple] preset.
 const SimpleLimitVariable = "RATE_LIMIT_PER_MINUTE"
 
+// rulesOfSimpleLimit names the rules whose limits follow [SimpleLimitVariable].
+var rulesOfSimpleLimit = []string{"per-minute", "gateway.unverified"}
+
+func simpleLimitSetting() string { return strings.TrimSpace(os.Getenv(SimpleLimitVariable)) }
+
 // Preset returns the commented YAML of a built-in policy.
 func Preset(name string) ([]byte, error) {
 	name, err := oneOf(Platform, Simple, Bench)(name)
@@ -28,7 +33,7 @@ func Preset(name string) ([]byte, error) {
 		return nil, err
 	}
 	text, err := presets.ReadFile("presets/" + name + ".yaml")
-	setting := strings.TrimSpace(os.Getenv(SimpleLimitVariable))
+	setting := simpleLimitSetting()
 	if err != nil || name != Simple || setting == "" {
 		return text, err
 	}

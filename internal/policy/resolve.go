@@ -40,6 +40,8 @@ type Gate struct {
 	Rule *Rule
 	// Counter is the key under which the store keeps the count.
 	Counter string
+	// FormerCounter, if set, is a stored counter whose count carries over to Counter. See [Rule.FormerCounter].
+	FormerCounter string
 	// Amount is what the check adds to the count.
 	Amount int64
 	// Tier is the tier whose plan applies. On a rule that counts per tenant it is the tenant's,
@@ -125,7 +127,7 @@ func (p *Policy) ResolveInto(gates []Gate, request *check.Request, lease bool, s
 			r.Skipped = append(r.Skipped, Skip{rule, lacking})
 			continue
 		}
-		r.Gates = append(r.Gates, Gate{Rule: rule, Counter: counter, Amount: amount})
+		r.Gates = append(r.Gates, Gate{Rule: rule, Counter: counter, FormerCounter: rule.FormerCounter(call), Amount: amount})
 		p.setLimit(&r.Gates[len(r.Gates)-1], &r, settings, now)
 	}
 	return r, nil
@@ -147,7 +149,7 @@ func (p *Policy) setLimit(gate *Gate, r *Resolution, settings TenantSettings, no
 	}
 	tier := Tier{Multiplier: 1}
 	switch {
-	case own && !limit.IsAmount() && limit.Window == 0:
+	case own && limit.Window == 0: // A bare 0, "none" or "unlimited" keeps the rule's periods.
 		limit.Window, limit.Calendar = rule.Limit.Window, rule.Limit.Calendar
 	case own:
 	case rule.ByTier != nil:

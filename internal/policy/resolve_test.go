@@ -1,6 +1,8 @@
 package policy
 
 import (
+	"crypto/sha256"
+	"encoding/base64"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -122,3 +124,47 @@ func (fileSettings) Cycle(p *Policy, tenant string) *calendar.Cycle {
 }
 
 func (fileSettings) Grants(string, string, time.Time) []Grant { return nil }
+
+func TestEverySpellingOfANameMeetsTheSameRuleAndCounter(t *testing.T) {
+	for _, spellings := range [][]string{
+		{"νικος@example.org", "ΝΙΚΟΣ@example.org", "νικοσ@example.org", "Νικος@Example.org"},
+		{"strasse", "Straße", "STRAẞE"},
+		{"ilker", "İLKER"},
+	} {
+		for _, field := range []string{"account", "service", "operation"} {
+			counters := map[string]bool{}
+			for _, inPolicy := range spellings {
+				p := parse(t, fmt.Sprintf("rules: [{name: a, per: [%s], limit: 99/m, match: {%[1]s: '%s*'}}]", field, inPolicy))
+				for _, sent := range spellings {
+					gates := resolve(t, p, fmt.Sprintf("%q:%q", field, sent)).Gates
+					if len(gates) != 1 {
+						t.Fatalf("%s %s does not meet the rule for %s", field, sent, inPolicy)
+					}
+					counters[gates[0].Counter] = true
+				}
+			}
+			if len(counters) != 1 {
+				t.Errorf("%s: %q have %d counters", field, spellings, len(counters))
+			}
+		}
+	}
+	p := parse(t, "rules: [{name: a, per: [], limit: 99/m, match: {attrs.STRASSE: x, account: 'ΝΙΚΟΣ*'}}]")
+	if len(resolve(t, p, `"attrs":{"straße":"x"},"account":"νικοσθενης"`).Gates) != 1 {
+		t.Error("an attribute's name, or a sigma before a star, is not folded")
+	}
+}
+
+func TestStoredCountersAreFoundUnderTheirUnfoldedNames(t *testing.T) {
+	p := parse(t, "rules: [{name: a, per: [account], limit: 99/m}]")
+	for account, moved := range map[string]bool{"ada": false, "νικος@example.org": false, "σοφία": false, "straße": true, "ΝΙΚΟΣ": true} {
+		var framed []byte
+		for _, part := range []string{"sliding_window", "", "account", strings.ToLower(account)} {
+			framed = check.AppendFramed(framed, part)
+		}
+		sum := sha256.Sum256(framed)
+		stored, gate := "a:"+base64.RawURLEncoding.EncodeToString(sum[:12]), resolve(t, p, `"account":"`+account+`"`).Gates[0]
+		if (gate.Counter == stored) == moved || (gate.FormerCounter == stored) != moved {
+			t.Errorf("%s is stored as %s, and has the gate %+v", account, stored, gate)
+		}
+	}
+}

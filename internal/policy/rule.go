@@ -118,12 +118,25 @@ func (r *Rule) Amount(request *check.Request) (int64, bool) {
 // The hash covers the algorithm and the unit, because a count means nothing once either changes. It
 // does not cover the limit, so that changing a limit keeps what was used. Counters in Redis are found
 // by this key, so it must stay the same in every release.
-func (r *Rule) Counter(call Call) (key, lacking string) {
+func (r *Rule) Counter(call Call) (key, lacking string) { return r.counterBy((*Field).counted, call) }
+
+// FormerCounter returns the key that the call's counter has in stored formats 1 and 2, whose names are in lower
+// case but not folded. It is empty unless that differs from the present key, as for a name with a ß.
+func (r *Rule) FormerCounter(call Call) (key string) {
+	for i := range r.Per {
+		if field := &r.Per[i]; field.comparedAsName && field.unfolded(call) != field.counted(call) {
+			key, _ = r.counterBy((*Field).unfolded, call)
+		}
+	}
+	return key
+}
+
+func (r *Rule) counterBy(valueOf func(*Field, Call) string, call Call) (key, lacking string) {
 	var scratch [256]byte
 	framed := check.AppendFramed(check.AppendFramed(scratch[:0], string(r.Algorithm)), r.Unit)
 	for i := range r.Per {
 		field := &r.Per[i]
-		name, value := field.Name, field.value(call)
+		name, value := field.Name, valueOf(field, call)
 		if value == "" {
 			return "", name
 		}
@@ -140,4 +153,20 @@ func (r *Rule) Counter(call Call) (key, lacking string) {
 // CountsCallers says whether the rule's counters tell callers apart, rather than serving all of them.
 func (r *Rule) CountsCallers() bool {
 	return r.countsBy(principalField, "user", "token", "api_key", "account", tenantField, nodeField, ipField, subnetField)
+}
+
+// Lacking returns the names of the fields in Per that a call does not have.
+func (r *Rule) Lacking(call Call) (names []string) {
+	for _, field := range r.Per {
+		if field.value(call) == "" {
+			names = append(names, field.Name)
+		}
+	}
+	return names
+}
+
+// CountsCallerOf says whether a call has any of the fields by which the rule tells callers apart.
+func (r *Rule) CountsCallerOf(call Call) bool {
+	given := Rule{Per: slices.DeleteFunc(slices.Clone(r.Per), func(field Field) bool { return field.value(call) == "" })}
+	return given.CountsCallers()
 }

@@ -2,9 +2,12 @@ package policy
 
 import (
 	"fmt"
+	"runtime"
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/google/go-cmp/cmp"
 
 	"github.com/weir/weir/internal/check"
 )
@@ -98,5 +101,30 @@ func BenchmarkParse(b *testing.B) {
 				b.ReportMetric(float64(b.Elapsed().Microseconds())/float64(b.N*count), "µs/entry")
 			})
 		}
+	}
+}
+
+func TestALongMappingIsReadWholeWithMemoryInProportion(t *testing.T) {
+	file := func(count int) string {
+		return "tiers: &shared\n  t1: {}\ntenants: # all of them\n  <<: *shared\n" + numbered(count, func(i int) string {
+			return fmt.Sprintf("  t%d:\n    # a comment\n    tier: t1", count-i)
+		}) + "timezone: Europe/Vienna"
+	}
+	allocated := func(count int) float64 {
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		p := parse(t, file(count))
+		runtime.ReadMemStats(&after)
+		if len(p.Tenants) != count || p.Tenants["t1"].Tier != "t1" || p.Zone.String() != "Europe/Vienna" {
+			t.Errorf("%d of %d tenants, t1 is %+v, and the zone is %s", len(p.Tenants), count, p.Tenants["t1"], p.Zone)
+		}
+		return float64(after.TotalAlloc-before.TotalAlloc) / float64(count)
+	}
+	if few, many := allocated(600), allocated(6000); many > 1.5*few {
+		t.Errorf("each of 600 tenants takes %.0f bytes, and each of 6,000 takes %.0f", few, many)
+	}
+	_, err := Parse([]byte(strings.Replace(file(600), "  t2:", "  t600:", 1)))
+	if diff := cmp.Diff(error(Faults{{1799, `tenants: "t600" is given twice, first on line 5`}}), err); diff != "" {
+		t.Error(diff)
 	}
 }

@@ -2,11 +2,14 @@ package policy
 
 import (
 	"errors"
+	"slices"
 	"strings"
 
 	"github.com/goccy/go-yaml"
 	"github.com/goccy/go-yaml/ast"
+	"github.com/goccy/go-yaml/lexer"
 	"github.com/goccy/go-yaml/parser"
+	"github.com/goccy/go-yaml/token"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
@@ -36,6 +39,8 @@ type entry struct {
 	key   string
 	line  int
 	value *node
+	// merged says that the entry came from another mapping, through "<<".
+	merged bool
 }
 
 // YAMLText returns a file, however an editor saved it, as the text that the YAML parser expects.
@@ -48,7 +53,7 @@ func YAMLText(data []byte) string {
 // readTree parses YAML and resolves its anchors. It returns nil after a syntax error.
 func (r *fileReader) readTree(data []byte) *node {
 	text := YAMLText(data)
-	file, err := parser.ParseBytes([]byte(text), 0, parser.AllowDuplicateMapKey())
+	file, err := parser.Parse(splitLongMappings(lexer.Tokenize(text)), 0, parser.AllowDuplicateMapKey())
 	if err != nil {
 		line, message := 1, err.Error()
 		if syntax, ok := errors.AsType[yaml.Error](err); ok && syntax.GetToken() != nil {
@@ -70,6 +75,46 @@ func (r *fileReader) readTree(data []byte) *node {
 		}
 	}
 	return root
+}
+
+// splitLongMappings repeats the key of a long block mapping, such as "tenants:", after every few of its entries,
+// because the library takes time by the square of a mapping's length. [fileReader.convertMapping] joins the parts.
+func splitLongMappings(tokens token.Tokens) (split token.Tokens) {
+	const entriesPerPart = 256
+	type openKey struct{ at, entries int }
+	var open []openKey // The keys whose values hold the present token, outermost first.
+	tokens = slices.DeleteFunc(tokens, func(t *token.Token) bool { return t.Type == token.CommentType })
+	column := func(at int) int { return tokens[at].Position.Column }
+	beginsEntry := func(at int) bool {
+		line := tokens[at].Position.Line
+		return at+1 < len(tokens) && tokens[at+1].Type == token.MappingValueType && tokens[at+1].Position.Line == line &&
+			(at == 0 || tokens[at-1].Position.Line < line)
+	}
+	brackets := 0
+	for at, t := range tokens {
+		switch {
+		case t.Type == token.MappingStartType, t.Type == token.SequenceStartType:
+			brackets++
+		case t.Type == token.MappingEndType, t.Type == token.SequenceEndType:
+			brackets--
+		case brackets == 0 && beginsEntry(at):
+			for len(open) > 0 && column(open[len(open)-1].at) >= column(at) {
+				open = open[:len(open)-1]
+			}
+			if len(open) > 0 {
+				parent := &open[len(open)-1]
+				// Only a mapping that follows its key directly is split, and not one in a list or under an anchor.
+				if first := parent.at + 2; beginsEntry(first) && column(first) == column(at) {
+					if parent.entries++; parent.entries%entriesPerPart == 0 {
+						split = append(split, tokens[parent.at:first]...)
+					}
+				}
+			}
+			open = append(open, openKey{at: at})
+		}
+		split = append(split, t)
+	}
+	return split
 }
 
 // quoteStarsAdvice explains a common mistake: YAML reads an unquoted *name as a reference to an anchor.
@@ -124,28 +169,43 @@ func (r *fileReader) convert(source ast.Node, line int, anchors map[string]*node
 // convertMapping also merges in the mappings under a "<<" key. The mapping's own keys win over theirs.
 func (r *fileReader) convertMapping(n *node, source ast.MapNode, anchors map[string]*node) {
 	n.shape = mapping
-	var merged []entry
-	for pairs := source.MapRange(); pairs.Next(); {
+	var previous *token.Token
+	joined := map[*node]bool{}
+	for pairs := source.MapRange(); pairs.Next(); previous = pairs.Key().GetToken() {
 		key := pairs.Key().GetToken()
 		value := r.convert(pairs.Value(), key.Position.Line, anchors)
-		if !pairs.Key().IsMergeKey() {
-			n.entries = append(n.entries, entry{strings.TrimSpace(key.Value), key.Position.Line, value})
-			continue
-		}
-		for _, other := range value.asList() {
-			merged = append(merged, other.entries...)
+		switch {
+		case pairs.Key().IsMergeKey():
+			for _, other := range value.asList() {
+				for _, inherited := range other.entries {
+					inherited.merged = true
+					n.entries = append(n.entries, inherited)
+				}
+			}
+		case key == previous: // This is a further part of a mapping that was split.
+			whole := n.entries[len(n.entries)-1].value
+			whole.entries, joined[whole] = append(whole.entries, value.entries...), true
+		default:
+			n.entries = append(n.entries, entry{key: strings.TrimSpace(key.Value), line: key.Position.Line, value: value})
 		}
 	}
+	n.dropOverridden()
+	for whole := range joined {
+		whole.dropOverridden()
+	}
+}
+
+// dropOverridden removes each merged entry whose key the mapping has of its own, or from an earlier merge.
+func (n *node) dropOverridden() {
 	present := map[string]bool{}
-	for _, own := range n.entries {
-		present[own.key] = true
+	for _, e := range n.entries {
+		present[e.key] = present[e.key] || !e.merged
 	}
-	for _, inherited := range merged {
-		if !present[inherited.key] {
-			present[inherited.key] = true
-			n.entries = append(n.entries, inherited)
-		}
-	}
+	n.entries = slices.DeleteFunc(n.entries, func(e entry) bool {
+		overridden := e.merged && present[e.key]
+		present[e.key] = true
+		return overridden
+	})
 }
 
 // asList returns the items of a list. A single value counts as a list of one.

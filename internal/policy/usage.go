@@ -35,7 +35,10 @@ func (p *Policy) ResolveUsage(request *check.Request, settings TenantSettings, n
 		if lacking != "" {
 			continue
 		}
-		gate := UsageGate{Gate{Rule: rule, Counter: counter}, p.Tiers[r.Call.AppliedTier].isSubjectTo(rule) && rule.mayApply(r.Call)}
+		gate := UsageGate{
+			Gate{Rule: rule, Counter: counter, FormerCounter: rule.FormerCounter(r.Call)},
+			p.Tiers[r.Call.AppliedTier].isSubjectTo(rule) && rule.mayApply(r.Call),
+		}
 		p.setLimit(&gate.Gate, &r, settings, now)
 		gates = append(gates, gate)
 	}

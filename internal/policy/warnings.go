@@ -9,13 +9,19 @@ import (
 
 // These warnings are about policies that are valid, but that limit less than their author expects.
 
-// warnOfRollingMonth reports a monthly limit that does not start again with the month.
-func (r *fileReader) warnOfRollingMonth(rule *Rule, lines map[string]int) {
-	if rule.Limit.Calendar != Months || rule.Algorithm == FixedWindow || !rule.countsForSomeTier() {
-		return
+// warnOfCalendar reports a monthly or yearly limit that does not start again with the month or the year.
+func (r *fileReader) warnOfCalendar(rule *Rule, lines map[string]int) {
+	const rolling = "with %s a %s is the last %d days, and the count never starts again; " +
+		`write "algorithm: fixed_window" for calendar %[2]ss, or a window in days to keep this`
+	switch limit, fixed := rule.Limit, rule.Algorithm == FixedWindow; {
+	case !rule.countsForSomeTier():
+	case limit.Calendar == Months && !fixed:
+		r.warnAt(lines["limit"], rolling, rule.Algorithm, "month", month/day)
+	case limit.Calendar == Years && !fixed:
+		r.warnAt(lines["limit"], rolling, rule.Algorithm, "year", year/day)
+	case limit.Calendar == Days && limit.Window >= 52*week && fixed:
+		r.warnAt(lines["limit"], `windows of %d days do not begin on 1 January; write "/year" for calendar years`, limit.Window/day)
 	}
-	r.warnAt(lines["limit"], "with %s a month is the last 30 days, and the count never starts again; "+
-		`write "algorithm: fixed_window" for calendar months, or a window in days to keep this`, rule.Algorithm)
 }
 
 // ruleFamily is the rules that match on a tier and count the same calls in the same way.
@@ -107,10 +113,28 @@ func (r *Rule) coversTier(name string) bool {
 // warnOfCheckTier reports a rule that counts per tenant, but that each check can enter or leave by
 // naming a tier of its own.
 func (r *fileReader) warnOfCheckTier(rule *Rule, lines map[string]int) {
-	for key, conditions := range map[string]AnyOf{"match": rule.Match, "unless": rule.Unless} {
+	warn := func(key string, conditions AnyOf) {
 		if rule.PerTenant() && len(rule.Per) == 1 && conditions.mentions(tierField) {
 			r.warnAt(lines[key], "%s: tier is the check's own if it names one, and only otherwise the tenant's; "+
 				"a limit by tier follows the tenant's alone", key)
+		}
+	}
+	warn("match", rule.Match)
+	warn("unless", rule.Unless)
+}
+
+// warnOfUnusedVariable reports that [SimpleLimitVariable] is set, but does not decide what it is meant to.
+func (r *fileReader) warnOfUnusedVariable() {
+	if simpleLimitSetting() == "" {
+		return
+	}
+	if r.policy.Preset != Simple {
+		r.warnAt(1, "%s is set but unused: only the simple preset reads it", SimpleLimitVariable)
+		return
+	}
+	for _, name := range rulesOfSimpleLimit {
+		if line := r.ruleLines[r.policy.Rule(name)]; line != 0 {
+			r.warnAt(line, "rules: %s: replaces the whole of the preset's rule, so %s does not set its limit", name, SimpleLimitVariable)
 		}
 	}
 }

@@ -97,7 +97,7 @@ func (c *Config) diagnosePolicy() (*policy.Policy, []doctor.Finding) {
 		return new(policy.Policy), []doctor.Finding{policyTopic.Failure("Weir would not start: %s", strings.ReplaceAll(err.Error(), "\n", "; "))}
 	}
 	findings := []doctor.Finding{policyTopic.OK("is valid (rules: %d)", len(parsed.Rules))}
-	for _, warning := range parsed.Warnings {
+	for _, warning := range c.reviewPolicy(parsed).Warnings {
 		findings = append(findings, policyTopic.Warning("%s", warning))
 	}
 	return parsed, findings

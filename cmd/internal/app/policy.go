@@ -25,13 +25,14 @@ type policyFile struct {
 	path        string // empty for a preset
 	text        []byte
 	parsed      atomic.Pointer[policy.Policy]
+	review      func(*policy.Policy) policy.Review
 	log         *zap.Logger
 	valid       prometheus.Gauge
 	subscribers []chan []byte
 }
 
 func loadPolicy(cfg *Config, log *zap.Logger, metrics prometheus.Registerer) (*policyFile, error) {
-	f := &policyFile{path: cfg.Policy, log: log, valid: promauto.With(metrics).NewGauge(prometheus.GaugeOpts{
+	f := &policyFile{path: cfg.Policy, review: cfg.reviewPolicy, log: log, valid: promauto.With(metrics).NewGauge(prometheus.GaugeOpts{
 		Name: "weir_policy_valid", Help: "0 while the policy file is wrong and an older policy is in force.",
 	})}
 	text, err := cfg.policyText()
@@ -40,9 +41,6 @@ func loadPolicy(cfg *Config, log *zap.Logger, metrics prometheus.Registerer) (*p
 	}
 	if err := f.apply(text); err != nil {
 		return nil, fmt.Errorf("%s is not a valid policy:\n%w", f.path, err)
-	}
-	if os.Getenv(policy.SimpleLimitVariable) != "" && f.parsed.Load().Preset != policy.Simple {
-		log.Warn(policy.SimpleLimitVariable + " is set but unused: only the simple preset reads it")
 	}
 	return f, nil
 }
@@ -55,6 +53,24 @@ func (c *Config) policyText() ([]byte, error) {
 	preset := cmp.Or(c.Preset, policy.Platform)
 	_, err := policy.Preset(preset)
 	return []byte("extends: " + preset), err
+}
+
+// reviewPolicy holds a policy up against the doors that it lists, or else those that the flags open. NATS and
+// the HTTP API can meet any rule, and being open does not show that they are used, so they count only if no other does.
+func (c *Config) reviewPolicy(p *policy.Policy) policy.Review {
+	setup := policy.Setup{Doors: p.Doors, NoJWTSecret: c.Gateway.HasAddress() && c.Gateway.JWTSecret == ""}
+	if len(setup.Doors) > 0 {
+		return p.Review(setup)
+	}
+	if c.Gateway.Proxy != "" {
+		setup.Doors = append(setup.Doors, policy.Proxy)
+	} else if c.Gateway.API != "" && p.SetsUpGateway() {
+		setup.Doors = append(setup.Doors, policy.ForwardAuth)
+	}
+	if c.Gateway.GRPC != "" {
+		setup.Doors = append(setup.Doors, policy.Envoy)
+	}
+	return p.Review(setup)
 }
 
 // subscribe returns a channel that holds the newest policy text that its reader has not yet taken.
@@ -73,9 +89,7 @@ func (f *policyFile) apply(text []byte) error {
 	f.text = text
 	f.parsed.Store(parsed)
 	f.valid.Set(1)
-	for _, warning := range parsed.Warnings {
-		f.log.Warn("policy: " + warning.String())
-	}
+	f.logReview(f.review(parsed))
 	for _, updates := range f.subscribers {
 		select {
 		case <-updates: // The role has not taken the previous text, so this one replaces it.
@@ -84,6 +98,21 @@ func (f *policyFile) apply(text []byte) error {
 		updates <- text
 	}
 	return nil
+}
+
+// logReview warns of each of the file's own rules, and gives all the preset's a single line.
+func (f *policyFile) logReview(review policy.Review) {
+	for _, warning := range review.Warnings {
+		f.log.Warn("policy: " + warning.String())
+	}
+	var idle []string
+	for _, rule := range review.IdlePresetRules {
+		idle = append(idle, rule.Rule)
+		f.log.Debug("policy: the preset's rule " + rule.Rule + " never counts through " + review.Where + ": " + rule.Why)
+	}
+	if len(idle) > 0 {
+		f.log.Info("policy: some of the preset's rules never count through "+review.Where+"; --log-level debug says why", zap.Strings("rules", idle))
+	}
 }
 
 // watch reloads the file until ctx ends or a role fails. A changed file is loaded only when two

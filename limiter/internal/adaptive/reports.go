@@ -29,7 +29,7 @@ func parseReport(text []byte) (report subjects.Load, err error) {
 	if err := json.Unmarshal(text, &report); err != nil {
 		return report, err
 	}
-	report.Service = check.Name(report.Service)
+	report.Service = check.Fold(report.Service)
 	switch {
 	case report.Service == "":
 		return report, errors.New("service: is required")

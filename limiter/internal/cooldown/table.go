@@ -81,6 +81,9 @@ func (t *Table) Until(gate *policy.Gate, now time.Time) time.Time {
 		return time.Time{}
 	}
 	record := t.record(gate.Counter, now)
+	if record == nil && gate.FormerCounter != "" {
+		record = t.record(gate.FormerCounter, now)
+	}
 	if record == nil || !record.appliesTo(gate.Rule) || !now.Before(record.Until) {
 		return time.Time{}
 	}

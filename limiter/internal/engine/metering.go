@@ -118,6 +118,8 @@ func (e *Engine) StoreGate(p *policy.Policy, gate *policy.Gate, tenant string, n
 	if separate := separateCounter(gate.Rule, gate.Limit, gate.Counter); separate != nil {
 		separate.InheritUntil = max(0, e.Overrides.LimitSince(tenant, gate.Rule.Name, now).UnixMilli())
 		converted.Separate = separate
+	} else if gate.FormerCounter != "" {
+		converted.Separate = &store.SeparateCounter{Key: gate.Counter, From: gate.FormerCounter, InheritUntil: now.UnixMilli()}
 	}
 	return converted
 }

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"slices"
 
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
@@ -21,10 +22,14 @@ func (e *Engine) Reset(ctx context.Context, request *check.Request, onlyRule str
 		if !ResetCovers(rule, onlyRule) || !rule.Limited {
 			continue
 		}
-		key, lacking := rule.Counter(policy.Call{Request: request, AppliedTier: request.Tier})
-		if lacking == "" {
+		call := policy.Call{Request: request, AppliedTier: request.Tier}
+		present, lacking := rule.Counter(call)
+		if lacking != "" {
+			continue
+		}
+		rules = append(rules, rule.Name)
+		for _, key := range slices.DeleteFunc([]string{present, rule.FormerCounter(call)}, func(key string) bool { return key == "" }) {
 			ops = append(ops, resetOp(rule, key, request.Tenant, ownLimits[rule.Name]))
-			rules = append(rules, rule.Name)
 			// A lift reaches the other replicas by itself, so only the one that was asked makes it.
 			if rule.Cooldown != nil && e.Cooldowns != nil && !localOnly {
 				e.Cooldowns.Lift(key, e.Now())

@@ -22,7 +22,7 @@ func separateCounter(rule *policy.Rule, limit policy.Limit, usualKey string) *st
 	// Stored counters depend on the form of this key.
 	separate := &store.SeparateCounter{Key: fmt.Sprintf("%s:%d", usualKey, limit.Window.Milliseconds())}
 	if rule.Algorithm == policy.FixedWindow && limit.Calendar != policy.NoCalendar {
-		separate.Key += map[policy.Calendar]string{policy.Days: "d", policy.Months: "m"}[limit.Calendar]
+		separate.Key += map[policy.Calendar]string{policy.Days: "d", policy.Months: "m", policy.Years: "y"}[limit.Calendar]
 	}
 	if !sameLength {
 		separate.InheritWindowMS = limit.Window.Milliseconds()

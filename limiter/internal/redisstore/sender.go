@@ -1,6 +1,7 @@
 package redisstore
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	_ "embed"
@@ -131,7 +132,7 @@ func (s *sender) pack(at time.Time, generation uint32, ops []store.Op) {
 			index, quota := s.keys.indexOf(gate.CounterKey()), s.numberOf(&gate.Quota, at)
 			if separate := gate.Separate; separate != nil {
 				s.onlyTotalsMatter = false
-				s.inheritances = s.inheritances.number(3, int64(index)).number(3, int64(s.keys.indexOf(gate.Key)))
+				s.inheritances = s.inheritances.number(3, int64(index)).number(3, int64(s.keys.indexOf(cmp.Or(separate.From, gate.Key))))
 				s.inheritances = s.inheritances.number(6, separate.InheritUntil).number(6, separate.InheritWindowMS)
 			}
 			s.keyIndexes = append(s.keyIndexes, index)

@@ -108,6 +108,8 @@ type Gate struct {
 // belongs to it. Otherwise it starts empty, so that use under one window is not charged to the other.
 type SeparateCounter struct {
 	Key string
+	// From, if set, names a counter that an earlier format left in Redis. It is copied in place of the usual one.
+	From string
 	// InheritUntil is when the limit was set. A usual counter that has not changed since then is copied.
 	InheritUntil int64
 	// InheritWindowMS is the limit's window. A usual counter that was last charged under that window

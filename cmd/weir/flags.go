@@ -6,10 +6,13 @@ import (
 	"io"
 	"os"
 	"reflect"
+	"slices"
 	"strings"
 	"unicode/utf8"
 
 	"github.com/alecthomas/kong"
+
+	"github.com/weir/weir/internal/suggest"
 )
 
 // maxFlagFileBytes is far more than any secret needs. It keeps a wrong path from filling memory.
@@ -75,4 +78,42 @@ func readLines(path string) ([]string, error) {
 		return nil, errors.New("the file is empty")
 	}
 	return lines, nil
+}
+
+// warnOfMisspeltVariables reports each WEIR_ variable that none of the flags reads, but that is close to one
+// that a flag does. Others are let be, since Kubernetes and users set WEIR_ variables of their own.
+func warnOfMisspeltVariables(out io.Writer, flags []*kong.Flag, environment []string) {
+	const prefix = "WEIR_"
+	var known []string
+	for _, flag := range flags {
+		for _, variable := range append(slices.Clone(flag.Envs), fileVariable(flag)) {
+			known = append(known, strings.ToLower(strings.TrimPrefix(variable, prefix)))
+		}
+	}
+	for _, setting := range environment {
+		variable, _, _ := strings.Cut(setting, "=")
+		name, ours := strings.CutPrefix(variable, prefix)
+		if !ours {
+			continue
+		}
+		if meant := suggest.Closest(name, known); meant != "" && strings.ToUpper(meant) != name {
+			fmt.Fprintf(out, "weir: warning: %s is ignored; did you mean %s%s?\n", variable, prefix, strings.ToUpper(meant))
+		}
+	}
+}
+
+// refuseRepeatedFlags returns an error for a flag that takes one value and was given two. Kong would keep the last.
+func refuseRepeatedFlags(command *kong.Context) error {
+	given := map[*kong.Flag]bool{}
+	for _, step := range command.Path {
+		flag := step.Flag
+		if flag == nil || step.Resolved || flag.IsCumulative() || flag.IsBool() {
+			continue
+		}
+		if given[flag] {
+			return fmt.Errorf("--%s takes one value, and is given twice", flag.Name)
+		}
+		given[flag] = true
+	}
+	return nil
 }

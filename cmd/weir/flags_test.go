@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -77,4 +78,39 @@ func TestAWrongSecretFileIsNamedAndNotShown(t *testing.T) {
 	}
 	t.Setenv("WEIR_NATS_PASSWORD", "other")
 	weir(t, "status").expect(t, exitError, "both set")
+}
+
+func TestAMisspeltVariableIsReported(t *testing.T) {
+	parser := kong.Must(new(commands), kong.DefaultEnvars("WEIR"), kong.Vars{"default_nats": ""})
+	serve, err := parser.Parse([]string{"serve"})
+	testenv.Must(t, err)
+	var out strings.Builder
+	warnOfMisspeltVariables(&out, serve.Flags(), []string{
+		"WEIR_TLS_CRT=x", "WEIR_redis=secret", "WEIR_REDIS_FLIE=x",
+		"WEIR_TLS_KEY=x", "WEIR_REDIS_FILE=x", "WEIR_BY=ada", "WEIR_SERVICE_HOST=x", "WEIR_PORT=tcp://x", "WEIR_TEST_REQUIRE=x", "REDIS=x",
+	})
+	const want = `weir: warning: WEIR_TLS_CRT is ignored; did you mean WEIR_TLS_CERT?
+weir: warning: WEIR_redis is ignored; did you mean WEIR_REDIS?
+weir: warning: WEIR_REDIS_FLIE is ignored; did you mean WEIR_REDIS_FILE?
+`
+	if out.String() != want {
+		t.Errorf("got:\n%s", &out)
+	}
+}
+
+func TestAFlagThatTakesOneValueIsNotGivenTwice(t *testing.T) {
+	for line, want := range map[string]string{
+		"serve --proxy 127.0.0.1:0 --upstream http://127.0.0.1:1 --proxy=127.0.0.1:0 --replicas 9": "--proxy takes one value, and is given twice",
+		"policy explain x --user ada --user eva":                                                   "--user takes one value, and is given twice",
+		"check x -n 0 --count 0":                                                                   "--count takes one value, and is given twice",
+		"policy explain x --scope a --scopes b --attr a=1 --attr b=2 --json --json":                "",
+	} {
+		got := ""
+		if err := execute(t.Context(), strings.Fields(line), terminal{io.Discard, io.Discard}); err != nil {
+			got = err.Error()
+		}
+		if got != want {
+			t.Errorf("%s: got %q, want %q", line, got, want)
+		}
+	}
 }
