@@ -73,6 +73,26 @@ func Fingerprint(id string) string {
 	return hex.EncodeToString(sum[:FingerprintLength/2])
 }
 
+// KeyDigest is the api_key under which the gateway counts a key: its SHA-256, in hex.
+func KeyDigest(key string) string {
+	sum := sha256.Sum256([]byte(key))
+	return hex.EncodeToString(sum[:])
+}
+
+// Fingerprints returns those by which an operator can block the check. If its api_key is a [KeyDigest], that
+// begins with the fingerprint of the key itself, so a block on a key holds in whichever form the key comes.
+func (r *Request) Fingerprints() (all []string) {
+	for _, id := range [...]string{r.Token, r.APIKey} {
+		if id != "" {
+			all = append(all, Fingerprint(id))
+		}
+	}
+	if len(r.APIKey) == 2*sha256.Size {
+		all = append(all, r.APIKey[:FingerprintLength])
+	}
+	return all
+}
+
 // Digest is how a repeat of a check is recognised. It covers every field but Headers and Detail, which
 // only change the reply, so the same id on a different check has a different digest.
 func (r *Request) Digest() [sha256.Size]byte {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -12,7 +13,6 @@ import (
 
 	"github.com/weir/weir/internal/calendar"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/subjects"
 )
 
 const (
@@ -31,7 +31,7 @@ const (
 //
 // A new day must keep what the running period used, so Weir has to know when the day changed. A policy
 // file does not say that, which is why the limiters note its days here too. The entry is apart from the
-// tenant's tier, so that it outlasts a temporary tier, and one that an earlier release sets.
+// tenant's tier, so that it outlasts a temporary tier.
 type cycleHistory struct {
 	PolicyDay int                   `json:"policy_day,omitempty"`
 	Earlier   []calendar.EarlierDay `json:"earlier,omitempty"`
@@ -84,25 +84,41 @@ func (s *Set) OwnCycleDay(tenant string) int {
 }
 
 func (c *contents) ownCycleDay(tenant string) int {
+	if tier := c.byTarget[target{kind: Tier, by: byTenant, name: tenant}]; tier != nil && tier.SetsDay != nil {
+		return *tier.SetsDay
+	}
+	return c.dayInHistory(tenant)
+}
+
+func (c *contents) dayInHistory(tenant string) int {
 	if live := c.byTarget[target{kind: cycle, by: byTenant, name: tenant}]; live != nil {
 		return live.CycleDay
 	}
 	return 0
 }
 
-// SetCycleDay gives a tenant a cycle day. A day of 0 returns it to the policy's.
-func (l *Live) SetCycleDay(ctx context.Context, tenant string, day int) error {
-	if err := l.catchUp(ctx); err != nil || l.OwnCycleDay(tenant) == day {
-		return err
+// noteLag records whether the tenant's history has yet to follow the day that was given with its tier.
+func (c *contents) noteLag(tenant string) {
+	if c.ownCycleDay(tenant) != c.dayInHistory(tenant) {
+		c.lagging[tenant] = true
+	} else {
+		delete(c.lagging, tenant)
 	}
-	if err := l.checkRoom(cycleOf(tenant)); err != nil {
-		return err
-	}
-	return l.rewrite(ctx, cycleOf(tenant), func(e *entry) (bool, error) {
-		before := e.day()
-		e.CycleDay = day
-		e.rememberDay(before, e.Since)
-		return true, nil
+}
+
+// followDay puts in force the day that was given with the tenant's tier. If that fails, the change is still
+// made, since every limiter's monitor tries until one succeeds.
+func (l *Live) followDay(ctx context.Context, tenant string) {
+	ctx, cancel := context.WithTimeout(ctx, contestTimeout)
+	defer cancel()
+	_ = l.rewrite(ctx, cycleOf(tenant), func(d *draft) (verdict, error) {
+		before, day := d.day(), l.OwnCycleDay(tenant)
+		if d.CycleDay == day {
+			return leave, nil
+		}
+		d.CycleDay = day
+		d.rememberDay(before, d.Since)
+		return replace, nil
 	})
 }
 
@@ -116,13 +132,23 @@ func (l *Live) NoteCycleDays(ctx context.Context, p *policy.Policy) error {
 	return l.noteCycleDays(ctx)
 }
 
-// retryCycleDays notes the policy's days if that failed before, or if the bucket has been replaced.
+// retryCycleDays notes the policy's days if that failed before, or if the bucket has been replaced. It also
+// completes an operator's change of day that was left half written.
 func (l *Live) retryCycleDays(ctx context.Context, w *watch) {
 	if !l.noting.TryLock() {
 		return
 	}
 	defer l.noting.Unlock()
-	if l.policy != nil && (l.notingFailed || !l.notedIn.Equal(w.created)) {
+	if l.policy == nil {
+		return
+	}
+	l.mu.RLock()
+	lagging := slices.Collect(maps.Keys(l.lagging))
+	l.mu.RUnlock()
+	for _, tenant := range lagging {
+		l.followDay(ctx, tenant)
+	}
+	if l.notingFailed || !l.notedIn.Equal(w.created) {
 		_ = l.noteCycleDays(ctx) // The first failure was reported, and the monitor calls this again.
 	}
 }
@@ -138,13 +164,16 @@ func (l *Live) noteCycleDays(ctx context.Context) error {
 	writes.SetLimit(concurrentCycleWrites)
 	for tenant, day := range l.unnotedDays(l.policy) {
 		writes.Go(func() error {
-			return l.rewrite(ctx, cycleOf(tenant), func(e *entry) (bool, error) {
-				before, differs, known := e.day(), e.PolicyDay != day, e.PolicyDay+e.CycleDay+len(e.Earlier) > 0
+			return l.rewrite(ctx, cycleOf(tenant), func(e *draft) (verdict, error) {
+				if e.PolicyDay == day {
+					return leave, nil
+				}
+				before, known := e.day(), e.PolicyDay+e.CycleDay+len(e.Earlier) > 0
 				e.PolicyDay = day
 				if isChange || known {
 					e.rememberDay(before, e.Since)
 				}
-				return differs, nil
+				return replace, nil
 			})
 		})
 	}
@@ -177,19 +206,4 @@ func (s *Set) unnotedDays(p *policy.Policy) map[string]int {
 		}
 	}
 	return days
-}
-
-// Remove is [Live.Delete], but with a tenant's tier it also removes the cycle day that an operator
-// set. That day may be all that is left of a temporary tier.
-func (l *Live) Remove(ctx context.Context, like Change) (Change, error) {
-	removed, err := l.Delete(ctx, like)
-	if like.Kind != Tier {
-		return removed, err
-	}
-	removed.CycleDay = l.OwnCycleDay(like.Tenant)
-	coded, ok := errors.AsType[*subjects.Error](err)
-	if noTier := ok && coded.Code == subjects.UnknownID; removed.CycleDay == 0 || (err != nil && !noTier) {
-		return removed, err
-	}
-	return removed, l.SetCycleDay(ctx, like.Tenant, 0)
 }

@@ -1,7 +1,9 @@
 package overrides
 
 import (
+	"cmp"
 	"context"
+	"crypto/rand"
 	"crypto/sha256"
 	"encoding/base64"
 	"slices"
@@ -86,20 +88,23 @@ func (l *Live) Grant(ctx context.Context, p *policy.Policy, r GrantRequest) (Gra
 	if err := l.checkRoom(about); err != nil {
 		return reply, err
 	}
-	added := policy.Grant{Amount: r.Amount}
-	if r.ID != "" {
-		digest := sha256.Sum256([]byte(r.ID))
-		added.ID = base64.RawURLEncoding.EncodeToString(digest[:12])
-	}
-	err := l.rewrite(ctx, about, func(e *entry) (bool, error) {
-		start, end := p.Period(p.Rule(r.Rule), r.Tenant, l, e.Since)
-		added.At = e.Since
-		var err error
-		reply.Duplicate, err = e.addGrant(added, start)
-		reply.Granted, reply.Until = policy.GrantedSince(e.Grants, start), end
+	// A grant without an id is given one, so that it is found again if NATS stores it and does not say so.
+	digest := sha256.Sum256([]byte(cmp.Or(r.ID, rand.Text())))
+	added := policy.Grant{Amount: r.Amount, ID: base64.RawURLEncoding.EncodeToString(digest[:12])}
+	err := l.act(ctx, about, func(d *draft) (verdict, error) {
+		start, end := p.Period(p.Rule(r.Rule), r.Tenant, l, d.Since)
+		if !d.inDoubt {
+			added.At = d.Since
+		}
+		isOwnWork := d.inDoubt && slices.ContainsFunc(d.Grants, func(g policy.Grant) bool { return g.ID == added.ID && g.At.Equal(added.At) })
+		known, err := d.addGrant(added, start)
+		reply.Duplicate, reply.Granted, reply.Until = known && !isOwnWork, policy.GrantedSince(d.Grants, start), end
+		if known {
+			return leave, nil
+		}
 		// A new cycle day can make the period longer, by up to the length of one.
-		e.Until = end.Add(end.Sub(start) + grantIDLifetime).UTC()
-		return !reply.Duplicate, err
+		d.Until = end.Add(end.Sub(start) + grantIDLifetime).UTC()
+		return replace, err
 	})
 	return reply, err
 }

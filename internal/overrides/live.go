@@ -208,7 +208,7 @@ func (l *Live) deleteExpired(ctx context.Context, bucket jetstream.KeyValue) {
 	expired, now := map[string]uint64{}, l.cfg.Now()
 	l.mu.RLock()
 	for key, change := range l.byKey {
-		if !change.inForce(now) {
+		if !change.inForce(now) && !l.lagging[change.Tenant] {
 			expired[key] = change.revision
 		}
 	}

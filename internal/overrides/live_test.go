@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/role"
@@ -67,19 +68,17 @@ type beforePublish struct {
 	before func()
 }
 
-func (js beforePublish) Publish(ctx context.Context, subject string, data []byte, options ...jetstream.PublishOpt) (*jetstream.PubAck, error) {
+func (js beforePublish) PublishMsg(ctx context.Context, msg *nats.Msg, options ...jetstream.PublishOpt) (*jetstream.PubAck, error) {
 	js.before()
-	return js.JetStream.Publish(ctx, subject, data, options...)
+	return js.JetStream.PublishMsg(ctx, msg, options...)
 }
 
 func TestAnOperatorsBlockSurvivesARaceWithAnAutomaticOne(t *testing.T) {
 	t.Parallel()
 	operators, _, _ := startReplicas(t)
-	automatic := &Live{cfg: operators.cfg, bounds: defaultBounds, js: beforePublish{operators.js, sync.OnceFunc(func() {
+	automatic := replicaOver(t, operators, beforePublish{operators.js, sync.OnceFunc(func() {
 		testenv.Must(t, operators.Put(t.Context(), subnetBlock(1, "eva", 0)))
-	})}}
-	testenv.Must(t, automatic.load(t.Context()))
-	go automatic.follow(t.Context(), automatic.current.Load())
+	})})
 	inForce, stored, err := automatic.PutAutomatic(t.Context(), subnetBlock(1, automaticAuthor, time.Hour))
 	if err != nil || stored || inForce.By != "eva" {
 		t.Errorf("got %+v, stored %v, %v", inForce, stored, err)
@@ -90,7 +89,7 @@ func TestASubnetCanBeBlockedAgainAfterItsBlockWasLifted(t *testing.T) {
 	t.Parallel()
 	a, b, _ := startReplicas(t)
 	testenv.Must(t, a.Put(t.Context(), subnetBlock(1, "eva", 0)))
-	_, err := b.Delete(t.Context(), subnetBlock(1, "", 0))
+	_, err := b.Remove(t.Context(), subnetBlock(1, "", 0))
 	testenv.Must(t, err)
 	if _, stored, err := a.PutAutomatic(t.Context(), subnetBlock(1, automaticAuthor, time.Hour)); err != nil || !stored {
 		t.Errorf("stored %v, %v", stored, err)

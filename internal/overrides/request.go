@@ -16,7 +16,7 @@ import (
 // Request asks for a change, or for its removal.
 type Request struct {
 	Setting
-	// Token is the id of a token or an API key to block. Only its fingerprint is kept.
+	// Token is a token's id, or an API key or its id, to block. Only its fingerprint is kept.
 	Token string `json:"token,omitempty"`
 	// For is how long the change lasts, such as "2h". Without it, it lasts until it is unset.
 	For string `json:"for,omitempty"`
@@ -110,6 +110,9 @@ func (r Request) Change(kind Kind, p *policy.Policy, now time.Time) (Change, err
 	}
 	switch kind {
 	case Tier:
+		if r.CycleDay != nil {
+			change.CycleDay = *r.CycleDay
+		}
 		if err := p.CheckTier(change.Tier); err != nil {
 			return change, rpc.BadRequest("tier: %v", err)
 		}

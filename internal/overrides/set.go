@@ -39,6 +39,8 @@ type contents struct {
 	// automatic counts the automatic blocks, and operatorsByKind all other changes.
 	automatic       int
 	operatorsByKind map[Kind]int
+	// lagging holds the tenants whose cycleHistory has yet to follow the day that was given with their tier.
+	lagging map[string]bool
 }
 
 type blockedNetwork struct {
@@ -126,9 +128,9 @@ func (s *Set) Blocked(r *check.Request, now time.Time) (until time.Time, blocked
 	if r.Anonymous() {
 		consider(s.byTarget[target{kind: Block, by: byTenant, name: r.Tenant, anonymous: true}])
 	}
-	for _, id := range [...]string{r.Token, r.APIKey} {
-		if id != "" && s.fingerprints > 0 {
-			consider(s.byTarget[target{kind: Block, by: byFingerprint, name: check.Fingerprint(id)}])
+	if s.fingerprints > 0 {
+		for _, fingerprint := range r.Fingerprints() {
+			consider(s.byTarget[target{kind: Block, by: byFingerprint, name: fingerprint}])
 		}
 	}
 	for bits := range s.prefixLengths {
@@ -180,7 +182,7 @@ func (s *Set) List(kind Kind, after string, now time.Time) Listing {
 func newContents(byKey map[string]*parsedChange) contents {
 	c := contents{
 		byKey: map[string]*parsedChange{}, byTarget: map[target]*parsedChange{}, byNetwork: map[blockedNetwork]*parsedChange{},
-		prefixLengths: map[int]int{}, operatorsByKind: map[Kind]int{},
+		prefixLengths: map[int]int{}, operatorsByKind: map[Kind]int{}, lagging: map[string]bool{},
 	}
 	for _, key := range slices.Sorted(maps.Keys(byKey)) {
 		c.put(key, byKey[key])
@@ -195,6 +197,9 @@ func (c *contents) put(key string, change *parsedChange) {
 		c.sortedKeys = slices.Delete(c.sortedKeys, at, at+1)
 	} else if !present && change != nil {
 		c.sortedKeys = slices.Insert(c.sortedKeys, at, key)
+	}
+	if about := cmp.Or(change, c.byKey[key]); about != nil && (about.Kind == Tier || about.Kind == cycle) {
+		defer c.noteLag(about.Tenant)
 	}
 	if old := c.byKey[key]; old != nil {
 		delete(c.byKey, key)

@@ -2,15 +2,9 @@ package overrides
 
 import (
 	"context"
-	"encoding/json"
-	"fmt"
 	"time"
 
-	"github.com/nats-io/nats.go/jetstream"
-
 	"github.com/weir/weir/internal/bus/rpc"
-	"github.com/weir/weir/internal/bus/streams"
-	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/subjects"
 )
 
@@ -38,100 +32,81 @@ func (l *Live) checkRoom(change Change) error {
 	return nil
 }
 
-// Put stores an operator's change in place of any with the same target. It returns once the change
-// is in force on this replica.
+// Put stores an operator's change in place of any with the same target. A tier's CycleDay, unless it is 0,
+// becomes the tenant's day.
 func (l *Live) Put(ctx context.Context, change Change) error {
 	if err := l.checkRoom(change); err != nil {
 		return err
 	}
-	value, err := json.Marshal(change)
-	if err != nil {
-		return err
+	if change.Kind == Tier {
+		return l.putTier(ctx, change)
 	}
-	revision, err := l.current.Load().bucket.Put(ctx, change.key(), value)
-	if err != nil {
-		return fmt.Errorf("store the change: %w", err)
-	}
-	return l.awaitRevision(ctx, revision)
+	return l.act(ctx, change, func(d *draft) (verdict, error) {
+		d.entry = entry{Change: change}
+		return overwrite, nil
+	})
 }
 
-// writeRetries paces the attempts of an automatic block that keeps losing to other writes.
-var writeRetries = retry.Policy{First: time.Millisecond, Longest: 20 * time.Millisecond, GiveUpAfter: time.Second}
+func (l *Live) putTier(ctx context.Context, change Change) error {
+	day := change.CycleDay
+	change.CycleDay = 0
+	if day != 0 {
+		if err := l.checkRoom(cycleOf(change.Tenant)); err != nil {
+			return err
+		}
+	}
+	err := l.act(ctx, change, func(d *draft) (verdict, error) {
+		if d.Change = change; day != 0 {
+			d.SetsDay = &day
+		}
+		return replace, nil
+	})
+	if err == nil {
+		l.followDay(ctx, change.Tenant)
+	}
+	return err
+}
 
 // PutAutomatic stores an automatic block, unless a block with the same target lasts at least as long.
 // It returns the block that is now in force, and whether that is the new one.
 func (l *Live) PutAutomatic(ctx context.Context, block Change) (inForce Change, stored bool, err error) {
-	value, err := json.Marshal(block)
-	if err != nil {
-		return block, false, err
-	}
-	var ack *jetstream.PubAck
-	err = writeRetries.Do(ctx, func() error {
-		if err := l.catchUp(ctx); err != nil {
-			return retry.Permanent(err)
+	err = l.act(ctx, block, func(d *draft) (verdict, error) {
+		if old := d.old; old != nil && (old.Until.IsZero() || !old.Until.Before(block.Until)) {
+			inForce, stored = old.Change, d.inDoubt && old.Automatic && old.Since.Equal(block.Since)
+			return leave, nil
 		}
-		seen := l.current.Load().seen.Load()
-		old := l.find(block.target(), l.cfg.Now())
-		if old != nil && (old.Until.IsZero() || !old.Until.Before(block.Until)) {
-			inForce = old.Change
-			return nil
-		}
-		if err := l.checkRoom(block); err != nil {
-			return retry.Permanent(err)
-		}
-		// NATS refuses the write if anything was stored since this replica looked, so an operator's
-		// block cannot be lost in between. The revision is the whole bucket's, because that of a
-		// deleted key can be read only with a permission that a limiter need not have.
-		var err error
-		ack, err = l.js.Publish(ctx, streams.KeySubject(l.js, BucketName, block.key()), value, jetstream.WithExpectLastSequence(seen))
-		if err != nil {
-			return fmt.Errorf("store the block: %w", err)
-		}
-		return nil
-	}, nil)
-	if err != nil || ack == nil {
-		return inForce, false, err
-	}
-	return block, true, l.awaitRevision(ctx, ack.Sequence)
-}
-
-// Delete removes the change that has the same target as like, and returns that change once it is out
-// of force on this replica.
-func (l *Live) Delete(ctx context.Context, like Change) (Change, error) {
-	if err := l.catchUp(ctx); err != nil {
-		return like, err
-	}
-	old := l.find(like.target(), l.cfg.Now())
-	if old == nil {
-		return like, rpc.Errorf(subjects.UnknownID, "no such %s is in force", like.Kind)
-	}
-	if err := l.current.Load().bucket.Delete(ctx, like.key()); err != nil {
-		return like, fmt.Errorf("remove the change: %w", err)
-	}
-	return old.Change, await(ctx, func() bool {
-		current := l.find(like.target(), l.cfg.Now())
-		return current == nil || current.revision != old.revision
+		d.Change, inForce, stored = block, block, true
+		return replace, l.checkRoom(block)
 	})
+	return inForce, stored && err == nil, err
 }
 
-// catchUp waits until this replica has every change that other replicas have stored so far.
-func (l *Live) catchUp(ctx context.Context) error {
-	info, err := l.streamInfo(ctx)
-	if err != nil {
-		return fmt.Errorf("read the changes: %w", err)
-	}
-	return l.awaitRevision(ctx, info.State.LastSeq)
-}
-
-func (l *Live) awaitRevision(ctx context.Context, revision uint64) error {
-	return await(ctx, func() bool { return l.current.Load().seen.Load() >= revision })
-}
-
-func await(ctx context.Context, done func() bool) error {
-	for !done() {
-		if err := retry.Sleep(ctx, time.Millisecond); err != nil {
-			return fmt.Errorf("this replica has not caught up with the bucket: %w", err)
+// Remove removes the change that has the same target as like, and returns it. With a tenant's tier it also
+// removes the cycle day that an operator set, which may be all that is left of a temporary tier.
+func (l *Live) Remove(ctx context.Context, like Change) (removed Change, err error) {
+	err = l.act(ctx, like, func(d *draft) (verdict, error) {
+		found, inForce := like, d.old != nil && d.old.inForce(d.Since)
+		if inForce {
+			found = d.old.Change
 		}
+		if like.Kind == Tier {
+			found.CycleDay = l.OwnCycleDay(like.Tenant)
+		}
+		switch gone := !inForce && found.CycleDay == 0; {
+		case gone && d.inDoubt:
+			return leave, nil
+		case gone:
+			return leave, rpc.Errorf(subjects.UnknownID, "no such %s is in force", like.Kind)
+		}
+		if removed = found; found.CycleDay == 0 && d.SetsDay == nil {
+			return erase, nil
+		}
+		// A tier that has long expired stays behind, to say that the day is to go too.
+		d.entry = entry{Change: Change{Kind: Tier, Setting: Setting{Tenant: like.Tenant}, Until: time.Unix(1, 0).UTC()}, SetsDay: new(0)}
+		return replace, nil
+	})
+	if err == nil && like.Kind == Tier {
+		l.followDay(ctx, like.Tenant)
 	}
-	return nil
+	return removed, err
 }

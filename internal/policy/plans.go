@@ -89,7 +89,7 @@ func (r *Rule) countsForSomeTier() bool {
 type Grant struct {
 	Amount int64     `json:"amount"`
 	At     time.Time `json:"at"`
-	// ID is a hash of the id that the grant was made with, if it had one.
+	// ID is a hash of the id that the grant was made with.
 	ID string `json:"id,omitempty"`
 }
 

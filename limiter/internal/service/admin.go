@@ -77,11 +77,6 @@ func (s *service) set(ctx context.Context, kind overrides.Kind, r overrides.Requ
 	if err != nil {
 		return change, err
 	}
-	if r.CycleDay != nil {
-		if err := s.Overrides.SetCycleDay(ctx, change.Tenant, *r.CycleDay); err != nil {
-			return change, err
-		}
-	}
 	stored := true
 	if change.Automatic {
 		change, stored, err = s.Overrides.PutAutomatic(ctx, change)
