@@ -32,7 +32,9 @@ func TestOnCallIsToldOfALimiterThatFallsSilent(t *testing.T) {
 	})
 	testenv.Eventually(t, "the limiter's heartbeat", func() bool {
 		msg, err := heartbeats.NextMsg(testenv.Patience)
-		return err == nil && strings.Contains(string(msg.Data), `"role":"limiter"`)
+		testenv.Must(t, err)
+		beat, err := role.DecodeHeartbeat(msg.Data)
+		return err == nil && beat.Role == "limiter"
 	})
 
 	link.Stall()

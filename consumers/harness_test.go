@@ -25,7 +25,6 @@ import (
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/testenv/leaks"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/subjects"
 )
@@ -36,7 +35,7 @@ func TestMain(m *testing.M) {
 		panic(err)
 	}
 	logging.Disable() // The Redis client would log every failed dial.
-	leaks.RunAndFind(m, goleak.IgnoreAnyFunction("github.com/redis/go-redis/v9/internal/pool.(*ConnPool).tryDial"))
+	testenv.RunAndFindLeaks(m, goleak.IgnoreAnyFunction("github.com/redis/go-redis/v9/internal/pool.(*ConnPool).tryDial"))
 }
 
 // deployment is a NATS server, and roles that share a policy and a clock.

@@ -3,6 +3,7 @@ package consumers_test
 import (
 	"encoding/json"
 	"fmt"
+	"maps"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -164,10 +165,21 @@ receivers: [{name: on-call, webhook_configs: [{url: %q, send_resolved: true}]}]`
 	d.startLimiter(inMemory)
 	d.startAlerts(alerts.Config{Alertmanagers: []alerts.Target{{URL: "http://" + address + "/"}}})
 	d.hit(101, "ada")
-	expectIn(t, onCall.await(1)[0], `"status":"firing"`, "had 101 hits in 1h",
-		`"labels":{"alertname":"token_hits","severity":"medium","source":"weir","subject":"user:ada"}`)
+	expectNotice := func(n int, status string) (summary string) {
+		var notice struct {
+			Status string
+			Alerts []struct{ Labels, Annotations map[string]string }
+		}
+		testenv.Must(t, json.Unmarshal([]byte(onCall.await(n)[n-1]), &notice))
+		expectEqual(t, notice.Status, status)
+		if got := notice.Alerts[0].Labels; !maps.Equal(got, map[string]string{"alertname": "token_hits", "severity": "medium", "source": "weir", "subject": "user:ada"}) {
+			t.Errorf("the labels are %v", got)
+		}
+		return notice.Alerts[0].Annotations["summary"]
+	}
+	expectIn(t, expectNotice(1, "firing"), "had 101 hits in 1h")
 	d.clock.Advance(2 * time.Hour)
-	expectIn(t, onCall.await(2)[1], `"status":"resolved"`, `"subject":"user:ada"`)
+	expectNotice(2, "resolved")
 }
 
 func TestWrongSettings(t *testing.T) {

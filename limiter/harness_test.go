@@ -17,13 +17,12 @@ import (
 
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/testenv/leaks"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/subjects"
 )
 
 func TestMain(m *testing.M) {
-	leaks.RunAndFind(m)
+	testenv.RunAndFindLeaks(m)
 }
 
 // deployment is NATS, perhaps Redis, and replicas that share a clock.

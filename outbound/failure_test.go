@@ -21,7 +21,6 @@ import (
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/testenv/leaks"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/outbound"
 	"github.com/weir/weir/outbound/internal/store"
@@ -37,7 +36,7 @@ func TestMain(m *testing.M) {
 	_ = flag.Set("test.parallel", "12") // These tests mostly wait. The command line can still overrule it.
 	flag.Parse()
 	if *workerOf == "" {
-		leaks.RunAndFind(m)
+		testenv.RunAndFindLeaks(m)
 	}
 	nc, err := broker.Connect(*workerOf, broker.Access{}, zap.NewNop())
 	if err == nil {

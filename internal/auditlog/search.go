@@ -2,16 +2,19 @@ package auditlog
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"hash/crc64"
 	"math"
 	"os"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/go-json-experiment/json"
+
+	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/subjects"
 )
 
 // These bound the bytes read for one page, so that a search with few matches does not time out.
@@ -37,28 +40,25 @@ type search struct {
 }
 
 func (s *search) run() error {
-	firstDay, offset, err := parseCursor(s.query.After)
+	from, err := parseCursor(s.query.After)
 	if err != nil {
 		return err
 	}
 	days, err := s.folder.Days()
 	for _, day := range days {
-		if day.Before(firstDay) || !s.query.overlaps(day, day.Add(Day-time.Nanosecond)) {
+		if day.Before(from.day) || !s.query.overlaps(day, day.Add(Day-time.Nanosecond)) {
 			continue
 		}
-		if !day.Equal(firstDay) {
-			offset = 0
-		}
-		if err := s.scanDay(day, offset); err != nil || s.page.Next != "" {
+		if err := s.scanDay(day, from); err != nil || s.page.Next != "" {
 			return err
 		}
 	}
 	return err
 }
 
-// scanDay reads, from an offset on, the blocks of a day's file that may match and the part that has
+// scanDay reads, after the cursor, the blocks of a day's file that may match and the part that has
 // no index.
-func (s *search) scanDay(day time.Time, offset int64) error {
+func (s *search) scanDay(day time.Time, from cursor) error {
 	file, err := os.Open(s.folder.File(day))
 	if errors.Is(err, os.ErrNotExist) {
 		return nil // Its retention has ended since it was listed.
@@ -66,6 +66,12 @@ func (s *search) scanDay(day time.Time, offset int64) error {
 		return err
 	}
 	defer file.Close()
+	var offset int64
+	if day.Equal(from.day) {
+		if offset, err = from.findEnd(file); err != nil {
+			return err
+		}
+	}
 	x := s.folder.loadIndex(day, file)
 	indexedBefore := x.end()
 	_ = s.folder.extendIndex(day, file, x, maxIndexedForPage-s.indexed) // If this fails, the search is only slower.
@@ -91,7 +97,7 @@ func (s *search) scanRange(day time.Time, file *os.File, offset, end int64) erro
 		offset += int64(len(line))
 		s.scanned += int64(len(line))
 		if full := s.addIfMatching(line); full || s.scanned >= maxScannedForPage {
-			s.page.Next = fmt.Sprintf("%s/%d", day.Format(time.DateOnly), offset)
+			s.page.Next = fmt.Sprintf(cursorFormat, day.Format(time.DateOnly), offset-int64(len(line)), crc64.Checksum(line, checksums))
 			break
 		}
 	}
@@ -118,16 +124,43 @@ func mayHold(line []byte, text string) bool {
 	return bytes.Contains(line, []byte(text)) || bytes.IndexByte(line, '\\') >= 0
 }
 
-// parseCursor reads the [Page.Next] of a search of files: a day, and an offset in that day's file.
-func parseCursor(cursor string) (day time.Time, offset int64, err error) {
-	if cursor == "" {
-		return day, 0, nil
-	}
-	date, number, _ := strings.Cut(cursor, "/")
-	day, badDate := time.Parse(time.DateOnly, date)
-	offset, badNumber := strconv.ParseInt(number, 10, 64)
-	if badDate != nil || badNumber != nil || offset < 0 {
-		return day, 0, ErrBadCursor
-	}
-	return day, offset, nil
+// cursor is the [Page.Next] of a search of files: the last line that was read. Each audit process has a copy
+// of the log, and any may get the next request. So the offset is only a hint, and the checksum names the line.
+type cursor struct {
+	day      time.Time
+	offset   int64
+	checksum uint64
 }
+
+const cursorFormat = "%10s/%d/%x"
+
+var checksums = crc64.MakeTable(crc64.ECMA)
+
+func parseCursor(text string) (c cursor, err error) {
+	if text == "" {
+		return c, nil
+	}
+	var date string
+	_, badFields := fmt.Sscanf(text, cursorFormat, &date, &c.offset, &c.checksum)
+	if c.day, err = time.Parse(time.DateOnly, date); err != nil || badFields != nil || c.offset < 0 {
+		return c, ErrBadCursor
+	}
+	return c, nil
+}
+
+// findEnd returns the offset after the cursor's line in this copy of its day.
+func (c cursor) findEnd(file *os.File) (int64, error) {
+	if lines := scanLines(file, c.offset, math.MaxInt64); lines.Scan() && crc64.Checksum(lines.Bytes(), checksums) == c.checksum {
+		return c.offset + int64(len(lines.Bytes())), nil
+	}
+	var end int64
+	lines := scanLines(file, 0, math.MaxInt64)
+	for lines.Scan() {
+		if end += int64(len(lines.Bytes())); crc64.Checksum(lines.Bytes(), checksums) == c.checksum {
+			return end, nil
+		}
+	}
+	return 0, cmp.Or(lines.Err(), errOtherCopy)
+}
+
+var errOtherCopy error = rpc.Errorf(subjects.Unavailable, "the page before came from a copy of the log that has records which this one lacks; ask again")

@@ -2,6 +2,7 @@ package auditlog
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -110,5 +111,25 @@ func TestANameIsFoundHoweverItsRecordSpellsIt(t *testing.T) {
 		if err != nil || len(page.Records) != 2 || page.Records[0].ID != "0" || page.Records[1].ID != "1" {
 			t.Errorf("%+v found %+v, %v", query, page.Records, err)
 		}
+	}
+}
+
+func TestAnotherCopyOfTheLogGoesOnFromTheSameRecordOrSaysThatItCannot(t *testing.T) {
+	t.Parallel()
+	text := wholeDay()[:3*blockBytes]
+	copyOf := func(text []byte) Folder {
+		folder := Folder(t.TempDir())
+		testenv.Must(t, os.WriteFile(folder.File(testenv.Epoch), text, 0o600))
+		return folder
+	}
+	first, err := copyOf(text).Search(t.Context(), Query{})
+	testenv.Must(t, err)
+	second, err := copyOf(from(text, "50")).Search(t.Context(), Query{After: first.Next})
+	testenv.Must(t, err)
+	if got, want := second.Records[0].ID, fmt.Sprint(len(first.Records)); got != want {
+		t.Errorf("a copy that began later goes on from %s, want %s", got, want)
+	}
+	if _, err := copyOf(text[:10_000]).Search(t.Context(), Query{After: first.Next}); !errors.Is(err, errOtherCopy) {
+		t.Errorf("a copy that is behind answers %v", err)
 	}
 }

@@ -117,6 +117,7 @@ func TestOnCallIsToldWhoFloods(t *testing.T) {
 	testenv.Eventually(t, "a heartbeat that names the flood's source", func() bool {
 		msg, err := heard.NextMsg(testenv.Patience)
 		testenv.Must(t, err)
-		return strings.Contains(string(msg.Data), `"what":"events","holder":"user:mallory"`)
+		beat, err := role.DecodeHeartbeat(msg.Data)
+		return err == nil && len(beat.Full) == 1 && beat.Full[0].What == "events" && beat.Full[0].Holder == "user:mallory"
 	})
 }

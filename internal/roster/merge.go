@@ -74,12 +74,17 @@ func (r *Roster) mergeOne(known *replica, theirs record, now time.Time) {
 
 // outdates says whether what is known of a replica should replace its stored record.
 func (r *Roster) outdates(known *replica, theirs record) bool {
-	// With a stored time from before a sibling appeared, the sibling would pass for its replacement.
-	outlivedArrival := slices.ContainsFunc(r.replicas, func(sibling *replica) bool {
-		return sibling.Role == known.Role && theirs.LastHeard.Before(sibling.FirstHeard) && !known.LastHeard.Before(sibling.FirstHeard)
-	})
 	return known.State != theirs.State || known.Replaced != theirs.Replaced || known.IsReplacement != theirs.IsReplacement ||
-		outlivedArrival || known.LastHeard.Sub(theirs.LastHeard) > maxStoredLag
+		r.ranBesideNewcomer(known, theirs.LastHeard) || known.LastHeard.Sub(theirs.LastHeard) > maxStoredLag
+}
+
+// ranBesideNewcomer says whether another replica of the role has started since a time, and this one has been
+// heard after that. That must be stored at once. A process that read only the older time would think that
+// this replica had stopped first and been replaced, and would not miss it if it died.
+func (r *Roster) ranBesideNewcomer(known *replica, since time.Time) bool {
+	return slices.ContainsFunc(r.replicas, func(other *replica) bool {
+		return other.Role == known.Role && other.FirstHeard.After(since) && !other.FirstHeard.After(known.LastHeard)
+	})
 }
 
 // markStored notes that records have been written.

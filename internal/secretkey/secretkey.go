@@ -16,8 +16,6 @@ import (
 )
 
 const (
-	// Stream is the name of the stream that holds the secrets.
-	Stream = "WEIR_WEBHOOK_SECRETS"
 	// sealedVersion begins an encrypted record. A worker of the first release leaves a record of an unknown
 	// version alone. It would take one of version 1 without a readable secret for empty, and replace it.
 	sealedVersion = "2 "

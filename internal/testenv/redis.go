@@ -3,6 +3,7 @@ package testenv
 import (
 	"net"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/redis/go-redis/v9"
@@ -42,4 +43,38 @@ func (r *Redis) Start() {
 	r.t.Helper()
 	r.Process = Start(r.t, Program(r.t, "redis-server"), r.args...)
 	r.AwaitListening(r.t, r.Address)
+}
+
+// StartRedisCluster starts three masters that share the slots evenly. Each function in more is
+// called once for each master, and returns further command-line settings for it.
+func StartRedisCluster(t testing.TB, more ...func() []string) []*Redis {
+	t.Helper()
+	return StartRedisClusterOf(t, 3, more...)
+}
+
+// StartRedisClusterOf is [StartRedisCluster] for any number of masters.
+func StartRedisClusterOf(t testing.TB, masters int, more ...func() []string) []*Redis {
+	t.Helper()
+	const slots = 16384
+	var nodes []*Redis
+	for i := range masters {
+		clusterPort := FreePort(t)
+		settings := []string{"--cluster-enabled", "yes", "--cluster-port", clusterPort}
+		for _, further := range more {
+			settings = append(settings, further()...)
+		}
+		node := StartRedis(t, settings...)
+		Must(t, node.Client.ClusterAddSlotsRange(t.Context(), i*slots/masters, (i+1)*slots/masters-1).Err())
+		Must(t, node.Client.Do(t.Context(), "cluster", "set-config-epoch", i+1).Err())
+		for _, other := range nodes {
+			Must(t, other.Client.Do(t.Context(), "cluster", "meet", "127.0.0.1", node.Port(), clusterPort).Err())
+		}
+		nodes = append(nodes, node)
+	}
+	for _, node := range nodes {
+		Eventually(t, "the cluster to form", func() bool {
+			return strings.Contains(node.Client.ClusterInfo(t.Context()).Val(), "cluster_state:ok")
+		})
+	}
+	return nodes
 }

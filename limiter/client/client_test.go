@@ -18,14 +18,13 @@ import (
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/internal/testenv/leaks"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/limitertest"
 	"github.com/weir/weir/subjects"
 )
 
-func TestMain(m *testing.M) { leaks.RunAndFind(m) }
+func TestMain(m *testing.M) { testenv.RunAndFindLeaks(m) }
 
 const rules = `
 rules:

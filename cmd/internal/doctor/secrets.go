@@ -6,6 +6,7 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/secretkey"
 )
 
@@ -26,13 +27,13 @@ func (n NATS) checkSecretsKey(ctx context.Context, probe *probe) Finding {
 	if err != nil {
 		return signingSecrets.Failure("Weir would not start: %v", err)
 	}
-	info, err := probe.streamInfo(ctx, secretkey.Stream)
+	info, err := probe.streamInfo(ctx, streams.WebhookSecrets.Name)
 	if errors.Is(err, jetstream.ErrStreamNotFound) || (err == nil && info.State.Msgs == 0) {
 		return signingSecrets.OK("none is stored yet")
 	}
 	if err == nil {
 		err = keyring.Check(info.State, func(seq uint64) (*jetstream.RawStreamMsg, error) {
-			return probe.streamMessage(ctx, secretkey.Stream, seq)
+			return probe.streamMessage(ctx, streams.WebhookSecrets.Name, seq)
 		})
 	}
 	switch {

@@ -25,6 +25,9 @@ const (
 	MaxPingsOut  = 2
 )
 
+// syncInterval is how much a power cut can lose. The default of NATS is two minutes.
+const syncInterval = time.Second
+
 // Config describes the embedded server.
 type Config struct {
 	// Listen is host:port. Port 0 picks a free one.
@@ -67,7 +70,7 @@ func Start(cfg Config) (*Broker, error) {
 	options := &server.Options{
 		Port:          address.Port,
 		Authorization: cfg.Token, Username: cfg.User, Password: cfg.Password,
-		JetStream: true, StoreDir: cfg.Dir, SyncAlways: cfg.SyncAlways,
+		JetStream: true, StoreDir: cfg.Dir, SyncAlways: cfg.SyncAlways, SyncInterval: syncInterval,
 		// Each stream has a bound of its own. By default the server reserves those bounds out of the
 		// free disk space, and would refuse to create the streams on a small disk.
 		JetStreamMaxStore: 1 << 40, JetStreamMaxMemory: 1 << 30,

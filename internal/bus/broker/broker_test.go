@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -72,5 +73,16 @@ func TestAnUnescapedSecretIsRefusedAndNeverShown(t *testing.T) {
 		if shown := fmt.Sprint(err, Redact(urls)); !errors.Is(err, secreturl.ErrUnescaped) || strings.Contains(shown, "777") || strings.Contains(shown, "888") {
 			t.Errorf("%s is shown as %s", urls, shown)
 		}
+	}
+}
+
+func TestTheEmbeddedServerSyncsEverySecond(t *testing.T) {
+	b, err := Start(Config{Listen: "127.0.0.1:0", Dir: t.TempDir(), Logger: zap.NewNop()})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer b.Stop()
+	if interval := b.server.JetStreamConfig().SyncInterval; interval != time.Second {
+		t.Errorf("a power cut would lose %v of writes", interval)
 	}
 }

@@ -52,7 +52,28 @@ var (
 	UsageJournal = Known{Name: "WEIR_USAGE_JOURNAL", MaxBytes: 256 << 20, Roles: []string{"limiter", "usage"}}
 	UsageHistory = Known{Name: "WEIR_USAGE", MaxBytes: 1 << 30, Roles: []string{"usage"}}
 	Cooldowns    = Known{Name: "WEIR_COOLDOWNS", MaxBytes: 32 << 20, Roles: []string{"limiter"}, Optional: true}
+
+	Broadcasts        = Known{Name: "WEIR_BROADCASTS", MaxBytes: 256 << 20, Roles: broadcast}
+	BroadcastReceipts = Known{Name: "WEIR_BROADCAST_RECEIPTS", MaxBytes: 256 << 20, Roles: broadcast}
+	Notifications     = Known{Name: "WEIR_NOTIFICATIONS", MaxBytes: 2 << 30, Roles: broadcast}
+	WebhookRetries    = Known{Name: "WEIR_WEBHOOK_RETRIES", MaxBytes: 1 << 30, Roles: outbound}
+	DeadLetters       = Known{Name: "WEIR_WEBHOOK_DEAD", MaxBytes: 1 << 30, Roles: outbound}
+	WebhookSecrets    = Known{Name: "WEIR_WEBHOOK_SECRETS", MaxBytes: 256 << 20, Roles: outbound}
+	WebhookStamps     = Known{Name: "WEIR_WEBHOOK_STAMPS", MaxBytes: 64 << 20, Roles: outbound}
+	WebhookLeases     = Known{Name: "WEIR_WEBHOOK_LEASES", MaxBytes: 16 << 20, Roles: outbound}
+	WebhookHistory    = Known{Name: "WEIR_WEBHOOK_HISTORY", MaxBytes: 512 << 20, Roles: outbound, Optional: true}
+	WebhookPriority   = Known{Name: "WEIR_WEBHOOK_PRIORITY", MaxBytes: 16 << 20, Roles: outbound, Optional: true}
 )
+
+// Pending is the stream of a queue's webhooks that wait for a first attempt.
+func Pending(queue string) Known {
+	return Known{Name: pendingPrefix + queue, MaxBytes: pendingBytes, Roles: outbound}
+}
+
+// Kept is the stream of a queue's delivered webhooks.
+func Kept(queue string) Known {
+	return Known{Name: keptPrefix + queue, MaxBytes: keptBytes, Roles: outbound, Optional: true}
+}
 
 // fixed lists the streams that exist whatever the policy.
 var fixed = []Known{
@@ -61,23 +82,20 @@ var fixed = []Known{
 	AlertsState,
 	Alerts,
 	SetAside,
-	{Name: "WEIR_BROADCASTS", MaxBytes: 256 << 20, Roles: broadcast},
-	{Name: "WEIR_BROADCAST_RECEIPTS", MaxBytes: 256 << 20, Roles: broadcast},
-	{Name: "WEIR_NOTIFICATIONS", MaxBytes: 2 << 30, Roles: broadcast},
-	{Name: "WEIR_WEBHOOK_RETRIES", MaxBytes: 1 << 30, Roles: outbound},
-	{Name: "WEIR_WEBHOOK_DEAD", MaxBytes: 1 << 30, Roles: outbound},
-	{Name: "WEIR_WEBHOOK_SECRETS", MaxBytes: 256 << 20, Roles: outbound},
-	{Name: "WEIR_WEBHOOK_STAMPS", MaxBytes: 64 << 20, Roles: outbound},
-	{Name: "WEIR_WEBHOOK_LEASES", MaxBytes: 16 << 20, Roles: outbound},
-	{Name: "WEIR_WEBHOOK_HISTORY", MaxBytes: 512 << 20, Roles: outbound, Optional: true},
-	{Name: "WEIR_WEBHOOK_PRIORITY", MaxBytes: 16 << 20, Roles: outbound, Optional: true},
+	Broadcasts,
+	BroadcastReceipts,
+	Notifications,
+	WebhookRetries,
+	DeadLetters,
+	WebhookSecrets,
+	WebhookStamps,
+	WebhookLeases,
+	WebhookHistory,
+	WebhookPriority,
 }
 
 // metered lists the streams that exist only once a rule has `meter`.
-var metered = []Known{
-	UsageJournal,
-	UsageHistory,
-}
+var metered = []Known{UsageJournal, UsageHistory}
 
 // Catalog lists the streams that the roles create under a policy.
 func Catalog(p *policy.Policy) []Known {
@@ -93,9 +111,9 @@ func Catalog(p *policy.Policy) []Known {
 
 func ofQueues(p *policy.Policy) (known []Known) {
 	for _, name := range slices.Sorted(maps.Keys(p.Outbound.Queues)) {
-		known = append(known, Known{Name: pendingPrefix + name, MaxBytes: pendingBytes, Roles: outbound})
+		known = append(known, Pending(name))
 		if p.Outbound.Queues[name].KeepDelivered > 0 {
-			known = append(known, Known{Name: keptPrefix + name, MaxBytes: keptBytes, Roles: outbound, Optional: true})
+			known = append(known, Kept(name))
 		}
 	}
 	return known

@@ -19,6 +19,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/outbound/internal/fairshare"
 	"github.com/weir/weir/outbound/internal/requests"
@@ -36,19 +37,19 @@ const (
 )
 
 var (
-	jobStream = jetstream.StreamConfig{
-		Name: "WEIR_BROADCASTS", Description: "Weir: broadcasts that are still to be fanned out",
-		Subjects: []string{jobPrefix + "*"}, Retention: jetstream.WorkQueuePolicy,
-		Discard: jetstream.DiscardNew, MaxBytes: 256 << 20,
-	}
-	receiptStream = jetstream.StreamConfig{
-		Name: "WEIR_BROADCAST_RECEIPTS", Description: "Weir: how far each broadcast has been fanned out",
-		Subjects: []string{receiptPrefix + "*"}, MaxMsgsPerSubject: 1, MaxAge: 7 * 24 * time.Hour, MaxBytes: 256 << 20,
-	}
-	notifyStream = jetstream.StreamConfig{
-		Name: "WEIR_NOTIFICATIONS", Description: "Weir: each recipient's notifications",
-		Subjects: []string{subjects.NotifyPrefix + ">"}, MaxAge: 7 * 24 * time.Hour, MaxBytes: 2 << 30, Duplicates: duplicateWindow,
-	}
+	jobStream = streams.Broadcasts.With(jetstream.StreamConfig{
+		Description: "Weir: broadcasts that are still to be fanned out",
+		Subjects:    []string{jobPrefix + "*"}, Retention: jetstream.WorkQueuePolicy,
+		Discard: jetstream.DiscardNew,
+	})
+	receiptStream = streams.BroadcastReceipts.With(jetstream.StreamConfig{
+		Description: "Weir: how far each broadcast has been fanned out",
+		Subjects:    []string{receiptPrefix + "*"}, MaxMsgsPerSubject: 1, MaxAge: 7 * 24 * time.Hour,
+	})
+	notifyStream = streams.Notifications.With(jetstream.StreamConfig{
+		Description: "Weir: each recipient's notifications",
+		Subjects:    []string{subjects.NotifyPrefix + ">"}, MaxAge: 7 * 24 * time.Hour, Duplicates: duplicateWindow,
+	})
 )
 
 // admission is the answer that a broadcast got. It is stored, so that the same broadcast sent again gets the same

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/outbound/internal/fairshare"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
@@ -36,10 +37,10 @@ const (
 
 var errBacklog = errors.New("too many records are waiting for JetStream")
 
-var streamConfig = jetstream.StreamConfig{
-	Name: "WEIR_WEBHOOK_HISTORY", Description: "Weir: what happened to each webhook",
-	Subjects: []string{prefix + "*.*"}, MaxMsgsPerSubject: maxRecordsPerID, MaxAge: 7 * 24 * time.Hour, MaxBytes: 512 << 20,
-}
+var streamConfig = streams.WebhookHistory.With(jetstream.StreamConfig{
+	Description: "Weir: what happened to each webhook",
+	Subjects:    []string{prefix + "*.*"}, MaxMsgsPerSubject: maxRecordsPerID, MaxAge: 7 * 24 * time.Hour,
+})
 
 func subject(tenant, id string) string {
 	return prefix + subjects.Escape(tenant) + "." + subjects.Escape(id)

@@ -8,6 +8,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/outbound/internal/shard"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
@@ -27,10 +28,10 @@ const (
 	maxGapToStoreAhead = 30 * time.Second
 )
 
-var lastStartStream = jetstream.StreamConfig{
-	Name: "WEIR_WEBHOOK_STAMPS", Description: "Weir: when each slow bucket last sent",
-	Subjects: []string{lastStartPrefix + ">"}, MaxMsgsPerSubject: 1, MaxAge: 366 * 24 * time.Hour, MaxBytes: 64 << 20,
-}
+var lastStartStream = streams.WebhookStamps.With(jetstream.StreamConfig{
+	Description: "Weir: when each slow bucket last sent",
+	Subjects:    []string{lastStartPrefix + ">"}, MaxMsgsPerSubject: 1, MaxAge: 366 * 24 * time.Hour,
+})
 
 type lastStartRecord struct {
 	At time.Time `json:"at"`

@@ -8,6 +8,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/outbound/internal/fairshare"
@@ -18,15 +19,14 @@ import (
 // webhooks, the history, and the delivered webhooks that are kept. NATS may refuse any of them.
 
 const (
-	keptStreamPrefix = "WEIR_WEBHOOK_KEPT_"
 	maintainInterval = 2 * time.Second
 )
 
 func keptStream(queue policy.Queue) jetstream.StreamConfig {
-	return jetstream.StreamConfig{
-		Name: keptStreamPrefix + queue.Name, Description: "Weir: delivered webhooks, kept so that they can be sent again",
-		Subjects: []string{Delivered.subject(Key{Queue: queue.Name})}, MaxAge: queue.KeepDelivered, MaxBytes: 256 << 20,
-	}
+	return streams.Kept(queue.Name).With(jetstream.StreamConfig{
+		Description: "Weir: delivered webhooks, kept so that they can be sent again",
+		Subjects:    []string{Delivered.subject(Key{Queue: queue.Name})}, MaxAge: queue.KeepDelivered,
+	})
 }
 
 // Maintain opens the optional streams that NATS allows. Until the returned function is called, it keeps asking for

@@ -7,6 +7,7 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/outbound/internal/store"
 )
 
@@ -17,10 +18,10 @@ import (
 // highMark is no state of a webhook, but the marks' subjects are laid out as those of a state are.
 const highMark State = "high"
 
-var markStream = jetstream.StreamConfig{
-	Name: "WEIR_WEBHOOK_PRIORITY", Description: "Weir: where the high-priority webhooks are in their queues",
-	Subjects: []string{highMark.subject(Key{})}, MaxAge: 7 * 24 * time.Hour, MaxBytes: 16 << 20,
-}
+var markStream = streams.WebhookPriority.With(jetstream.StreamConfig{
+	Description: "Weir: where the high-priority webhooks are in their queues",
+	Subjects:    []string{highMark.subject(Key{})}, MaxAge: 7 * 24 * time.Hour,
+})
 
 // HighMark points at a pending webhook of high priority. Its JSON is a stored format.
 type HighMark struct {

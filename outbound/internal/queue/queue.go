@@ -19,6 +19,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/outbound/internal/fairshare"
@@ -27,7 +28,6 @@ import (
 )
 
 const (
-	pendingStreamPrefix = "WEIR_WEBHOOKS_"
 	// duplicateWindow is how long a webhook's id is remembered.
 	duplicateWindow = time.Hour
 	// moveWindow is how long a move from one stream to another can be repeated without making a second copy.
@@ -35,25 +35,25 @@ const (
 )
 
 var (
-	retryStream = jetstream.StreamConfig{
-		Name: "WEIR_WEBHOOK_RETRIES", Description: "Weir: webhooks that wait for a further attempt",
-		Subjects: []string{Retrying.subject(Key{})},
-		Discard:  jetstream.DiscardNew, MaxBytes: 1 << 30, Duplicates: moveWindow,
-	}
-	deadStream = jetstream.StreamConfig{
-		Name: "WEIR_WEBHOOK_DEAD", Description: "Weir: webhooks that were given up",
-		Subjects: []string{Dead.subject(Key{})},
-		MaxAge:   30 * 24 * time.Hour, MaxBytes: 1 << 30, Duplicates: moveWindow,
-	}
+	retryStream = streams.WebhookRetries.With(jetstream.StreamConfig{
+		Description: "Weir: webhooks that wait for a further attempt",
+		Subjects:    []string{Retrying.subject(Key{})},
+		Discard:     jetstream.DiscardNew, Duplicates: moveWindow,
+	})
+	deadStream = streams.DeadLetters.With(jetstream.StreamConfig{
+		Description: "Weir: webhooks that were given up",
+		Subjects:    []string{Dead.subject(Key{})},
+		MaxAge:      30 * 24 * time.Hour, Duplicates: moveWindow,
+	})
 )
 
 func pendingStream(queue policy.Queue) jetstream.StreamConfig {
-	config := jetstream.StreamConfig{
-		Name: pendingStreamPrefix + queue.Name, Description: "Weir: webhooks that wait for a first attempt",
-		Subjects: []string{Pending.subject(Key{Queue: queue.Name})},
-		Discard:  jetstream.DiscardNew, DiscardNewPerSubject: true, MaxBytes: 1 << 30, Duplicates: duplicateWindow,
+	config := streams.Pending(queue.Name).With(jetstream.StreamConfig{
+		Description: "Weir: webhooks that wait for a first attempt",
+		Subjects:    []string{Pending.subject(Key{Queue: queue.Name})},
+		Discard:     jetstream.DiscardNew, DiscardNewPerSubject: true, Duplicates: duplicateWindow,
 		MaxMsgsPerSubject: queue.MaxPending, MaxMsgs: queue.MaxPending,
-	}
+	})
 	if queue.PerTenant {
 		config.MaxMsgs = unlimited
 	}
@@ -106,7 +106,7 @@ func Open(ctx context.Context, cfg Config) (*Queues, error) {
 	defer cancel()
 	names := q.Client.JetStream.StreamNames(listing)
 	for stream := range names.Name() {
-		if name, ours := strings.CutPrefix(strings.TrimSuffix(stream, store.SpareSuffix), pendingStreamPrefix); ours && err == nil {
+		if name, ours := strings.CutPrefix(strings.TrimSuffix(stream, store.SpareSuffix), streams.Pending("").Name); ours && err == nil {
 			// The stream exists and keeps its own limits, so these are only placeholders.
 			_, err = q.openPending(ctx, policy.Queue{Name: name, PerTenant: true, MaxPending: 1})
 		}
@@ -173,7 +173,7 @@ func (q *Queues) stream(state State, queue string) *fairshare.Stream {
 	case Dead:
 		return q.dead
 	case Delivered:
-		return q.optionalStream(keptStreamPrefix + queue)
+		return q.optionalStream(streams.Kept(queue).Name)
 	default:
 		q.mu.RLock()
 		defer q.mu.RUnlock()

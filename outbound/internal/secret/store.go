@@ -24,10 +24,10 @@ const (
 	maxCached = 100_000
 )
 
-var secretStream = jetstream.StreamConfig{
-	Name: secretkey.Stream, Description: "Weir: each tenant's signing secret",
-	Subjects: []string{prefix + "*"}, MaxMsgsPerSubject: 1, Discard: jetstream.DiscardNew, MaxBytes: 256 << 20,
-}
+var secretStream = streams.WebhookSecrets.With(jetstream.StreamConfig{
+	Description: "Weir: each tenant's signing secret",
+	Subjects:    []string{prefix + "*"}, MaxMsgsPerSubject: 1, Discard: jetstream.DiscardNew,
+})
 
 // Store holds every tenant's [Keys].
 type Store struct {

@@ -31,10 +31,10 @@ const (
 	rebalanceInterval = 2 * time.Second
 )
 
-var leaseStream = jetstream.StreamConfig{
-	Name: "WEIR_WEBHOOK_LEASES", Description: "Weir: which worker sends which webhooks",
-	Subjects: []string{prefix + "*.*"}, MaxMsgsPerSubject: 1, MaxAge: leaseTTL, MaxBytes: 16 << 20,
-}
+var leaseStream = streams.WebhookLeases.With(jetstream.StreamConfig{
+	Description: "Weir: which worker sends which webhooks",
+	Subjects:    []string{prefix + "*.*"}, MaxMsgsPerSubject: 1, MaxAge: leaseTTL,
+})
 
 // leaseRecord is a lease as it is stored. A released lease has no owner. It lists the webhooks that
 // were still in flight and for how long they may be, so that the next owner does not send them too.

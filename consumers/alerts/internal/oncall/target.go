@@ -169,3 +169,12 @@ func Truncate(text string, maxBytes int) string {
 	}
 	return strings.ToValidUTF8(text[:maxBytes-len(mark)], "") + mark
 }
+
+// Webhook returns a target that gets each alert as the JSON of an [alertadmin.Alert].
+func Webhook(address string) (*Target, error) {
+	endpoint, err := parseURL(address)
+	return &Target{
+		Name: "webhook", MinSeverity: policy.Low, url: endpoint,
+		encode: func(alert admin.Alert) ([]byte, error) { return json.Marshal(alert) },
+	}, err
+}

@@ -1,6 +1,4 @@
-// Package leaks finds goroutines that tests leave running. It is apart from testenv so that callers who
-// import limitertest do not depend on goleak.
-package leaks
+package testenv
 
 import (
 	"testing"
@@ -8,11 +6,11 @@ import (
 	"go.uber.org/goleak"
 )
 
-// RunAndFind runs a package's tests, and fails them if a goroutine is left running. It ends the process.
+// RunAndFindLeaks runs a package's tests, and fails them if a goroutine is left running. It ends the process.
 //
 // Now and then a NATS server that is shut down leaves the file store of a stream open. Those two
 // goroutines belong to the test's server and not to Weir, so they are ignored.
-func RunAndFind(m *testing.M, options ...goleak.Option) {
+func RunAndFindLeaks(m *testing.M, options ...goleak.Option) {
 	const server = "github.com/nats-io/nats-server/v2/server"
 	goleak.VerifyTestMain(m, append(options,
 		goleak.IgnoreAnyFunction(server+".(*fileStore).flushStreamStateLoop"),
