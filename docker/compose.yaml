@@ -83,6 +83,19 @@ services:
       WEIR_UPSTREAM:
       WEIR_JWT_SECRET:
 
+  # The admin API is a gateway of its own, so that the one above never holds an operator's permissions.
+  admin:
+    <<: *weir
+    ports: ["127.0.0.1:8473:8473"]
+    environment:
+      <<: *settings
+      WEIR_ROLES: gateway
+      WEIR_NATS_USER: admin
+      WEIR_NATS_PASSWORD: ${NATS_ADMIN_PASSWORD:?run docker/make-env}
+      WEIR_NATS_INBOX: _WEIR.admin
+      WEIR_GATEWAY: 0.0.0.0:8473
+      WEIR_ADMIN_TOKEN: ${ADMIN_TOKEN:?run docker/make-env}
+
   audit:
     <<: *weir
     volumes: [./policy:/policy:ro, audit:/data]
@@ -94,6 +107,7 @@ services:
       WEIR_NATS_INBOX: _WEIR.audit
       WEIR_AUDIT_MONGO:
       WEIR_AUDIT_RETENTION_DAYS:
+      WEIR_AUDIT_DAILY_SIZE:
 
   usage:
     <<: *weir
@@ -148,6 +162,7 @@ services:
       NATS_BROADCAST_PASSWORD: ${NATS_BROADCAST_PASSWORD}
       NATS_OUTBOUND_PASSWORD: ${NATS_OUTBOUND_PASSWORD}
       NATS_GATEWAY_PASSWORD: ${NATS_GATEWAY_PASSWORD}
+      NATS_ADMIN_PASSWORD: ${NATS_ADMIN_PASSWORD}
       NATS_AUDIT_PASSWORD: ${NATS_AUDIT_PASSWORD}
       NATS_USAGE_PASSWORD: ${NATS_USAGE_PASSWORD}
       NATS_ALERTS_PASSWORD: ${NATS_ALERTS_PASSWORD}

@@ -60,7 +60,7 @@ func startStack(t *testing.T) *stack {
 		"rules: [{name: metered, match: {resource: metered}, per: [tenant], algorithm: fixed_window, limit: 1000/month, meter: true}]\n"
 	testenv.Must(t, os.WriteFile(policy, append(read(t, "policy/policy.yaml"), more...), 0o600))
 	s.localize = strings.NewReplacer("nats:4222", s.nats.Address, "redis:6379", redis.Address, "/policy/policy.yaml", policy,
-		"0.0.0.0:8470", testenv.FreeAddress(t), "0.0.0.0:8471", testenv.FreeAddress(t))
+		"0.0.0.0:8470", testenv.FreeAddress(t), "0.0.0.0:8471", testenv.FreeAddress(t), "0.0.0.0:8473", testenv.FreeAddress(t))
 
 	// With an on-call target, the alerts role also delivers and acknowledges pages.
 	onCall := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
@@ -138,6 +138,8 @@ func TestTheStackWorksWithinItsPermissions(t *testing.T) {
 	s.actAsDispatcher(ctx)
 	s.actAsHTTPCaller(ctx)
 	s.actAsOperator()
+	s.askEveryAdminRoute(ctx)
+	s.discoverEveryProcess(ctx)
 	s.followAuditLog()
 	s.expectMetrics()
 	testenv.Eventually(t, "the alert on the dashboard", func() bool { return strings.Contains(s.get("limiter-1", "/api/state"), "subnet_surge") })
@@ -272,6 +274,36 @@ func (s *stack) actAsOperator() {
 	}
 }
 
+// askEveryAdminRoute sends a body that every handler refuses, so only a missing permission or handler gives a 503.
+func (s *stack) askEveryAdminRoute(ctx context.Context) {
+	t, settings := s.t, s.services["admin"].Environment
+	for _, spec := range admin.Table() {
+		if spec.InParts || spec.OnlyIf != "" {
+			continue
+		}
+		url := "http://" + s.localize.Replace(*settings["WEIR_GATEWAY"]) + "/v1/admin/" + strings.ReplaceAll(spec.Name, ".", "/")
+		request, err := http.NewRequestWithContext(ctx, http.MethodPost, url, strings.NewReader(`{"usr": 1}`))
+		testenv.Must(t, err)
+		request.Header.Set("Authorization", "Bearer "+*settings["WEIR_ADMIN_TOKEN"])
+		response, err := http.DefaultClient.Do(request)
+		testenv.Must(t, err)
+		response.Body.Close()
+		if response.StatusCode != http.StatusBadRequest {
+			t.Errorf("%s: %s", spec.Name, response.Status)
+		}
+	}
+}
+
+func (s *stack) discoverEveryProcess(ctx context.Context) {
+	nc := s.connect("operator", nats.CustomInboxPrefix("_WEIR.operator"))
+	inbox, err := nc.SubscribeSync(nc.NewInbox())
+	testenv.Must(s.t, errors.Join(err, nc.PublishRequest("$SRV.PING.weir", inbox.Subject, nil)))
+	for range s.weirs {
+		_, err := inbox.NextMsgWithContext(ctx)
+		testenv.Must(s.t, err)
+	}
+}
+
 func (s *stack) followAuditLog() {
 	following := testenv.Start(s.t, "env", s.command("weir", "audit", "--follow")...)
 	testenv.Eventually(s.t, "a followed record", func() bool { return strings.Contains(following.Output(), "alerts.test") })
@@ -308,7 +340,7 @@ func (s *stack) expectRefusals() {
 			s.t.Errorf("%s may %s", user, what)
 		}
 	}
-	for _, user := range []string{"caller", "dispatcher"} {
+	for _, user := range []string{"caller", "dispatcher", "gateway"} {
 		for _, subject := range []string{
 			admin.SetTier.Subject, admin.ShowSecret.Subject, rpc.VoidSubject, subjects.EventPrefix + "hit",
 			"$KV." + overrides.BucketName + ".key", "$JS.API.STREAM.INFO.WEIR_WEBHOOK_SECRETS",

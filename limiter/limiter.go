@@ -96,6 +96,11 @@ func Run(ctx context.Context, cfg Config) error {
 		}
 		defer stopWatching()
 	}
+	stopConfirming, err := live.Confirm(cfg.NATS, name)
+	if err != nil {
+		return err
+	}
+	defer stopConfirming()
 	publisher, err := events.Start(ctx, cfg.Env, "limiter")
 	if err != nil {
 		return role.UnlessStopped(ctx, err)
@@ -104,7 +109,7 @@ func Run(ctx context.Context, cfg Config) error {
 	keeper.Serve(beats, publisher)
 	auditReloads(source, publisher, name)
 
-	r := replica{cfg: &cfg, name: name, policy: source, counters: counters, live: live, events: publisher, beats: beats}
+	r := replica{cfg: &cfg, name: name, policy: source, counters: counters, live: live, events: publisher, beats: beats, askPeers: keeper.AskPeers}
 	return r.serve(ctx, testClock)
 }
 

@@ -28,6 +28,7 @@ type replica struct {
 	live     *overrides.Live
 	events   *events.Publisher
 	beats    *role.Heart
+	askPeers admin.AskPeers
 }
 
 // serve starts the pipeline's observers and the engine, and answers requests until ctx ends.
@@ -47,10 +48,12 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 	})
 	defer reporter.Close()
 
-	guard := admin.Guard{NATS: cfg.NATS, Heart: r.beats, Audit: r.events}
+	guard := admin.Guard{NATS: cfg.NATS, Heart: r.beats, Audit: r.events, Confirm: func(ctx context.Context) error {
+		return r.askPeers(ctx, overrides.ConfirmPrefix, r.live.Progress(), "limiter", "outbound")
+	}}
 	cooldowns := cooldown.Start(cooldown.Config{
-		Guard: guard,
-		NATS:  cfg.NATS, JS: cfg.JS, Replicas: cfg.Replicas, Replica: r.name, Policy: r.policy.Current, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now,
+		Guard: guard, AskPeers: r.askPeers,
+		NATS: cfg.NATS, JS: cfg.JS, Replicas: cfg.Replicas, Replica: r.name, Policy: r.policy.Current, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now,
 	})
 	defer cooldowns.Close()
 	adapter := adaptive.Start(adaptive.Config{
@@ -71,7 +74,7 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 	defer usage.Close()
 
 	return service.Run(ctx, service.Config{
-		Engine: decider, Meter: usage, Guard: guard,
+		Engine: decider, Meter: usage, Guard: guard, AskPeers: r.askPeers,
 		Observers: []pipeline.Observer{counts, reporter, usage, cooldowns, adapter, newOverloadObserver(r.beats)},
 		NATS:      cfg.NATS, Overrides: r.live, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics,
 		Replica: r.name, StoreStatus: r.counters.status, Tallies: counts.Tallies, Ready: cfg.Ready,

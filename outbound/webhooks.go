@@ -49,6 +49,11 @@ func runWebhooks(ctx context.Context, r runningRole, cfg Config) error {
 	if err != nil {
 		return err
 	}
+	stopConfirming, err := live.Confirm(r.NATS, r.Heart.Replica())
+	if err != nil {
+		return err
+	}
+	defer stopConfirming()
 	publisher, err := events.Start(ctx, r.Env, "outbound")
 	if err != nil {
 		return err

@@ -123,7 +123,7 @@ func TestEveryRoleRunsFromItsRenderedSettings(t *testing.T) {
 		objects: render(t, "--values", "values.example.yaml", "--set-file", "policy="+policy,
 			"--set", "nats.url="+nats.URL+",settings.store-timeout=30s,roles.gateway.settings.upstream="+app.URL),
 		secrets: map[string]map[string]string{
-			"weir":     {"redis-url": "redis://:secret@" + redis.Address, "dashboard-token": "token", "gateway-token": "token"},
+			"weir":     {"redis-url": "redis://:secret@" + redis.Address, "dashboard-token": "token", "gateway-token": "token", "admin-token": "token", "nats-admin": "of-admin"},
 			"weir-tls": {"tls.crt": read(t, certificate.File), "tls.key": read(t, certificate.KeyFile)},
 		},
 	}
@@ -139,6 +139,7 @@ func TestEveryRoleRunsFromItsRenderedSettings(t *testing.T) {
 		c.secrets["weir"]["nats-"+role] = "of-" + role
 		pods[role] = c.start(deployment.Spec.Template.Spec)
 	}
+	pods["admin"] = c.start(c.objects["Deployment/weir-admin"].Spec.Template.Spec)
 	for role, p := range pods {
 		container := p.spec.Containers[0]
 		testenv.Eventually(t, role+" to pass its probes", func() bool { return c.passes(p, container.LivenessProbe) && c.passes(p, container.ReadinessProbe) })
@@ -148,6 +149,8 @@ func TestEveryRoleRunsFromItsRenderedSettings(t *testing.T) {
 	c.expectReply("https://"+gateway["api"]+"/v1/check", `{"resource": "once", "tenant": "acme", "user": "ada"}`, `"allowed":true`)
 	c.expectReply("https://"+gateway["api"]+"/v1/check", `{"resource": "once", "tenant": "acme", "user": "ada"}`, `"allowed":false`)
 	c.expectReply("https://"+gateway["proxy"]+"/", "", "the app")
+	c.expectReply("https://"+pods["admin"].addresses["admin"]+"/v1/admin/tier/set", `{"tenant": "acme", "tier": "premium"}`, `"since"`)
+	c.expectReply("https://"+gateway["api"]+"/v1/admin/tier/list", "", "the admin API is off")
 	operator := []string{"--nats", nats.URL, "--nats-user=operator", "--nats-password=of-operator", "--nats-inbox=_WEIR.operator"}
 	for _, command := range []string{"audit", "usage report --from 2020-01-01 --to 2200-01-01"} {
 		testenv.Eventually(t, "the tenant in weir "+command, func() bool {

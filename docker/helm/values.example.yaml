@@ -45,3 +45,9 @@ roles:
     secrets:
       nats-password: {name: weir, key: nats-gateway}
       gateway-token: {name: weir, key: gateway-token}
+  admin:
+    replicas: 1
+    settings: {nats-user: admin, nats-inbox: _WEIR.admin}
+    secrets:
+      nats-password: {name: weir, key: nats-admin}
+      admin-token: {name: weir, key: admin-token}

@@ -15,6 +15,7 @@ scrape_configs:
       - {targets: ["broadcast:8480"], labels: {runs: broadcast}}
       - {targets: ["outbound:8480"], labels: {runs: outbound}}
       - {targets: ["gateway:8480"], labels: {runs: gateway}}
+      - {targets: ["admin:8480"], labels: {runs: admin}}
       - {targets: ["audit:8480"], labels: {runs: audit}}
       - {targets: ["usage:8480"], labels: {runs: usage}}
       - {targets: ["alerts:8480"], labels: {runs: alerts}}

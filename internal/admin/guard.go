@@ -31,6 +31,10 @@ type Guard struct {
 	Confirm func(context.Context) error
 }
 
+// AskPeers sends a request to the other running replicas of some roles, each on the prefix and its own
+// name, and returns once all have answered.
+type AskPeers func(ctx context.Context, prefix string, request any, roles ...string) error
+
 // Handler is a request with the code that answers it.
 type Handler struct {
 	*Spec

@@ -152,8 +152,10 @@ func (l *Live) follow(ctx context.Context, w *watch) {
 				return
 			}
 			change := l.decode(entry)
-			l.update(func() { l.put(entry.Key(), change) })
-			w.seen.Store(entry.Revision())
+			l.update(func() {
+				l.put(entry.Key(), change)
+				w.seen.Store(entry.Revision()) // Under the lock, so that whoever finds the change also finds its revision.
+			})
 		}
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -29,12 +30,13 @@ import (
 
 // Flags is the settings that `weir serve` takes for the gateway. Its tags make the flags.
 type Flags struct {
-	Proxy     string `group:"Gateway" placeholder:"ADDR" help:"Serve a reverse proxy here that limits what it passes to --upstream."`
-	Upstream  string `group:"Gateway" placeholder:"URL" help:"The app behind --proxy, such as http://127.0.0.1:3000."`
-	API       string `group:"Gateway" name:"gateway" placeholder:"ADDR" help:"Serve the HTTP API and forward auth here."`
-	Token     string `group:"Gateway" name:"gateway-token" placeholder:"TOKEN" help:"Bearer token of the HTTP API. Without it, the API works only when --gateway is a loopback address."`
-	GRPC      string `group:"Gateway" name:"gateway-grpc" placeholder:"ADDR" help:"Serve Envoy's rate-limit protocol here."`
-	JWTSecret string `group:"Gateway" name:"jwt-secret" placeholder:"SECRET" help:"Key that verifies HS256 tokens."`
+	Proxy      string `group:"Gateway" placeholder:"ADDR" help:"Serve a reverse proxy here that limits what it passes to --upstream."`
+	Upstream   string `group:"Gateway" placeholder:"URL" help:"The app behind --proxy, such as http://127.0.0.1:3000."`
+	API        string `group:"Gateway" name:"gateway" placeholder:"ADDR" help:"Serve the HTTP API and forward auth here."`
+	Token      string `group:"Gateway" name:"gateway-token" placeholder:"TOKEN" help:"Bearer token of the HTTP API. Without it, the API works only when --gateway is a loopback address."`
+	AdminToken string `group:"Gateway" name:"admin-token" placeholder:"TOKEN" help:"Serve operators' requests on --gateway, under /v1/admin/, to whoever has this bearer token."`
+	GRPC       string `group:"Gateway" name:"gateway-grpc" placeholder:"ADDR" help:"Serve Envoy's rate-limit protocol here."`
+	JWTSecret  string `group:"Gateway" name:"jwt-secret" placeholder:"SECRET" help:"Key that verifies HS256 tokens."`
 }
 
 // HasAddress says whether there is anything to serve.
@@ -48,6 +50,12 @@ func (f *Flags) descriptors() int {
 // CheckTogether says which flag lacks the one that it goes with.
 func (f *Flags) CheckTogether() error {
 	switch {
+	case f.AdminToken != "" && strings.TrimSpace(f.AdminToken) == "":
+		return errors.New("--admin-token is blank")
+	case f.AdminToken != "" && f.API == "":
+		return errors.New("--admin-token needs --gateway, the address to serve the admin API on, such as 127.0.0.1:8470")
+	case f.AdminToken != "" && strings.TrimSpace(f.AdminToken) == strings.TrimSpace(f.Token):
+		return errors.New("--admin-token must differ from --gateway-token, or every caller could change its own limits")
 	case f.Proxy != "" && f.Upstream == "":
 		return errors.New("--proxy needs --upstream, the URL of the app, such as http://127.0.0.1:3000")
 	case f.Proxy == "" && f.Upstream != "":

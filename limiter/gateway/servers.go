@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"strings"
 	"time"
 
 	"google.golang.org/grpc"
@@ -71,12 +72,12 @@ func (g *gateway) proxyServer(listener *listen.Listener) server {
 }
 
 func (g *gateway) apiServer(listener *listen.Listener) server {
-	if g.Token == "" && !listener.IsLoopback() {
+	if g.Token == "" && g.AdminToken == "" && !listener.IsLoopback() {
 		g.Logger.Warn("the HTTP API is off: --gateway is not a loopback address, so it needs --gateway-token. Forward auth works without it")
 	}
 	httpAPI := api.New(api.Config{
 		NATS: g.NATS, Client: func() *client.Client { return g.current.Load().client },
-		Token: g.Token, Loopback: listener.IsLoopback(), Count: g.counts.counter(admin.API),
+		Token: g.Token, AdminToken: strings.TrimSpace(g.AdminToken), Loopback: listener.IsLoopback(), Count: g.counts.counter(admin.API),
 	})
 	return g.httpServer(listener, withSpans("weir gateway", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {

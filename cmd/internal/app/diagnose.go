@@ -83,7 +83,10 @@ func (s *service) logDiagnosis(ctx context.Context) {
 }
 
 func (c *Config) natsDoctor(budget streams.Budget) doctor.NATS {
-	return doctor.NATS{URL: c.NATS, Access: c.Access, Roles: c.Roles, Replicas: c.Replicas, SecretsKeys: c.SecretsKey, Budget: budget}
+	return doctor.NATS{
+		URL: c.NATS, Access: c.Access, Roles: c.Roles, Replicas: c.Replicas, SecretsKeys: c.SecretsKey, Budget: budget,
+		AdminAPI: c.Gateway.AdminToken != "",
+	}
 }
 
 // diagnosePolicy returns an empty policy for a wrong one, so that the other checks can go on.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/limiter/gateway"
@@ -39,6 +40,9 @@ func (s *service) describeGateway(line func(label, format string, args ...any)) 
 	}
 	if address := addresses[admin.API]; address != "" {
 		line("Gateway", "%s (HTTP API, forward auth)", httpURL(address, s.tls))
+		if s.cfg.Gateway.AdminToken != "" {
+			line("Admin", "%s/v1/admin/", strings.TrimSuffix(httpURL(address, s.tls), "/"))
+		}
 	}
 	if address := addresses[admin.GRPC]; address != "" {
 		line("Envoy", "%s (gRPC)", address)

@@ -34,6 +34,8 @@ type NATS struct {
 	Connections int
 	// SecretsKeys is --secrets-key, which only the outbound role uses.
 	SecretsKeys []string
+	// AdminAPI says that --admin-token is set, so that a gateway sends operators' requests.
+	AdminAPI bool
 	// Budget has the policy, even if it has no Bytes.
 	Budget streams.Budget
 	// JudgeVersion, if set, says what the roles make of the server's version.

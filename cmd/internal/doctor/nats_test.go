@@ -55,8 +55,8 @@ func TestPermissionsThatCannotBeReadAreTriedWhereThatIsHarmless(t *testing.T) {
 	t.Parallel()
 	url := startNATS(t, `authorization { users: [
 		{user: whole, password: p, permissions: {publish: ["ratelimit.>", "$JS.>", "$KV.>"]}}
-		{user: deaf, password: p, permissions: {publish: ["ratelimit.>"], subscribe: {deny: ["ratelimit.v1.peek", "ratelimit.v1.admin.grant"]}}}
-		{user: grouped, password: p, permissions: {subscribe: ["_INBOX.>", "ratelimit.> weir"]}}
+		{user: deaf, password: p, permissions: {publish: ["ratelimit.>"], subscribe: {deny: ["ratelimit.v1.peek", "ratelimit.v1.admin.grant", "$SRV.PING"]}}}
+		{user: grouped, password: p, permissions: {subscribe: ["_INBOX.>", "ratelimit.> weir", "$SRV.>"]}}
 	]}`).URL
 	check := func(user string) []Finding {
 		return process(t, url, broker.Access{User: user, Password: "p"}, "limiter").Check(t.Context())
@@ -65,8 +65,8 @@ func TestPermissionsThatCannotBeReadAreTriedWhereThatIsHarmless(t *testing.T) {
 	expect(t, findings, NotChecked, userInfoSubject)
 	expectNone(t, findings, Warning, Failure)
 	findings = check("deaf")
-	expect(t, findings, Failure, "subscribe to ratelimit.v1.peek, nor publish on $JS.API.STREAM.INFO.")
-	expect(t, findings, Warning, "ratelimit.v1.admin.grant")
+	expect(t, findings, Failure, "subscribe to ratelimit.v1.admin.grant, ratelimit.v1.peek, nor publish on $JS.API.STREAM.INFO.")
+	expect(t, findings, Warning, "$SRV.PING")
 	expectNone(t, check("grouped"), Warning, Failure)
 }
 

@@ -4,7 +4,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/streams"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/subjects"
 )
 
@@ -22,20 +24,20 @@ func list(text string) (all []string) {
 	return all
 }
 
-// essential is what each role cannot do its job without, besides opening its streams. Tests hold these
-// lists to docker/nats.conf, and to what the last release allowed.
+// essential is what each role cannot do its job without, besides opening its streams and answering its
+// lines of the admin table. Tests hold these lists to docker/nats.conf.
 var essential = map[string]needs{
 	"limiter": {
-		subscribe: list(`check peek batch settle lease.acquire lease.renew lease.release internal.charge internal.void
-			admin.status admin.policy admin.explain admin.reset admin.tier.set admin.limit.set admin.block.set`),
-		publish: list(`event.hit event.admin $KV.weir_overrides.key $JS.API.CONSUMER.CREATE.KV_weir_overrides.name.filter`),
+		subscribe: list(`check peek usage batch settle lease.acquire lease.renew lease.release internal.charge internal.void
+			internal.peer.changes.replica internal.peer.reset.replica`),
+		publish: list(`event.hit event.admin internal.peer.changes.replica $KV.weir_overrides.key $JS.API.CONSUMER.CREATE.KV_weir_overrides.name.filter`),
 	},
 	"broadcast": {
 		subscribe: list(`broadcast`),
 		publish:   list(`internal.charge internal.void notify.tenant.user $JS.API.CONSUMER.CREATE.WEIR_BROADCASTS.name`),
 	},
 	"outbound": {
-		subscribe: list(`webhook.send admin.webhook.queues`),
+		subscribe: list(`webhook.send webhook.status webhook.cancel internal.peer.changes.replica`),
 		publish: list(`internal.webhook.pending.queue.tenant event.webhook $JS.API.STREAM.NAMES $JS.API.STREAM.MSG.GET.WEIR_WEBHOOK_RETRIES
 			$JS.API.CONSUMER.CREATE.KV_weir_overrides.name.filter`),
 	},
@@ -43,8 +45,7 @@ var essential = map[string]needs{
 		publish: list(`$JS.API.CONSUMER.CREATE.WEIR_EVENTS.name`),
 	},
 	"alerts": {
-		subscribe: list(`admin.alerts.status`),
-		publish:   list(`$KV.weir_alerts.key $JS.API.CONSUMER.CREATE.WEIR_EVENTS.name $JS.API.CONSUMER.CREATE.WEIR_ALERTS.name`),
+		publish: list(`$KV.weir_alerts.key $JS.API.CONSUMER.CREATE.WEIR_EVENTS.name $JS.API.CONSUMER.CREATE.WEIR_ALERTS.name`),
 	},
 	"gateway": {
 		publish: list(`check batch lease.acquire lease.renew lease.release`),
@@ -54,14 +55,12 @@ var essential = map[string]needs{
 // forMetering is essential once a rule has `meter`.
 var forMetering = map[string]needs{
 	"limiter": {publish: list(`internal.usage.journal internal.usage.counters`)},
-	"usage":   {subscribe: list(`admin.usage.report internal.usage.counters`), publish: list(`$JS.API.STREAM.MSG.GET.WEIR_USAGE`)},
+	"usage":   {subscribe: list(`internal.usage.counters`), publish: list(`$JS.API.STREAM.MSG.GET.WEIR_USAGE`)},
 }
 
-// optional is what only one feature needs. The role carries on without it.
+// optional is what a deployment may withhold on purpose: a gateway that is only a proxy needs none of this.
 var optional = map[string]needs{
-	"limiter":  {subscribe: list(`usage admin.grant admin.record`)},
-	"outbound": {subscribe: list(`webhook.status webhook.cancel`)},
-	"gateway":  {subscribe: list(`admin.gateway.status`), publish: list(`peek settle usage broadcast webhook.send`)},
+	"gateway": {publish: list(`peek settle usage broadcast webhook.send webhook.status webhook.cancel`)},
 }
 
 func (n *needs) add(more needs) {
@@ -69,7 +68,16 @@ func (n *needs) add(more needs) {
 }
 
 // needsOf returns what the roles cannot do without, and what else they can use.
-func needsOf(roles []string, metering bool, opened []streams.Known) (must, may needs) {
+func needsOf(roles []string, metering, adminAPI bool, opened []streams.Known) (must, may needs) {
+	may.subscribe = role.DiscoverySubjects("replica")
+	for _, request := range admin.Table() {
+		if slices.ContainsFunc(request.Roles, func(name string) bool { return slices.Contains(roles, name) }) {
+			must.subscribe = append(must.subscribe, request.Subject)
+		}
+		if adminAPI && !request.InParts && slices.Contains(roles, "gateway") {
+			must.publish = append(must.publish, request.Subject)
+		}
+	}
 	for _, role := range roles {
 		must.add(essential[role])
 		may.add(optional[role])

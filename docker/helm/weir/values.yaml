@@ -44,6 +44,8 @@ roles:
   audit: {replicas: 1}
   # It serves the HTTP API and Envoy's protocol, and the proxy too if its settings have `upstream`.
   gateway: {replicas: 0}
+  # A gateway that serves the admin API, apart from the one that faces callers. It needs `admin-token` in `secrets`.
+  admin: {replicas: 0}
 
 # The volume for the audit files. It is left out if the audit role has `audit-mongo`.
 auditVolume:

@@ -16,7 +16,7 @@ func (s *Sharer) list(_ context.Context, r admin.CooldownsRequest) (admin.Cooldo
 	return s.table.List(s.Policy(), r.After, s.Now()), nil
 }
 
-func (s *Sharer) lift(_ context.Context, r admin.LiftRequest) (admin.Cooldown, error) {
+func (s *Sharer) lift(ctx context.Context, r admin.LiftRequest) (admin.Cooldown, error) {
 	now := s.Now()
 	record := s.table.record(strings.TrimSpace(r.Counter), now)
 	if record == nil || !now.Before(record.Until) {
@@ -28,5 +28,14 @@ func (s *Sharer) lift(_ context.Context, r admin.LiftRequest) (admin.Cooldown, e
 	event.AddressFingerprint = events.AddressFingerprint(record.IP)
 	s.Events.Emit(event)
 	s.Logger.Info("operator act", zap.String("act", "cooldown.lift"), zap.String("by", r.By), zap.String("counter", record.Counter))
-	return record.Cooldown, nil
+	lift := s.table.record(record.Counter, now)
+	if lift == nil {
+		return record.Cooldown, nil
+	}
+	return record.Cooldown, s.AskPeers(ctx, liftPrefix, News{Records: []*Record{lift}}, "limiter")
+}
+
+func (s *Sharer) confirmLift(_ context.Context, news News) (struct{}, error) {
+	s.table.Hear(news, s.Now())
+	return struct{}{}, nil
 }

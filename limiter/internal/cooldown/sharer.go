@@ -28,6 +28,8 @@ import (
 const (
 	// peerPrefix and a replica's name make the subject of that replica's [News].
 	peerPrefix = rpc.InternalPrefix + "peer.cooldown."
+	// liftPrefix and a replica's name make the subject on which it confirms that it has heard of a lift.
+	liftPrefix = rpc.InternalPrefix + "peer.lift."
 	// newsInterval is how often a replica tells the others what it has refused.
 	newsInterval = 100 * time.Millisecond
 	// entriesPerMessage of the largest size fit NATS's default max_payload.
@@ -48,6 +50,7 @@ type Config struct {
 	Policy   func() *policy.Policy
 	Events   *events.Publisher
 	Guard    admin.Guard
+	AskPeers admin.AskPeers
 	Logger   *zap.Logger
 	Metrics  prometheus.Registerer
 	Now      func() time.Time
@@ -153,9 +156,10 @@ func (s *Sharer) connectIfNeeded(ctx context.Context) {
 	}
 	s.registerMetrics()
 	news, newsErr := s.NATS.Subscribe(peerPrefix+"*", s.hearPeer)
+	lifts, liftsErr := rpc.Handle(s.NATS, liftPrefix+subjects.Escape(s.Replica), s.confirmLift)
 	subs, err := s.Guard.Serve(admin.ListCooldowns.HandledBy(s.list), admin.LiftCooldown.HandledBy(s.lift))
-	s.subs = append(subs, news)
-	if err := errors.Join(newsErr, err); err != nil {
+	s.subs = append(subs, news, lifts)
+	if err := errors.Join(newsErr, liftsErr, err); err != nil {
 		s.Logger.Error("cannot subscribe to a subject that cooldowns need", zap.Error(err))
 	}
 	s.storage.Store(openStorage(ctx, &s.Config, func(records []*Record) { s.table.Hear(News{Records: records}, s.Now()) }))

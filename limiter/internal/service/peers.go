@@ -4,7 +4,6 @@ import (
 	"context"
 
 	"github.com/nats-io/nats.go"
-	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
@@ -16,7 +15,8 @@ import (
 
 // Each replica keeps some state of its own: the counters that it uses while Redis fails, and the
 // refusals that it remembers. A request that concerns such state is passed on to the other replicas
-// on one of these subjects. The last token of the subject names the sender, which ignores it.
+// on one of these subjects. For a settlement or a void, the last token names the sender, which ignores it.
+// A reset is sent to each replica by name, and answered.
 const (
 	peerSettle = rpc.InternalPrefix + "peer.settle."
 	peerVoid   = rpc.InternalPrefix + "peer.void."
@@ -34,15 +34,10 @@ func (s *service) subscribePeers(add func(*nats.Subscription, error)) {
 	}
 	listen(peerSettle, func(text []byte) { s.settleLocally(pipeline.Settle, text) })
 	listen(peerVoid, func(text []byte) { s.settleLocally(pipeline.Void, text) })
-	listen(peerReset, func(text []byte) {
-		request, err := rpc.Decode[admin.Reset](text)
-		if err == nil {
-			_, _, err = s.resetCounters(context.Background(), request, true)
-		}
-		if err != nil {
-			s.Logger.Warn("cannot follow another replica's reset", zap.Error(err))
-		}
-	})
+	add(rpc.Handle(s.NATS, s.peerSubject(peerReset), func(ctx context.Context, r admin.Reset) (struct{}, error) {
+		_, _, err := s.resetCounters(ctx, r, true)
+		return struct{}{}, err
+	}))
 }
 
 // settleLocally bypasses the pipeline, since the replica that was asked has told its observers.

@@ -17,12 +17,12 @@ import (
 // The reply to a reset lists up to maxSkipped rules, and its error names up to maxSkippedInError.
 const maxSkipped, maxSkippedInError = 1000, 5
 
-// reset clears counters in the store, and tells the other replicas to clear those in their memory.
+// reset clears counters in the store, and has the other replicas clear those in their memory.
 func (s *service) reset(ctx context.Context, r admin.Reset) (admin.ResetDone, error) {
 	request, rules, err := s.resetCounters(ctx, r, false)
+	var peersErr error
 	if request != nil {
-		text, _ := json.Marshal(r) // It was decoded a moment ago.
-		s.tellPeers(peerReset, text)
+		peersErr = s.AskPeers(ctx, peerReset, r, "limiter")
 	}
 	if err != nil {
 		return admin.ResetDone{}, err
@@ -32,7 +32,7 @@ func (s *service) reset(ctx context.Context, r admin.Reset) (admin.ResetDone, er
 	event.Tenant, event.User, event.Principal = request.Tenant, request.User, request.PrincipalLabel()
 	event.AddressFingerprint, event.AccountFingerprint = events.AddressFingerprint(request.IP), events.AccountFingerprint(request.Account)
 	s.audit(event)
-	return admin.ResetDone{Rules: rules, Skipped: skippedRules(s.Engine.Policy(), request, event.Rule)}, nil
+	return admin.ResetDone{Rules: rules, Skipped: skippedRules(s.Engine.Policy(), request, event.Rule)}, peersErr
 }
 
 // resetCounters returns the parsed check and the names of the rules that were reset. The check is nil

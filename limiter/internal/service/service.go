@@ -55,7 +55,8 @@ type Config struct {
 	Logger    *zap.Logger
 	Metrics   prometheus.Registerer
 	// Guard stands before the handlers of operators' requests.
-	Guard admin.Guard
+	Guard    admin.Guard
+	AskPeers admin.AskPeers
 	// Replica is this replica's name, which no other has.
 	Replica string
 	// Observers are told the outcome of each request.

@@ -49,6 +49,16 @@ Its `settings` and `secrets` then hold every flag that the role is given, and `p
     {{- end }}
   {{- end }}
 
+  {{- if eq $name "admin" }}
+    {{- $flags = mergeOverwrite $flags (dict "roles" "gateway" "gateway" ":8473") }}
+    {{- $ports = merge $ports (dict "admin" 8473) }}
+    {{- if not (get $role.secrets "admin-token") }}
+      {{- fail "roles.admin needs admin-token in its secrets" }}
+    {{- end }}
+  {{- else }}
+    {{- $_ := set $role "secrets" (omit $role.secrets "admin-token") }}
+  {{- end }}
+
   {{- $flags = mergeOverwrite $flags $role.settings }}
   {{- range $flag, $_ := $role.secrets }}
     {{- $_ := unset $flags $flag }}

@@ -1,7 +1,8 @@
 // Package api serves Weir's request subjects over HTTP, with the same JSON.
 //
-// To add a route, add its subject to endpoints and describe it in openapi.json. A test fails until the
-// description holds for the route's real replies.
+// The routes of operators' requests, and their OpenAPI, follow from the table in package admin. To add a
+// caller's route, add its subject to endpoints and describe it in openapi.json. A test fails until
+// the description holds for the route's real replies.
 package api
 
 import (
@@ -14,6 +15,7 @@ import (
 	"io"
 	"net/http"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -22,6 +24,7 @@ import (
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/compact"
+	"github.com/weir/weir/internal/httpserver"
 	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/gateway/internal/upstream"
@@ -89,30 +92,52 @@ type Config struct {
 	// Token is the bearer token. Without it the API works only if Loopback says that its port is.
 	Token    string
 	Loopback bool
+	// AdminToken is the bearer token of the routes under /v1/admin/, which are served only if it is set.
+	AdminToken string
 	// Count is told the outcome of each request.
 	Count func(admin.Outcome)
 }
 
 // API is an [http.Handler].
 type API struct {
-	cfg         Config
-	byPath      map[string]endpoint
+	cfg    Config
+	byPath map[string]endpoint
+	// isAct holds the subjects of operators' acts.
+	isAct map[string]bool
+	// describe returns the OpenAPI document.
+	describe    func() ([]byte, error)
 	crossOrigin http.CrossOriginProtection
 }
 
 // New makes the API.
 func New(cfg Config) *API {
-	a := &API{cfg: cfg, byPath: map[string]endpoint{}}
+	a := &API{cfg: cfg, byPath: map[string]endpoint{}, isAct: map[string]bool{}, describe: func() ([]byte, error) { return openAPI, nil }}
 	for _, e := range endpoints {
-		a.byPath["/v1/"+strings.ReplaceAll(strings.TrimPrefix(e.subject, subjects.Prefix), ".", "/")] = e
+		a.byPath[pathOf(e.subject)] = e
+	}
+	if cfg.AdminToken != "" {
+		for _, spec := range adminRequests() {
+			a.byPath[pathOf(spec.Subject)] = endpoint{spec.Subject, 2 * subjects.MaxCheckBytes, admin.ReplyTimeout}
+			a.isAct[spec.Subject] = spec.Changes
+		}
+		a.describe = sync.OnceValues(func() ([]byte, error) { return withAdminRoutes(openAPI) })
 	}
 	return a
+}
+
+func pathOf(subject string) string {
+	return "/v1/" + strings.ReplaceAll(strings.TrimPrefix(subject, subjects.Prefix), ".", "/")
 }
 
 func (a *API) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Content-Type", "application/json")
 	if r.URL.Path == "/v1/openapi.json" && (r.Method == http.MethodGet || r.Method == http.MethodHead) {
-		_, _ = w.Write(openAPI) // If the client has gone, there is nobody to tell.
+		document, err := a.describe()
+		if err != nil {
+			a.writeError(w, err)
+			return
+		}
+		_, _ = w.Write(document) // If the client has gone, there is nobody to tell.
 		return
 	}
 	reply, err := a.answer(w, r)
@@ -129,6 +154,9 @@ func (a *API) answer(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 		return nil, err
 	}
 	e, known := a.byPath[r.URL.Path]
+	if !known && a.cfg.AdminToken == "" && strings.HasPrefix(r.URL.Path, adminPath) {
+		return nil, rpc.Errorf(notFound, "the admin API is off, because --admin-token is not set; GET /v1/openapi.json lists the routes")
+	}
 	if !known {
 		return nil, rpc.Errorf(notFound, "there is no route %.100q; GET /v1/openapi.json lists them", r.URL.Path)
 	}
@@ -149,6 +177,11 @@ func (a *API) answer(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	}
 	if e.subject == subjects.CheckSubject {
 		return a.check(r.Context(), e, body)
+	}
+	if a.isAct[e.subject] {
+		if body, err = withActor(body); err != nil {
+			return nil, err
+		}
 	}
 	return a.request(r.Context(), e, body)
 }
@@ -188,6 +221,9 @@ func (a *API) request(ctx context.Context, e endpoint, body []byte) ([]byte, err
 	if errors.Is(err, nats.ErrMaxPayload) {
 		return nil, rpc.Errorf(subjects.TooLarge, "the body of %d bytes is past the max_payload of NATS", len(body))
 	}
+	if err != nil && strings.HasPrefix(e.subject, subjects.AdminPrefix) {
+		return nil, admin.WithAdvice(a.cfg.NATS, e.subject, fmt.Errorf("nothing answered on %s in time, so it may yet be done: %w", e.subject, err))
+	}
 	if err != nil {
 		return nil, fmt.Errorf("nothing answered on %s: %w", e.subject, err)
 	}
@@ -221,4 +257,28 @@ func outcomeOf(reply []byte) admin.Outcome {
 	return admin.OutcomeOf(&subjects.Decision{
 		Allowed: !bytes.HasPrefix(reply, []byte(`{"allowed":false`)), Degraded: bytes.Contains(reply, []byte(`"degraded":true`)),
 	})
+}
+
+// authorize decides who may use the API. It trusts the identities in a check, so whoever may use it
+// can spend anyone's limits.
+func (a *API) authorize(w http.ResponseWriter, r *http.Request) error {
+	switch forOperators := a.cfg.AdminToken != "" && strings.HasPrefix(r.URL.Path, adminPath); {
+	case forOperators && httpserver.HasToken(r, a.cfg.AdminToken):
+		return nil
+	case forOperators:
+		w.Header().Set("WWW-Authenticate", "Bearer")
+		return rpc.Errorf(unauthorized, `send the value of --admin-token in the header "Authorization: Bearer TOKEN"`)
+	case a.cfg.Token != "" && httpserver.HasToken(r, a.cfg.Token):
+		return nil
+	case a.cfg.Token != "":
+		w.Header().Set("WWW-Authenticate", "Bearer")
+		return rpc.Errorf(unauthorized, `send the value of --gateway-token in the header "Authorization: Bearer TOKEN"`)
+	case !a.cfg.Loopback:
+		return rpc.Errorf(forbidden, "the API is off, because --gateway is not a loopback address and --gateway-token is not set")
+	case !httpserver.IsLocal(r):
+		return rpc.Errorf(forbidden, "without --gateway-token, the API answers only as localhost or a loopback address, and not through a proxy")
+	case a.crossOrigin.Check(r) != nil:
+		return rpc.Errorf(forbidden, "without --gateway-token, the API does not answer a web page of another origin")
+	}
+	return nil
 }
