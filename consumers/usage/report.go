@@ -40,9 +40,10 @@ func (h *history) report(ctx context.Context, q query, margin metering.Day) (adm
 	if q.By == admin.ByDay {
 		margin = 0
 	}
+	// The day after the range is read too, since it may hold a refund of the last day's use.
 	rows, size := []admin.UsageRow{}, 0
 	next, err := h.run(ctx, scan{
-		from: q.from, to: q.to, margin: margin, after: q.After,
+		from: q.from, to: q.to + 1, margin: margin, after: q.After,
 		wanted: func(r *metering.Record) bool {
 			hasTerms := r.Terms.To != 0 // Only the record of a notice has none.
 			return hasTerms && (q.Tenant == "" || r.Tenant == q.Tenant) && (q.Rule == "" || r.Rule == q.Rule)
@@ -146,7 +147,7 @@ func (p *period) sum(row *admin.UsageRow, from, to, today metering.Day) (used bo
 		case day.Day <= to:
 			within += day.Used
 			row.Degraded += day.Degraded
-			used = used || day.Used != 0 || day.Degraded != 0
+			used = used || day.Used != 0
 		}
 	}
 	row.Used += within
@@ -160,9 +161,25 @@ func (p *period) sum(row *admin.UsageRow, from, to, today metering.Day) (used bo
 	return used
 }
 
+// settleDebts leaves no day below zero. A refund that was made without Redis is recorded on the day that it
+// was sent, so what that day cannot bear is taken from the day before, where its check may be. Any rest is
+// of a check that is not billed, or not yet.
+func settleDebts(days []metering.Record) []metering.Record {
+	for i := len(days) - 1; i >= 0; i-- {
+		day := &days[i]
+		if day.Used < 0 && i > 0 && days[i-1].Day == day.Day-1 {
+			days[i-1].Used = max(min(days[i-1].Used, 0), days[i-1].Used+day.Used)
+		}
+		day.Used = max(day.Used, 0)
+		day.Degraded = min(max(day.Degraded, 0), day.Used)
+	}
+	return days
+}
+
 // rowsOf returns the rows of one key. A day or a period in which nothing was used has none.
 func (q *query) rowsOf(days []metering.Record) (rows []admin.UsageRow) {
 	slices.SortFunc(days, func(a, b metering.Record) int { return cmp.Compare(a.Day, b.Day) })
+	days = settleDebts(days)
 	newRow := func(from, to metering.Day) admin.UsageRow {
 		key := days[0].Key
 		return admin.UsageRow{
@@ -172,7 +189,7 @@ func (q *query) rowsOf(days []metering.Record) (rows []admin.UsageRow) {
 	switch q.By {
 	case admin.ByDay:
 		for _, day := range days {
-			if day.Used != 0 || day.Degraded != 0 {
+			if day.Used != 0 && day.Day <= q.to {
 				row := newRow(day.Day, day.Day)
 				row.Used, row.Degraded = day.Used, day.Degraded
 				rows = append(rows, row)

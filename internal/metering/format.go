@@ -2,6 +2,7 @@ package metering
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -179,8 +180,8 @@ type Place struct {
 
 // Batch is one message of the journal.
 type Batch struct {
-	// Sender names one run of one limiter. It numbers its batches from 1, and publishes each only after
-	// JetStream has stored the one before.
+	// Sender names a series of batches. Each is published only after JetStream has stored the one before, and
+	// has a higher number than any earlier one with records for the same place.
 	Sender string
 	Number int64
 	// Records are kept apart by their place, so that a reader can decode just those that it needs.
@@ -194,6 +195,59 @@ func (b *Batch) Encode() []byte {
 		content = appendText(appendNumbers(content, int64(place.Day), int64(place.Shard)), records)
 	}
 	return seal(batchKind, content)
+}
+
+// partsPerNumber is far more batches than the records of one place can need.
+const partsPerNumber = 1 << 16
+
+// EncodeBatches returns the messages for a sender's nth set of records, each with about maxBytes of them at
+// most. Two processes that encode the same use give each record the same batch number, so it counts once
+// whichever of their messages arrive.
+func EncodeBatches(sender string, nth int64, records []*Record, maxBytes int) (messages [][]byte) {
+	byPlace := map[Place][]*Record{}
+	for _, r := range records {
+		place := Place{r.Day, r.Shard()}
+		byPlace[place] = append(byPlace[place], r)
+	}
+	for number := nth * partsPerNumber; len(byPlace) > 0; number++ {
+		batch, size := Batch{Sender: sender, Number: number, Records: map[Place]Records{}}, 0
+		finish := func() {
+			messages = append(messages, slices.Clone(batch.Encode())) // The copy has no spare capacity to go uncounted.
+			batch.Records, size = map[Place]Records{}, 0
+		}
+		for place, rest := range byPlace {
+			if number == nth*partsPerNumber && countFitting(rest, maxBytes) < len(rest) {
+				slices.SortFunc(rest, func(a, b *Record) int { return cmp.Or(a.Compare(b.Key), cmp.Compare(a.Counter, b.Counter)) })
+			}
+			var encoded []byte
+			count := countFitting(rest, maxBytes)
+			for _, r := range rest[:count] {
+				encoded = AppendRecord(encoded, r)
+			}
+			if size > 0 && size+len(encoded) > maxBytes {
+				finish()
+			}
+			batch.Records[place], size = Records(encoded), size+len(encoded)
+			if byPlace[place] = rest[count:]; count == len(rest) {
+				delete(byPlace, place)
+			}
+		}
+		finish()
+	}
+	return messages
+}
+
+// countFitting says how many records go in one batch. It goes by their names alone, which all processes agree on.
+func countFitting(records []*Record, maxBytes int) int {
+	const otherFields = 256
+	size := 0
+	for i, r := range records {
+		size += len(r.Tenant) + len(r.Principal) + len(r.Detail) + len(r.Rule) + len(r.Unit) + len(r.Counter) + otherFields
+		if size > maxBytes && i > 0 {
+			return i
+		}
+	}
+	return len(records)
 }
 
 // DecodeBatch reads a message of the journal. It leaves the records encoded.
@@ -254,4 +308,34 @@ func DecodeRecords(message []byte) (Records, error) {
 		return "", err
 	}
 	return Records(in.rest), nil
+}
+
+// Bill says whom to bill for a check under one rule. Redis holds it until the use is in the journal.
+type Bill struct {
+	Key
+	// CallerTenant and CallerTier are as in [Terms].
+	CallerTenant, CallerTier string
+}
+
+func (b *Bill) texts() [7]*string {
+	return [...]*string{&b.Tenant, &b.Principal, &b.Detail, &b.Rule, &b.Unit, &b.CallerTenant, &b.CallerTier}
+}
+
+// Encode returns the bill as a text that shares no memory with it.
+func (b *Bill) Encode() string {
+	var scratch [192]byte
+	encoded := scratch[:0]
+	for _, text := range b.texts() {
+		encoded = append(binary.AppendVarint(encoded, int64(len(*text))), *text...)
+	}
+	return string(encoded)
+}
+
+// DecodeBill undoes [Bill.Encode]. The fields after any damage are empty.
+func DecodeBill(encoded string) (b Bill) {
+	in := reader{rest: encoded}
+	for _, text := range b.texts() {
+		*text = in.text()
+	}
+	return b
 }

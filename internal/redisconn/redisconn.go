@@ -147,3 +147,44 @@ type failedConn struct {
 
 func (c failedConn) Read([]byte) (int, error)  { return 0, c.err }
 func (c failedConn) Write([]byte) (int, error) { return 0, c.err }
+
+// NeededCommands are those that the limiter sends, or that its scripts call. KEY stands for one of its keys.
+var NeededCommands = []string{
+	"evalsha digest 1 KEY", "time", "info", "mget KEY", "set KEY value", "setrange KEY 0 value", "del KEY", "pttl KEY", "pexpire KEY 1",
+	"zadd KEY 1 member", "zrem KEY member", "zscore KEY member", "zcard KEY", "zrange KEY 0 1", "zcount KEY 0 1", "zremrangebyrank KEY 0 1",
+}
+
+// ErrTooOld is the error of [Denied] for a server that cannot tell.
+var ErrTooOld = errors.New("the server is older than Redis 7, which Weir needs")
+
+// askACL returns the names of the commands in ARGV that the user may not run, and runs none of them. Trying
+// a command instead would leave a denial in the ACL log, which operators watch for intruders. A command that
+// a provider has removed raises an error. That counts as denied, except for INFO, which has a stand-in.
+const askACL = `
+if not redis.acl_check_cmd then return false end
+local denied = {}
+for i = 1, #ARGV do
+  local words = {}
+  for word in string.gmatch(ARGV[i], '%S+') do words[#words + 1] = word == 'KEY' and KEYS[1] or word end
+  local known, may = pcall(redis.acl_check_cmd, unpack(words))
+  if (known and not may) or (not known and words[1] ~= 'info') then denied[#denied + 1] = words[1] end
+end
+return denied`
+
+// Denied returns the names of the commands that the client's user may not run on a key, which is not touched.
+func Denied(ctx context.Context, client redis.Scripter, key string, commands []string) ([]string, error) {
+	var args []any
+	for _, command := range commands {
+		args = append(args, command)
+	}
+	denied, err := client.Eval(ctx, askACL, []string{key}, args...).StringSlice()
+	if errors.Is(err, redis.Nil) {
+		return nil, ErrTooOld
+	}
+	return denied, err
+}
+
+// Advice says how to grant the commands that [Denied] returned, on the keys with a prefix.
+func Advice(prefix string, denied []string) string {
+	return fmt.Sprintf("give the user ~%s* +%s", prefix, strings.Join(denied, " +"))
+}

@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strconv"
@@ -25,31 +26,8 @@ const (
 	clusterSlots = 16384
 )
 
-// neededCommands are those that the limiter sends, or that its scripts call. KEY stands for one of its keys.
-var neededCommands = []string{
-	"evalsha digest 1 KEY", "time", "mget KEY", "set KEY value", "setrange KEY 0 value", "del KEY", "pttl KEY", "pexpire KEY 1",
-	"zadd KEY 1 member", "zrem KEY member", "zscore KEY member", "zcard KEY", "zrange KEY 0 1",
-}
-
-// These commands show the settings. Weir works without them.
-const (
-	infoCommand   = "info"
-	configCommand = "config get setting"
-)
-
-// askACL answers 1 for each command in ARGV that the user may run, and runs none of them. Trying a
-// command instead would leave a denial in the ACL log, which operators watch for intruders. A command
-// that a provider has removed raises an error, and counts as denied. Before Redis 7 the answer is empty.
-const askACL = `
-local allowed = {}
-if not redis.acl_check_cmd then return allowed end
-for i, command in ipairs(ARGV) do
-  local words = {}
-  for word in string.gmatch(command, '%S+') do words[#words + 1] = word end
-  local known, may = pcall(redis.acl_check_cmd, unpack(words))
-  allowed[i] = (known and may) and 1 or 0
-end
-return allowed`
+// configCommand shows the settings. Weir works without it.
+const configCommand = "config get setting"
 
 // Redis checks the server, or each master of a cluster. The prefix is that of the limiter's keys.
 func Redis(ctx context.Context, cfg redisconn.Config, prefix string) []Finding {
@@ -131,20 +109,22 @@ var wrongMode = redisServer.Failure("is a node of a cluster, and refuses keys th
 
 // checkRedisNode names the key in its script and never touches it. Some providers refuse a script that names none.
 func checkRedisNode(ctx context.Context, node redis.Cmdable, prefix, key string, inCluster bool) []Finding {
-	denied, isOld, err := deniedCommands(ctx, node, key)
+	denied, err := redisconn.Denied(ctx, node, key, append([]string{configCommand}, redisconn.NeededCommands...))
 	switch {
 	case redis.HasErrorPrefix(err, "MOVED") && !inCluster:
 		return []Finding{wrongMode}
 	case redis.HasErrorPrefix(err, "NOPERM"):
-		return []Finding{redisACL.Failure("denies eval on the keys %s*, so checks would be decided without Redis", prefix).
+		return []Finding{redisACL.Failure("denies eval on the keys %s*, so a limiter would not start", prefix).
 			MendBy("give the user ~%s* +eval", prefix)}
+	case errors.Is(err, redisconn.ErrTooOld):
+		return []Finding{redisServer.Failure("is older than Redis 7, which Weir needs").MendBy("upgrade it")}
 	case err != nil:
 		return unusableRedis(err)
-	case isOld:
-		return []Finding{redisServer.Failure("is older than Redis 7, which Weir needs").MendBy("upgrade it")}
 	}
+	mayReadConfig := !slices.Contains(denied, "config")
+	denied = slices.DeleteFunc(denied, func(name string) bool { return name == "config" })
 	findings := []Finding{judgeACL(denied, prefix)}
-	if !denied["time"] {
+	if !slices.Contains(denied, "time") {
 		asked := time.Now()
 		if told, err := node.Time(ctx).Result(); err == nil {
 			findings = append(findings, compareClock(redisClock, told, asked, time.Now(), "windows would shift by that much whenever Redis fails"))
@@ -152,45 +132,22 @@ func checkRedisNode(ctx context.Context, node redis.Cmdable, prefix, key string,
 	}
 
 	var info redisInfo
-	if !denied[infoCommand] {
+	if !slices.Contains(denied, "info") {
 		info = node.InfoMap(ctx).Val() // After an error it is empty, and each check below says so.
 	}
 	findings = append(findings, info.judgeServer(inCluster), info.judgeEviction(), info.judgePersistence())
 	if inCluster {
-		findings = append(findings, checkFullCoverage(ctx, node, !denied[configCommand]))
+		findings = append(findings, checkFullCoverage(ctx, node, mayReadConfig))
 	}
 	return findings
 }
 
-func deniedCommands(ctx context.Context, node redis.Cmdable, key string) (denied map[string]bool, isOld bool, err error) {
-	commands := append([]string{infoCommand, configCommand}, neededCommands...)
-	var questions []any
-	for _, command := range commands {
-		questions = append(questions, strings.Replace(command, "KEY", key, 1))
-	}
-	answers, err := node.Eval(ctx, askACL, []string{key}, questions...).Int64Slice()
-	if err != nil || len(answers) != len(commands) {
-		return nil, err == nil, err
-	}
-	denied = map[string]bool{}
-	for i, command := range commands {
-		denied[command] = answers[i] == 0
-	}
-	return denied, false, nil
-}
-
-func judgeACL(denied map[string]bool, prefix string) Finding {
-	var names []string
-	for _, command := range neededCommands {
-		if denied[command] {
-			names = append(names, strings.Fields(command)[0])
-		}
-	}
-	if len(names) == 0 {
+func judgeACL(denied []string, prefix string) Finding {
+	if len(denied) == 0 {
 		return redisACL.OK("allows all that Weir needs")
 	}
-	return redisACL.Failure("denies %s on the keys %s*, so checks would be decided without Redis", strings.Join(names, ", "), prefix).
-		MendBy("give the user ~%s* +%s", prefix, strings.Join(names, " +"))
+	return redisACL.Failure("denies %s on the keys %s*, so a limiter would not start", strings.Join(denied, ", "), prefix).
+		MendBy("%s", redisconn.Advice(prefix, denied))
 }
 
 func checkFullCoverage(ctx context.Context, node redis.Cmdable, mayRead bool) Finding {

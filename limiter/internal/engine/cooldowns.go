@@ -32,7 +32,8 @@ func (e *Engine) findCooldowns(t *Task) {
 		}
 		t.cooldowns[gate.Rule] = until
 		if gate.Rule.Shadow {
-			t.op.Gates[i].Amount = 0 // An enforced rule would not have been charged either.
+			// An enforced rule would not have been charged either.
+			t.op.Gates[i].Amount, t.op.Gates[i].Uncounted = 0, t.op.Gates[i].Amount
 		} else {
 			t.op.Kind = store.Peek
 		}

@@ -62,7 +62,7 @@ func (e *Engine) Run(ctx context.Context, tasks []*Task) {
 		case errors.Is(result.Err, store.ErrFull), errors.Is(result.Err, store.ErrBusy):
 			task.Shed()
 		case result.Err != nil:
-			task.Degraded = true
+			task.Degraded, task.denied = true, errors.Is(result.Err, store.ErrDenied)
 			local = append(local, task)
 		case task.isSettlement() && !result.OK && e.Local != e.Store:
 			// Its check may have been admitted during an outage that has since ended.

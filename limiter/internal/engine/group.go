@@ -63,6 +63,7 @@ func (g *Group) joinedOp(members []*Task) (op store.Op, places map[string]int) {
 		for _, gate := range t.op.Gates {
 			if at, met := places[gate.CounterKey()]; met {
 				op.Gates[at].Amount += gate.Amount
+				op.Gates[at].Uncounted += gate.Uncounted
 			} else {
 				places[gate.CounterKey()], op.Gates = len(op.Gates), append(op.Gates, gate)
 			}

@@ -38,9 +38,10 @@ type Task struct {
 	result store.Result
 	// group is nil unless the task is charged together with others.
 	group *Group
-	// storeless holds the metered gates of a task that was decided without the store, each with the amount
-	// by which the task was to change its counter.
-	storeless []policy.Gate
+	// storeless is empty unless the task was decided without the store.
+	storeless []storelessUse
+	// denied says that the store failed for lack of a permission.
+	denied bool
 	// cooldowns holds the end of each cooldown that the task meets, and adaptations each limit that was
 	// adapted. Both are nil for nearly every task.
 	cooldowns   map[*policy.Rule]time.Time
@@ -185,6 +186,9 @@ func (e *Engine) prepareOp(t *Task) {
 	}
 	for i := range t.Gates {
 		t.op.Gates = append(t.op.Gates, e.StoreGate(t.Policy, &t.Gates[i], tenant, t.planned))
+		if rule := t.Gates[i].Rule; rule.Meter && t.Kind != store.Peek {
+			t.op.Gates[i].Bill = billOf(rule, t.Call)
+		}
 	}
 }
 
@@ -242,12 +246,18 @@ func (t *Task) keepLocalGates() {
 	t.noteMeteredGates()
 	kept := 0
 	for i, gate := range t.Gates {
-		if (gate.Rule.OnStoreFailure == policy.FailLocal || t.refusesByCooldown(gate.Rule)) && t.refusal == "" {
+		if (t.countsLocally(gate.Rule) || t.refusesByCooldown(gate.Rule)) && t.refusal == "" {
 			t.Gates[kept], t.op.Gates[kept] = gate, t.op.Gates[i]
 			kept++
 		}
 	}
 	t.Gates, t.op.Gates = t.Gates[:kept], t.op.Gates[:kept]
+}
+
+// countsLocally says whether a rule counts in memory while the store fails. A missing permission lasts until
+// someone notices, so it does not switch off even a rule that fails open.
+func (t *Task) countsLocally(rule *policy.Rule) bool {
+	return rule.OnStoreFailure == policy.FailLocal || (t.denied && rule.OnStoreFailure != policy.FailClosed)
 }
 
 // MayBeChargedElsewhere says that a settlement or a void found no receipt in the shared store. Its check

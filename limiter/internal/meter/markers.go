@@ -2,29 +2,19 @@ package meter
 
 import (
 	"context"
-	"crypto/rand"
 	"crypto/sha256"
 	"encoding/base64"
 	"errors"
 	"fmt"
-	"slices"
 	"strconv"
 	"sync/atomic"
-	"time"
 
-	"github.com/weir/weir/internal/metering"
 	"github.com/weir/weir/limiter/internal/engine"
 	"github.com/weir/weir/limiter/internal/store"
 )
 
-// What must be done once, whichever replica does it, is marked in the store by a receipt without charges.
-// A receipt is saved atomically, is lost together with the counters, and needs no command that checks do not.
-
-const (
-	// restoredMarker is in each partition of the store whose counters are whole.
-	restoredMarker = "restored"
-	markerLifetime = 20 * 365 * 24 * time.Hour
-)
+// What must be done once for a counter, whichever replica does it, is given an id as a check is. Its receipt
+// is saved atomically, and is lost together with the counter.
 
 // receiptID returns an id that no check's can be equal to, since those have no colon.
 func receiptID(name string) string {
@@ -58,82 +48,61 @@ func apply(ctx context.Context, e *engine.Engine, ops []store.Op) ([]store.Resul
 	return results, nil
 }
 
-// markers tells which partitions of the store have been lost since they were last restored.
+// markers tells which partitions of the store lack counts.
 type markers struct {
-	engine *engine.Engine
-	// memoryRestored is the marker of a store in memory, which could evict a receipt.
+	// shared is nil for a store in memory, which lacks counts only when its process has just started.
+	shared         store.Shared
+	partitions     int
 	memoryRestored atomic.Bool
 }
 
-func (m *markers) inMemory() bool { return m.engine.Store == m.engine.Local }
+// conditions holds the condition of some partitions, by their numbers.
+type conditions map[int]store.Condition
 
-func (m *markers) ops(kind store.Kind, name string, lifetime time.Duration, partitions []int) []store.Op {
-	ops := make([]store.Op, len(partitions))
-	for i, partition := range partitions {
-		ops[i] = store.Op{Kind: kind, KeepMS: lifetime.Milliseconds()}
-		placeReceipt(m.engine.Store, &ops[i], name, partition)
+func (m *markers) inspect(ctx context.Context, partition int) (store.Condition, error) {
+	switch {
+	case m.shared != nil:
+		return m.shared.Inspect(ctx, partition)
+	case m.memoryRestored.Load():
+		return store.Condition{Damage: store.Whole}, nil
 	}
-	return ops
+	return store.Condition{Damage: store.Emptied}, nil
 }
 
-// lost lists the partitions that answer and have no marker. Its error is that of one which does not answer.
-func (m *markers) lost(ctx context.Context) ([]int, error) {
-	if m.inMemory() {
-		if m.memoryRestored.Load() {
-			return nil, nil
+// damaged returns the partitions that answer and are not whole. Its error is that of those which do not answer.
+func (m *markers) damaged(ctx context.Context) (damaged conditions, failures error) {
+	damaged = conditions{}
+	for partition := range m.partitions {
+		if condition, err := m.inspect(ctx, partition); err != nil {
+			failures = errors.Join(failures, err)
+		} else if condition.Damage != store.Whole {
+			damaged[partition] = condition
 		}
-		return []int{0}, nil
 	}
-	all := make([]int, m.engine.Store.Partitions())
-	for i := range all {
-		all[i] = i
-	}
-	results, err := apply(ctx, m.engine, m.ops(store.Peek, restoredMarker, 0, all))
-	return slices.DeleteFunc(all, func(i int) bool { return results[i].Err != nil || results[i].Duplicate }), err
+	return damaged, failures
 }
 
-// restoreRun is one attempt to restore some partitions.
-type restoreRun struct {
-	// name is that of a marker which no other run has. If it goes, the store has been lost again.
-	name       string
-	partitions []int
-	began      metering.Stamp
+var errDamagedAgain = errors.New("the store lost counts again during the restore")
+
+// confirm fails if a partition has been damaged again. What has been read of the history may then be too little.
+func (m *markers) confirm(ctx context.Context, damaged conditions) error {
+	for partition, before := range damaged {
+		if condition, err := m.inspect(ctx, partition); err != nil {
+			return err
+		} else if condition.Incident != before.Incident {
+			return errDamagedAgain
+		}
+	}
+	return nil
 }
 
-func (m *markers) beginRestore(ctx context.Context, partitions []int) (restoreRun, error) {
-	run := restoreRun{"restoring/" + rand.Text(), partitions, metering.StampAt(m.engine.Now().UnixMilli())}
-	if m.inMemory() {
-		return run, nil
-	}
-	results, err := apply(ctx, m.engine, m.ops(store.SaveReceipt, run.name, 24*time.Hour, partitions))
-	run.began = metering.StampAt(results[0].Now)
-	return run, err
-}
-
-var errLostAgain = errors.New("the store was lost again during the restore")
-
-// confirm fails if a partition has been lost since the run began. What the run has read of the history
-// would then be too little, and a counter takes only one restore.
-func (m *markers) confirm(ctx context.Context, run restoreRun) error {
-	if m.inMemory() {
-		return nil
-	}
-	results, err := apply(ctx, m.engine, m.ops(store.Peek, run.name, 0, run.partitions))
-	if err == nil && slices.ContainsFunc(results, func(result store.Result) bool { return !result.Duplicate }) {
-		return errLostAgain
-	}
-	return err
-}
-
-// finishRestore marks the run's partitions as whole.
-func (m *markers) finishRestore(ctx context.Context, run restoreRun) error {
-	if m.inMemory() {
+func (m *markers) markWhole(ctx context.Context, damaged conditions) (failures error) {
+	if m.shared == nil {
 		m.memoryRestored.Store(true)
 		return nil
 	}
-	if err := m.confirm(ctx, run); err != nil {
-		return err
+	for partition, condition := range damaged {
+		failures = errors.Join(failures, m.shared.MarkWhole(ctx, partition, condition))
 	}
-	_, err := apply(ctx, m.engine, m.ops(store.SaveReceipt, restoredMarker, markerLifetime, run.partitions))
-	return err
+	return failures
 }

@@ -1,9 +1,10 @@
 // Package meter records what metered rules admit, restores their counters after the store is lost, and
 // sends the notices that rules ask for.
 //
-// The meter adds each outcome to a table (table.go). Once a second the table becomes numbered batches,
-// which are published in order until JetStream has them (outbox.go). The role usage keeps the history
-// that is made from them, and restore.go and terms.go read it back.
+// The meter adds use to tables (table.go). What a shared store counted goes on the page of a book, of which
+// the store has a copy (books.go). Once a second the tables become numbered batches, which are published in
+// order until JetStream has them (outbox.go). The role usage keeps the history that is made from them, and
+// restore.go and terms.go read it back.
 package meter
 
 import (
@@ -60,6 +61,7 @@ type Config struct {
 type Meter struct {
 	Config
 	table   *table
+	books   *books
 	outbox  *outbox
 	notices *notices
 	markers *markers
@@ -75,12 +77,20 @@ type Meter struct {
 	running  sync.WaitGroup
 }
 
+func newMeter(cfg Config, bounds tableBounds) *Meter {
+	shared, _ := cfg.Engine.Store.(store.Shared)
+	m := &Meter{Config: cfg, notices: newNotices(), settled: newSettlements(), markers: &markers{shared: shared, partitions: cfg.Engine.Store.Partitions()}}
+	m.table = newTable(cfg.Engine, bounds, make(chan struct{}, 1))
+	m.books = newBooks(shared, m.table)
+	m.outbox = newOutbox(&m.Config, m.table, m.books, maxOutboxBytes)
+	return m
+}
+
 // Start returns a meter that works until [Meter.Close].
 func Start(cfg Config) (*Meter, error) {
 	ctx, stop := context.WithCancel(context.Background())
-	m := &Meter{Config: cfg, stop: stop, notices: newNotices(), settled: newSettlements(), markers: &markers{engine: cfg.Engine}}
-	m.table = newTable(cfg.Engine, usualTableBounds)
-	m.outbox = newOutbox(cfg.JS, &m.Config, m.table, maxOutboxBytes)
+	m := newMeter(cfg, usualTableBounds)
+	m.stop = stop
 	metrics := promauto.With(cfg.Metrics)
 	m.restored = metrics.NewCounter(prometheus.CounterOpts{
 		Name: "weir_usage_restored_total", Help: "Counters that this replica restored from the history of use.",
@@ -88,8 +98,11 @@ func Start(cfg Config) (*Meter, error) {
 	metrics.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "weir_usage_unpublished_seconds", Help: "Age of the oldest metered use that JetStream does not have yet.",
 	}, func() float64 { return m.outbox.unpublishedFor().Seconds() })
-	for _, work := range []func(context.Context){m.outbox.keepSealing, m.outbox.keepPublishing, m.keepRestoring, m.keepReviewingTerms, m.keepNotifying} {
+	for _, work := range []func(context.Context){m.outbox.keepSealing, m.outbox.keepPublishing, m.keepAdopting, m.keepRestoring, m.keepReviewingTerms, m.keepNotifying} {
 		m.running.Go(func() { work(ctx) })
+	}
+	for _, b := range m.books.byPartition {
+		m.running.Go(func() { b.keepTrimming(ctx, cfg.Pace.Interval) })
 	}
 	return m, nil
 }
@@ -100,12 +113,25 @@ func (m *Meter) Observe(outcome *pipeline.Outcome) {
 	if task == nil || outcome.Remembered || (!task.Degraded && !concernsMeter(task.Gates)) {
 		return
 	}
-	var scratch [4]engine.Use
-	uses := task.AppendUse(scratch[:0])
-	if len(uses) > 0 && (task.Kind != store.Settle || !m.settled.isRepeat(task)) {
-		m.table.addUse(task, uses)
+	// A shared store has told its use already.
+	if onPage := m.books.shared != nil && !task.Degraded; !onPage || task.Kind == store.Settle {
+		m.record(task, onPage)
 	}
 	m.notices.observe(task)
+}
+
+func (m *Meter) record(task *engine.Task, onPage bool) {
+	var scratch [4]store.Use
+	uses := task.AppendUse(scratch[:0])
+	switch repeat := len(uses) > 0 && task.Kind == store.Settle && m.settled.isRepeat(task); {
+	case !repeat && !onPage && len(uses) > 0:
+		m.table.addUse(uses, task.Degraded)
+	case repeat && onPage: // The page has the settlement, so the one that was taken on trust is taken back.
+		for i := range uses {
+			uses[i].Amount = -uses[i].Amount
+		}
+		m.table.addUse(uses, true)
+	}
 }
 
 func concernsMeter(gates []policy.Gate) bool {
@@ -127,6 +153,9 @@ func (m *Meter) Close() {
 		m.sendNotices(ctx)
 	}
 	if err := m.outbox.drain(ctx); err != nil {
-		m.Logger.Error("metered use is lost at shutdown", zap.Int("bytes", m.outbox.size()), zap.Error(err))
+		m.Logger.Error("metered use is not published at shutdown, and is lost unless Redis counted it", zap.Int("bytes", m.outbox.size()), zap.Error(err))
+	}
+	for _, b := range m.books.byPartition {
+		b.trim(ctx)
 	}
 }

@@ -45,13 +45,12 @@ type fixture struct {
 func newFixture(t testing.TB, policyText string, bounds tableBounds) fixture {
 	p, err := policy.Parse([]byte(policyText))
 	testenv.Must(t, err)
-	f := fixture{t: t, store: &switchedStore{Store: memstore.New(1000)}, clock: new(testenv.Clock)}
+	f := fixture{t: t, store: &switchedStore{Store: memstore.New(2000)}, clock: new(testenv.Clock)}
 	e := &engine.Engine{
 		Policy: func() *policy.Policy { return p }, Overrides: new(overrides.Set), Store: f.store, Local: memstore.New(1000),
 		Now: f.clock.Now, StoreTime: f.clock.Now,
 	}
-	f.Meter = &Meter{Config: Config{Engine: e, NATS: new(nats.Conn)}, table: newTable(e, bounds), notices: newNotices(), settled: newSettlements()}
-	f.outbox = newOutbox(nil, &f.Config, f.table, maxOutboxBytes)
+	f.Meter = newMeter(Config{Engine: e, NATS: new(nats.Conn)}, bounds)
 	return f
 }
 

@@ -109,7 +109,7 @@ func (n *notices) add(r reached, task *engine.Task, gate *policy.Gate, used int6
 		return
 	}
 	n.seen.Add(r)
-	at, key := task.DecidedAt(), keyOf(gate.Rule, task.Call)
+	at, key := task.DecidedAt(), engine.MeteredKey(gate.Rule, task.Call)
 	start, _ := task.Policy.PeriodOf(gate, at)
 	included, _ := gate.Rule.IncludedFor(gate.Tier)
 	n.due = append(n.due, dueNotice{
@@ -161,7 +161,7 @@ func (m *Meter) mayNotify(ctx context.Context) bool {
 	if !m.Engine.Policy().Meters() {
 		return true
 	}
-	lost, err := m.markers.lost(ctx)
+	lost, err := m.markers.damaged(ctx)
 	if err != nil || len(lost) == 0 {
 		m.notices.heldSince = time.Time{}
 		return err == nil // A store that is down may be about to come back empty.

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
-	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
@@ -36,8 +35,8 @@ var publishRetries = retry.Policy{First: 50 * time.Millisecond, Longest: 500 * t
 // The history can therefore tell a repeat by its number alone, however late it comes.
 type outbox struct {
 	*Config
-	js       jetstream.JetStream
 	table    *table
+	books    *books
 	maxBytes int
 	sender   string
 	sealed   chan struct{}
@@ -62,11 +61,13 @@ type sealedBatch struct {
 	message []byte
 	// oldest is when its oldest use was metered.
 	oldest time.Time
+	// stored, if set, is called once JetStream has this batch and all before it. The message may then be empty.
+	stored func()
 }
 
-func newOutbox(js jetstream.JetStream, cfg *Config, t *table, maxBytes int) *outbox {
+func newOutbox(cfg *Config, t *table, b *books, maxBytes int) *outbox {
 	return &outbox{
-		Config: cfg, js: js, table: t, maxBytes: maxBytes, sender: rand.Text(),
+		Config: cfg, table: t, books: b, maxBytes: maxBytes, sender: rand.Text(),
 		sealed: make(chan struct{}, 1), warnings: rate.Sometimes{Interval: time.Minute},
 	}
 }
@@ -77,11 +78,16 @@ func (o *outbox) size() int {
 	return o.bytes
 }
 
-// unpublishedFor is the age of the oldest use that would be lost if the process died now.
+// unpublishedFor is the age of the oldest use that JetStream does not have.
 func (o *outbox) unpublishedFor() time.Duration {
 	o.sealing.Lock()
 	defer o.sealing.Unlock()
-	oldest := o.table.oldest()
+	var oldest time.Time
+	for _, t := range o.tables() {
+		if first := t.oldest(); !first.IsZero() && (oldest.IsZero() || first.Before(oldest)) {
+			oldest = first
+		}
+	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if len(o.waiting) > 0 {
@@ -134,51 +140,54 @@ func (o *outbox) keepSealing(ctx context.Context) {
 // sealIfDue leaves a small table alone while batches are waiting. Repeated use by the same callers then
 // adds up in the table, and an outage of any length takes no more memory.
 func (o *outbox) sealIfDue() {
-	if tenant, crowded := o.table.crowding(); crowded {
-		o.Heartbeat.ReportFull(role.Full{
-			What: "usage/buffer", Holder: role.TenantHolder(tenant),
-			Effect: `The use of new callers is recorded together, as "others".`,
-		})
+	records, waiting := 0, o.size()
+	for _, t := range o.tables() {
+		records += t.length()
+		if tenant, crowded := t.crowding(); crowded {
+			o.Heartbeat.ReportFull(role.Full{
+				What: "usage/buffer", Holder: role.TenantHolder(tenant),
+				Effect: `The use of new callers is recorded together, as "others".`,
+			})
+		}
 	}
-	records, waiting := o.table.length(), o.size()
-	if records > 0 && (waiting == 0 || (waiting < o.maxBytes && records >= o.table.bounds.sealAt)) {
+	if waiting == 0 || (waiting < o.maxBytes && records >= o.table.bounds.sealAt) {
 		o.seal()
 	}
 }
 
+// tables lists all that have yet to be sealed.
+func (o *outbox) tables() []*table { return append(o.books.tables(), o.table) }
+
 func (o *outbox) seal() {
 	o.sealing.Lock()
 	defer o.sealing.Unlock()
+	for _, b := range o.books.byPartition {
+		for _, page := range b.turn() {
+			o.enqueue(page.book, page.number, page.table, func() { b.notePublished(page) })
+		}
+	}
+	if o.table.length() > 0 {
+		o.lastNumber++
+		o.enqueue(o.sender, o.lastNumber, o.table, nil)
+	}
+}
+
+// enqueue empties a table into batches. stored may be nil.
+func (o *outbox) enqueue(sender string, number int64, t *table, stored func()) {
 	batchBytes := maxBatchBytes
 	if maxPayload := int(o.NATS.MaxPayload()); maxPayload > 0 {
 		batchBytes = min(batchBytes, maxPayload/2)
 	}
-	byPlace, size := map[metering.Place][]byte{}, 0
-	now := time.Now()
-	oldest := cmp.Or(o.table.oldest(), now)
-	records := o.table.take()
-	for i, record := range records {
-		place := metering.Place{Day: record.Day, Shard: record.Shard()}
-		before := len(byPlace[place])
-		byPlace[place] = metering.AppendRecord(byPlace[place], record)
-		size += len(byPlace[place]) - before
-		if size >= batchBytes || i == len(records)-1 {
-			o.enqueue(byPlace, oldest)
-			byPlace, size = map[metering.Place][]byte{}, 0
-		}
-	}
-}
-
-func (o *outbox) enqueue(byPlace map[metering.Place][]byte, oldest time.Time) {
-	o.lastNumber++
-	batch := metering.Batch{Sender: o.sender, Number: o.lastNumber, Records: map[metering.Place]metering.Records{}}
-	for place, records := range byPlace {
-		batch.Records[place] = metering.Records(records)
-	}
-	message := append([]byte(nil), batch.Encode()...) // The copy has no spare capacity, which would go uncounted.
+	oldest := cmp.Or(t.oldest(), time.Now())
+	messages := metering.EncodeBatches(sender, number, t.take(), batchBytes)
 	o.mu.Lock()
-	o.waiting, o.bytes = append(o.waiting, sealedBatch{message, oldest}), o.bytes+len(message)
-	o.mu.Unlock()
+	defer o.mu.Unlock()
+	for _, message := range messages {
+		o.waiting, o.bytes = append(o.waiting, sealedBatch{message: message, oldest: oldest}), o.bytes+len(message)
+	}
+	if stored != nil {
+		o.waiting = append(o.waiting, sealedBatch{oldest: oldest, stored: stored})
+	}
 	signal(o.sealed)
 }
 
@@ -212,6 +221,9 @@ func (o *outbox) publishAll(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
+		if stored := waiting[0].stored; stored != nil {
+			stored()
+		}
 		o.mu.Lock()
 		o.bytes -= len(o.waiting[0].message)
 		o.waiting[0] = sealedBatch{}
@@ -222,6 +234,9 @@ func (o *outbox) publishAll(ctx context.Context) error {
 }
 
 func (o *outbox) publish(ctx context.Context, message []byte) error {
+	if len(message) == 0 {
+		return nil
+	}
 	if o.NATS.IsClosed() {
 		return retry.Permanent(nats.ErrConnectionClosed)
 	}
@@ -229,13 +244,13 @@ func (o *outbox) publish(ctx context.Context, message []byte) error {
 		return nats.ErrConnectionReconnecting // Otherwise each attempt would be kept in the library's buffer, which replies need.
 	}
 	if !o.journalExists {
-		if _, err := streams.Ensure(ctx, o.js, metering.Journal(o.Replicas)); err != nil {
+		if _, err := streams.Ensure(ctx, o.JS, metering.Journal(o.Replicas)); err != nil {
 			return err
 		}
 	}
 	ctx, cancel := context.WithTimeout(ctx, publishTimeout)
 	defer cancel()
-	_, err := o.js.Publish(ctx, metering.JournalSubject, message)
+	_, err := o.JS.Publish(ctx, metering.JournalSubject, message)
 	o.journalExists = err == nil
 	return err
 }
@@ -248,7 +263,7 @@ func (o *outbox) noteFailure(err error, since time.Time) {
 	if time.Since(since) > outagePatience {
 		o.Heartbeat.ReportFull(role.Full{
 			What:   "usage/journal",
-			Effect: "JetStream is not storing metered use. It waits in memory, and is lost if the process stops. Check that the role usage runs.",
+			Effect: "JetStream is not storing metered use. It waits in memory and in Redis. Check that the role usage runs.",
 		})
 	}
 }

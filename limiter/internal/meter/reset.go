@@ -33,9 +33,10 @@ func (m *Meter) BeginReset(ctx context.Context, request *check.Request, onlyRule
 		if counter, lacking := rule.Counter(call); lacking == "" {
 			terms := termsOf(m.Engine, p, rule, request.Tenant, request.Tier, now)
 			terms.At = metering.Stamp{} // The request need not name the tenant or tier that checks do.
-			notes = append(notes, metering.Record{Key: keyOf(rule, call), Counter: counter, Day: metering.DayOf(now, p.Zone), Terms: terms})
+			notes = append(notes, metering.Record{Key: engine.MeteredKey(rule, call), Counter: counter, Day: metering.DayOf(now, p.Zone), Terms: terms})
 			gate := store.Gate{Key: counter, Tenant: engine.CounterTenant(rule, request.Tenant)}
-			ops = append(ops, m.receiptBeside(store.SaveReceipt, request.Tenant, gate, restoreReceiptName(counter), keep.Milliseconds()))
+			condition, _ := m.markers.inspect(ctx, m.partitionOf(request.Tenant, gate)) // If the store fails, so does the reset.
+			ops = append(ops, m.receiptBeside(store.SaveReceipt, request.Tenant, gate, restoreID(counter, condition), keep.Milliseconds()))
 		}
 	}
 	stamp := metering.StampAt(now.UnixMilli())
@@ -48,5 +49,6 @@ func (m *Meter) BeginReset(ctx context.Context, request *check.Request, onlyRule
 				m.table.addNote(note)
 			}
 		}
+		signal(m.table.large) // Until the note is published, a restore would undo the reset.
 	}
 }

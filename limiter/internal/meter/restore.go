@@ -25,9 +25,11 @@ const (
 	// settlingAfterOutage is how many times longer the other replicas are given if NATS has just been
 	// away, since they may still be connecting.
 	settlingAfterOutage = 3
+	// maxPasses is how often the history is read for a counter that has gone back and is never at rest.
+	maxPasses = 5
 )
 
-// keepRestoring watches for a store that has lost its counters, and gives them their recorded use back.
+// keepRestoring watches for a store that has lost counts, and gives them their recorded use back.
 // Every replica does so. Each counter takes its amount once, together with a receipt.
 func (m *Meter) keepRestoring(ctx context.Context) {
 	warnings := rate.Sometimes{Interval: time.Minute}
@@ -35,11 +37,11 @@ func (m *Meter) keepRestoring(ctx context.Context) {
 		if !m.Engine.Policy().Meters() {
 			continue
 		}
-		lost, _ := m.markers.lost(ctx) // A partition that is down is restored once it is back.
-		if len(lost) == 0 {
+		damaged, _ := m.markers.damaged(ctx) // A partition that is down is restored once it is back.
+		if len(damaged) == 0 {
 			continue
 		}
-		if err := m.restore(ctx, lost); err != nil && ctx.Err() == nil {
+		if err := m.restore(ctx, damaged); err != nil && ctx.Err() == nil {
 			warnings.Do(func() {
 				m.Logger.Warn("cannot restore metered quotas yet, which needs the store and the role usage", zap.Error(err))
 			})
@@ -47,35 +49,71 @@ func (m *Meter) keepRestoring(ctx context.Context) {
 	}
 }
 
-func (m *Meter) restore(ctx context.Context, lost []int) error {
-	run, err := m.markers.beginRestore(ctx, lost)
+// restoreRun is one attempt to restore some partitions.
+type restoreRun struct {
+	damaged conditions
+	began   metering.Stamp
+	// pass counts the readings of the history. unsure holds the counters whose shortfall the last one
+	// could not settle, and stillUnsure those of this one.
+	pass                int
+	unsure, stillUnsure map[string]shortfall
+}
+
+// shortfall is by how much the history has exceeded a counter: the last time, and at the least.
+type shortfall struct{ last, least int64 }
+
+func (m *Meter) beginRestore(ctx context.Context, damaged conditions) (*restoreRun, error) {
+	run := &restoreRun{damaged: damaged, pass: 1, stillUnsure: map[string]shortfall{}}
+	clock := store.Op{Kind: store.Peek} // It asks the time of a partition that is known to answer.
+	for partition := range damaged {
+		placeReceipt(m.Engine.Store, &clock, "time", partition)
+	}
+	results, err := apply(ctx, m.Engine, []store.Op{clock})
+	run.began = metering.StampAt(results[0].Now)
+	return run, err
+}
+
+func (m *Meter) restore(ctx context.Context, damaged conditions) error {
+	run, err := m.beginRestore(ctx, damaged)
 	if err != nil {
 		return err
 	}
-	if !m.markers.inMemory() { // Use that an earlier process had not published is lost, so no wait would help.
+	if m.books.shared != nil { // A store in memory has no other replica to wait for.
 		if err := m.awaitPublishing(ctx); err != nil {
 			return err
 		}
+		for partition := range damaged {
+			_ = m.adopt(ctx, m.books.byPartition[partition]) // A book that cannot be read must not hold up the rest.
+		}
 	}
 	total := 0
-	err = m.eachPage(ctx, func(ctx context.Context, counters []metering.Record) error {
-		for some := range slices.Chunk(m.quotasToRestore(counters, lost), opsAtOnce) {
-			count, err := m.restoreQuotas(ctx, some, run)
-			if err != nil {
-				return err
+	for ; ; run.pass++ {
+		err = m.eachPage(ctx, func(ctx context.Context, counters []metering.Record) error {
+			for some := range slices.Chunk(m.quotasToRestore(counters, run), opsAtOnce) {
+				count, err := m.restoreQuotas(ctx, some, run)
+				if err != nil {
+					return err
+				}
+				m.restored.Add(float64(count))
+				total += count
 			}
-			m.restored.Add(float64(count))
-			total += count
+			return nil
+		})
+		if err != nil {
+			return err
 		}
-		return nil
-	})
-	if err != nil {
-		return err
+		if len(run.stillUnsure) == 0 {
+			break
+		}
+		run.unsure, run.stillUnsure = run.stillUnsure, map[string]shortfall{}
+		if err := errors.Join(retry.Sleep(ctx, m.Pace.Interval*3/2), m.outbox.awaitPublished(ctx)); err != nil {
+			return err
+		}
 	}
 	if total > 0 {
 		m.Logger.Info("restored metered quotas from the history", zap.Int("counters", total))
 	}
-	return m.markers.finishRestore(ctx, run)
+	return m.markers.markWhole(ctx, damaged)
 }
 
 // awaitPublishing gives every replica the time to publish what it admitted before the store was lost.
@@ -132,9 +170,11 @@ type quota struct {
 	gate     store.Gate
 	// reset is the last reset of any counter of its key, since a reset takes separate counters too.
 	reset metering.Stamp
+	// condition is that of the counter's partition.
+	condition store.Condition
 }
 
-func (m *Meter) quotasToRestore(counters []metering.Record, lost []int) (quotas []quota) {
+func (m *Meter) quotasToRestore(counters []metering.Record, run *restoreRun) (quotas []quota) {
 	p, now := m.Engine.Policy(), m.Engine.Now()
 	resets := map[metering.Key]metering.Stamp{}
 	for i := range counters {
@@ -153,7 +193,9 @@ func (m *Meter) quotasToRestore(counters []metering.Record, lost []int) (quotas 
 		q := quota{Record: counter, resolved: gate, gate: m.Engine.StoreGate(p, &gate, counter.Owner(), now), reset: resets[counter.Key]}
 		// A restored amount may be past the limit, as the use that it stands for may have been.
 		q.gate.Capacity, q.gate.BlockMS, q.gate.Shadow = store.UnlimitedCapacity, 0, false
-		if q.gate.CounterKey() == counter.Counter && slices.Contains(lost, m.partitionOf(counter.Owner(), q.gate)) {
+		condition, damaged := run.damaged[m.partitionOf(counter.Owner(), q.gate)]
+		_, unsure := run.unsure[counter.Counter]
+		if q.condition = condition; damaged && q.gate.CounterKey() == counter.Counter && (run.pass == 1 || unsure) {
 			quotas = append(quotas, q)
 		}
 	}
@@ -180,18 +222,24 @@ func (m *Meter) receiptBeside(kind store.Kind, tenant string, gate store.Gate, n
 	return op
 }
 
-func restoreReceiptName(counter string) string { return "restore/" + counter }
+// restoreID lets a counter be restored once after its partition is emptied, and once for each rollback.
+func restoreID(counter string, condition store.Condition) string {
+	if condition.Damage == store.RolledBack {
+		return "restore/" + counter + "/" + condition.Incident
+	}
+	return "restore/" + counter
+}
 
 // restoreQuotas returns how many counters it added to. It looks at the counters after the history was
 // read, so a generation that is in the history and is not the counter's own is one that the counter lacks.
-func (m *Meter) restoreQuotas(ctx context.Context, quotas []quota, run restoreRun) (restored int, err error) {
+func (m *Meter) restoreQuotas(ctx context.Context, quotas []quota, run *restoreRun) (restored int, err error) {
 	peeks := make([]store.Op, len(quotas))
 	for i, q := range quotas {
 		peeks[i] = store.Op{Kind: store.Peek, Tenant: q.Owner(), Gates: []store.Gate{q.gate}}
 	}
 	seen, err := apply(ctx, m.Engine, peeks)
 	if err == nil {
-		err = m.markers.confirm(ctx, run)
+		err = m.markers.confirm(ctx, run.damaged)
 	}
 	if err != nil {
 		return 0, err
@@ -207,8 +255,13 @@ func (m *Meter) restoreQuotas(ctx context.Context, quotas []quota, run restoreRu
 				ops = append(ops, m.noticeReceipt(q.Owner(), q.gate, notice, expires, now))
 			}
 		}
-		if q.gate.Amount = q.lacking(start, &seen[i].Usage[0], run.began); q.gate.Amount > 0 {
-			ops = append(ops, m.receiptBeside(store.Check, q.Owner(), q.gate, restoreReceiptName(q.Counter), end-now))
+		if counter := &seen[i].Usage[0]; q.condition.Damage == store.RolledBack {
+			q.gate.Amount = run.weigh(q.Counter, q.recorded(start)-counter.Used)
+		} else {
+			q.gate.Amount = q.lacking(start, counter, run.began)
+		}
+		if q.gate.Amount > 0 {
+			ops = append(ops, m.receiptBeside(store.Check, q.Owner(), q.gate, restoreID(q.Counter, q.condition), end-now))
 		}
 	}
 	results, err := apply(ctx, m.Engine, ops)
@@ -223,7 +276,39 @@ func (m *Meter) restoreQuotas(ctx context.Context, quotas []quota, run restoreRu
 	return restored, err
 }
 
-// lacking is how much of the recorded use since a window's start the counter does not hold.
+// recorded is the counter's use since a window's start.
+func (q *quota) recorded(windowStart int64) (amount int64) {
+	for _, span := range q.Spans {
+		if span.LastMS >= windowStart && q.reset.Before(span.First) {
+			amount += span.Amount
+		}
+	}
+	return amount
+}
+
+// weigh returns what to add to a counter that the history exceeds by an amount, or 0 if that is not known yet.
+//
+// The history is a second behind, so a refund that is not in it yet looks like a shortfall. One that is the
+// same in two passes is real. For a counter that is never at rest, the least of all passes is taken.
+func (run *restoreRun) weigh(counter string, amount int64) int64 {
+	before, seen := run.unsure[counter]
+	if !seen {
+		before.least = amount
+	}
+	switch least := min(before.least, amount); {
+	case amount <= 0:
+		return 0
+	case amount == before.last:
+		return amount
+	case run.pass == maxPasses:
+		return least
+	default:
+		run.stillUnsure[counter] = shortfall{last: amount, least: least}
+		return 0
+	}
+}
+
+// lacking is how much of the recorded use since a window's start a counter that was emptied does not hold.
 func (q *quota) lacking(windowStart int64, counter *store.Usage, restoreBegan metering.Stamp) (amount int64) {
 	for _, span := range q.Spans {
 		held := counter.Used > 0 && span.Generation == counter.Generation

@@ -1,8 +1,8 @@
 package meter
 
 import (
+	"cmp"
 	"hash/maphash"
-	"strings"
 	"sync"
 	"time"
 
@@ -29,8 +29,7 @@ var usualTableBounds = tableBounds{sealAt: 16_384, mostForOne: 98_304, capacity:
 type table struct {
 	engine *engine.Engine
 	bounds tableBounds
-	// large is signalled when the table should be sealed early.
-	large chan struct{}
+	large  chan struct{}
 
 	mu      sync.Mutex
 	entries map[entryName]*entry
@@ -67,51 +66,53 @@ type entry struct {
 	metering.Record
 	// firstSpan backs the record's list of spans, which as a rule has just one.
 	firstSpan [1]metering.Span
-	// policy and overridesVersion are those under which the terms were worked out.
+	// The terms were worked out for this bill, under this policy and version of the live changes.
+	bill             string
 	policy           *policy.Policy
 	overridesVersion uint64
+	// fixedWindow is the rule, if it is a fixed window. Only those are restored, and so need spans.
+	fixedWindow *policy.Rule
 }
 
-func newTable(e *engine.Engine, bounds tableBounds) *table {
+// newTable returns a table that signals large when it should be sealed early.
+func newTable(e *engine.Engine, bounds tableBounds, large chan struct{}) *table {
 	return &table{
-		engine: e, bounds: bounds, large: make(chan struct{}, 1), entries: map[entryName]*entry{}, others: map[othersName]*metering.Record{},
+		engine: e, bounds: bounds, large: large, entries: map[entryName]*entry{}, others: map[othersName]*metering.Record{},
 		shares: fair.NewShares(bounds.mostForOne, bounds.capacity), degradedSeed: maphash.MakeSeed(),
 	}
 }
 
-func (t *table) addUse(task *engine.Task, uses []engine.Use) {
-	version := t.engine.Overrides.Version()
+// addUse is told whether the use was decided without the store.
+func (t *table) addUse(uses []store.Use, degraded bool) {
+	p, version := t.engine.Policy(), t.engine.Overrides.Version()
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.firstUse.IsZero() {
+	if t.firstUse.IsZero() && len(uses) > 0 {
 		t.firstUse = time.Now()
 	}
 	for i := range uses {
 		use := &uses[i]
-		name := entryName{use.Counter, t.dayOf(use.CheckedMS, task.Policy.Zone)}
+		name := entryName{use.Counter, t.dayOf(use.CheckedMS, p.Zone)}
 		e, known := t.entries[name]
 		if !known {
-			e = &entry{Record: metering.Record{Key: keyOf(use.Gate.Rule, task.Call), Counter: use.Counter, Day: name.day}}
+			e = &entry{Record: metering.Record{Counter: use.Counter, Day: name.day}}
 			e.Spans = e.firstSpan[:0]
 		}
-		t.updateTerms(e, task, use, version)
+		if e.bill != use.Bill || e.policy != p || e.overridesVersion != version {
+			t.updateTerms(e, p, use)
+			e.bill, e.policy, e.overridesVersion = use.Bill, p, version
+		}
 		record := &e.Record
-		if !known && !t.insert(name, e, fair.OwnerOf(task.Call.Request)) {
+		if !known && !t.insert(name, e) {
 			record = t.othersOf(record)
-		} else if use.CountedMS != 0 && use.Gate.Rule.Algorithm == policy.FixedWindow {
-			t.addSpan(record, task, use)
+		} else if use.CountedMS != 0 && e.fixedWindow != nil {
+			t.addSpan(e, use, degraded)
 		}
 		record.Used += use.Amount
-		if task.Degraded {
+		if degraded {
 			record.Degraded += use.Amount
 		}
 	}
-}
-
-func keyOf(rule *policy.Rule, call policy.Call) metering.Key {
-	key := metering.Key{Rule: rule.Name, Unit: rule.Unit}
-	key.Tenant, key.Principal, key.Detail = rule.CounterLabels(call)
-	return key
 }
 
 func (t *table) dayOf(ms int64, zone *time.Location) metering.Day {
@@ -123,7 +124,8 @@ func (t *table) dayOf(ms int64, zone *time.Location) metering.Day {
 }
 
 // insert says whether there was room. A tenant's own totals, which are what is billed, may go past its share.
-func (t *table) insert(name entryName, e *entry, owner fair.Owner) bool {
+func (t *table) insert(name entryName, e *entry) bool {
+	owner := fair.Named(cmp.Or(e.Owner(), e.Principal))
 	isTenantsOwn := e.Principal == "" && e.Detail == ""
 	if !t.shares.Take(owner, 1) && (!isTenantsOwn || t.isFull()) {
 		return false
@@ -150,35 +152,31 @@ func (t *table) othersOf(refused *metering.Record) *metering.Record {
 	return t.others[name]
 }
 
-// updateTerms works the terms out again if anything that they depend on has changed. A settlement may come
-// after its period has ended, so it gives terms only where there are none, and any check's replace them.
-func (t *table) updateTerms(e *entry, task *engine.Task, use *engine.Use, version uint64) {
-	rule, request := use.Gate.Rule, task.Call.Request
-	tenant, tier := request.Tenant, ""
-	if !rule.PerTenant() {
-		tier = request.Tier
-		if tier == "" && tenant == "" && request.Anonymous() {
-			tier = policy.AnonymousTier
-		}
-	}
-	isCheck := task.Kind == store.Check
-	current := e.policy == task.Policy && e.overridesVersion == version && e.Owner() == tenant && e.Terms.CallerTier == tier
-	if current || (!isCheck && e.Terms.To != 0) {
+// updateTerms works out an entry's terms. A settlement may come after its period has ended, so terms for an
+// earlier day than today give way to any that a check recorded then.
+func (t *table) updateTerms(e *entry, p *policy.Policy, use *store.Use) {
+	bill := metering.DecodeBill(use.Bill)
+	rule := p.Rule(bill.Rule)
+	if e.Key, e.fixedWindow = bill.Key, nil; rule == nil { // What was used is billed although the rule has just gone.
+		e.Terms = metering.Terms{From: e.Day, To: e.Day, Included: metering.NothingIncluded, IncludedAtEnd: metering.NothingIncluded}
 		return
 	}
-	e.Terms = termsOf(t.engine, task.Policy, rule, strings.Clone(tenant), strings.Clone(tier), time.UnixMilli(use.CheckedMS))
-	if isCheck {
-		e.policy, e.overridesVersion = task.Policy, version
-	} else {
+	if rule.Algorithm == policy.FixedWindow {
+		e.fixedWindow = rule
+	}
+	e.Terms = termsOf(t.engine, p, rule, cmp.Or(bill.Tenant, bill.CallerTenant), bill.CallerTier, time.UnixMilli(use.CheckedMS))
+	if e.Day < metering.DayOf(time.UnixMilli(e.Terms.At.MS), p.Zone) {
 		e.Terms.At = metering.Stamp{}
 	}
 }
 
-func (t *table) addSpan(record *metering.Record, task *engine.Task, use *engine.Use) {
-	generation := use.Generation
-	if task.Degraded {
+func (t *table) addSpan(e *entry, use *store.Use, degraded bool) {
+	record, generation := &e.Record, use.Generation
+	if degraded {
 		// It is beyond the store's generations, and differs from one period to the next as they do.
-		start, _ := task.Policy.PeriodOf(use.Gate, time.UnixMilli(use.CountedMS))
+		at := time.UnixMilli(use.CountedMS)
+		gate := e.policy.GateOf(e.fixedWindow, e.Owner(), e.Terms.CallerTier, t.engine.Overrides, at)
+		start, _ := e.policy.PeriodOf(&gate, at)
 		generation = uint32(maphash.Comparable(t.degradedSeed, start.UnixMilli())) | (store.GenerationMask + 1)
 	}
 	if last := len(record.Spans) - 1; last >= 0 && record.Spans[last].Generation == generation && record.Spans[last].First.MS <= use.CountedMS {

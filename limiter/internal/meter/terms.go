@@ -56,7 +56,7 @@ func (m *Meter) PlanChanged(tenant string) {
 		if len(rule.Per) == 1 && rule.PerTenant() {
 			counter, _ := rule.Counter(call)
 			m.table.addNote(metering.Record{
-				Key: keyOf(rule, call), Counter: counter, Day: metering.DayOf(now, p.Zone), Terms: termsOf(m.Engine, p, rule, tenant, "", now),
+				Key: engine.MeteredKey(rule, call), Counter: counter, Day: metering.DayOf(now, p.Zone), Terms: termsOf(m.Engine, p, rule, tenant, "", now),
 			})
 		}
 	}

@@ -4,6 +4,10 @@
 -- KEYS[1] is the sender's key, and the rest are counters and receipts. ARGV holds the batch, its totals
 -- and its inheritances, packed as sender.go says. Times are in milliseconds. Redis has one thread for all
 -- replicas, so the script does as little as it can for a check that is admitted.
+--
+-- A metered batch has two more keys at the end, the list of books and the sender's book, and four more
+-- arguments: that book's name, its page, the start of an entry for it, and the keys that the entry is about.
+-- books.go has the entry's layout.
 
 local CHECK, SETTLE, VOID, RESET, START_BLOCKS, SAVE_RECEIPT, ADJUST = 1, 3, 4, 5, 6, 7, 8
 -- Kind 2 is a peek, which changes nothing and so has no branch below.
@@ -31,6 +35,10 @@ local floor, min, max = math.floor, math.min, math.max
 local keys, batch, totals, inheritances = KEYS, ARGV[1], ARGV[2], ARGV[3]
 local sequence, now, generation, quotaCount, opCount, idCount, position = read('<I6I6I3I3I3I3', batch)
 
+local bookName, page, entryStart, accountKeys = ARGV[4], ARGV[5], ARGV[6], ARGV[7]
+local book = bookName and table.remove(keys)
+local books = bookName and table.remove(keys)
+
 local stored = call('MGET', unpack(keys, 1, min(#keys, 4000)))
 for first = 4001, #keys, 4000 do
   for i, value in ipairs(call('MGET', unpack(keys, first, min(#keys, first + 3999)))) do
@@ -46,9 +54,13 @@ if stored[1] then
   if last > sequence then return redis.error_reply('ERR the sender has given this batch up') end
 end
 
-if now == 0 then
+if book and call('ZSCORE', book, 'closed') then return redis.error_reply('CLOSED the book has been taken over') end
+
+local clock
+if now == 0 or book then
   local time = call('TIME')
-  now = time[1] * 1000 + floor(time[2] / 1000)
+  clock = time[1] * 1000 + floor(time[2] / 1000)
+  if now == 0 then now = clock end
 end
 
 local quotas = {}
@@ -57,7 +69,7 @@ for i = 1, quotaCount do
   algorithm, shadow, limit, window, capacity, block, calendar, position = read('<BBI6I6I6I6B', batch, position)
   if calendar == 1 then -- The sender gives three days or months around its own clock.
     before, start, finish, after, spare, position = read('<I6I6I6I6I6', batch, position)
-    if now < before or now >= after then return redis.error_reply('ERR the clocks of Weir and Redis are a day apart') end
+    if now < before or now >= after then return redis.error_reply('CLOCKS the clocks of Weir and Redis are a day apart') end
     if now < start then start, finish = before, start elseif now >= finish then start, finish = finish, after end
   end
   quotas[i] = {algorithm = algorithm, shadow = shadow == 1, limit = limit, window = window, capacity = capacity,
@@ -233,9 +245,28 @@ local function add(v, amount)
   if v[QUOTA].algorithm == LOG and amount > 0 then append(v, amount) end
 end
 
+-- These are for the book: the checks that were repeats, and the charges that other operations replaced.
+local repeats, replaced = {}, {}
+
+local function section(parts)
+  local text = concat(parts)
+  return pack('<I4', #text) .. text
+end
+
+local function finishEntry(refusals)
+  local generations = {}
+  for i = 1, #accountKeys / 3 do
+    local key = read('<I3', accountKeys, 3 * i - 2)
+    local v, value = views[key], stored[key] or ABSENT
+    generations[i] = v and pack('<I3', v[GENERATION]) or (#value >= COUNTER_SIZE and value or ABSENT):sub(2, 4)
+  end
+  return entryStart .. pack('<I6', now) .. section(generations) .. section({concat(refusals), concat(repeats)}) .. section(replaced)
+end
+
 -- Writes what has changed, and returns the reply. That is the batch's number, the time, the numbers of
 -- the refused checks, the sizes of the values that are not plain counters, and then what each key held.
 local function commit(refusals)
+  local entry = book and #refusals + #repeats < opCount and finishEntry(refusals)
   local sizes = {}
   for key = 2, #keys do
     local value = stored[key]
@@ -252,10 +283,6 @@ local function commit(refusals)
   stored[1] = pack('<I6I6I3I3', sequence, now, #refusals, #sizes) .. concat(refusals) .. concat(sizes)
   local reply = concat(stored)
 
-  -- The sender's key is written first. A Redis that is read-only or out of memory refuses a
-  -- script's first write and no later one, so the batch happens whole or not at all.
-  call('SET', keys[1], reply, 'PX', '60000')
-
   for key, v in next, views do
     if v[CHANGED] and v[SAME_TTL] and v[BLOCK_OR_WINDOW] <= now then
       patches[key] = pack(AT_AND_USED, v[AT], v[USED])
@@ -263,13 +290,21 @@ local function commit(refusals)
       values[key], lifetimes[key] = encode(v)
     end
   end
+
+  -- Nothing that can fail comes after the first write. A Redis that is read-only or out of memory refuses
+  -- a script's first write and no later one, so the batch happens whole or not at all.
+  call('SET', keys[1], reply, 'PX', '60000')
+  if entry then
+    call('ZADD', books, string.format('%d', clock), bookName)
+    call('ZADD', book, page, entry)
+  end
   for key, patch in next, patches do
     call('SETRANGE', keys[key], AT_OFFSET, patch) -- This keeps the TTL, and costs half as much as a SET.
   end
   local lifetimeTexts = {} -- Counters under one quota share a lifetime, and turning a number into text is slow.
   for key, value in next, values do
     local lifetime = lifetimes[key]
-    if lifetime == 0 then
+    if lifetime <= 0 then
       call('DEL', keys[key])
     else
       lifetimeTexts[lifetime] = lifetimeTexts[lifetime] or string.format('%d', lifetime)
@@ -416,7 +451,10 @@ local function chargeWithReceipt(gateCount)
   return concat(packedCharges, '', 1, count)
 end
 
-local function adjust(gateCount, charges)
+local function adjust(op, gateCount, charges, expires)
+  if book then
+    replaced[#replaced + 1] = pack('<I3I4', op, RECEIPT_SIZE + #charges) .. pack(RECEIPT, VERSION, expires, 0) .. charges
+  end
   local gateOfTag = {}
   for i = 1, gateCount do gateOfTag[gateTag[i]] = i end
   for first = 1, #charges, CHARGE_SIZE do
@@ -472,13 +510,15 @@ for op = 1, opCount do
         if gateOpen[i] and gateAmount[i] > 0 then add(views[gateKey[i]], gateAmount[i]) end
       end
     end
+  elseif kind == CHECK then
+    repeats[#repeats + 1] = pack('<I3', op)
   elseif (kind == SETTLE or kind == VOID) and expires then
-    if not settled then adjust(gateCount, charges) end
+    if not settled then adjust(op, gateCount, charges, expires) end
     saveReceipt(id, kind == VOID and now or expires, 1, '')
   elseif kind == START_BLOCKS then
     startBlocks(gateCount)
   elseif kind == ADJUST then
-    adjust(gateCount, given)
+    adjust(op, gateCount, given, 0)
   elseif kind == SAVE_RECEIPT and not expires then
     saveReceipt(id, now + keep, 0, given)
   elseif kind == RESET then

@@ -11,6 +11,9 @@ import (
 const (
 	receiptPrefix = "_id:"
 	senderPrefix  = "_lane:"
+	bookPrefix    = "_book:"
+	booksKey      = "_books"
+	markKey       = "_mark"
 
 	formatVersion = 1
 	counterSize   = 28
@@ -33,6 +36,10 @@ func (p packed) flag(set bool) packed {
 	return append(p, 0)
 }
 
+func (p packed) text(text string) packed { return append(p.number(4, int64(len(text))), text...) }
+
+func (p packed) section(part packed) packed { return append(p.number(4, int64(len(part))), part...) }
+
 func (p packed) charges(charges []store.Charge) packed {
 	p = p.number(3, int64(len(charges)*chargeSize))
 	for _, c := range charges {
@@ -51,6 +58,32 @@ func (u *unpacker) number(size int) (n int64) {
 	*u = (*u)[size:]
 	return n
 }
+
+// fieldReader takes fields from a value of any length. Past its end it returns zeros, and notes that.
+type fieldReader struct {
+	rest     unpacker
+	cutShort bool
+}
+
+func (r *fieldReader) more() bool { return r.rest != "" }
+
+func (r *fieldReader) take(size int64) (field unpacker) {
+	if size > int64(len(r.rest)) {
+		r.rest, r.cutShort = "", true
+		return ""
+	}
+	field, r.rest = r.rest[:size], r.rest[size:]
+	return field
+}
+
+func (r *fieldReader) number(size int64) int64 {
+	field := r.take(size)
+	return field.number(len(field))
+}
+
+func (r *fieldReader) text() string { return string(r.take(r.number(4))) }
+
+func (r *fieldReader) section() *fieldReader { return &fieldReader{rest: unpacker(r.text())} }
 
 // isWellFormed says whether a value has this version, and is a head followed by whole items. The script
 // and the readers here treat any other value as an absent key, so that a damaged one locks nobody out.

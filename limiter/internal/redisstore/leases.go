@@ -53,8 +53,7 @@ func (s *sender) applyLeases(ctx context.Context, client redis.Scripter, at time
 
 // drainScript removes up to 2,000 leases from a set, and returns how many are left.
 var drainScript = redis.NewScript(`
-local ids = redis.call('ZRANGE', KEYS[1], 0, 1999)
-if #ids > 0 then redis.call('ZREM', KEYS[1], unpack(ids)) end
+if type(redis.pcall('ZREMRANGEBYRANK', KEYS[1], 0, 1999)) == 'table' then return 0 end -- It is no set.
 return redis.call('ZCARD', KEYS[1])`)
 
 // drainLeasesToReset empties, a piece at a time, each set of leases that the operations will reset.
@@ -68,7 +67,7 @@ func (p *partition) drainLeasesToReset(ctx context.Context, ops []store.Op) erro
 			if gate.Algorithm != store.Leases {
 				continue
 			}
-			if err := p.drain(ctx, p.prefix+gate.Key+p.suffix); err != nil {
+			if err := p.drain(ctx, p.key(gate.Key)); err != nil {
 				return err
 			}
 		}

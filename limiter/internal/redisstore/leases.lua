@@ -19,29 +19,18 @@ end
 -- Redis, so one script removes only this many, and leaves the rest out of its counts.
 local removalsLeft = 2000
 
-local function expiryAtRank(key, rank)
-  return tonumber(call('ZRANGE', key, rank, rank, 'WITHSCORES')[2])
-end
-
 -- Returns how many leases of a set have not expired, and when the first of those will.
 local function countHeld(key)
-  local firstExpiry = expiryAtRank(key, 0)
-  if not firstExpiry then return 0, 0 end
-  local size = call('ZCARD', key)
-  if firstExpiry > now then return size, firstExpiry end
-
-  -- This is a binary search, because the ACL that deployments have does not allow ZCOUNT.
-  local expired, atMost = 1, size
-  while expired < atMost do
-    local middle = math.floor((expired + atMost) / 2)
-    if expiryAtRank(key, middle) > now then atMost = middle else expired = middle + 1 end
+  local size = redis.pcall('ZCARD', key)
+  if type(size) == 'table' then -- The key holds something else, such as the counter of a rule that has changed.
+    if not size.err:find('WRONGTYPE') then error(size) end
+    size = call('DEL', key) - 1
   end
-  firstExpiry = expiryAtRank(key, expired) or 0
+  if size == 0 then return 0, 0 end
+  local expired = call('ZCOUNT', key, 0, now)
+  local firstExpiry = tonumber(call('ZRANGE', key, expired, expired, 'WITHSCORES')[2]) or 0
   local removals = math.min(expired, removalsLeft)
-  if removals > 0 then
-    call('ZREM', key, unpack(call('ZRANGE', key, 0, removals - 1)))
-    removalsLeft = removalsLeft - removals
-  end
+  if removals > 0 then removalsLeft = removalsLeft - call('ZREMRANGEBYRANK', key, 0, removals - 1) end
   return size - expired, firstExpiry
 end
 

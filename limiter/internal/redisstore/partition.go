@@ -3,13 +3,18 @@ package redisstore
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 	"go.uber.org/zap"
+	"golang.org/x/time/rate"
 
+	"github.com/weir/weir/internal/redisconn"
 	"github.com/weir/weir/limiter/internal/store"
 )
 
@@ -41,6 +46,13 @@ type partition struct {
 	outageBegan chan struct{}
 
 	lastSlowAnswer atomic.Pointer[time.Time]
+	loneFailures   rate.Sometimes
+
+	// openPage is nil until the store keeps books.
+	openPage atomic.Pointer[func() store.Page]
+	// inspecting guards what this process last saw in the partition's mark.
+	inspecting              sync.Mutex
+	seenIncident, seenLooks string
 }
 
 // Outage says why, and since when, Redis has been failing.
@@ -60,24 +72,66 @@ func (p *partition) Apply(ctx context.Context, at time.Time, ops []store.Op) []s
 	return results
 }
 
-func (p *partition) applyTogether(ctx context.Context, at time.Time, ops []store.Op) (results []store.Result) {
+// applyTogether sends leases and counters in a script each. They share no key, so each stands if the other fails.
+func (p *partition) applyTogether(ctx context.Context, at time.Time, ops []store.Op) []store.Result {
+	onLeases := func(op store.Op) bool { return op.Kind.OnLeases() }
+	if !slices.ContainsFunc(ops, onLeases) {
+		return p.attempt(ctx, at, ops, p.runCounters)
+	}
+	// The counters' script runs even when it is empty, since it is the one that a full Redis refuses.
+	counted := p.attempt(ctx, at, slices.DeleteFunc(slices.Clone(ops), onLeases), p.runCounters)
+	leased := p.attempt(ctx, at, slices.DeleteFunc(slices.Clone(ops), func(op store.Op) bool { return !onLeases(op) }), p.runLeases)
+	results := make([]store.Result, len(ops))
+	for i, op := range ops {
+		if onLeases(op) {
+			results[i], leased = leased[0], leased[1:]
+		} else {
+			results[i], counted = counted[0], counted[1:]
+		}
+	}
+	return results
+}
+
+// runner runs operations in one script.
+type runner func(context.Context, time.Time, []store.Op) ([]store.Result, error)
+
+// attempt begins an outage if Redis fails. If it is the script that fails, on something that a key holds, it
+// tries each half of the operations, so that only those at fault fail.
+func (p *partition) attempt(ctx context.Context, at time.Time, ops []store.Op, run runner) (results []store.Result) {
 	if outage := p.outage.Load(); outage != nil {
 		return store.Failed(ops, outage.Err)
 	}
 	err := p.drainLeasesToReset(ctx, ops)
 	if err == nil {
 		err = p.roundTrip(ctx, func(ctx context.Context) (err error) {
-			results, err = p.run(ctx, at, ops)
+			results, err = run(ctx, at, ops)
 			return err
 		})
 	}
-	if err != nil {
-		if ctx.Err() == nil { // A caller that gave up says nothing about Redis.
-			p.beginOutage(err)
-		}
-		return store.Failed(ops, err)
+	switch {
+	case err == nil:
+		return results
+	case ctx.Err() != nil: // A caller that gave up says nothing about Redis.
+	case len(ops) == 0 || !isFaultOfScript(err):
+		err = p.beginOutage(err)
+	case len(ops) > 1:
+		return append(p.attempt(ctx, at, ops[:len(ops)/2], run), p.attempt(ctx, at, ops[len(ops)/2:], run)...)
+	default:
+		p.loneFailures.Do(func() { p.log.Error("Redis failed on one check; deciding it by on_store_failure", zap.Error(err)) })
 	}
-	return results
+	return store.Failed(ops, err)
+}
+
+// isFaultOfScript tells an error that a script ran into from one that says that Redis cannot work.
+func isFaultOfScript(err error) bool {
+	text := err.Error()
+	return !isDenial(err) && (strings.HasPrefix(text, "WRONGTYPE") || (strings.HasPrefix(text, "ERR") && strings.Contains(text, "user_script")))
+}
+
+// isDenial knows the errors for a missing permission. Inside a script, Redis 7 has no code for them.
+func isDenial(err error) bool {
+	text := err.Error()
+	return strings.HasPrefix(text, "NOPERM") || strings.Contains(text, "The user executing the script") || strings.Contains(text, "ACL failure in script")
 }
 
 // roundTrip makes a call to Redis within the time-out. The time-out starts here, so time spent waiting
@@ -100,43 +154,42 @@ func (p *partition) roundTrip(ctx context.Context, call func(context.Context) er
 	return err
 }
 
-func (p *partition) run(ctx context.Context, at time.Time, ops []store.Op) ([]store.Result, error) {
-	var s *sender
+func (p *partition) takeSender() *sender {
 	select {
-	case s = <-p.idleSenders:
+	case s := <-p.idleSenders:
+		return s
 	default:
-		s = newSender(p.prefix, p.suffix)
+		return newSender(p.prefix, p.suffix)
 	}
-	defer func() {
-		select {
-		case p.idleSenders <- s:
-		default:
-		}
-	}()
+}
 
-	onLeases := func(op store.Op) bool { return op.Kind.OnLeases() }
-	if !slices.ContainsFunc(ops, onLeases) {
-		return s.apply(ctx, p.client, at, ops)
+func (p *partition) returnSender(s *sender) {
+	select {
+	case p.idleSenders <- s:
+	default:
 	}
-	// Leases and counters share no key, so each kind can go in a script of its own. The counters'
-	// script runs even when it is empty, since it is the one that a full Redis refuses.
-	counted, err := s.apply(ctx, p.client, at, slices.DeleteFunc(slices.Clone(ops), onLeases))
-	if err != nil {
-		return nil, err
+}
+
+func (p *partition) runCounters(ctx context.Context, at time.Time, ops []store.Op) ([]store.Result, error) {
+	s, openPage, billed := p.takeSender(), p.openPage.Load(), false
+	defer p.returnSender(s)
+	for i := 0; i < len(ops) && openPage != nil && !billed; i++ {
+		billed = isBilled(&ops[i])
 	}
-	leased, err := s.applyLeases(ctx, p.client, at, slices.DeleteFunc(slices.Clone(ops), func(op store.Op) bool { return !onLeases(op) }))
-	if err != nil {
-		return nil, err
+	if !billed {
+		return s.apply(ctx, p.client, at, ops, nil)
 	}
-	results := make([]store.Result, len(ops))
-	for i, op := range ops {
-		if onLeases(op) {
-			results[i], leased = leased[0], leased[1:]
-		} else {
-			results[i], counted = counted[0], counted[1:]
+	for { // The page after a closed one is in a new book.
+		if results, err := s.apply(ctx, p.client, at, ops, (*openPage)()); !errors.Is(err, store.ErrBookClosed) {
+			return results, err
 		}
 	}
-	return results, nil
+}
+
+func (p *partition) runLeases(ctx context.Context, at time.Time, ops []store.Op) ([]store.Result, error) {
+	s := p.takeSender()
+	defer p.returnSender(s)
+	return s.applyLeases(ctx, p.client, at, ops)
 }
 
 // slotMovingErrors are the errors with which the cluster client gives up on a slot that is being moved.
@@ -162,15 +215,39 @@ func runScript(ctx context.Context, client redis.Scripter, script *redis.Script,
 	}
 }
 
-func (p *partition) beginOutage(err error) {
-	if !p.outage.CompareAndSwap(nil, &Outage{err, time.Now()}) {
-		return
+// beginOutage returns the error that operations are to fail with.
+func (p *partition) beginOutage(err error) error {
+	if isDenial(err) {
+		err = fmt.Errorf("%w: %w", store.ErrDenied, err)
 	}
-	p.log.Error("Redis is failing; deciding by on_store_failure", zap.Error(err))
+	if before := p.outage.Load(); before != nil && errors.Is(before.Err, store.ErrDenied) == errors.Is(err, store.ErrDenied) {
+		return err
+	} else if !p.outage.CompareAndSwap(before, &Outage{err, time.Now()}) {
+		return err
+	}
+	if errors.Is(err, store.ErrDenied) {
+		p.log.Error("Redis denies what Weir needs; counting in this replica's memory", zap.Error(err))
+	} else {
+		p.log.Error("Redis is failing; deciding by on_store_failure", zap.Error(err))
+	}
 	select {
 	case p.outageBegan <- struct{}{}:
 	default:
 	}
+	return err
+}
+
+// checkPermissions finds a missing permission before a script does, which might be halfway through its writes.
+func (p *partition) checkPermissions(ctx context.Context) error {
+	denied, err := redisconn.Denied(ctx, p.client, p.key(markKey), redisconn.NeededCommands)
+	if len(denied) > 0 {
+		return fmt.Errorf("%w: %s", store.ErrDenied, redisconn.Advice(p.prefix, denied))
+	} else if redis.HasErrorPrefix(err, "NOPERM") {
+		return fmt.Errorf("%w: %s", store.ErrDenied, redisconn.Advice(p.prefix, []string{"eval"}))
+	} else if errors.Is(err, redisconn.ErrTooOld) {
+		return nil // A denial then shows when a script meets it.
+	}
+	return err
 }
 
 // probe runs an empty batch, and begins or ends an outage by the result. Even an empty batch writes the
@@ -178,13 +255,16 @@ func (p *partition) beginOutage(err error) {
 func (p *partition) probe(ctx context.Context) {
 	before := p.outage.Load()
 	err := p.roundTrip(ctx, func(ctx context.Context) error {
-		_, err := p.run(ctx, time.Time{}, nil)
+		if err := p.checkPermissions(ctx); err != nil {
+			return err
+		}
+		_, err := p.runCounters(ctx, time.Time{}, nil)
 		return err
 	})
 	switch {
 	case ctx.Err() != nil:
 	case err != nil:
-		p.beginOutage(err)
+		_ = p.beginOutage(err)
 		if cluster, ok := p.client.(*redis.ClusterClient); ok {
 			cluster.ReloadState(ctx) // A time-out alone does not make the client look for a new master.
 		}

@@ -5,6 +5,7 @@ package redisstore
 import (
 	"context"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"math/bits"
 	"sync"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 	"go.uber.org/zap"
+	"golang.org/x/time/rate"
 
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/redisconn"
@@ -45,7 +47,7 @@ type Config struct {
 	Logger  *zap.Logger
 }
 
-// Store is a [store.Store] in Redis.
+// Store is a [store.Store] and a [store.Shared] in Redis.
 type Store struct {
 	client     redis.UniversalClient
 	placement  placement
@@ -58,7 +60,7 @@ type Store struct {
 	probes sync.WaitGroup
 }
 
-// Open fails only on a wrong setting. If Redis is down, the store starts with an outage.
+// Open fails only on a wrong setting or a missing permission. If Redis is down, the store starts with an outage.
 func Open(cfg Config) (*Store, error) {
 	cfg.Mode = check.Name(cfg.Mode)
 	if cfg.Partitions < 1 || cfg.Partitions > maxPartitions || (cfg.Partitions > 1 && cfg.Mode != Cluster) {
@@ -92,7 +94,7 @@ func Open(cfg Config) (*Store, error) {
 	for i, tag := range placed.hashTags() {
 		p := &partition{
 			client: client, prefix: prefix, timeout: cfg.Timeout, log: cfg.Logger,
-			idleSenders: make(chan *sender, maxIdleSenders), outageBegan: make(chan struct{}, 1),
+			idleSenders: make(chan *sender, maxIdleSenders), outageBegan: make(chan struct{}, 1), loneFailures: rate.Sometimes{Interval: time.Minute},
 		}
 		if cfg.Mode == Cluster {
 			p.suffix, p.log = tag, cfg.Logger.With(zap.Int("partition", i))
@@ -106,6 +108,11 @@ func Open(cfg Config) (*Store, error) {
 		})
 	}
 	probed.Wait()
+	for _, p := range s.partitions {
+		if outage := p.outage.Load(); outage != nil && errors.Is(outage.Err, store.ErrDenied) {
+			return nil, errors.Join(fmt.Errorf("redis: %w", outage.Err), s.Close())
+		}
+	}
 	return s, nil
 }
 

@@ -21,7 +21,10 @@ var countersSource string
 
 var countersScript = redis.NewScript(countersSource)
 
-var errBadReply = errors.New("the script's reply does not match its batch")
+var (
+	errBadReply = errors.New("the script's reply does not match its batch")
+	errDisputed = errors.New("the script refused a check for which its counters have room")
+)
 
 // sender sends batches of operations to one partition, one batch at a time.
 //
@@ -50,6 +53,8 @@ type sender struct {
 	onlyTotalsMatter bool
 	valuesBefore     []string
 	counters         []store.Counter
+	entry            entryDraft
+	uses             []store.Use
 }
 
 func newSender(prefix, suffix string) *sender {
@@ -90,13 +95,31 @@ func (k *keyList) indexOf(key string) int {
 	return index
 }
 
-// apply runs operations on counters in one script.
-func (s *sender) apply(ctx context.Context, client redis.Scripter, at time.Time, ops []store.Op) ([]store.Result, error) {
+// apply runs operations on counters in one script. If it is given a page, it writes their use on it.
+func (s *sender) apply(ctx context.Context, client redis.Scripter, at time.Time, ops []store.Op, page store.Page) (results []store.Result, err error) {
 	// Each counter that the batch starts from empty gets this mark, as [store.Counter] explains.
 	generation := random.Uint32() & store.GenerationMask
 	s.pack(at, generation, ops)
-	reply, err := runScript(ctx, client, countersScript, s.keys.names, []byte(s.argument), []byte(s.packTotals()), []byte(s.inheritances)).Text()
-	if err != nil {
+	keys, args := s.keys.names, []any{[]byte(s.argument), []byte(s.packTotals()), []byte(s.inheritances)}
+	if page != nil {
+		s.entry.text = s.entry.text[:0]
+		if book, number := page.Name(); book != "" {
+			s.draftEntry(number, ops)
+			keys = append(keys, s.keys.prefix+booksKey+s.keys.suffix, s.keys.prefix+bookPrefix+book+s.keys.suffix)
+			args = append(args, book, number, []byte(s.entry.text), []byte(s.entry.accountKeys))
+		}
+		defer func() {
+			s.uses = s.uses[:0]
+			for i := range results {
+				s.uses = store.AppendUse(s.uses, &ops[i], &results[i])
+			}
+			page.Done(s.uses, len(s.entry.text), err)
+		}()
+	}
+	reply, err := runScript(ctx, client, countersScript, keys, args...).Text()
+	if redis.HasErrorPrefix(err, "CLOSED") {
+		return nil, store.ErrBookClosed
+	} else if err != nil {
 		return nil, err
 	}
 	return s.replay(reply, generation, ops)
@@ -221,7 +244,7 @@ func (s *sender) numberOf(q *store.Quota, at time.Time) int64 {
 
 // replay runs the batch again in Go, on what its keys held before the script ran. That yields every
 // remainder and wait, which Redis would otherwise have to spend its one thread on. The script also lists
-// the checks that it refused, and any difference from that list is reported as a failure of the store.
+// the checks that it refused, and its word holds where the two differ.
 func (s *sender) replay(text string, generation uint32, ops []store.Op) ([]store.Result, error) {
 	reply, ok := readReply(text, s.valuesBefore[:0])
 	s.valuesBefore = reply.valuesBefore
@@ -250,12 +273,43 @@ func (s *sender) replay(text string, generation uint32, ops []store.Op) ([]store
 			transaction.Generation = (transaction.Generation + 1) & store.GenerationMask
 		}
 		results[i] = transaction.Apply(op)
-		if op.Kind == store.Check && !results[i].OK && (reply.refusals == "" || reply.refusals.number(3) != int64(i+1)) {
-			return nil, errBadReply
+		next := reply.refusals
+		refused := next != "" && next.number(3) == int64(i+1)
+		if refused {
+			reply.refusals = next
+		}
+		if op.Kind == store.Check && results[i].OK == refused {
+			results[i] = overrule(&transaction, *op, results[i])
 		}
 	}
-	if reply.refusals != "" {
-		return nil, errBadReply
-	}
 	return results, nil
+}
+
+// overrule makes the replay follow the script on a check that it judged the other way, as only a damaged
+// counter can cause. What Redis has charged is admitted. What it has not is a failure of that check alone.
+func overrule(transaction *store.Transaction, op store.Op, replayed store.Result) store.Result {
+	op.Gates = slices.Clone(op.Gates)
+	if !replayed.OK {
+		for i := range op.Gates {
+			if gate := &op.Gates[i]; !gate.Shadow && !replayed.Usage[i].Allowed {
+				gate.Capacity, gate.BlockMS = store.UnlimitedCapacity, 0
+			}
+		}
+		admitted := transaction.Apply(&op)
+		for i := range admitted.Usage {
+			if op.Gates[i].Capacity == store.UnlimitedCapacity && !op.Gates[i].Shadow {
+				admitted.Usage[i].Remaining = 0
+			}
+		}
+		return admitted
+	}
+	charges := store.Charges(op.Gates, replayed.Usage)
+	for i := range op.Gates {
+		op.Gates[i].Amount = 0
+	}
+	transaction.Apply(&store.Op{Kind: store.Adjust, Gates: op.Gates, Charges: charges})
+	if transaction.Receipt != nil {
+		*transaction.Receipt = store.Receipt{}
+	}
+	return store.Result{Err: errDisputed}
 }

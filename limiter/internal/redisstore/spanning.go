@@ -1,6 +1,7 @@
 package redisstore
 
 import (
+	"cmp"
 	"iter"
 	"slices"
 	"sync"
@@ -168,7 +169,7 @@ func (s *spanningOp) charge(op store.Op, before []store.Usage) store.Result {
 			gates[i].BlockMS = 0
 		}
 	}
-	result, _ := s.step(store.Op{Kind: store.Check, Gates: gates})
+	result, parts := s.step(store.Op{Kind: store.Check, Gates: gates})
 	if result.OK && op.ID == "" {
 		return result
 	}
@@ -176,11 +177,21 @@ func (s *spanningOp) charge(op store.Op, before []store.Usage) store.Result {
 	if result.OK {
 		recorded, _ := s.step(store.Op{Kind: store.SaveReceipt, ID: op.ID, ReceiptTenant: op.ReceiptTenant, KeepMS: op.KeepMS, Charges: charges})
 		result.Duplicate, result.Err = recorded.Duplicate, recorded.Err
-		if !result.Duplicate {
+		if !result.Duplicate && result.Err == nil {
 			return result
 		}
 	}
+	// A gate can be billed without being charged. That is taken back as a charge without a time, which no counter holds.
 	var charged []store.Gate
+	for _, p := range parts {
+		for j, gate := range p.op.Gates {
+			if p.result.OK && gate.Bill != "" && p.result.Usage[j].Charge.Amount == 0 {
+				charges = append(charges, store.Charge{Tag: gate.Tag(), Amount: gate.Amount + gate.Uncounted})
+				gate.Amount = 0
+				charged = append(charged, gate)
+			}
+		}
+	}
 	for i, gate := range gates {
 		usage := &result.Usage[i]
 		amount := usage.Charge.Amount
@@ -203,7 +214,11 @@ func (s *spanningOp) charge(op store.Op, before []store.Usage) store.Result {
 func (s *spanningOp) settle(op store.Op) store.Result {
 	claimed, _ := s.step(store.Op{Kind: op.Kind, ID: op.ID, ReceiptTenant: op.ReceiptTenant})
 	if len(claimed.Charges) > 0 {
-		adjusted, _ := s.step(store.Op{Kind: store.Adjust, Gates: op.Gates, Charges: claimed.Charges})
+		charges := slices.Clone(claimed.Charges)
+		for i := range charges { // A charge of nothing has no time, and its bill needs that of the check.
+			charges[i].At = cmp.Or(charges[i].At, max(0, min(claimed.Now, claimed.ReceiptExpires-op.KeepMS)))
+		}
+		adjusted, _ := s.step(store.Op{Kind: store.Adjust, Gates: op.Gates, Charges: charges})
 		claimed.Usage, claimed.Err = adjusted.Usage, adjusted.Err
 	}
 	return claimed

@@ -185,7 +185,7 @@ func TestAHungMasterDoesNotUseUpTheOthersTime(t *testing.T) {
 
 // account may touch only Weir's keys, with only the commands that docs/operations.md lists.
 var account = strings.Fields("--user weir on >secret ~counter:rate_limit:* +@connection +eval +evalsha +time +mget +set +setrange +del +pttl +pexpire " +
-	"+zadd +zrem +zscore +zcard +zrange +zremrangebyscore +cluster|slots +cluster|shards +command")
+	"+zadd +zrem +zscore +zcard +zrange +zcount +zremrangebyrank +info +cluster|slots +cluster|shards +command")
 
 func openSecurely(t *testing.T, url, mode string, cert testenv.Certificate) *Store {
 	t.Helper()

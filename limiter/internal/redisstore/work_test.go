@@ -155,7 +155,7 @@ func TestALargeSetOfLeasesIsEmptiedAPieceAtATime(t *testing.T) {
 
 	testenv.Must(t, server.Client.ConfigResetStat(ctx).Err())
 	one(t, s, testenv.Epoch, store.Op{Kind: store.Reset, Gates: op.Gates})
-	removals := server.Client.InfoMap(ctx, "commandstats").Val()["Commandstats"]["cmdstat_zrem"]
+	removals := server.Client.InfoMap(ctx, "commandstats").Val()["Commandstats"]["cmdstat_zremrangebyrank"]
 	if !strings.HasPrefix(removals, "calls=4,") || server.Client.Exists(ctx, keyPrefix+"streams").Val() != 0 {
 		t.Errorf("the reset's removals: %s", removals)
 	}

@@ -32,6 +32,9 @@ var ErrFull = errors.New("the memory is full of counts that must not be forgotte
 // ErrBusy means that a partition had no room or no time for an operation, which was not carried out.
 var ErrBusy = errors.New("the store is too busy")
 
+// ErrDenied means that the store works, but does not permit all that Weir asks of it.
+var ErrDenied = errors.New("a permission is missing")
+
 // Kind is what an operation does. The Lua scripts have the same numbers.
 type Kind uint8
 
@@ -100,6 +103,10 @@ type Gate struct {
 	Separate *SeparateCounter
 	// Amount is what to charge. An amount of 0 only asks whether any room is left.
 	Amount int64
+	// Bill is set if the gate is metered. It says whom to bill, in a form that the store does not read.
+	Bill string
+	// Uncounted is what a check is billed besides Amount.
+	Uncounted int64
 	Quota
 }
 

@@ -1,0 +1,130 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"time"
+)
+
+// Use is a change in what has been admitted under one metered gate.
+type Use struct {
+	// Bill is the gate's, and Counter is its [Gate.CounterKey].
+	Bill, Counter string
+	// Amount is negative for a refund.
+	Amount int64
+	// CheckedMS is the time of the check, also if the change is that of its settlement.
+	CheckedMS int64
+	// CountedMS is the time at which the counter holds the amount. It is 0 if the counter does not take
+	// it, as that of a shadow rule past its limit does not.
+	CountedMS int64
+	// Generation is that of the counter which took the amount.
+	Generation uint32
+}
+
+// AppendUse appends what an operation changed under the gates that have a bill. A refusal changes
+// nothing, and neither does a repeat.
+func AppendUse(to []Use, op *Op, result *Result) []Use {
+	if result.Err != nil || !result.OK || result.Duplicate {
+		return to
+	}
+	replaced := result.Charges
+	if op.Kind == Adjust {
+		replaced = op.Charges
+	}
+	var charges map[int64]Charge
+	for i := range op.Gates {
+		gate := &op.Gates[i]
+		if gate.Bill == "" {
+			continue
+		}
+		use := Use{Bill: gate.Bill, Counter: gate.CounterKey(), CheckedMS: result.Now}
+		if op.Kind == Check {
+			charge := result.Usage[i].Charge
+			use.Amount, use.CountedMS, use.Generation = gate.Amount+gate.Uncounted, charge.At, charge.Generation
+		} else if len(replaced) > 0 {
+			if charges == nil {
+				charges = ChargesByTag(replaced)
+			}
+			if charge, found := charges[gate.Tag()]; found {
+				use.Amount, use.CountedMS, use.Generation = gate.Amount, result.Now, result.Usage[i].Generation
+				use.Replace(charge, result.ReceiptExpires-op.KeepMS)
+			}
+		}
+		if use.Amount != 0 {
+			to = append(to, use)
+		}
+	}
+	return to
+}
+
+// Replace turns the use of an amount now into the difference between that and an earlier charge. A charge
+// of nothing has no time, so it is taken to be as old as its receipt, if savedMS tells that.
+func (u *Use) Replace(charge Charge, savedMS int64) {
+	if charge.At > 0 {
+		u.CheckedMS = charge.At
+	} else if savedMS > 0 {
+		u.CheckedMS = min(u.CheckedMS, savedMS)
+	}
+	if u.Amount -= charge.Amount; u.Amount < 0 { // An excess, unlike a refund, goes to the window that is running.
+		u.CountedMS, u.Generation = charge.At, charge.Generation
+	}
+}
+
+// Shared is a store that outlives the processes that use it. It writes metered use in a book in the same
+// step in which it changes the counters, so a process that dies takes no part of a bill with it.
+//
+// Each process has a book in each partition. It turns a page about once a second, publishes the page from
+// its own memory, and then has the store forget it. Another process publishes the pages of an abandoned
+// book. A page is published under its book's name and its number, so it counts once whoever does that.
+type Shared interface {
+	// KeepBooks makes the store tell its metered use to a bookkeeper.
+	KeepBooks(keeper Bookkeeper)
+	// Forget removes a book's pages up to a number, and shows that the book is not abandoned.
+	Forget(ctx context.Context, partition int, book string, through int64) error
+	// CloseAbandoned returns the books that have pages and no sign of life for a time. It closes them, so
+	// nothing can be added if their owner was only frozen.
+	CloseAbandoned(ctx context.Context, partition int, after time.Duration) (books []string, err error)
+	// ReadFirstPage passes on the use in a closed book's first page, and returns its number, or 0 if it has none.
+	ReadFirstPage(ctx context.Context, partition int, book string, visit func([]Use)) (number int64, err error)
+
+	// Inspect says whether a partition has lost any of its counts since it was last marked whole.
+	Inspect(ctx context.Context, partition int) (Condition, error)
+	// MarkWhole ends a partition's damage, unless it has been damaged again since that condition.
+	MarkWhole(ctx context.Context, partition int, since Condition) error
+}
+
+// Bookkeeper lends a [Shared] store the pages to write on.
+type Bookkeeper interface {
+	// Open returns a partition's present page, which is not published until [Page.Done] has been called.
+	Open(partition int) Page
+}
+
+// Page is a part of a book.
+type Page interface {
+	// Name returns the page's book and number. The book is empty if the store holds enough of it already.
+	Name() (book string, number int64)
+	// Done is told what one call to the store changed, about how many bytes that took there, and its error.
+	Done(uses []Use, bytes int, err error)
+}
+
+// ErrBookClosed means that nothing was done, because another process has taken over the page's book.
+var ErrBookClosed = errors.New("the book of metered use is closed")
+
+// Damage is how a partition came to lack counts.
+type Damage string
+
+// The kinds of damage. Redis stores these words.
+const (
+	Whole Damage = "whole"
+	// Emptied partitions have lost every counter.
+	Emptied Damage = "emptied"
+	// RolledBack partitions have come back from a snapshot or a replica, which may have been behind.
+	RolledBack Damage = "rolledback"
+)
+
+// Condition is the state of a partition.
+type Condition struct {
+	Damage Damage
+	// Incident is a random name that changes with each new damage.
+	Incident string
+}
