@@ -104,7 +104,7 @@ func (b *billing) survivesKills() {
 	var callers sync.WaitGroup
 	var calls atomic.Int64
 	var done atomic.Bool
-	for range 4 {
+	for range 8 {
 		callers.Go(func() {
 			for ; !done.Load(); time.Sleep(2 * time.Millisecond) {
 				check := reservation("busy", calls.Add(1), 40_000)
@@ -140,7 +140,7 @@ func TestBillsAndQuotasOutliveProcesses(t *testing.T) {
 		},
 		"killed limiters on a cluster": func(t *testing.T) {
 			url := testenv.StartRedisCluster(t)[0].URL
-			startBilling(t, program, "--redis-mode=cluster", "--redis-partitions=3", "--redis-placement=spread", "--redis", url).survivesKills()
+			startBilling(t, program, "--redis-mode=cluster", "--redis-partitions=16", "--redis", url).survivesKills()
 		},
 		"an old snapshot, and every process killed": func(t *testing.T) {
 			redis := testenv.StartRedis(t, "--dir", t.TempDir())

@@ -61,7 +61,7 @@ func TestRedisSettings(t *testing.T) {
 
 func TestTheManualsACLPassesWithoutADenialAndNoLessDoes(t *testing.T) {
 	t.Parallel()
-	server := testenv.StartRedis(t, "--maxmemory-policy", "allkeys-lru")
+	server := testenv.StartRedis(t, "--appendonly", "yes", "--dir", t.TempDir())
 	manual, err := os.ReadFile("../../../docs/operations.md")
 	testenv.Must(t, err)
 	var acl []any
@@ -73,12 +73,13 @@ func TestTheManualsACLPassesWithoutADenialAndNoLessDoes(t *testing.T) {
 
 	findings := checkSingle(t, url)
 	expectNone(t, findings, Warning, Failure)
-	expect(t, findings, NotChecked, "noeviction")
-	for _, command := range neededCommands {
+	for _, command := range redisconn.NeededCommands {
 		name := strings.Fields(command)[0]
 		testenv.Must(t, server.Client.Do(t.Context(), append(acl, "-"+name)...).Err())
 		expect(t, checkSingle(t, url), Failure, "denies "+name+" on")
 	}
+	testenv.Must(t, server.Client.Do(t.Context(), append(acl, "-info")...).Err())
+	expect(t, checkSingle(t, url), NotChecked, "noeviction")
 	if denials, err := server.Client.ACLLog(t.Context(), 10).Result(); err != nil || len(denials) > 0 {
 		t.Errorf("the ACL log has %d entries: %v", len(denials), err)
 	}

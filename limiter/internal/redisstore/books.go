@@ -109,11 +109,9 @@ func (s *Store) MarkWhole(ctx context.Context, partition int, since store.Condit
 }
 
 func isBilled(op *store.Op) bool {
-	if op.Kind != store.Check && op.Kind != store.Settle && op.Kind != store.Void && op.Kind != store.Adjust {
-		return false
-	}
-	for i := range op.Gates {
-		if op.Gates[i].Bill != "" {
+	gates := op.BilledGates()
+	for i := range gates {
+		if gates[i].Bill != "" {
 			return true
 		}
 	}
@@ -128,12 +126,12 @@ func isBilled(op *store.Op) bool {
 //     that is a check, the gate's tag and the operation's KeepMS follow.
 //
 // counters.lua adds the outcome: the time, the generation of each account's counter, the checks that were
-// not charged, and for each other operation that changed anything, the charges that it replaced.
+// not charged, and for each other operation that changed anything, the charges that it replaced or saved.
 
 // entryDraft is the part of an entry that Go packs. Its memory is used again for each batch.
 type entryDraft struct {
 	text, accounts, lines packed
-	// accountKeys holds the index in KEYS of each account's counter.
+	// accountKeys holds the index in KEYS of each account's counter, or 0 if that is in another partition.
 	accountKeys packed
 	// lastAccount holds, by the index of a key, the latest account of that counter.
 	lastAccount []draftAccount
@@ -153,24 +151,28 @@ func (s *sender) draftEntry(page int64, ops []store.Op) {
 	keyIndexes, accounts := s.keyIndexes, int64(0)
 	for i := range ops {
 		op, indexes := &ops[i], keyIndexes[1:]
-		if keyIndexes = indexes[len(op.Gates):]; !isBilled(op) {
-			continue
-		}
-		for j := range op.Gates {
-			gate, last := &op.Gates[j], &d.lastAccount[indexes[j]]
+		keyIndexes = indexes[len(op.Gates):]
+		for j, gates := 0, op.BilledGates(); j < len(gates); j++ {
+			gate, key := &gates[j], 0
 			if gate.Bill == "" {
 				continue
 			}
-			if last.bill != gate.Bill {
+			if op.Elsewhere == nil {
+				key = indexes[j]
+			}
+			last := &d.lastAccount[key]
+			if last.bill != gate.Bill || key == 0 {
 				*last = draftAccount{gate.Bill, accounts}
-				d.accounts, d.accountKeys = d.accounts.text(gate.Bill).text(gate.CounterKey()), d.accountKeys.number(3, int64(indexes[j]))
+				d.accounts, d.accountKeys = d.accounts.text(gate.Bill).text(gate.CounterKey()), d.accountKeys.number(3, int64(key))
 				accounts++
 			}
-			d.lines = append(d.lines.number(3, int64(i+1)), byte(op.Kind)).number(3, last.number)
-			if op.Kind == store.Check {
-				d.lines = d.lines.number(6, gate.Amount+gate.Uncounted)
-			} else {
-				d.lines = d.lines.number(6, gate.Amount).number(6, gate.Tag()).number(6, op.KeepMS)
+			amount := gate.Amount
+			if op.Kind == store.Check || op.Kind == store.SaveReceipt {
+				amount += gate.Uncounted
+			}
+			d.lines = append(d.lines.number(3, int64(i+1)), byte(op.Kind)).number(3, last.number).number(6, amount)
+			if op.Kind != store.Check {
+				d.lines = d.lines.number(6, gate.Tag()).number(6, op.KeepMS)
 			}
 		}
 	}
@@ -187,9 +189,11 @@ func readEntry(entry string) (page int64, uses []store.Use, ok bool) {
 
 	var accounts []store.Use
 	for accountList.more() {
-		accounts = append(accounts, store.Use{
-			Bill: accountList.text(), Counter: accountList.text(), CheckedMS: now, CountedMS: now, Generation: uint32(generations.number(3)),
-		})
+		use := store.Use{Bill: accountList.text(), Counter: accountList.text(), CheckedMS: now}
+		if use.Generation = uint32(generations.number(3)); use.Generation != 0 {
+			use.CountedMS = now
+		}
+		accounts = append(accounts, use)
 	}
 	uncharged, replaced, expiries := map[int64]bool{}, map[int64]map[int64]store.Charge{}, map[int64]int64{}
 	for unchargedList.more() {
@@ -206,9 +210,14 @@ func readEntry(entry string) (page int64, uses []store.Use, ok bool) {
 		}
 		use, changed := accounts[number], !uncharged[op]
 		if use.Amount = lines.number(6); kind != store.Check {
-			var charge store.Charge
-			charge, changed = replaced[op][lines.number(6)]
-			use.Replace(charge, expiries[op]-lines.number(6))
+			charge, found := replaced[op][lines.number(6)]
+			if savedMS := expiries[op] - lines.number(6); kind == store.SaveReceipt {
+				_, changed = replaced[op]
+				use.Admit(0, charge)
+			} else {
+				changed = found
+				use.Replace(charge, savedMS)
+			}
 		}
 		if changed && use.Amount != 0 {
 			uses = append(uses, use)

@@ -245,7 +245,7 @@ local function add(v, amount)
   if v[QUOTA].algorithm == LOG and amount > 0 then append(v, amount) end
 end
 
--- These are for the book: the checks that were repeats, and the charges that other operations replaced.
+-- These are for the book: the checks that were repeats, and the charges that other operations replaced or saved.
 local repeats, replaced = {}, {}
 
 local function section(parts)
@@ -451,10 +451,14 @@ local function chargeWithReceipt(gateCount)
   return concat(packedCharges, '', 1, count)
 end
 
-local function adjust(op, gateCount, charges, expires)
+local function noteCharges(op, charges, expires)
   if book then
     replaced[#replaced + 1] = pack('<I3I4', op, RECEIPT_SIZE + #charges) .. pack(RECEIPT, VERSION, expires, 0) .. charges
   end
+end
+
+local function adjust(op, gateCount, charges, expires)
+  noteCharges(op, charges, expires)
   local gateOfTag = {}
   for i = 1, gateCount do gateOfTag[gateTag[i]] = i end
   for first = 1, #charges, CHARGE_SIZE do
@@ -521,6 +525,7 @@ for op = 1, opCount do
     adjust(op, gateCount, given, 0)
   elseif kind == SAVE_RECEIPT and not expires then
     saveReceipt(id, now + keep, 0, given)
+    noteCharges(op, given, 0)
   elseif kind == RESET then
     for i = 1, gateCount do
       local key = gateKey[i]

@@ -1,7 +1,6 @@
 package redisstore
 
 import (
-	"cmp"
 	"iter"
 	"slices"
 	"sync"
@@ -168,6 +167,9 @@ func (s *spanningOp) charge(op store.Op, before []store.Usage) store.Result {
 		if !gates[i].Shadow {
 			gates[i].BlockMS = 0
 		}
+		if op.ID != "" {
+			gates[i].Bill = "" // It is billed with its receipt.
+		}
 	}
 	result, parts := s.step(store.Op{Kind: store.Check, Gates: gates})
 	if result.OK && op.ID == "" {
@@ -175,7 +177,7 @@ func (s *spanningOp) charge(op store.Op, before []store.Usage) store.Result {
 	}
 	charges := store.Charges(gates, result.Usage)
 	if result.OK {
-		recorded, _ := s.step(store.Op{Kind: store.SaveReceipt, ID: op.ID, ReceiptTenant: op.ReceiptTenant, KeepMS: op.KeepMS, Charges: charges})
+		recorded, _ := s.step(store.Op{Kind: store.SaveReceipt, ID: op.ID, ReceiptTenant: op.ReceiptTenant, KeepMS: op.KeepMS, Charges: charges, Elsewhere: op.Gates})
 		result.Duplicate, result.Err = recorded.Duplicate, recorded.Err
 		if !result.Duplicate && result.Err == nil {
 			return result
@@ -212,14 +214,16 @@ func (s *spanningOp) charge(op store.Op, before []store.Usage) store.Result {
 
 // settle marks the receipt as settled first, so that if two settle at once, only one adjusts the counters.
 func (s *spanningOp) settle(op store.Op) store.Result {
-	claimed, _ := s.step(store.Op{Kind: op.Kind, ID: op.ID, ReceiptTenant: op.ReceiptTenant})
+	claimed, _ := s.step(store.Op{Kind: op.Kind, ID: op.ID, ReceiptTenant: op.ReceiptTenant, KeepMS: op.KeepMS, Elsewhere: op.Gates})
 	if len(claimed.Charges) > 0 {
-		charges := slices.Clone(claimed.Charges)
-		for i := range charges { // A charge of nothing has no time, and its bill needs that of the check.
-			charges[i].At = cmp.Or(charges[i].At, max(0, min(claimed.Now, claimed.ReceiptExpires-op.KeepMS)))
+		gates := slices.Clone(op.Gates)
+		for i := range gates {
+			gates[i].Bill = ""
 		}
-		adjusted, _ := s.step(store.Op{Kind: store.Adjust, Gates: op.Gates, Charges: charges})
-		claimed.Usage, claimed.Err = adjusted.Usage, adjusted.Err
+		adjusted, _ := s.step(store.Op{Kind: store.Adjust, Gates: gates, Charges: claimed.Charges})
+		if claimed.Usage = adjusted.Usage; adjusted.Err != nil && !isBilled(&op) { // A second try without Redis would bill it again.
+			claimed.Err = adjusted.Err
+		}
 	}
 	return claimed
 }
@@ -273,7 +277,7 @@ func (s *spanningOp) split(op store.Op) []*part {
 	partFor := func(partition int) *part {
 		at := slices.IndexFunc(parts, func(p *part) bool { return p.partition == partition })
 		if at < 0 {
-			share := store.Op{Kind: op.Kind, KeepMS: op.KeepMS, Charges: op.Charges}
+			share := store.Op{Kind: op.Kind, KeepMS: op.KeepMS, Charges: op.Charges, Elsewhere: op.Elsewhere}
 			at, parts = len(parts), append(parts, &part{partition: partition, op: share, mayBeShed: s.mayBeShed, owner: s.owner})
 		}
 		return parts[at]

@@ -27,34 +27,56 @@ func AppendUse(to []Use, op *Op, result *Result) []Use {
 	if result.Err != nil || !result.OK || result.Duplicate {
 		return to
 	}
-	replaced := result.Charges
-	if op.Kind == Adjust {
-		replaced = op.Charges
+	gates, earlier := op.BilledGates(), result.Charges
+	if op.Kind == Adjust || op.Kind == SaveReceipt {
+		earlier = op.Charges
 	}
 	var charges map[int64]Charge
-	for i := range op.Gates {
-		gate := &op.Gates[i]
+	for i := range gates {
+		gate := &gates[i]
 		if gate.Bill == "" {
 			continue
 		}
-		use := Use{Bill: gate.Bill, Counter: gate.CounterKey(), CheckedMS: result.Now}
-		if op.Kind == Check {
-			charge := result.Usage[i].Charge
-			use.Amount, use.CountedMS, use.Generation = gate.Amount+gate.Uncounted, charge.At, charge.Generation
-		} else if len(replaced) > 0 {
-			if charges == nil {
-				charges = ChargesByTag(replaced)
+		if charges == nil && op.Kind != Check {
+			charges = ChargesByTag(earlier)
+		}
+		use := Use{Bill: gate.Bill, Counter: gate.CounterKey(), Amount: gate.Amount, CheckedMS: result.Now}
+		switch op.Kind {
+		case Check:
+			use.Admit(gate.Uncounted, result.Usage[i].Charge)
+		case SaveReceipt:
+			use.Admit(gate.Uncounted, charges[gate.Tag()])
+		default:
+			charge, found := charges[gate.Tag()]
+			if !found {
+				continue
 			}
-			if charge, found := charges[gate.Tag()]; found {
-				use.Amount, use.CountedMS, use.Generation = gate.Amount, result.Now, result.Usage[i].Generation
-				use.Replace(charge, result.ReceiptExpires-op.KeepMS)
+			if op.Elsewhere == nil {
+				use.CountedMS, use.Generation = result.Now, result.Usage[i].Generation
 			}
+			use.Replace(charge, result.ReceiptExpires-op.KeepMS)
 		}
 		if use.Amount != 0 {
 			to = append(to, use)
 		}
 	}
 	return to
+}
+
+// BilledGates returns the gates whose bills, if they have any, the operation may change.
+func (op *Op) BilledGates() []Gate {
+	switch {
+	case op.Elsewhere != nil:
+		return op.Elsewhere
+	case op.Kind == Check, op.Kind == Settle, op.Kind == Void, op.Kind == Adjust:
+		return op.Gates
+	}
+	return nil
+}
+
+// Admit makes the use that of a check, which was given this charge.
+func (u *Use) Admit(uncounted int64, charge Charge) {
+	u.Amount, u.CountedMS, u.Generation = u.Amount+uncounted, charge.At, charge.Generation
 }
 
 // Replace turns the use of an amount now into the difference between that and an earlier charge. A charge
@@ -65,8 +87,11 @@ func (u *Use) Replace(charge Charge, savedMS int64) {
 	} else if savedMS > 0 {
 		u.CheckedMS = min(u.CheckedMS, savedMS)
 	}
-	if u.Amount -= charge.Amount; u.Amount < 0 { // An excess, unlike a refund, goes to the window that is running.
+	// An excess goes to the window that is running. If its counter is elsewhere, that is taken to be the charge's.
+	if u.Amount -= charge.Amount; u.Amount < 0 || (u.CountedMS == 0 && charge.Amount > 0) {
 		u.CountedMS, u.Generation = charge.At, charge.Generation
+	} else if u.CountedMS == 0 {
+		u.CountedMS = u.CheckedMS
 	}
 }
 

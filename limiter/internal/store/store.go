@@ -86,6 +86,9 @@ type Op struct {
 	// Reserves says that the amounts are estimates, which a Settle is expected to replace.
 	Reserves bool
 	Gates    []Gate
+	// Elsewhere holds the gates that a SaveReceipt, a Settle or a Void bills although other partitions count
+	// them. The receipt is what makes a repeat harmless, so the bill has to change in its step.
+	Elsewhere []Gate
 	// Charges is for SaveReceipt and Adjust.
 	Charges []Charge
 	// SpareUsage is memory that the store may use for the Usage of the result. It may be nil.
