@@ -2,6 +2,7 @@ package outbound_test
 
 import (
 	"fmt"
+	"net/http"
 	"strings"
 	"sync"
 	"testing"
@@ -126,4 +127,19 @@ func TestPurgingOneTenantSendsNoneOfAnothersTwice(t *testing.T) {
 	sending.Wait()
 	s.awaitCounts(admin.Counts{})
 	expectEqual(t, "requests", rec.count(), count)
+}
+
+func TestAWebhookThatIsPurgedDuringItsAttemptIsNotRetried(t *testing.T) {
+	s, release := newTestbed(t), make(chan struct{})
+	rec := newReceiver(t, func(w http.ResponseWriter, r *http.Request, earlier int) {
+		answeringAfter(t, release)(w, r, earlier)
+		w.WriteHeader(http.StatusBadGateway)
+	})
+	w := s.startWorker(fastQueue, "retry: [1h]")
+	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL})
+	rec.await(1)
+	must[admin.Purged](s, admin.PurgeWebhooks.Subject, admin.PurgeRequest{Filter: admin.Filter{Tenant: "a"}, Backlog: true})
+	close(release)
+	testenv.Eventually(t, "the attempt to end", func() bool { return w.metric("weir_webhook_in_flight") == 0 })
+	expectEqual(t, "left", s.queues().Total, admin.Counts{})
 }

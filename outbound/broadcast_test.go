@@ -143,11 +143,11 @@ func TestBroadcastKeepsIDsAndPayloadAsWritten(t *testing.T) {
 			`{"check": {"resource": "broadcast.send", "user": "coach", "tenant": 7, "id": 1, "cost": 0},
 			  "recipients": [12, "12", "a.> *"], "payload": `+payload+`}`), testenv.Patience)
 		testenv.Must(t, err)
-		return strings.Contains(string(msg.Data), `"recipients":2`)
+		return decoded[subjects.Decision](t, msg.Data).Recipients == 2
 	})
 	s.expectNotifications(2)
-	expectEqual(t, "notification", string(s.read(notifications, "ratelimit.v1.notify.7.a=2E=3E=20=2A", 1)[0].Data()),
-		`{"broadcast":"1","tenant":"7","recipient":"a.\u003e *","payload":`+payload+`}`)
+	expectEqual(t, "notification", decoded[subjects.Notification](t, s.read(notifications, "ratelimit.v1.notify.7.a=2E=3E=20=2A", 1)[0].Data()),
+		subjects.Notification{Broadcast: "1", Tenant: "7", Recipient: "a.> *", Payload: []byte(payload)})
 	expectEqual(t, "remaining after a cost of 0", s.remaining(subjects.Check{Resource: "broadcast.send", User: "coach", Tenant: "7"}), 60)
 }
 

@@ -152,3 +152,32 @@ func TestOnlyTheTenantThatFillsTheWaitingBroadcastsIsRefused(t *testing.T) {
 	testenv.Must(t, err)
 	s.awaitFull("WEIR_BROADCASTS")
 }
+
+func TestOneTenantCannotUseAllOfASharedMaxPending(t *testing.T) {
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker(fmt.Sprintf(pausedQueues, 40))
+	expectEqual(t, "the first tenant's room", s.sendUntilFull(subjects.Webhook{Tenant: "greedy", URL: rec.URL, Queue: "payments"}), 31)
+	s.awaitFull("WEIR_WEBHOOKS_payments")
+	expectEqual(t, "the next tenant's room", s.sendUntilFull(subjects.Webhook{Tenant: "modest", URL: rec.URL, Queue: "payments"}), 7)
+}
+
+func TestTheTenantWithTheMostReceiptsLosesItsOldest(t *testing.T) {
+	const receipts = "WEIR_BROADCAST_RECEIPTS"
+	s := newTestbed(t)
+	s.startLimiter(limiter.Config{Env: role.Env{Policy: []byte("rules: [{name: wide, per: [tenant], limit: 1000/minute}]")}})
+	s.run(outbound.RunBroadcast, outbound.Config{})
+	s.broadcast(toFans("modest", 1))
+	flood := func(from, to int) {
+		for i := from; i < to; i++ {
+			s.broadcast(largeBroadcastBy("greedy", i, 1))
+		}
+		testenv.Eventually(t, "the fan-outs to end", func() bool { return s.stored("WEIR_BROADCASTS") == 0 })
+	}
+	flood(0, 100)
+	stream, err := s.js.Stream(t.Context(), receipts)
+	testenv.Must(t, err)
+	s.reconfigure(receipts, func(c *jetstream.StreamConfig) { c.MaxBytes = int64(stream.CachedInfo().State.Bytes) * 21 / 20 })
+	testenv.Eventually(t, "room to be made", func() bool { return s.stored(receipts) < 90 })
+	flood(100, 110)
+	expectEqual(t, "the modest tenant's resend is a duplicate", s.broadcast(toFans("modest", 1)).Duplicate, true)
+}

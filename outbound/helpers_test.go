@@ -383,3 +383,9 @@ func expectEqual[T any](t testing.TB, what string, got, want T) {
 		t.Fatalf("%s (-want +got):\n%s", what, diff)
 	}
 }
+
+func decoded[T any](t testing.TB, data []byte) (value T) {
+	t.Helper()
+	testenv.Must(t, json.Unmarshal(data, &value))
+	return value
+}

@@ -38,7 +38,7 @@ func TestMalformedWebhookIsRefusedAndTheNextIsDelivered(t *testing.T) {
 	for _, bad := range []string{`{"tenant":`, `{"tenant":"a","url":"ftp://x","body":"x"}`} {
 		msg, err := s.nc.Request(subjects.WebhookSendSubject, []byte(bad), testenv.Patience)
 		testenv.Must(t, err)
-		if !strings.Contains(string(msg.Data), `"code":"bad_request"`) {
+		if reply := decoded[struct{ Error subjects.Error }](t, msg.Data); reply.Error.Code != subjects.BadRequest {
 			t.Errorf("%s got %s", bad, msg.Data)
 		}
 	}

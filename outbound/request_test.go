@@ -175,7 +175,9 @@ func TestURLSecretsStayOutOfLogsEventsAndDeadLetters(t *testing.T) {
 	core, logs := observer.New(zap.DebugLevel)
 	s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(fastQueue, "retry: [1ms]"), Logger: zap.New(core)}})
 	for _, respond := range []func(http.ResponseWriter, *http.Request, int){
-		answering(500),
+		func(w http.ResponseWriter, r *http.Request, _ int) {
+			http.Error(w, "Cannot POST "+r.RequestURI, http.StatusNotFound)
+		},
 		func(http.ResponseWriter, *http.Request, int) { panic(http.ErrAbortHandler) },
 		func(w http.ResponseWriter, r *http.Request, _ int) { // Not HTTP: it echoes the request line.
 			conn, _, _ := http.NewResponseController(w).Hijack()

@@ -9,15 +9,18 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nats-io/nats-server/v2/server"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/outbound"
+	"github.com/weir/weir/outbound/internal/queue"
+	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/outbound/webhook"
 	"github.com/weir/weir/subjects"
 )
@@ -177,10 +180,59 @@ func TestEachWebhookIsEitherCancelledOrDelivered(t *testing.T) {
 	}
 }
 
+const keepingQueue = "queues: {webhooks: {rate: 200/second, keep_delivered: 72h}}"
+
+func TestRedeliveriesAtOnceSendAWebhookOnce(t *testing.T) {
+	s, rec, clock := newTestbed(t), newReceiver(t, nil), new(testenv.Clock)
+	for range 2 {
+		s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(keepingQueue), Now: clock.Now}})
+	}
+	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "m"})
+	for round, url := range []string{"", rec.URL + "/new"} {
+		s.awaitState("m", subjects.WebhookDelivered)
+		s.awaitCounts(admin.Counts{})
+		clock.Advance(2 * time.Second)
+		var all sync.WaitGroup
+		for range 3 {
+			all.Go(func() { expectEqual(t, "the error", s.redeliver("m", url), nil) })
+		}
+		all.Wait()
+		s.awaitCounts(admin.Counts{})
+		testenv.Must(t, s.redeliver("m", url)) // The fourth was held up until the others' delivery was over.
+		s.awaitCounts(admin.Counts{})
+		expectEqual(t, "requests", rec.count(), 2+round)
+	}
+}
+
+func TestCancellingRemovesBothCopiesThatAKilledWorkerLeft(t *testing.T) {
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker(fmt.Sprintf(pausedQueues, 10)).stop()
+	pending, err := store.NewClient(s.js, 1, zap.NewNop()).Open(t.Context(), jetstream.StreamConfig{Name: "WEIR_WEBHOOKS_webhooks"})
+	testenv.Must(t, err)
+	w := s.startWorker(fmt.Sprintf(pausedQueues, 10))
+	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "m"})
+	w.stop()
+
+	// The worker stored the retry, but neither recorded that nor deleted the pending webhook.
+	msg, err := pending.Next(t.Context(), ">", 0)
+	testenv.Must(t, err)
+	retry, body, err := store.Decode[queue.Webhook](msg.Data)
+	testenv.Must(t, err)
+	retry.Attempts, retry.Due, retry.From.State, retry.From.Seq = 1, time.Now(), subjects.WebhookPending, msg.Sequence
+	_, err = s.js.Publish(t.Context(), strings.Replace(msg.Subject, "pending", "retrying", 1), store.Encode(retry, body))
+	testenv.Must(t, err)
+
+	s.startWorker(fmt.Sprintf(pausedQueues, 10))
+	expectEqual(t, "cancelled", s.cancel("m").Cancelled, true)
+	expectEqual(t, "left", s.queues().Total, admin.Counts{})
+	expectEqual(t, "incomplete", s.awaitState("m", subjects.WebhookCancelled).HistoryIncomplete, false)
+}
+
 func TestRedeliver(t *testing.T) {
 	s, rec := newTestbed(t), newReceiver(t, nil)
 	gone, failing := newReceiver(t, answering(http.StatusGone)), newReceiver(t, answering(http.StatusBadGateway))
-	s.startWorker("queues: {webhooks: {rate: 200/second, keep_delivered: 72h}}", "retry: [1h]")
+	clock := new(testenv.Clock)
+	s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(keepingQueue, "retry: [1h]"), Now: clock.Now}})
 	s.send(subjects.Webhook{Tenant: "a", URL: gone.URL, ID: "m", Body: "goal"})
 	s.awaitState("m", subjects.WebhookDead)
 
@@ -191,6 +243,7 @@ func TestRedeliver(t *testing.T) {
 	s.awaitState("m", subjects.WebhookRetrying)
 	testenv.Must(t, s.redeliver("m", rec.URL+"/secret"))
 	s.awaitState("m", subjects.WebhookDelivered)
+	clock.Advance(2 * time.Second)
 	testenv.Must(t, s.redeliver("m", ""))
 	status := s.awaitState("m", subjects.WebhookDelivered)
 	expectEqual(t, "attempts", results(status), []string{"410", "0", "502", "200", "200"})
@@ -228,10 +281,8 @@ func TestKeptWebhooksFollowKeepDelivered(t *testing.T) {
 	expectEqual(t, "redelivery", code(s.redeliver("m", "")), subjects.BadRequest)
 }
 
-func TestWithoutRoomForHistoryWebhooksAreStillSentFoundAndCancelled(t *testing.T) {
-	t.Parallel()
-	// The role's other streams need 5.4 GiB.
-	s := testbedAt(t, testenv.StartNATS(t, func(o *server.Options) { o.JetStreamMaxStore = 5600 << 20 }).URL)
+func TestWhileTheHistoryCannotBeWrittenWebhooksAreStillSentFoundAndCancelled(t *testing.T) {
+	s := newTestbed(t)
 	core, logs := observer.New(zap.WarnLevel)
 	s.run(outbound.Run, outbound.Config{
 		Env: role.Env{Policy: policyWith("queues: {webhooks: {rate: 0/minute}}"), Logger: zap.New(core), Health: func(problem error) {
@@ -240,6 +291,7 @@ func TestWithoutRoomForHistoryWebhooksAreStillSentFoundAndCancelled(t *testing.T
 			}
 		}},
 	})
+	s.reconfigure(historyStream, func(c *jetstream.StreamConfig) { c.MaxMsgSize = 1 })
 	rec, gone := newReceiver(t, nil), newReceiver(t, answering(http.StatusGone))
 	s.sendConcurrently(110, func(i int) subjects.Webhook {
 		return subjects.Webhook{Tenant: "a", URL: rec.URL, ID: fmt.Sprint("m", i)}

@@ -11,7 +11,6 @@ import (
 	"github.com/weir/weir/internal/secretkey"
 	"github.com/weir/weir/outbound/internal/admin"
 	"github.com/weir/weir/outbound/internal/deliver"
-	"github.com/weir/weir/outbound/internal/history"
 	"github.com/weir/weir/outbound/internal/intake"
 	"github.com/weir/weir/outbound/internal/lookup"
 	"github.com/weir/weir/outbound/internal/pacer"
@@ -36,9 +35,9 @@ func runWebhooks(ctx context.Context, r runningRole, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	optional := store.NewClient(r.JS, r.Replicas, r.Logger)
-	defer optional.JetStream.CleanupPublisher()
-	optional.Heartbeat = r.store.Heartbeat
+	bestEffort := store.NewClient(r.JS, r.Replicas, r.Logger)
+	defer bestEffort.JetStream.CleanupPublisher()
+	bestEffort.Heartbeat = r.store.Heartbeat
 	ctx, stopFollowing := context.WithCancel(ctx)
 	defer stopFollowing()
 	policies, err := policy.Follow(ctx, cfg.Policy, cfg.PolicyUpdates, r.Logger)
@@ -64,7 +63,7 @@ func runWebhooks(ctx context.Context, r runningRole, cfg Config) error {
 	defer deliverer.Close()
 
 	queueConfig := queue.Config{
-		Client: r.store, OptionalClient: optional, History: history.New(optional, r.Logger), Policy: policies, Live: live, Logger: r.Logger, Now: r.Now,
+		Client: r.store, BestEffort: bestEffort, Policy: policies, Live: live, Logger: r.Logger, Now: r.Now,
 	}
 	var worker *pacer.Worker
 	err = r.AwaitJetStream(ctx, func() (err error) {

@@ -50,10 +50,6 @@ func (p Publisher) Send(ctx context.Context, hook subjects.Webhook) (subjects.Qu
 		return queued, err
 	}
 	err = p.whileUnavailable(ctx, func() error { return p.request(ctx, subjects.WebhookSendSubject, data, &queued) })
-	if answer, ok := errors.AsType[*subjects.Error](err); ok && answer.Message == "priority: unknown field" && hook.Priority == subjects.HighPriority {
-		hook.Priority = "" // A worker of the first release has answered. Sending it late is better than not at all.
-		return p.Send(ctx, hook)
-	}
 	return queued, err
 }
 

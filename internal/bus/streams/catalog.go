@@ -61,8 +61,8 @@ var (
 	WebhookSecrets    = Known{Name: "WEIR_WEBHOOK_SECRETS", MaxBytes: 256 << 20, Roles: outbound}
 	WebhookStamps     = Known{Name: "WEIR_WEBHOOK_STAMPS", MaxBytes: 64 << 20, Roles: outbound}
 	WebhookLeases     = Known{Name: "WEIR_WEBHOOK_LEASES", MaxBytes: 16 << 20, Roles: outbound}
-	WebhookHistory    = Known{Name: "WEIR_WEBHOOK_HISTORY", MaxBytes: 512 << 20, Roles: outbound, Optional: true}
-	WebhookPriority   = Known{Name: "WEIR_WEBHOOK_PRIORITY", MaxBytes: 16 << 20, Roles: outbound, Optional: true}
+	WebhookHistory    = Known{Name: "WEIR_WEBHOOK_HISTORY", MaxBytes: 512 << 20, Roles: outbound}
+	WebhookPriority   = Known{Name: "WEIR_WEBHOOK_PRIORITY", MaxBytes: 16 << 20, Roles: outbound}
 )
 
 // Pending is the stream of a queue's webhooks that wait for a first attempt.
@@ -72,7 +72,7 @@ func Pending(queue string) Known {
 
 // Kept is the stream of a queue's delivered webhooks.
 func Kept(queue string) Known {
-	return Known{Name: keptPrefix + queue, MaxBytes: keptBytes, Roles: outbound, Optional: true}
+	return Known{Name: keptPrefix + queue, MaxBytes: keptBytes, Roles: outbound}
 }
 
 // fixed lists the streams that exist whatever the policy.

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"math"
 	"slices"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -29,6 +30,7 @@ type survey struct {
 
 	answers pacer.Delays
 	delays  map[queue.Key]pacer.Delay
+	oldest  map[queue.Key]*time.Time
 }
 
 func (s *Service) queues(ctx context.Context, r admin.QueuesRequest) (reply admin.Queues, err error) {
@@ -58,19 +60,20 @@ func (s *Service) queues(ctx context.Context, r admin.QueuesRequest) (reply admi
 	}
 	parked := rank(largest, func(key queue.Key) int64 { return v.delays[key].Parked.Webhooks })
 
-	var lookups errgroup.Group
-	lookups.SetLimit(maxLookups)
+	if err := v.findOldest(ctx, slices.Concat(listed, worst(paused), worst(dead), worst(parked))); err != nil {
+		return reply, err
+	}
 	problem := func(keys []queue.Key, count int) admin.WebhookProblem {
 		if len(keys) == 0 {
 			return admin.WebhookProblem{}
 		}
-		return admin.WebhookProblem{Count: count, Buckets: v.rows(ctx, &lookups, worst(keys))}
+		return admin.WebhookProblem{Count: count, Buckets: v.rows(worst(keys))}
 	}
-	reply.Buckets, reply.Omitted = v.rows(ctx, &lookups, listed), len(largest)-len(listed)
+	reply.Buckets, reply.Omitted = v.rows(listed), len(largest)-len(listed)
 	reply.Problems = admin.WebhookProblems{
 		Paused: problem(paused, len(paused)), Dead: problem(dead, len(dead)), Parked: problem(parked, max(len(parked), v.answers.ParkedBuckets)),
 	}
-	return reply, lookups.Wait()
+	return reply, nil
 }
 
 // rank returns the buckets that have affected webhooks, those with the most first.
@@ -105,20 +108,17 @@ func (v *survey) askWorkers(ctx context.Context, wanted []queue.Key) (err error)
 	return err
 }
 
-// rows describes buckets. Their ages are filled in once lookups has finished.
-func (v *survey) rows(ctx context.Context, lookups *errgroup.Group, keys []queue.Key) []admin.Bucket {
+func (v *survey) rows(keys []queue.Key) []admin.Bucket {
 	rows := make([]admin.Bucket, len(keys))
 	for i, key := range keys {
-		if rows[i] = v.describe(key); rows[i].Pending > 0 {
-			lookups.Go(func() error { return v.findOldest(ctx, &rows[i]) })
-		}
+		rows[i] = v.describe(key)
 	}
 	return rows
 }
 
 func (v *survey) describe(key queue.Key) admin.Bucket {
 	rate, delay := v.Queues.Rate(v.policy, key), v.delays[key]
-	row := admin.Bucket{Queue: key.Queue, Tenant: key.Tenant, Counts: v.counts[key], Paused: rate.Count == 0, Parked: delay.Parked}
+	row := admin.Bucket{Queue: key.Queue, Tenant: key.Tenant, Counts: v.counts[key], Paused: rate.Count == 0, Parked: delay.Parked, Oldest: *v.oldest[key]}
 	if rate.Window > 0 {
 		row.Rate = rate.String()
 	}
@@ -136,12 +136,28 @@ func (v *survey) describe(key queue.Key) admin.Bucket {
 	return row
 }
 
-func (v *survey) findOldest(ctx context.Context, row *admin.Bucket) error {
-	hook, err := v.Queues.Next(ctx, queue.Pending, queue.Key{Queue: row.Queue, Tenant: cmp.Or(row.Tenant, v.filter.Tenant)}, 0)
-	if err == nil {
-		row.Oldest = hook.Accepted
-	} else if !errors.Is(err, store.ErrNotFound) && !errors.Is(err, store.ErrUnreadable) {
-		return err
+// findOldest reads the oldest pending webhook of each bucket once, however often the bucket is listed.
+func (v *survey) findOldest(ctx context.Context, keys []queue.Key) error {
+	var lookups errgroup.Group
+	lookups.SetLimit(maxLookups)
+	v.oldest = map[queue.Key]*time.Time{}
+	for _, key := range keys {
+		if v.oldest[key] != nil {
+			continue
+		}
+		oldest := new(time.Time)
+		if v.oldest[key] = oldest; v.counts[key].Pending == 0 {
+			continue
+		}
+		lookups.Go(func() error {
+			hook, err := v.Queues.Next(ctx, queue.Pending, queue.Key{Queue: key.Queue, Tenant: cmp.Or(key.Tenant, v.filter.Tenant)}, 0)
+			if err == nil {
+				*oldest = hook.Accepted
+			} else if !errors.Is(err, store.ErrNotFound) && !errors.Is(err, store.ErrUnreadable) {
+				return err
+			}
+			return nil
+		})
 	}
-	return nil
+	return lookups.Wait()
 }

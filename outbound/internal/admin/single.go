@@ -23,6 +23,10 @@ import (
 // after each attemptPoll.
 const attemptWait, attemptPoll = 2 * time.Second, 50 * time.Millisecond
 
+// sameRedeliveryWithin is how soon after a redelivery another to the same URL counts as the same one. Without it,
+// the first of several at once could be delivered before the last had looked.
+const sameRedeliveryWithin = time.Second
+
 func (s *Service) find(ctx context.Context, ref subjects.WebhookRef) (lookup.Found, error) {
 	key, err := s.parseFilter(admin.Filter{Tenant: ref.Tenant, Queue: ref.Queue})
 	if err := cmp.Or(field.ID(ref.Tenant).Required("tenant"), field.ID(ref.ID).Required("id"), err); err != nil {
@@ -68,7 +72,7 @@ func (s *Service) cancelForSender(ctx context.Context, ref subjects.WebhookRef) 
 }
 
 func (s *Service) cancel(ctx context.Context, r change) (subjects.Cancelled, error) {
-	found, result, err := s.withdraw(ctx, r, pacer.Withdrawal{})
+	found, result, err := s.withdraw(ctx, r, pacer.Withdrawal{}, func(*queue.Webhook) bool { return false })
 	if result == pacer.Withdrawn {
 		found.State = subjects.WebhookCancelled
 	}
@@ -81,14 +85,19 @@ func (s *Service) redeliver(ctx context.Context, r admin.RedeliverRequest) (repl
 			return reply, err
 		}
 	}
+	since := s.Now().Add(-sameRedeliveryWithin)
+	isDone := func(hook *queue.Webhook) bool {
+		return hook.RequeuedSince(since) && cmp.Or(r.URL, hook.URL) == hook.URL
+	}
 	redelivery := change{r.ChangeRequest, admin.RedeliverWebhook.Subject, s.Events.Emit}
-	found, result, err := s.withdraw(ctx, redelivery, pacer.Withdrawal{Requeue: true, URL: r.URL})
+	found, result, err := s.withdraw(ctx, redelivery, pacer.Withdrawal{Requeue: true, URL: r.URL}, isDone)
 	switch {
 	case err != nil, result == pacer.Withdrawn:
 	case result == pacer.InFlight:
 		err = errors.New("an attempt at this webhook is running; ask again when it has ended")
 	case found.Stored == nil:
 		err = bodyIsGone(found.State)
+	case isDone(found.Stored):
 	case found.Stored.State != queue.Pending: // A pending webhook is in its queue already.
 		hook := found.Stored
 		hook.URL = cmp.Or(r.URL, hook.URL)
@@ -108,8 +117,8 @@ func bodyIsGone(state subjects.WebhookState) error {
 }
 
 // withdraw finds a webhook. If it is pending or retrying, it has the webhook's bucket carry out the request,
-// and audits that. Otherwise there is nothing to withdraw, and the result is empty.
-func (s *Service) withdraw(ctx context.Context, r change, request pacer.Withdrawal) (found lookup.Found, result pacer.WithdrawalResult, err error) {
+// and audits that. Otherwise, or if it isDone already, there is nothing to withdraw, and the result is empty.
+func (s *Service) withdraw(ctx context.Context, r change, request pacer.Withdrawal, isDone func(*queue.Webhook) bool) (found lookup.Found, result pacer.WithdrawalResult, err error) {
 	if err := events.CheckByAndReason(r.By, r.Reason); err != nil {
 		return found, "", err
 	}
@@ -128,7 +137,7 @@ func (s *Service) withdraw(ctx context.Context, r change, request pacer.Withdraw
 		}
 		// Queueing a pending webhook afresh for the same URL would only cost it its place.
 		keepsItsPlace := found.State == subjects.WebhookPending && request.Requeue && request.URL == ""
-		if hook == nil || hook.State == queue.Dead || hook.State == queue.Delivered || keepsItsPlace {
+		if hook == nil || hook.State == queue.Dead || hook.State == queue.Delivered || keepsItsPlace || isDone(hook) {
 			return found, "", nil
 		}
 		request.Key, request.State, request.Seq = hook.Key, hook.State, hook.Seq

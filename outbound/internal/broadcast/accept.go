@@ -44,7 +44,7 @@ func (s *Service) accept(ctx context.Context, data []byte) (decision subjects.De
 	if err != nil {
 		return decision, err
 	}
-	earlier, err := s.findEarlier(ctx, b.key)
+	earlier, err := s.findEarlier(ctx, b.Tenant, b.key)
 	if err != nil {
 		return decision, rpc.Errorf(subjects.Unavailable, "nothing was charged or sent, since JetStream did not answer: %v", err)
 	}
@@ -91,7 +91,7 @@ func unknownOutcome(cause error) error {
 // refundCharge gives back the charge for a job that JetStream refused, unless another copy of the request has
 // stored it.
 func (s *Service) refundCharge(ctx context.Context, b *validBroadcast, cause error) (decision subjects.Decision, err error) {
-	earlier, err := s.findEarlier(ctx, b.key)
+	earlier, err := s.findEarlier(ctx, b.Tenant, b.key)
 	if err != nil {
 		return decision, unknownOutcome(cause)
 	}
@@ -123,16 +123,17 @@ func askLimiter[Reply any](ctx context.Context, nc *nats.Conn, subject string, c
 
 // findEarlier returns the admission of the same broadcast, if that is still to be fanned out or was accepted
 // within the hour. Otherwise it returns nil.
-func (s *Service) findEarlier(ctx context.Context, key string) (*admission, error) {
+func (s *Service) findEarlier(ctx context.Context, tenant, key string) (*admission, error) {
 	earlier, seq, err := store.ReadLast[admission](ctx, s.jobs.Stream, jobPrefix+key)
 	if err == nil && seq != 0 {
 		return &earlier, nil
 	}
-	if err == nil {
-		earlier, seq, err = store.ReadLast[admission](ctx, s.receipts, receiptPrefix+key)
-	}
-	if err != nil || seq == 0 || s.Now().Sub(earlier.Accepted) >= duplicateWindow {
+	if err != nil {
 		return nil, err
 	}
-	return &earlier, nil
+	receipt, found, err := s.readReceipt(ctx, tenant, key)
+	if err != nil || !found || s.Now().Sub(receipt.Accepted) >= duplicateWindow {
+		return nil, err
+	}
+	return &receipt.admission, nil
 }

@@ -44,7 +44,7 @@ var (
 	})
 	receiptStream = streams.BroadcastReceipts.With(jetstream.StreamConfig{
 		Description: "Weir: how far each broadcast has been fanned out",
-		Subjects:    []string{receiptPrefix + "*"}, MaxMsgsPerSubject: 1, MaxAge: 7 * 24 * time.Hour,
+		Subjects:    []string{receiptPrefix + ">"}, MaxMsgsPerSubject: 1, MaxAge: 7 * 24 * time.Hour,
 	})
 	notifyStream = streams.Notifications.With(jetstream.StreamConfig{
 		Description: "Weir: each recipient's notifications",
@@ -93,7 +93,9 @@ type Service struct {
 	Config
 	jobs, notifications *fairshare.Stream
 	receipts            *store.Stream
-	jobTenants          jobTenants
+	// hasReceiptsWithoutTenant says that some receipts were stored under their key alone.
+	hasReceiptsWithoutTenant bool
+	jobTenants               jobTenants
 
 	answered *prometheus.CounterVec
 	notified prometheus.Counter
@@ -107,7 +109,10 @@ func Open(ctx context.Context, cfg Config) (*Service, error) {
 	s := &Service{Config: cfg, receipts: receipts, jobTenants: jobTenants{bySubject: map[string]storedJob{}}}
 	s.jobs = fairshare.New(jobs, fairshare.Layout{Filter: jobPrefix + "*", HolderOf: s.jobTenants.holderOf})
 	s.notifications = fairshare.New(notifications, notificationLayout)
-	return s, errors.Join(jobsErr, receiptsErr, notificationsErr)
+	if err := errors.Join(jobsErr, receiptsErr, notificationsErr); err != nil {
+		return nil, err
+	}
+	return s, s.migrateReceipts(ctx)
 }
 
 // Start begins to accept and fan out broadcasts. The returned function answers the requests that have been

@@ -90,8 +90,8 @@ func (s *Service) fanOut(ctx context.Context, msg jetstream.Msg) error {
 	if wait := time.Until(metadata.Timestamp.Add(delay)); delay > 0 && wait > 0 {
 		return msg.NakWithDelay(wait)
 	}
-	subject := receiptPrefix + strings.TrimPrefix(msg.Subject(), jobPrefix)
-	progress, _, err := store.ReadLast[broadcastReceipt](ctx, s.receipts, subject)
+	key := strings.TrimPrefix(msg.Subject(), jobPrefix)
+	progress, _, err := s.readReceipt(ctx, j.Tenant, key)
 	if err != nil && !errors.Is(err, store.ErrUnreadable) {
 		return err
 	}
@@ -104,7 +104,7 @@ func (s *Service) fanOut(ctx context.Context, msg jetstream.Msg) error {
 			return err
 		}
 		progress.Notified += len(batch)
-		if _, err := s.receipts.Publish(ctx, subject, store.Encode(progress, nil)); err != nil {
+		if _, err := s.receipts.Publish(ctx, receiptSubject(j.Tenant, key), store.Encode(progress, nil)); err != nil {
 			return err
 		}
 		_ = msg.InProgress() // If this is lost, a second worker takes the job too, and its copies are dropped.

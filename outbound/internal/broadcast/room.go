@@ -2,10 +2,14 @@ package broadcast
 
 import (
 	"context"
+	"errors"
 	"maps"
+	"slices"
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/outbound/internal/fairshare"
@@ -16,7 +20,7 @@ import (
 const (
 	streamCheckInterval = 2 * time.Second
 	// testWriteSubject is among the receipts, but no broadcast has this key.
-	testWriteSubject = receiptPrefix + "test"
+	testWriteSubject = receiptPrefix + "test.test"
 )
 
 // notificationLayout has no sampling, because the role's NATS user may not read notifications.
@@ -26,6 +30,43 @@ var notificationLayout = fairshare.Layout{
 		token, _, _ := strings.Cut(strings.TrimPrefix(subject, subjects.NotifyPrefix), ".")
 		return fairshare.Holder{Tenant: store.Unescape(token), Filter: subjects.NotifyPrefix + token + ".*"}
 	},
+}
+
+var receiptLayout = fairshare.Layout{
+	Filter: receiptPrefix + ">",
+	HolderOf: func(subject string) fairshare.Holder {
+		token, _, hasTenant := strings.Cut(strings.TrimPrefix(subject, receiptPrefix), ".")
+		if !hasTenant {
+			return fairshare.Holder{Filter: receiptPrefix + "*"}
+		}
+		return fairshare.Holder{Tenant: store.Unescape(token), Filter: receiptPrefix + token + ".*"}
+	},
+}
+
+func receiptSubject(tenant, key string) string {
+	return receiptPrefix + subjects.Escape(tenant) + "." + key
+}
+
+// migrateReceipts widens a stream whose subjects name no tenant. The receipts in it stay where they are.
+func (s *Service) migrateReceipts(ctx context.Context) error {
+	if slices.Contains(s.receipts.CachedInfo().Config.Subjects, receiptPrefix+"*") {
+		if err := s.receipts.Update(ctx, func(config *jetstream.StreamConfig) { config.Subjects = receiptStream.Subjects }); err != nil {
+			return err
+		}
+	}
+	_, err := s.receipts.Next(ctx, receiptPrefix+"*", 0)
+	if s.hasReceiptsWithoutTenant = err == nil; errors.Is(err, store.ErrNotFound) {
+		return nil
+	}
+	return err
+}
+
+func (s *Service) readReceipt(ctx context.Context, tenant, key string) (_ broadcastReceipt, found bool, _ error) {
+	receipt, seq, err := store.ReadLast[broadcastReceipt](ctx, s.receipts, receiptSubject(tenant, key))
+	if err == nil && seq == 0 && s.hasReceiptsWithoutTenant {
+		receipt, seq, err = store.ReadLast[broadcastReceipt](ctx, s.receipts, receiptPrefix+key)
+	}
+	return receipt, seq != 0, err
 }
 
 // jobTenants remembers the tenant of each waiting job that this worker stored, since a job's subject
@@ -61,10 +102,11 @@ func (t *jobTenants) forgetFinished(waiting map[string]uint64, lastSeq uint64) {
 
 // keepCheckingStreams follows how full the streams are, and whether JetStream can store anything.
 func (s *Service) keepCheckingStreams(ctx context.Context) {
+	receipts := fairshare.Sampled{Stream: s.receipts, Layout: receiptLayout}
 	for retry.Sleep(ctx, streamCheckInterval) == nil {
 		// The store notes a failed write, so even an idle role learns that it cannot work, and that it can again.
 		_, _ = s.receipts.Publish(ctx, testWriteSubject, nil)
-		s.Problems.Set("reading JetStream", s.checkStreams(ctx))
+		s.Problems.Set("reading JetStream", errors.Join(s.checkStreams(ctx), receipts.Trim(ctx)))
 	}
 }
 
@@ -84,7 +126,7 @@ func (s *Service) checkStreams(ctx context.Context) error {
 	}
 	limit := receipts.Config.MaxBytes
 	if limit > 0 && int64(receipts.State.Bytes) > limit/8*7 && time.Since(receipts.State.FirstTime) < duplicateWindow {
-		s.receipts.ReportFull("", "A broadcast that is sent again within the hour may be delivered twice.")
+		s.receipts.ReportFull("", "If the tenant that has the most sends a broadcast again within the hour, it may be delivered twice.")
 	}
 	return nil
 }

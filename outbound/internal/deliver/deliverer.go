@@ -4,6 +4,7 @@ package deliver
 
 import (
 	"context"
+	"errors"
 	"net/http"
 	"time"
 
@@ -93,23 +94,31 @@ func (d *Deliverer) storeResult(ctx context.Context, hook *queue.Webhook, result
 		return ""
 	}
 	hook.Due, giveUpReason = planRetry(hook, result, &d.Policy.Current().Outbound, d.Now().UTC())
-	_ = untilStored.Do(ctx, func() error {
+	_ = untilStored.Do(ctx, func() (err error) {
 		if giveUpReason != "" {
-			return d.GiveUp(ctx, hook, giveUpReason)
+			err = d.GiveUp(ctx, hook, giveUpReason)
+		} else {
+			giveUpReason, err = d.storeRetry(ctx, hook)
 		}
-		err := d.Queues.Move(ctx, hook, queue.Retrying)
-		if store.IsFull(err) {
-			// If there is no room for a dead letter either, as on a full disk, the next round tries the retry again.
-			letter := *hook
-			if err = d.GiveUp(ctx, &letter, NoRoom); err == nil {
-				giveUpReason = NoRoom
-			}
-		} else if err == nil {
-			d.Reporter.Status(hook, events.Retrying)
+		if errors.Is(err, store.ErrNotFound) { // It was purged during the attempt.
+			return nil
 		}
 		return err
 	}, d.Reporter.JetStreamFailed)
 	return giveUpReason
+}
+
+// storeRetry makes a dead letter if the retries have no room. If dead letters have none either, as on a full disk,
+// it fails and leaves the webhook as it is.
+func (d *Deliverer) storeRetry(ctx context.Context, hook *queue.Webhook) (giveUpReason string, err error) {
+	if err = d.Queues.Move(ctx, hook, queue.Retrying); err == nil {
+		d.Reporter.Status(hook, events.Retrying)
+	} else if store.IsFull(err) {
+		if err = d.GiveUp(ctx, new(*hook), NoRoom); err == nil {
+			giveUpReason = NoRoom
+		}
+	}
+	return giveUpReason, err
 }
 
 // GiveUp makes a dead letter of a webhook.

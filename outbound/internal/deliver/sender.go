@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"html"
 	"io"
 	"net"
 	"net/http"
@@ -128,8 +129,9 @@ func (d *Deliverer) send(ctx context.Context, a Attempt, leaving func()) attempt
 	defer time.AfterFunc(bodyTimeout, cancel).Stop()
 	body := io.LimitReader(response.Body, maxResponseBytes)
 	if result.failure != "" {
-		start, _ := io.ReadAll(io.LimitReader(body, keptResponseBytes))
-		result.response = strings.ToValidUTF8(string(start), "?")
+		whole, _ := io.ReadAll(body)
+		text := withoutSecrets(string(whole), request.URL)
+		result.response = strings.ToValidUTF8(text[:min(len(text), keptResponseBytes)], "?")
 	}
 	_, _ = io.Copy(io.Discard, body)
 	return result
@@ -185,8 +187,17 @@ func describeFailure(err error, target *url.URL, timeout time.Duration) attemptR
 	}
 	// For a malformed response, net/http quotes what it received. That may echo the request, so it is cut off.
 	text, _, _ := strings.Cut(err.Error(), ` "`)
-	if uri := target.RequestURI(); len(uri) > 1 {
-		text = strings.ReplaceAll(text, uri, "/…")
+	return attemptResult{failure: fmt.Sprintf("%.200s", withoutSecrets(text, target)), forbiddenAddress: errors.Is(err, errNotPublic)}
+}
+
+// withoutSecrets takes a URL's path, query and password out of a text. Many error pages repeat them.
+func withoutSecrets(text string, target *url.URL) string {
+	const shortest = 4 // Anything shorter is no secret, and would match ordinary words.
+	password, _ := target.User.Password()
+	for _, secret := range []string{target.EscapedPath(), target.Path, target.RawQuery, html.EscapeString(target.RawQuery), password} {
+		if len(secret) >= shortest {
+			text = strings.ReplaceAll(text, secret, "…")
+		}
 	}
-	return attemptResult{failure: fmt.Sprintf("%.200s", text), forbiddenAddress: errors.Is(err, errNotPublic)}
+	return text
 }

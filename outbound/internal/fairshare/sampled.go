@@ -106,12 +106,7 @@ func planTrim(samples map[Holder][]sample, wanted int64) map[Holder]uint64 {
 		}
 	}
 	for wanted > 0 {
-		var largest Holder
-		for holder, bytes := range held {
-			if bytes > held[largest] {
-				largest = holder
-			}
-		}
+		largest, _ := Largest(held, func(bytes int64) int64 { return bytes })
 		if len(samples[largest]) < minSamplesToTrim {
 			break
 		}

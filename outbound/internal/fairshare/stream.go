@@ -62,6 +62,20 @@ func (s *Stream) MustGiveWay(holder Holder, effect string) bool {
 	return exceeded
 }
 
+// HasTooMany is [Stream.MustGiveWay] for a limit on the number of messages. Before it refuses anyone, it has
+// JetStream count them.
+func (s *Stream) HasTooMany(ctx context.Context, holder Holder, limit int64, effect string) bool {
+	tooMany, sure := s.usage.tooMany(holder, limit)
+	if tooMany && !sure {
+		_, _ = s.Count(ctx) // Without an answer, the estimate stands.
+		tooMany, _ = s.usage.tooMany(holder, limit)
+	}
+	if tooMany {
+		s.ReportFull(holder.String(), effect)
+	}
+	return tooMany
+}
+
 // Count asks JetStream how many messages each subject has, and corrects the estimates with that.
 func (s *Stream) Count(ctx context.Context) (*jetstream.StreamInfo, error) {
 	info, err := s.Info(ctx, s.layout.Filter)

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/weir/weir/internal/role"
 )
@@ -17,12 +18,25 @@ const (
 	// maxExtrapolation is how many messages of unknown size are assumed to be like each known one of
 	// the same holder. It allows for other workers, which store that holder's messages too.
 	maxExtrapolation = 8
+	// trustCountFor is how long a count of messages may refuse a holder, although some may have been deleted since.
+	trustCountFor = 100 * time.Millisecond
 )
 
 // Exceeded says whether someone who holds this much must be refused more, when this much is free.
 // A lone holder stops at three quarters of the whole, the next at three quarters of what is left, and
 // so on. So there is always room for those who hold little.
 func Exceeded(held, free int64) bool { return held > shareOfFree*max(free, 0) }
+
+// Largest returns who holds the most, and what they hold. Both are zero if nobody holds anything.
+func Largest[Who comparable, What any](holdings map[Who]What, size func(What) int64) (who Who, what What) {
+	var most int64
+	for holder, holding := range holdings {
+		if size := size(holding); size > most {
+			who, what, most = holder, holding, size
+		}
+	}
+	return who, what
+}
 
 // Holder is someone whose messages take room in a stream.
 type Holder struct {
@@ -38,8 +52,11 @@ func (h Holder) String() string { return role.TenantHolder(h.Tenant) }
 // usage estimates how many bytes of one stream each holder has. It has to estimate, because JetStream
 // counts the messages of each subject, but the bytes only of the whole stream. It does no I/O.
 type usage struct {
-	mu       sync.Mutex
-	used     int64
+	mu sync.Mutex
+	// used and messages are those of the whole stream.
+	used, messages int64
+	// exactAt is when JetStream counted the messages, or zero if this worker has stored one since.
+	exactAt  time.Time
 	holdings map[Holder]holding
 }
 
@@ -56,13 +73,20 @@ func (u *usage) add(holder Holder, size int64) {
 	defer u.mu.Unlock()
 	h := u.holdings[holder]
 	u.holdings[holder] = holding{h.messages + 1, h.bytes + size, h.sizedMessages + 1, h.sizedBytes + size}
-	u.used += size
+	u.used, u.messages, u.exactAt = u.used+size, u.messages+1, time.Time{}
 }
 
 func (u *usage) exceeded(holder Holder, limit int64) bool {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	return limit > 0 && Exceeded(u.holdings[holder].bytes, limit-u.used)
+}
+
+// tooMany is exceeded for a limit on the number of messages. Its answer is sure if they have just been counted.
+func (u *usage) tooMany(holder Holder, limit int64) (tooMany, sure bool) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return Exceeded(u.holdings[holder].messages, limit-u.messages), time.Since(u.exactAt) < trustCountFor
 }
 
 // leastKnown lists up to most holders who have messages of unknown size, those with the most first.
@@ -86,7 +110,9 @@ func (u *usage) update(used int64, counts, sampled map[Holder]int64) {
 	defer u.mu.Unlock()
 	holdings, unknown := make(map[Holder]holding, len(counts)), map[Holder]int64{}
 	var explainedBytes, unknownMessages int64
+	u.messages, u.exactAt = 0, time.Now()
 	for holder, count := range counts {
+		u.messages += count
 		h := u.holdings[holder]
 		if count < h.sizedMessages {
 			h.sizedMessages, h.sizedBytes = count, scale(h.sizedBytes, count, h.sizedMessages)
@@ -118,12 +144,7 @@ func (u *usage) update(used int64, counts, sampled map[Holder]int64) {
 func (u *usage) takeFromLargest(wanted int64) (largest Holder, keep, freed int64) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	var h holding
-	for holder, other := range u.holdings {
-		if other.bytes > h.bytes {
-			largest, h = holder, other
-		}
-	}
+	largest, h := Largest(u.holdings, func(h holding) int64 { return h.bytes })
 	if h.messages == 0 {
 		return largest, 0, 0
 	}

@@ -51,49 +51,34 @@ func holderOf(subject string) fairshare.Holder {
 	return fairshare.Holder{Tenant: store.Unescape(tenant), Filter: prefix + tenant + ".*"}
 }
 
-// Log is the history of all webhooks. While NATS refuses its stream, it stores nothing and is empty. It is
-// safe for concurrent use, except for [Log.Maintain].
+// Log is the history of all webhooks. It is safe for concurrent use, except for [Log.Trim].
 type Log struct {
-	optional store.Optional
-	trimmer  fairshare.Sampled
-	stream   atomic.Pointer[store.Stream]
+	client  *store.Client
+	stream  *store.Stream
+	trimmer fairshare.Sampled
+	logger  *zap.Logger
 	// failedAt is when a write last failed, in Unix nanoseconds.
 	failedAt   atomic.Int64
 	failureLog rate.Sometimes
 }
 
-// New returns a log, which [Log.Maintain] opens.
-func New(client *store.Client, log *zap.Logger) *Log {
+// Open creates the history's stream if it is missing.
+func Open(ctx context.Context, client *store.Client, logger *zap.Logger) (*Log, error) {
+	stream, err := client.Open(ctx, streamConfig)
 	return &Log{
-		optional: store.Optional{
-			Client: client, Logger: log, Config: streamConfig,
-			Without: "webhooks are sent without a history of their attempts, until NATS allows its stream",
-		},
-		trimmer:    fairshare.Sampled{Layout: fairshare.Layout{Filter: streamConfig.Subjects[0], HolderOf: holderOf}},
-		failureLog: rate.Sometimes{Interval: time.Minute},
-	}
+		client: client, stream: stream, logger: logger, failureLog: rate.Sometimes{Interval: time.Minute},
+		trimmer: fairshare.Sampled{Stream: stream, Layout: fairshare.Layout{Filter: streamConfig.Subjects[0], HolderOf: holderOf}},
+	}, err
 }
 
-// Maintain opens the stream if it is not yet open, and otherwise keeps its room fairly shared. It is to
-// be called every few seconds.
-func (l *Log) Maintain(ctx context.Context) error {
-	if l.trimmer.Stream != nil {
-		return l.trimmer.Trim(ctx)
-	}
-	l.trimmer.Stream = l.optional.Open(ctx)
-	l.stream.Store(l.trimmer.Stream)
-	return nil
-}
+// Trim keeps the history's room fairly shared. It is to be called every few seconds.
+func (l *Log) Trim(ctx context.Context) error { return l.trimmer.Trim(ctx) }
 
 // Append stores a record. Unless the stream is in trouble, the record can be read once Append returns.
 func (l *Log) Append(ctx context.Context, tenant, id string, record Record) {
-	stream := l.stream.Load()
-	if stream == nil {
-		return
-	}
 	err := errBacklog
-	if l.optional.Client.JetStream.PublishAsyncPending() < maxUnacknowledged {
-		awaitStored := stream.PublishAsync(subject(tenant, id), store.Encode(record, nil))
+	if l.client.JetStream.PublishAsyncPending() < maxUnacknowledged {
+		awaitStored := l.stream.PublishAsync(subject(tenant, id), store.Encode(record, nil))
 		if time.Since(time.Unix(0, l.failedAt.Load())) < impatientFor {
 			return
 		}
@@ -103,21 +88,17 @@ func (l *Log) Append(ctx context.Context, tenant, id string, record Record) {
 	}
 	if err != nil && ctx.Err() == nil {
 		l.failedAt.Store(time.Now().UnixNano())
-		l.failureLog.Do(func() { l.optional.Logger.Warn("the history of some webhooks may be incomplete", zap.Error(err)) })
+		l.failureLog.Do(func() { l.logger.Warn("the history of some webhooks may be incomplete", zap.Error(err)) })
 	}
 }
 
 // Read returns the timeline of the tenant's newest webhook with this id. An empty queue stands for any.
 func (l *Log) Read(ctx context.Context, tenant, id, queue string) (Timeline, error) {
-	stream := l.stream.Load()
-	if stream == nil {
-		return Timeline{}, nil
-	}
 	var records []Record
-	last, err := stream.Last(ctx, subject(tenant, id))
+	last, err := l.stream.Last(ctx, subject(tenant, id))
 	for after := uint64(0); err == nil && after < last.Sequence; {
 		var msg *jetstream.RawStreamMsg
-		if msg, err = stream.Next(ctx, last.Subject, after); err != nil {
+		if msg, err = l.stream.Next(ctx, last.Subject, after); err != nil {
 			break
 		}
 		after = msg.Sequence
@@ -134,11 +115,7 @@ func (l *Log) Read(ctx context.Context, tenant, id, queue string) (Timeline, err
 
 // Tenants lists, in order, the tenants whose history has this id.
 func (l *Log) Tenants(ctx context.Context, id string) ([]string, error) {
-	stream := l.stream.Load()
-	if stream == nil {
-		return nil, rpc.Errorf(subjects.UnknownID, "id: NATS has refused the stream of history, so a webhook can be found only with its tenant")
-	}
-	info, err := stream.Info(ctx, prefix+"*."+subjects.Escape(id))
+	info, err := l.stream.Info(ctx, prefix+"*."+subjects.Escape(id))
 	if err != nil {
 		return nil, err
 	}

@@ -109,7 +109,6 @@ func describeMissing(timeline history.Timeline) (Found, error) {
 		return Found{}, rpc.Errorf(subjects.UnknownID, "id: this webhook was accepted at %s, but is no longer stored, and there is no history "+
 			"of how it ended; it was purged, or sent by a worker that recorded nothing", timeline.Latest.Accepted.Format(time.RFC3339))
 	default:
-		return Found{}, rpc.Errorf(subjects.UnknownID, "id: the tenant has no such webhook, stored or in the history; "+
-			"history lasts up to 7 days, and has nothing that an earlier release delivered")
+		return Found{}, rpc.Errorf(subjects.UnknownID, "id: the tenant has no such webhook, stored or in the history; history lasts up to 7 days")
 	}
 }

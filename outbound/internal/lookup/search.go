@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/weir/weir/outbound/internal/fairshare"
 	"github.com/weir/weir/outbound/internal/history"
 	"github.com/weir/weir/outbound/internal/queue"
 	"github.com/weir/weir/outbound/internal/store"
@@ -91,12 +92,7 @@ func (x *indexes) account(tenant string, used *index, finished bool) {
 		x.drop(tenant, used)
 	}
 	if x.total > maxIndexed {
-		for other, its := range x.byTenant {
-			if its.counted > used.counted {
-				tenant, used = other, its
-			}
-		}
-		x.drop(tenant, used)
+		x.drop(fairshare.Largest(x.byTenant, func(its *index) int64 { return int64(its.counted) }))
 	}
 }
 

@@ -59,7 +59,6 @@ type bucket struct {
 func (b *bucket) run(ctx context.Context) {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
-	defer func() { time.Sleep(time.Until(b.lastPace.handOverAfter(b.lastStart))) }()
 	for ctx.Err() == nil {
 		p := b.worker.Policy.Current()
 		b.applyUpdates(p.Outbound.Retry)

@@ -20,8 +20,7 @@ import (
 
 const (
 	delaysSubject = rpc.InternalPrefix + "webhook.delays"
-	// delaysTimeout is how long to wait for the owners of all shards. A shard can be without an owner, and
-	// a worker of the first release does not answer.
+	// delaysTimeout is how long to wait for the owners of all shards. A shard can be without an owner.
 	delaysTimeout = 500 * time.Millisecond
 )
 

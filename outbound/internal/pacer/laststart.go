@@ -20,8 +20,8 @@ import (
 
 const (
 	lastStartPrefix = rpc.InternalPrefix + "webhook.stamp."
-	// A new owner assumes that a start was made up to startDelayAllowed after its stored time. The first release
-	// assumes the same. So a start that is held up for storedStartLasts is stored again, which leaves room for a catch-up.
+	// A new owner assumes that a start was made up to startDelayAllowed after its stored time. So a start that is
+	// held up for storedStartLasts is stored again, which leaves room for a catch-up.
 	startDelayAllowed, storedStartLasts = 4 * time.Second, 3 * time.Second
 	// maxGapToStoreAhead is the longest gap at which a start is stored before its slot. If the shard moves in
 	// between, that slot is lost. With a longer gap, that would cost more than the write's lateness does.

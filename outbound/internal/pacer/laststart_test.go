@@ -24,20 +24,18 @@ func TestStoredFormOfALastStart(t *testing.T) {
 }
 
 // startsThroughTakeovers returns the starts of a slow bucket that always has work. Each is late by a random time,
-// and after some of them the shard moves to another worker, which may be of the first release.
+// and after some of them the shard moves to another worker.
 func startsThroughTakeovers(random *rand.Rand, rate policy.Limit) (starts []time.Time) {
-	count := time.Duration(rate.Count)
-	paces := []pace{paceOf(rate), {gap: (rate.Window + maxMargin + count - 1) / count}}
-	p, last := paces[0], testenv.Epoch
+	p, last := paceOf(rate), testenv.Epoch
 	for range 200 {
 		slot := p.slotAfter(last)
 		start := slot.Add([]time.Duration{0, 0, 0, time.Millisecond, maxSlowCatchUp, storedStartLasts}[random.IntN(6)])
 		starts, last = append(starts, start), p.countedStart(slot, start)
 		if random.IntN(4) == 0 {
-			handedOver := latest(start, p.handOverAfter(last)).Add([]time.Duration{0, 0, time.Second, 5 * time.Second}[random.IntN(4)])
+			handedOver := start.Add([]time.Duration{0, 0, time.Second, 5 * time.Second}[random.IntN(4)])
 			// The old owner may already have stored its next start.
 			stored := []time.Time{slot, p.slotAfter(last)}[random.IntN(2)]
-			p, last = paces[random.IntN(2)], lastStartRecord{stored}.latestStart(handedOver, handedOver)
+			last = lastStartRecord{stored}.latestStart(handedOver, handedOver)
 		}
 	}
 	return starts

@@ -55,10 +55,6 @@ func (p pace) countedStart(slot, start time.Time) time.Time {
 	return start.Add(-min(max(start.Sub(slot), 0), p.catchUp))
 }
 
-// handOverAfter returns the earliest moment at which another worker may take the bucket over. That worker may be
-// of the first release, whose slow gaps do not make up for a catch-up, so it is waited out here.
-func (p pace) handOverAfter(lastStart time.Time) time.Time { return lastStart.Add(p.catchUp) }
-
 // readAfter returns until when a bucket puts off reading its next webhook while an attempt is running.
 //
 // To find a tenant's next webhook, JetStream has to pass all those of other tenants that lie in between. It does

@@ -83,7 +83,7 @@ func (b *bucket) readMark(ctx context.Context) {
 	}
 	marks.lastSeq = mark.Seq
 	// Sending a webhook again marks it again, even if it was first sent as an ordinary one.
-	if err != nil || !hook.IsHigh() || marks.waiting[hook.Seq] != 0 {
+	if err != nil || !hook.IsHigh() || !b.key.Covers(hook.Key) || marks.waiting[hook.Seq] != 0 {
 		marks.spent = append(marks.spent, mark.Seq)
 		return
 	}

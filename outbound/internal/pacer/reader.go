@@ -48,6 +48,8 @@ type reader struct {
 type cursor struct {
 	lastSeq     uint64
 	mayHaveMore bool
+	// reachedEnd says that it has read all that was stored before the bucket began.
+	reachedEnd bool
 }
 
 func newReader() reader {
@@ -94,7 +96,7 @@ func (b *bucket) readNext(ctx context.Context, state queue.State, c *cursor) err
 	hook, err := b.worker.Queues.Next(ctx, state, b.key, c.lastSeq)
 	switch {
 	case errors.Is(err, store.ErrNotFound):
-		c.mayHaveMore = false
+		c.mayHaveMore, c.reachedEnd = false, true
 		return nil
 	case errors.Is(err, store.ErrUnreadable):
 		b.worker.Reporter.Logger.Error("passing over a stored webhook", zap.String("queue", hook.Queue), zap.Uint64("seq", hook.Seq), zap.Error(err))
@@ -103,6 +105,11 @@ func (b *bucket) readNext(ctx context.Context, state queue.State, c *cursor) err
 		return nil
 	case err != nil:
 		return err
+	}
+	if !c.reachedEnd { // An earlier owner may have stored it.
+		if err := b.finishMove(ctx, hook); err != nil {
+			return err
+		}
 	}
 	c.lastSeq, b.lastRecountWasHigher = hook.Seq, false
 	e := entryOf(hook)
@@ -123,6 +130,17 @@ func (b *bucket) readNext(ctx context.Context, state queue.State, c *cursor) err
 	}
 	b.scheduler.add(e, b.worker.now())
 	return nil
+}
+
+// finishMove makes a retry the only copy of its webhook.
+func (b *bucket) finishMove(ctx context.Context, retry *queue.Webhook) error {
+	left, err := b.worker.Queues.FinishMove(ctx, retry)
+	if left != nil {
+		b.loaded = nil // It may be that copy.
+		b.scheduler.forget(entryOf(left))
+		b.marks.release(entryOf(left))
+	}
+	return err
 }
 
 // shareOldestAccepted lets other goroutines see how long the backlog has waited. The scheduler alone would show no

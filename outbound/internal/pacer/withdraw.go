@@ -24,9 +24,11 @@ import (
 const (
 	withdrawPrefix  = rpc.InternalPrefix + "webhook.withdraw."
 	withdrawTimeout = 3 * time.Second
+	// maxReadsToWithdraw is how many retries one request may read, so that it makes no start late.
+	maxReadsToWithdraw = 16
 )
 
-var errNoOwner = errors.New("the worker that sends this tenant's webhooks is changing, or runs a release that cannot withdraw one; try again")
+var errNoOwner = errors.New("the worker that sends this tenant's webhooks is changing; try again")
 
 // Withdrawal asks for a pending or retrying webhook to be cancelled.
 type Withdrawal struct {
@@ -101,6 +103,15 @@ func (b *bucket) withdraw(ctx context.Context, p *policy.Policy, request Withdra
 	if !b.shard.lease.Valid() {
 		return "", errNoOwner
 	}
+	// Until the bucket has read the retries that it inherited, one of them may be a second copy of this webhook.
+	for read := 0; !b.retryCursor.reachedEnd; read++ {
+		if read == maxReadsToWithdraw {
+			return "", errNoOwner
+		}
+		if err := b.readNext(ctx, queue.Retrying, &b.retryCursor); err != nil {
+			return "", err
+		}
+	}
 	if b.inFlightElsewhere(e) {
 		return InFlight, nil
 	}
@@ -109,6 +120,9 @@ func (b *bucket) withdraw(ctx context.Context, p *policy.Policy, request Withdra
 		return Moved, nil
 	} else if err != nil {
 		return "", err
+	}
+	if b.inFlightElsewhere(entry{seq: hook.From.Seq, isRetry: hook.From.State == queue.Retrying.Public()}) {
+		return InFlight, nil
 	}
 	b.loaded = nil // It may be this webhook, and even a deletion that reports a failure may have happened.
 	if request.Requeue {

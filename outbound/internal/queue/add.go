@@ -16,6 +16,8 @@ import (
 // unlimited is how JetStream writes a limit that is not set.
 const unlimited = -1
 
+const refusalEffect = "New webhooks of the tenant that has the most waiting are refused."
+
 // PendingAdd is a webhook on its way to JetStream. Calling it waits until the webhook is stored, or is found to be
 // a duplicate. If there was no room, its error has the code queue_full.
 type PendingAdd func(context.Context) (duplicate bool, err error)
@@ -54,9 +56,13 @@ func (q *Queues) add(ctx context.Context, queue policy.Queue, hook *Webhook, mes
 		return failed(err)
 	}
 	subject := Pending.subject(hook.Key)
-	if stream.MustGiveWay(q.holder(Pending, hook.Key), "New webhooks of the tenant that has the most waiting are refused.") {
+	if stream.MustGiveWay(q.holder(Pending, hook.Key), refusalEffect) {
 		return refuseUnlessStored(stream, subject, messageID, rpc.Errorf(subjects.QueueFull,
 			"queue: %s is nearly full, and this tenant has more than its share of it; the queue holds %d MiB", queue.Name, stream.CachedInfo().Config.MaxBytes>>20))
+	}
+	if !queue.PerTenant && stream.HasTooMany(ctx, q.holder(Pending, hook.Key), queue.MaxPending, refusalEffect) {
+		return refuseUnlessStored(stream, subject, messageID, rpc.Errorf(subjects.QueueFull,
+			"queue: %s is nearly full, and this tenant has more than its share of it; the queue holds %d webhooks", queue.Name, queue.MaxPending))
 	}
 	var options []jetstream.PublishOpt
 	if messageID != "" {

@@ -63,40 +63,43 @@ func pendingStream(queue policy.Queue) jetstream.StreamConfig {
 // Config is what [Queues] needs. Every field is required.
 type Config struct {
 	Client *store.Client
-	// OptionalClient is for the streams that webhooks can be sent without. It is a client of its own so that
+	// BestEffort is for the history, the marks of priority and the delivered webhooks. It is a client of its own so that
 	// their failures neither hold up other writes nor make the role unready.
-	OptionalClient *store.Client
-	History        *history.Log
-	Policy         *policy.Source
-	Live           *overrides.Live
-	Logger         *zap.Logger
-	Now            func() time.Time
+	BestEffort *store.Client
+	Policy     *policy.Source
+	Live       *overrides.Live
+	Logger     *zap.Logger
+	Now        func() time.Time
 }
 
 // Queues stores, reads, moves and counts the webhooks of all queues. It is safe for concurrent use.
 type Queues struct {
 	Config
-	retries, dead *fairshare.Stream
-	failureLog    rate.Sometimes
+	History              *history.Log
+	retries, dead, marks *fairshare.Stream
+	failureLog           rate.Sometimes
 
-	mu      sync.RWMutex
-	pending map[string]*fairshare.Stream
-	// optional has those of the optional streams that are open, by name.
-	optional map[string]*fairshare.Stream
-	// refused has the others. Only [Queues.openOptional] uses it.
-	refused map[string]*store.Optional
+	// pending and kept have each queue's streams, by its name.
+	mu            sync.RWMutex
+	pending, kept map[string]*fairshare.Stream
 }
 
 // Open creates the streams that are missing. It also opens those of queues that are no longer in the policy, so
 // that their webhooks can be seen and purged.
 func Open(ctx context.Context, cfg Config) (*Queues, error) {
-	q := &Queues{Config: cfg, pending: map[string]*fairshare.Stream{}, optional: map[string]*fairshare.Stream{}, refused: map[string]*store.Optional{}}
+	q := &Queues{Config: cfg, pending: map[string]*fairshare.Stream{}, kept: map[string]*fairshare.Stream{}}
 	q.failureLog.Interval = time.Minute
 	var err error
-	if q.retries, err = q.openStream(ctx, Retrying, retryStream); err != nil {
+	if q.retries, err = q.openStream(ctx, q.Client, Retrying, retryStream); err != nil {
 		return nil, err
 	}
-	if q.dead, err = q.openStream(ctx, Dead, deadStream); err != nil {
+	if q.dead, err = q.openStream(ctx, q.Client, Dead, deadStream); err != nil {
+		return nil, err
+	}
+	if q.History, err = history.Open(ctx, q.BestEffort, q.Logger); err != nil {
+		return nil, err
+	}
+	if err := q.openMarks(ctx); err != nil {
 		return nil, err
 	}
 	if err := q.EnsureStreams(ctx); err != nil {
@@ -114,10 +117,13 @@ func Open(ctx context.Context, cfg Config) (*Queues, error) {
 	return q, errors.Join(err, names.Err())
 }
 
-// EnsureStreams creates the stream of each queue that has been added to the policy.
+// EnsureStreams creates the streams of each queue that has been added to the policy.
 func (q *Queues) EnsureStreams(ctx context.Context) error {
 	for _, queue := range q.Policy.Current().Outbound.Queues {
 		if _, err := q.openPending(ctx, queue); err != nil {
+			return err
+		}
+		if err := q.openKept(ctx, queue); err != nil {
 			return err
 		}
 	}
@@ -128,7 +134,7 @@ func (q *Queues) openPending(ctx context.Context, queue policy.Queue) (*fairshar
 	if stream := q.stream(Pending, queue.Name); stream != nil {
 		return stream, nil
 	}
-	stream, err := q.openStream(ctx, Pending, pendingStream(queue))
+	stream, err := q.openStream(ctx, q.Client, Pending, pendingStream(queue))
 	if err != nil {
 		return nil, err
 	}
@@ -138,17 +144,10 @@ func (q *Queues) openPending(ctx context.Context, queue policy.Queue) (*fairshar
 	return stream, nil
 }
 
-func (q *Queues) openStream(ctx context.Context, state State, config jetstream.StreamConfig) (*fairshare.Stream, error) {
-	stream, err := q.Client.Open(ctx, config)
-	if err != nil {
-		return nil, err
-	}
-	return q.shareFairly(stream, state, config.Subjects[0]), nil
-}
-
-func (q *Queues) shareFairly(stream *store.Stream, state State, filter string) *fairshare.Stream {
-	holderOf := func(subject string) fairshare.Holder { return q.holder(state, state.keyOf(subject)) }
-	return fairshare.New(stream, fairshare.Layout{Filter: filter, HolderOf: holderOf, Sample: true})
+func (q *Queues) openStream(ctx context.Context, client *store.Client, state State, config jetstream.StreamConfig) (*fairshare.Stream, error) {
+	stream, err := client.Open(ctx, config)
+	holderOf := func(subject string) fairshare.Holder { return q.holder(state, keyOf(subject)) }
+	return fairshare.New(stream, fairshare.Layout{Filter: config.Subjects[0], HolderOf: holderOf, Sample: true}), err
 }
 
 // holder says who is charged for the room that a key's webhooks take. Retries are charged to their
@@ -173,7 +172,9 @@ func (q *Queues) stream(state State, queue string) *fairshare.Stream {
 	case Dead:
 		return q.dead
 	case Delivered:
-		return q.optionalStream(streams.Kept(queue).Name)
+		q.mu.RLock()
+		defer q.mu.RUnlock()
+		return q.kept[queue]
 	default:
 		q.mu.RLock()
 		defer q.mu.RUnlock()
@@ -267,7 +268,7 @@ func (q *Queues) Count(ctx context.Context, key Key) (byBucket map[Key]admin.Cou
 				continue
 			}
 			for subject, count := range info.State.Subjects {
-				bucket := BucketOf(p, state.keyOf(subject))
+				bucket := BucketOf(p, keyOf(subject))
 				byBucket[bucket] = byBucket[bucket].Plus(state.counts(int64(count)))
 			}
 		}
@@ -311,9 +312,9 @@ func (q *Queues) Purge(ctx context.Context, state State, key Key) (purged int64,
 	if state != Dead {
 		defer q.notify(Notice{Key: key, State: state, Purged: true})
 	}
-	if marks := q.optionalStream(markStream.Name); state == Pending && marks != nil {
-		_, err := marks.Purge(ctx, highMark.subject(key))
-		q.logOptionalFailure(ctx, err)
+	if state == Pending {
+		_, err := q.marks.Purge(ctx, markSubject(key))
+		q.logBestEffort(ctx, err)
 	}
 	for _, stream := range q.streams(state, key) {
 		count, err := stream.Purge(ctx, state.subject(key))

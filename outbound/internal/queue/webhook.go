@@ -68,8 +68,10 @@ func token(id string) string {
 
 func (s State) subject(key Key) string { return prefix + string(s) + "." + key.Tokens() }
 
-func (s State) keyOf(subject string) Key {
-	queue, tenant, _ := strings.Cut(strings.TrimPrefix(subject, prefix+string(s)+"."), ".")
+// keyOf reads the key from the end of a webhook's or a mark's subject.
+func keyOf(subject string) Key {
+	_, tokens, _ := strings.Cut(strings.TrimPrefix(subject, prefix), ".")
+	queue, tenant, _ := strings.Cut(tokens, ".")
 	return Key{queue, store.Unescape(tenant)}
 }
 
@@ -100,6 +102,9 @@ type Webhook struct {
 	Died   time.Time `json:"died,omitzero"`
 	Reason string    `json:"reason,omitempty"`
 
+	// From is the place that a retry left. A worker that is killed in the middle of the move leaves it there too.
+	From history.Place `json:"from,omitzero"`
+
 	// State and Seq say where the webhook was read: in which stream, and at which sequence number.
 	State State  `json:"-"`
 	Seq   uint64 `json:"-"`
@@ -114,6 +119,11 @@ func (w *Webhook) IsHigh() bool { return w.Priority == subjects.HighPriority }
 
 // Origin returns when the webhook was accepted from its sender, however often it has been put back since.
 func (w *Webhook) Origin() time.Time { return cmp.Or(w.FirstAccepted, w.Accepted) }
+
+// RequeuedSince says whether the webhook has been put back in its queue after that time.
+func (w *Webhook) RequeuedSince(then time.Time) bool {
+	return !w.FirstAccepted.IsZero() && w.Accepted.After(then)
+}
 
 // Place says where the webhook was read, as the history knows that place. It is zero for a new webhook.
 func (w *Webhook) Place() history.Place { return w.State.at(cmp.Or(w.FormerSeq, w.Seq)) }
@@ -148,7 +158,7 @@ func (w *Webhook) encode() []byte { return store.Encode(w, w.Body) }
 // decode sets the key, state and sequence number even of an unreadable webhook, so that a reader can skip it.
 func decode(state State, raw *jetstream.RawStreamMsg) (*Webhook, error) {
 	hook, body, err := store.Decode[Webhook](raw.Data)
-	hook.Key, hook.Body, hook.State, hook.Seq = state.keyOf(raw.Subject), body, state, raw.Sequence
+	hook.Key, hook.Body, hook.State, hook.Seq = keyOf(raw.Subject), body, state, raw.Sequence
 	hook.FormerSeq = store.FormerNumber(raw.Header)
 	return &hook, err
 }

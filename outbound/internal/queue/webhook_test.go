@@ -30,8 +30,8 @@ func TestStoredFormOfAWebhookInEachState(t *testing.T) {
 		Retrying: "ratelimit.v1.internal.webhook.retrying.webhooks.=C5=A0K=2Ea",
 		Dead:     "ratelimit.v1.internal.webhook.dead.webhooks.=C5=A0K=2Ea",
 	} {
-		if got := state.subject(hook.Key); got != want || state.keyOf(want) != hook.Key {
-			t.Errorf("%s is stored on %s, and %s is read as %v", hook.Key, got, want, state.keyOf(want))
+		if got := state.subject(hook.Key); got != want || keyOf(want) != hook.Key {
+			t.Errorf("%s is stored on %s, and %s is read as %v", hook.Key, got, want, keyOf(want))
 		}
 	}
 }
