@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
-	"slices"
 	"sync/atomic"
 
 	"go.uber.org/zap"
@@ -51,13 +50,7 @@ func (g *gateway) adopt(text []byte) error {
 	if err != nil {
 		return err
 	}
-	var trusted []string
-	for _, network := range p.Gateway.TrustedProxies {
-		trusted = append(trusted, network.String())
-	}
-	if next.addresses, err = httpcall.NewAddressResolver(trusted, p.Gateway.AddressHeader, slog.New(zapslog.NewHandler(g.Logger.Core()))); err != nil {
-		return fmt.Errorf("policy: gateway: address_header: %w", err)
-	}
+	next.addresses = httpcall.NewAddressResolver(p.Gateway.TrustedProxies, p.Gateway.AddressHeader, slog.New(zapslog.NewHandler(g.Logger.Core())))
 	previous := g.current.Load()
 	if previous != nil && previous.policy.Gateway.JWT.JWKS == p.Gateway.JWT.JWKS {
 		next.keys = previous.keys
@@ -138,9 +131,7 @@ func (g *gateway) claimUnfilled(field, claim string, everFilled bool) {
 }
 
 // trusts says whether a peer is one of the policy's trusted proxies.
-func (s *ruleset) trusts(peer netip.Addr) bool {
-	return slices.ContainsFunc(s.policy.Gateway.TrustedProxies, func(network netip.Prefix) bool { return network.Contains(peer) })
-}
+func (s *ruleset) trusts(peer netip.Addr) bool { return s.addresses.Trusts(peer) }
 
 // mayAsk says whether a peer may ask about requests that are not its own.
 func (s *ruleset) mayAsk(peer netip.Addr) bool { return peer.IsLoopback() || s.trusts(peer) }

@@ -6,6 +6,7 @@ import (
 	"net/http"
 
 	strict "github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
 
 	"github.com/weir/weir/limiter/internal/handoff"
 	"github.com/weir/weir/limiter/internal/mcpcall"
@@ -58,8 +59,13 @@ func (l *Limiter) MCP(next http.Handler) http.Handler {
 			setUncounted(w, check.Resource)
 			next.ServeHTTP(w, r)
 		case method == "tools/call":
-			next.ServeHTTP(&toolResponse{ResponseWriter: w, limiter: l, request: r, check: check, slot: slot}, r)
+			response := &toolResponse{ResponseWriter: w, limiter: l, request: r, check: check, slot: slot}
+			next.ServeHTTP(response, r)
+			response.chargeIfNobodyDid()
 		default:
+			if messages := otherMessages(body); messages > 1 {
+				check.Cost = messages * max(1, check.Cost)
+			}
 			l.serve(w, r, next, check)
 		}
 	})
@@ -94,6 +100,24 @@ func rpcMethod(body []byte) string {
 	return message.Method
 }
 
+// otherMessages counts what a batch holds beside tool calls, which mcplimit charges.
+func otherMessages(body []byte) (count int64) {
+	// This reader takes whatever the SDK's does, such as a repeated member.
+	batch := jsontext.NewDecoder(bytes.NewBuffer(body), mcpcall.AllowLoneSurrogates, jsontext.AllowDuplicateNames(true))
+	if opening, err := batch.ReadToken(); err != nil || opening.Kind() != '[' {
+		return 0
+	}
+	for {
+		message, err := batch.ReadValue()
+		if err != nil {
+			return count
+		}
+		if rpcMethod(message) != "tools/call" {
+			count++
+		}
+	}
+}
+
 // toolResponse is the response to a tool call. It adds the headers of mcplimit's decision, which is
 // made only after this request has been passed on.
 type toolResponse struct {
@@ -106,6 +130,8 @@ type toolResponse struct {
 	// begun says that the header has been written. replaced says that a refusal was written in place of
 	// the server's response, whose body is then dropped.
 	begun, replaced bool
+	// begunUncharged says that the header went out before anybody had charged the call.
+	begunUncharged bool
 }
 
 func (t *toolResponse) WriteHeader(status int) { t.begin(status, status >= http.StatusBadRequest) }
@@ -124,10 +150,19 @@ func (t *toolResponse) begin(status int, answering bool) {
 	case answering:
 		t.replaced = t.limiter.admit(t.ResponseWriter, t.request, t.check) == nil
 	default:
+		t.begunUncharged = true
 		setUncounted(t.ResponseWriter, t.check.Resource)
 	}
 	if !t.replaced {
 		t.ResponseWriter.WriteHeader(status)
+	}
+}
+
+// chargeIfNobodyDid counts a call that the SDK rejected after a resumable stream had begun. It is too late to
+// refuse it, but nothing has run.
+func (t *toolResponse) chargeIfNobodyDid() {
+	if t.begunUncharged && t.slot.Decision() == nil && !t.limiter.exempt(t.request) && t.request.Context().Err() == nil {
+		_, _ = t.limiter.weir.Check(t.request.Context(), t.check) // There is no response left to show an error in.
 	}
 }
 

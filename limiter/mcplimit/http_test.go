@@ -160,6 +160,33 @@ func TestWhatOnlyLooksLikeAToolCallIsChargedAndRefusedOverHTTP(t *testing.T) {
 	}
 }
 
+func TestNeitherABatchNorAResumableStreamMakesRequestsFree(t *testing.T) {
+	t.Parallel()
+	weir := limitertest.Start(t, perAddress)
+	url := listen(t, limited(t, weir, streamable(weir, &mcp.StreamableHTTPOptions{EventStore: mcp.NewMemoryEventStore(nil)})))
+	session := new(headerTransport).dial(t, url).session
+	weir.Advance(time.Hour)
+	const list = `{"jsonrpc":"2.0","id":%d,"method":"tools/list"}`
+	for _, c := range []struct {
+		version, body string
+		left          int64
+	}{
+		{"2025-11-25", `{"jsonrpc":"2.0","id":70,"method":"tools/call","params":{"name":7}}`, 19},
+		{"2025-03-26", fmt.Sprintf("["+list+","+list+","+list+"]", 71, 72, 73), 16},
+	} {
+		request, _ := http.NewRequest(http.MethodPost, url, strings.NewReader(c.body))
+		request.Header = http.Header{
+			"Content-Type": {"application/json"}, "Accept": {"application/json, text/event-stream"},
+			"Mcp-Session-Id": {session.ID()}, "Mcp-Protocol-Version": {c.version},
+		}
+		response, err := http.DefaultClient.Do(request)
+		testenv.Must(t, err)
+		_, _ = io.Copy(io.Discard, response.Body)
+		response.Body.Close()
+		expectLeft(t, weir, loopback, c.left)
+	}
+}
+
 func TestAListeningClientHoldsALease(t *testing.T) {
 	t.Parallel()
 	weir := limitertest.Start(t, perAddress)

@@ -37,17 +37,12 @@ var errNoRequest = errors.New("it holds no HTTP request")
 // user from a token.
 var signedIn = map[string]string{"credential": identity.JWT}
 
-func logConverter(parse func([]byte) (logEntry, error), draft, current *policy.Policy) (converter, error) {
-	underDraft, err := newLogRouter(draft)
-	if err != nil {
-		return nil, err
-	}
+func logConverter(parse func([]byte) (logEntry, error), draft, current *policy.Policy) converter {
+	underDraft := newLogRouter(draft)
 	// underCurrent stays nil if both policies make the same checks of a request.
 	var underCurrent *logRouter
 	if current != nil && !reflect.DeepEqual(draft.Gateway, current.Gateway) {
-		if underCurrent, err = newLogRouter(current); err != nil {
-			return nil, err
-		}
+		underCurrent = newLogRouter(current)
 	}
 	return func(line []byte) (*Call, error) {
 		entry, err := parse(line)
@@ -67,7 +62,7 @@ func logConverter(parse func([]byte) (logEntry, error), draft, current *policy.P
 			return nil, err
 		}
 		return call, nil
-	}, nil
+	}
 }
 
 // complete validates the entry, and fills in the headers that the log implies.
@@ -111,16 +106,12 @@ type logRouter struct {
 	addresses *httpcall.AddressResolver
 }
 
-func newLogRouter(p *policy.Policy) (g *logRouter, err error) {
-	g = &logRouter{routes: route.NewTable(p), identifier: identity.New(identity.Config{Policy: p})}
-	var trusted []string
-	for _, network := range p.Gateway.TrustedProxies {
-		trusted = append(trusted, network.String())
+func newLogRouter(p *policy.Policy) *logRouter {
+	g := &logRouter{routes: route.NewTable(p), identifier: identity.New(identity.Config{Policy: p})}
+	if trusted := p.Gateway.TrustedProxies; len(trusted) > 0 {
+		g.addresses = httpcall.NewAddressResolver(trusted, p.Gateway.AddressHeader, slog.New(slog.DiscardHandler))
 	}
-	if len(trusted) > 0 {
-		g.addresses, err = httpcall.NewAddressResolver(trusted, p.Gateway.AddressHeader, slog.New(slog.DiscardHandler))
-	}
-	return g, err
+	return g
 }
 
 func (g *logRouter) checks(entry *logEntry) ([]*check.Request, error) {

@@ -55,7 +55,7 @@ func newConverter(written string, draft, current *policy.Policy) (converter, err
 	if parse == nil {
 		return parseRecorded, nil
 	}
-	return logConverter(parse, draft, current)
+	return logConverter(parse, draft, current), nil
 }
 
 // adviceFor says which format to try for a line that could not be read in another.

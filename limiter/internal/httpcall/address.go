@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -20,25 +21,29 @@ const cloudFrontHeader = "Cloudfront-Viewer-Address"
 
 // AddressResolver reads the header in which trusted proxies name their client.
 type AddressResolver struct {
-	trusted  []net.IPNet
+	trusted  []netip.Prefix
 	header   string
 	log      *slog.Logger
 	warnings retry.Sometimes
 }
 
-// NewAddressResolver takes the addresses and CIDRs of the trusted proxies, and the name of their header. An empty
-// name means X-Forwarded-For. The error names the entry that is neither an address nor a CIDR.
-func NewAddressResolver(trusted []string, header string, log *slog.Logger) (*AddressResolver, error) {
-	header = http.CanonicalHeaderKey(cmp.Or(strings.TrimSpace(header), "X-Forwarded-For"))
-	resolver := &AddressResolver{header: header, log: log}
-	for _, entry := range trusted {
+// ParseTrusted reads a list of addresses and CIDRs. The error names the entry that is neither.
+func ParseTrusted(entries []string) ([]netip.Prefix, error) {
+	var trusted []netip.Prefix
+	for _, entry := range entries {
 		networks, err := realclientip.AddressesAndRangesToIPNets(strings.TrimSpace(entry))
 		if err != nil {
 			return nil, fmt.Errorf("%q is neither an IP address nor a CIDR such as 10.0.0.0/8", entry)
 		}
-		resolver.trusted = append(resolver.trusted, networks...)
+		trusted = append(trusted, netip.MustParsePrefix(networks[0].String()))
 	}
-	return resolver, nil
+	return trusted, nil
+}
+
+// NewAddressResolver takes the networks of the trusted proxies, and the name of their header. An empty
+// name means X-Forwarded-For.
+func NewAddressResolver(trusted []netip.Prefix, header string, log *slog.Logger) *AddressResolver {
+	return &AddressResolver{trusted: trusted, header: http.CanonicalHeaderKey(cmp.Or(strings.TrimSpace(header), "X-Forwarded-For")), log: log}
 }
 
 // Client is the peer's address, unless the peer is a trusted proxy that names its client.
@@ -140,6 +145,12 @@ func parseAddress(text string) net.IP {
 	return address.IP
 }
 
+// Trusts says whether a peer is one of the trusted proxies.
+func (a *AddressResolver) Trusts(peer netip.Addr) bool {
+	return slices.ContainsFunc(a.trusted, func(network netip.Prefix) bool { return network.Contains(peer) })
+}
+
 func (a *AddressResolver) trusts(address net.IP) bool {
-	return slices.ContainsFunc(a.trusted, func(network net.IPNet) bool { return network.Contains(address) })
+	peer, _ := netip.AddrFromSlice(address) // An address that is not valid is in no network.
+	return a.Trusts(peer.Unmap())
 }

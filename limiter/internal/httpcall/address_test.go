@@ -18,10 +18,11 @@ const proxy = "192.0.2.1"
 func resolve(t *testing.T, header, value string) (address string, warnings int) {
 	t.Helper()
 	var logged strings.Builder
-	resolver, err := httpcall.NewAddressResolver([]string{proxy, " 10.0.0.0/8 "}, header, slog.New(slog.NewTextHandler(&logged, nil)))
+	trusted, err := httpcall.ParseTrusted([]string{proxy, " 10.0.0.0/8 ", "::ffff:198.18.0.0/112", "2001:db8:ffff::1"})
 	if err != nil {
 		t.Fatal(err)
 	}
+	resolver := httpcall.NewAddressResolver(trusted, header, slog.New(slog.NewTextHandler(&logged, nil)))
 	request := httptest.NewRequest(http.MethodGet, "/", nil)
 	for line := range strings.Lines(value) {
 		request.Header.Add(header, strings.TrimSuffix(line, "\n"))
