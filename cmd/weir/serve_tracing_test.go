@@ -14,6 +14,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	ratelimit "github.com/envoyproxy/go-control-plane/envoy/extensions/common/ratelimit/v3"
 	rls "github.com/envoyproxy/go-control-plane/envoy/service/ratelimit/v3"
@@ -126,6 +127,7 @@ func newTrace(t *testing.T) (context.Context, string) {
 
 const tracedPolicy = `
 rules: [{name: once, match: {resource: once}, per: [user], limit: 1/day}]
+gateway: {trusted_proxies: [127.0.0.1]}
 outbound: {allow_networks: [127.0.0.1/32], retry: [10ms], queues: {webhooks: {rate: 1000/second}}}
 `
 
@@ -231,6 +233,37 @@ func TestATraceGoesThroughTheGatewayAndEachAttemptOfAWebhook(t *testing.T) {
 	})
 	testenv.Must(t, err)
 	receiver.child(t, receiver.child(t, parent, "weir envoy"), subjects.CheckSubject)
+}
+
+func TestAClientOfTheProxyCannotForceSampling(t *testing.T) {
+	const requests = 400
+	for policy, trusted := range map[string]bool{"rules: []": false, tracedPolicy: true} {
+		receiver, flush := receiveSpans(t, "http/protobuf")
+		upstream := httptest.NewServer(http.NotFoundHandler())
+		t.Cleanup(upstream.Close)
+		running := serve(t, app.Host{}, "--roles=limiter,gateway", "--policy", secretFile(t, policy), "--proxy=127.0.0.1:0", "--upstream", upstream.URL)
+		started := time.Now()
+		for range requests {
+			request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, "http://"+running.Gateway[admin.Proxy], nil)
+			testenv.Must(t, err)
+			_, parent := newTrace(t)
+			request.Header.Set("traceparent", parent)
+			response, err := http.DefaultClient.Do(request)
+			testenv.Must(t, err)
+			response.Body.Close()
+		}
+		most := 0
+		if trusted { // A load balancer passes its clients' headers on, so its traces are bounded.
+			most = 101 + int(100*time.Since(started).Seconds())
+		}
+		flush()
+		receiver.mu.Lock()
+		sampled := len(slices.DeleteFunc(receiver.spans, func(span *spans.Span) bool { return span.GetName() != "weir proxy" }))
+		receiver.mu.Unlock()
+		if sampled > most || (sampled > 0) != trusted {
+			t.Errorf("trusted %v: %d of %d requests were sampled, want at most %d", trusted, sampled, requests, most)
+		}
+	}
 }
 
 func TestTracingIsOnOnlyWhenTheVariablesAskForIt(t *testing.T) {

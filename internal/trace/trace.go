@@ -46,6 +46,12 @@ func Continue(ctx context.Context, parent, name string, options ...oteltrace.Spa
 	return (*current).Start(remote, name, options...)
 }
 
+// IsSampled says whether a traceparent is well formed, and its trace is being recorded.
+func IsSampled(parent string) bool {
+	remote := propagation.TraceContext{}.Extract(context.Background(), propagation.MapCarrier{HeaderName: parent})
+	return oteltrace.SpanContextFromContext(remote).IsSampled()
+}
+
 // Serve starts the span of a request that NATS has delivered. It is named for the subject.
 func Serve(ctx context.Context, msg *nats.Msg) (context.Context, oteltrace.Span) {
 	if !IsOn() {

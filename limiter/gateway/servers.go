@@ -68,7 +68,7 @@ func (g *gateway) openServers() ([]server, error) {
 }
 
 func (g *gateway) proxyServer(listener *listen.Listener) server {
-	return g.httpServer(listener, withSpans("weir proxy", http.HandlerFunc(g.serveProxy)))
+	return g.httpServer(listener, withSpans("weir proxy", g.followsAtProxy, http.HandlerFunc(g.serveProxy)))
 }
 
 func (g *gateway) apiServer(listener *listen.Listener) server {
@@ -79,7 +79,7 @@ func (g *gateway) apiServer(listener *listen.Listener) server {
 		NATS: g.NATS, Client: func() *client.Client { return g.current.Load().client },
 		Token: g.Token, AdminToken: strings.TrimSpace(g.AdminToken), Loopback: listener.IsLoopback(), Count: g.counts.counter(admin.API),
 	})
-	return g.httpServer(listener, withSpans("weir gateway", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	return g.httpServer(listener, withSpans("weir gateway", followsAtAPI, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case "/v1/auth":
 			g.serveForwardAuth(w, r)
