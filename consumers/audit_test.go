@@ -243,3 +243,28 @@ func checkSearches(d *deployment) {
 		expectIn(d.t, string(reply.Data), "bad_request", want)
 	}
 }
+
+func TestOneAddressWithANewKeyEachTimeLeavesATotalAndFewRecords(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "rules: [{name: closed, per: [ip], limit: 0/hour}]")
+	d.startAudit(audit.Config{Dir: t.TempDir()})
+	stopLimiter := d.startLimiter(inMemory)
+	checks := make([]subjects.Check, 1000)
+	for i := range checks {
+		checks[i] = subjects.Check{Resource: "page", IP: "192.0.2.1", APIKey: numbered("key", i)}
+	}
+	expectEqual(t, d.decide(checks), len(checks))
+	stopLimiter()
+	var records []auditlog.Record
+	poll(t, "every refusal", func() bool {
+		var total int64
+		records = d.search(auditlog.Query{Action: auditlog.RateLimited})
+		for _, record := range records {
+			total += record.Count
+		}
+		return total == int64(len(checks))
+	})
+	if len(records) > len(checks)/10 {
+		t.Errorf("the flood left %d records", len(records))
+	}
+}
