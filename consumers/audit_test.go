@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -110,7 +111,10 @@ func TestEveryKindOfRecordAndNothingPersonal(t *testing.T) {
 	auditRole.stop() // A clean stop first writes what is waiting.
 
 	varying := regexp.MustCompile(`("id":|"stored":)"[^"]+"|("sequence":)\d+`)
-	expectGolden(t, "audit-version1.txt", varying.ReplaceAllString(read(t, folder, firstDay)+read(t, folder, "position.json"), "$1$2…"))
+	// An operator's act is stored at once, so it may come before the refusals of the same second.
+	sorted := func(text string) string { return strings.Join(slices.Sorted(strings.Lines(text)), "") }
+	written := varying.ReplaceAllString(read(t, folder, firstDay)+read(t, folder, "position.json"), "$1$2…")
+	expectEqual(t, sorted(written), sorted(read(t, "testdata", "audit-version1.txt")))
 }
 
 func TestACrashBeforeThePositionIsStoredWritesNothingTwice(t *testing.T) {

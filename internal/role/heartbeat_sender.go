@@ -41,16 +41,10 @@ type foundFull struct {
 	at time.Time
 }
 
-// NewReplicaName makes up a name for a replica: its host's name and a random suffix.
-func NewReplicaName() string {
-	host, _ := os.Hostname() // Without a host name, the random suffix still tells replicas apart.
-	return host + "-" + strings.ToLower(rand.Text()[:6])
-}
-
 // StartHeart sends heartbeats and answers service discovery until [Heart.Stop]. If replica is empty, it makes up a name.
 func StartHeart(nc *nats.Conn, role, replica string) *Heart {
 	host, _ := os.Hostname() // Without a host name, the process is named by its id alone.
-	replica = cmp.Or(replica, NewReplicaName())
+	replica = cmp.Or(replica, host+"-"+strings.ToLower(rand.Text()[:6]))
 	ctx, cancel := context.WithCancel(context.Background())
 	s := &Heart{
 		nc: nc, cancel: cancel, full: map[string]foundFull{},
