@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/nats-io/nats-server/v2/server"
+	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/bus/broker"
 	"github.com/weir/weir/internal/testenv"
@@ -52,5 +53,20 @@ func TestAcksAndFlowControlAreAllowedInBothFormsOrInNeither(t *testing.T) {
 	}
 	if granted == 0 {
 		t.Error("no user may acknowledge anything")
+	}
+}
+
+func TestReplicasMayHandEachOtherMCPCalls(t *testing.T) {
+	connect := startWithPermissions(t, true)
+	for _, c := range []struct{ user, inbox, subject string }{
+		{"caller", "_INBOX", "ratelimit.v1.round.a"}, {"gateway", "_WEIR.gateway", "ratelimit.v1.internal.round.a"},
+	} {
+		holder := connect(c.user, c.inbox)
+		_, err := holder.QueueSubscribe(c.subject, "replicas", func(request *nats.Msg) { _ = request.Respond([]byte("call")) })
+		testenv.Must(t, err)
+		testenv.Must(t, holder.Flush())
+		if answer, err := connect(c.user, c.inbox).Request(c.subject, nil, testenv.Patience); err != nil || string(answer.Data) != "call" {
+			t.Errorf("%s got %v, %v", c.user, answer, err)
+		}
 	}
 }

@@ -100,8 +100,8 @@ func (m *mcpRequest) listPage(ctx context.Context, message []byte) (nextCursor s
 	if err != nil {
 		return ""
 	}
+	defer response.Body.Close()
 	original := response.Body
-	defer original.Close()
 	held := m.bodies.roomFor(m.Check.IP)
 	defer held.release()
 	editor := mcpwire.Editor{Hold: held.grow, Listed: func(tools map[string]mcpwire.Traits, cursor string) {

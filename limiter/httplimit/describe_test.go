@@ -33,6 +33,7 @@ func TestOnlyThePlainSpellingOfAnExemptPathIsExempt(t *testing.T) {
 	for target, status := range map[string]int{
 		"/health": 200, "/health?full=1": 200, "/static/": 200, "/static/css/a%20b.css": 200,
 		"/healthy": 429, "/health/x": 429, "/static": 429, "/static/../api": 429, "/static/%2e%2e/api": 429, "/static%2Fapi": 429,
+		"/static%2Fa|b": 429,
 	} {
 		t.Run(target, func(t *testing.T) { expect(t, send(api, "GET "+target), status, "X-RateLimit-Resource", "http") })
 	}
