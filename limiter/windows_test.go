@@ -4,6 +4,13 @@ import (
 	"fmt"
 	"testing"
 	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/subjects"
 )
 
 func adaIn(tenant string, cost int) string {
@@ -40,4 +47,35 @@ func TestANewWindowStartsFromWhatWasUsed(t *testing.T) {
 		d.expect("admin.reset", `{"check":{"user":"ada"}}`, `["calls"]`)
 		d.expect("check", adaIn("b", 1), `"remaining":999`)
 	})
+}
+
+// Stored formats 1 and 2 name a counter by the account in lower case. The rule "old" stands in for them: it
+// counts an id, which is not folded, and its keys are then given the names that those formats would have.
+func TestABlockStoredUnderAnUnfoldedNameStillHolds(t *testing.T) {
+	t.Parallel()
+	const keys = "limit: 1/hour, algorithm: sliding_log, block: 2h"
+	const file = "rules: [{name: login, per: account, " + keys + "}, {name: old, per: user, " + keys + "}]"
+	server := testenv.StartRedis(t)
+	d, attempt := deploy(t, file, onRedis(server.URL)), `{"resource":"r","account":"Straße"}`
+	d.admit(1, `{"resource":"r","user":"ada"}`)
+	d.decide("check", `{"resource":"r","user":"ada"}`)
+
+	options, err := redis.ParseURL(server.URL)
+	testenv.Must(t, err)
+	client := redis.NewClient(options)
+	defer client.Close()
+	p, err := policy.Parse([]byte(file))
+	testenv.Must(t, err)
+	call := policy.Call{Request: &check.Request{Check: subjects.Check{User: "ada", Account: "straße"}}}
+	old, _ := p.Rule("old").Counter(call)
+	testenv.Must(t, client.Rename(t.Context(), "counter:rate_limit:"+old, "counter:rate_limit:"+p.Rule("login").FormerCounter(call)).Err())
+
+	d.at(90 * time.Minute)
+	for _, attempt := range []string{attempt, `{"resource":"r","account":"STRASSE"}`} {
+		if decision := d.decide("check", attempt); decision.Reason != subjects.Blocked {
+			t.Errorf("%s: %+v", attempt, decision)
+		}
+	}
+	d.send("admin.reset", `{"check":{"account":"straße"}}`)
+	d.admit(1, attempt)
 }

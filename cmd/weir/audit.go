@@ -33,7 +33,8 @@ type auditCommand struct {
 
 	Tenant    string `help:"Only this tenant."`
 	Person    string `aliases:"user" help:"Only this user."`
-	Principal string `help:"Only this principal, as alerts show it: user:ID, token:FINGERPRINT or api_key:FINGERPRINT. An address or account:NAME finds operators' acts on it."`
+	APIKey    string `xor:"principal" name:"api-key" help:"Only this API key, as the customer has it."`
+	Principal string `xor:"principal" help:"Only this principal, as alerts show it: user:ID, token:FINGERPRINT or api_key:FINGERPRINT. An address or account:NAME finds operators' acts on it."`
 	Rule      string `help:"Only this rule."`
 	Action    string `help:"Only rate_limited, shadow_limited, blocked, bypassed, agent_call, admin, cooldown or shadow_cooldown."`
 	Since     string `placeholder:"TIME" help:"A time ago such as 2h, or a moment such as 2027-01-04 09:30 (UTC). The default is a day back, or a minute with --follow."`
@@ -64,6 +65,9 @@ func (c *auditCommand) Run(ctx context.Context, term terminal) error {
 
 func (c *auditCommand) query(now time.Time) (query auditlog.Query, err error) {
 	query = auditlog.Query{Tenant: c.Tenant, Person: c.Person, Action: c.Action, Rule: c.Rule, Principal: c.Principal}
+	if c.APIKey != "" {
+		query.Principal = check.APIKey + ":" + check.KeyDigest(c.APIKey)
+	}
 	if query.Until, err = parseMoment(c.Until, now); err != nil {
 		return query, fmt.Errorf("--until: %w", err)
 	}

@@ -192,7 +192,7 @@ type blockTarget struct {
 	IP          string `name:"ip" help:"An address or a CIDR."`
 	User        string `help:"User's id."`
 	Tenant      string `help:"Tenant's id."`
-	Token       string `aliases:"api-key" help:"Id of a token or an API key."`
+	Token       string `aliases:"api-key" help:"A token's id, or an API key as the customer has it."`
 	Fingerprint string `help:"Fingerprint of a token or an API key."`
 	Anonymous   bool   `help:"Only checks without a user, token or API key."`
 }

@@ -18,7 +18,7 @@ import (
 type caller struct {
 	User    string            `group:"Caller" help:"User's id."`
 	Token   string            `group:"Caller" help:"Token's id."`
-	APIKey  string            `group:"Caller" name:"api-key" help:"API key's id."`
+	APIKey  string            `group:"Caller" name:"api-key" help:"API key as the customer has it, or the id that your checks send for it."`
 	Tenant  string            `group:"Caller" help:"Tenant's id."`
 	IP      string            `group:"Caller" name:"ip" help:"Client address."`
 	Account string            `group:"Caller" help:"Login name or e-mail."`
@@ -80,6 +80,7 @@ func (c *checkCommand) Run(ctx context.Context, term terminal) error {
 	}
 	defer nc.Close()
 	subject, request := subjects.CheckSubject, c.check()
+	request.APIKey = c.keyIDs(ctx, request.APIKey)[0]
 	request.Detail, request.Headers = c.Detail, c.Headers
 	if c.Peek {
 		subject = subjects.PeekSubject

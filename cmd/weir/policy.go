@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -184,18 +185,20 @@ func (c *policyExplainCommand) Run(ctx context.Context, term terminal) error {
 }
 
 func (c *policyExplainCommand) explain(ctx context.Context) (explained admin.Explained, err error) {
-	text, err := json.Marshal(c.check())
-	if err != nil {
-		return explained, err
-	}
 	if c.Live {
+		c.Caller.APIKey = c.keyIDs(ctx, c.Caller.APIKey)[0]
+		text, _ := json.Marshal(c.check()) // Text and numbers always encode.
 		return ask(ctx, &c.remote, admin.ExplainCheck, admin.Explain{Check: text, Lease: c.Lease})
 	}
-	request, err := check.Parse(text)
+	_, parsed, err := c.load()
 	if err != nil {
 		return explained, err
 	}
-	_, parsed, err := c.load()
+	if digest := check.KeyDigest(c.Caller.APIKey); slices.Contains(parsed.CredentialValues(), digest) {
+		c.Caller.APIKey = digest // The policy names the key as the gateway sends it.
+	}
+	text, _ := json.Marshal(c.check())
+	request, err := check.Parse(text)
 	if err == nil {
 		explained.Explanation, err = parsed.Explain(request, c.Lease, new(overrides.Set), time.Now())
 	}

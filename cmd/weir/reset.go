@@ -22,9 +22,12 @@ type resetCommand struct {
 func (c *resetCommand) Run(ctx context.Context, term terminal) error {
 	request := admin.Reset{Rule: c.Rule, By: c.name(), Reason: c.Reason, Check: c.check()}
 	request.Check.Resource, request.Check.Service, request.Check.Operation = c.Resource, c.Service, c.Operation
-	done, err := ask(ctx, &c.remote, admin.ResetCounters, request)
-	if err != nil {
-		return err
+	var done admin.ResetDone
+	for _, request.Check.APIKey = range c.keyIDs(ctx, c.APIKey) {
+		var err error
+		if done, err = ask(ctx, &c.remote, admin.ResetCounters, request); err != nil {
+			return err
+		}
 	}
 	return c.print(term, done, func() {
 		fmt.Fprintln(term.out, "Reset under:", strings.Join(done.Rules, ", "))

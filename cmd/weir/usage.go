@@ -31,6 +31,10 @@ func (c *usageNowCommand) Run(ctx context.Context, term terminal) error {
 	if c.Tenant+c.User+c.Token+c.APIKey+c.IP+c.Account+c.Node == "" && len(c.Attrs) == 0 {
 		return errors.New("say whose usage to show, such as --tenant acme or --user ada")
 	}
+	ids := c.keyIDs(ctx, c.APIKey)
+	if identity.APIKey = ids[0]; len(ids) > 1 {
+		fmt.Fprintf(term.err, "weir: this is the key's use in programs' checks; for its use through the gateway, give --api-key %s\n", ids[1])
+	}
 	reply, err := askAsCaller[subjects.UsageReply](ctx, &c.remote, subjects.UsageSubject, identity)
 	if err != nil {
 		return err

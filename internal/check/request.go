@@ -79,6 +79,11 @@ func KeyDigest(key string) string {
 	return hex.EncodeToString(sum[:])
 }
 
+// IsKeyDigest says whether the text has the form of a [KeyDigest].
+func IsKeyDigest(text string) bool {
+	return len(text) == 2*sha256.Size && strings.Trim(text, "0123456789abcdef") == ""
+}
+
 // Fingerprints returns those by which an operator can block the check. If its api_key is a [KeyDigest], that
 // begins with the fingerprint of the key itself, so a block on a key holds in whichever form the key comes.
 func (r *Request) Fingerprints() (all []string) {
@@ -87,7 +92,7 @@ func (r *Request) Fingerprints() (all []string) {
 			all = append(all, Fingerprint(id))
 		}
 	}
-	if len(r.APIKey) == 2*sha256.Size {
+	if IsKeyDigest(r.APIKey) {
 		all = append(all, r.APIKey[:FingerprintLength])
 	}
 	return all

@@ -3,7 +3,6 @@ package policy
 import (
 	"cmp"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -268,13 +267,8 @@ func (s *profile) surelyFits(matchers AnyOf, given Matcher) bool {
 	return slices.ContainsFunc(matchers, func(m Matcher) bool { return !slices.ContainsFunc(m, mayFail) })
 }
 
-var (
-	digestPattern      = regexp.MustCompile(`^[0-9a-f]{64}$`)
-	digestPiecePattern = regexp.MustCompile(`^[0-9a-f]*$`)
-)
-
 func (v values) holds(value string) bool {
-	return slices.Contains(v.listed, value) || (v.digests && digestPattern.MatchString(value)) ||
+	return slices.Contains(v.listed, value) || (v.digests && check.IsKeyDigest(value)) ||
 		slices.ContainsFunc(v.prefixes, func(prefix string) bool { return strings.HasPrefix(value, prefix) })
 }
 
@@ -286,7 +280,7 @@ func (v values) mayFit(c *condition) bool {
 		return false
 	}
 	return slices.ContainsFunc(c.written, v.holds) || slices.ContainsFunc(c.wildcards, func(w wildcard) bool {
-		return (v.digests && digestPiecePattern.MatchString(strings.Join(w, ""))) ||
+		return (v.digests && strings.Trim(strings.Join(w, ""), "0123456789abcdef") == "") ||
 			slices.ContainsFunc(v.prefixes, func(prefix string) bool { return strings.HasPrefix(prefix, w[0]) })
 	})
 }

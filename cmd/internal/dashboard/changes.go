@@ -94,10 +94,8 @@ func (x *changeIndex) of(s subject) []overrides.Change {
 // blocksOn returns the blocks that stop a check.
 func (x *changeIndex) blocksOn(r *check.Request) []overrides.Change {
 	found := slices.Concat(x.of(subject{tenantKind, r.Tenant}), x.of(subject{userKind, r.User}))
-	for _, id := range []string{r.Token, r.APIKey} {
-		if id != "" {
-			found = append(found, x.of(subject{fingerprintKind, check.Fingerprint(id)})...)
-		}
+	for _, fingerprint := range r.Fingerprints() {
+		found = append(found, x.of(subject{fingerprintKind, fingerprint})...)
 	}
 	for _, blocked := range x.networks {
 		if blocked.network.Contains(r.Addr) {

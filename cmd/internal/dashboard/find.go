@@ -10,6 +10,7 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/subjects"
@@ -24,6 +25,8 @@ type searchResult struct {
 	// Name is the search without whatever was pasted around it.
 	Name  string        `json:"name"`
 	Pages []subjectPage `json:"pages"`
+	// InsteadOfKey is set if the search is for an API key. It finds the same, and is safe in a browser's history.
+	InsteadOfKey string `json:"instead_of_key,omitempty"`
 }
 
 // subjectPage is all that the deployment knows of one subject. The parts that its kind cannot have are nil.
@@ -55,9 +58,9 @@ func (d *Dashboard) serveFind(w http.ResponseWriter, r *http.Request) {
 		replyError(w, rpc.BadRequest("a search is from 1 to %d bytes", maxSearchBytes))
 		return
 	}
-	candidates := candidatesFor(search)
+	candidates := append(candidatesFor(search), keyCandidates(search)...)
 	if tenant != "" {
-		candidates = []candidate{{subject{webhookKind, search}, true}}
+		candidates = []candidate{{subject: subject{webhookKind, search}, Certain: true}}
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), answerWait)
 	defer cancel()
@@ -76,6 +79,9 @@ func (d *Dashboard) serveFind(w http.ResponseWriter, r *http.Request) {
 		})
 	}
 	all.Wait()
+	if at := slices.IndexFunc(result.Pages, func(p subjectPage) bool { return p.keyDigest != "" && (p.Known || p.Certain) }); at >= 0 {
+		result.InsteadOfKey = check.APIKey + ":" + result.Pages[at].keyDigest
+	}
 	result.Now = time.Now()
 	reply(w, http.StatusOK, result)
 }
@@ -101,6 +107,8 @@ func (d *Dashboard) fillPage(ctx context.Context, page *subjectPage) {
 	}
 	if who, ok := identityOf(s); ok {
 		all.Go(func() { page.Usage = d.usage.read(ctx, who) })
+	} else if page.isGatewaysKey() {
+		all.Go(func() { page.Usage = d.usage.read(ctx, identity{APIKey: page.keyDigest}) })
 	}
 	all.Wait()
 
@@ -113,7 +121,12 @@ func (d *Dashboard) fillPage(ctx context.Context, page *subjectPage) {
 	if s.Kind == tenantKind {
 		page.Plan = planOf(document, s.Name)
 	}
-	page.Changes = new(convert(changes, func(x *changeIndex) []overrides.Change { return x.of(s) }))
+	page.Changes = new(convert(changes, func(x *changeIndex) []overrides.Change {
+		if page.isGatewaysKey() {
+			return x.blocksOn(&check.Request{Check: subjects.Check{APIKey: page.keyDigest}})
+		}
+		return x.of(s)
+	}))
 	page.Known = page.hasTrace()
 	if page.Tenant != "" {
 		page.addTermsOfTenant(document, changes.Data)
@@ -125,6 +138,11 @@ func (d *Dashboard) fillPage(ctx context.Context, page *subjectPage) {
 	if (page.Known || page.Certain) && len(meteredRules(document, s.Kind)) > 0 {
 		page.UsageHistory = d.usageHistory.read(ctx, s)
 	}
+}
+
+// isGatewaysKey says whether the page is that of an API key as the gateway counts it.
+func (c *candidate) isGatewaysKey() bool {
+	return c.keyDigest != "" && c.Name == check.Fingerprint(c.keyDigest)
 }
 
 // planOf returns nil if the policy is not known, or does not list the tenant.

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode"
 
 	"github.com/weir/weir/internal/check"
 )
@@ -32,6 +33,8 @@ type candidate struct {
 	subject
 	// Certain says that the text names its kind, as "user:ada" does and "ada" does not.
 	Certain bool `json:"certain,omitempty"`
+	// keyDigest is set if the text is read as an API key. It is the key's SHA-256, under which the gateway counts it.
+	keyDigest string
 }
 
 // shownName matches a name as an alert shows it: in Go's double quotes, or else one word.
@@ -56,7 +59,7 @@ func candidatesFor(search string) []candidate {
 		s := subject{kind, name}
 		tooLong := len(name) > check.MaxValueBytes || (kind == tenantKind && len(name) > check.MaxIDBytes)
 		if name != "" && !tooLong && !slices.ContainsFunc(all, func(c candidate) bool { return c.subject == s }) {
-			all = append(all, candidate{s, certain})
+			all = append(all, candidate{subject: s, Certain: certain})
 		}
 	}
 	for _, name := range []string{nameIn(search), search} {
@@ -74,6 +77,26 @@ func candidatesFor(search string) []candidate {
 		}
 	}
 	return all
+}
+
+// keyCandidates reads a search as an API key, or as a key's SHA-256. A key has two fingerprints: that of its
+// digest, which the gateway sends, and its own, for a program that sends the key itself.
+func keyCandidates(search string) []candidate {
+	key, certain := strings.CutPrefix(strings.TrimSpace(search), check.APIKey+":")
+	if _, isCaller := parseCaller(strings.TrimSpace(search)); isCaller || key == "" || strings.ContainsFunc(key, unicode.IsSpace) {
+		return nil
+	}
+	digests := []string{check.KeyDigest(key)}
+	if check.IsKeyDigest(key) && certain {
+		digests = []string{key}
+	} else if check.IsKeyDigest(key) { // A key can itself be 64 hex digits.
+		digests = append(digests, key)
+	}
+	var all []candidate
+	for _, digest := range digests {
+		all = append(all, candidate{subject{fingerprintKind, check.Fingerprint(digest)}, certain, digest})
+	}
+	return append(all, candidate{subject: subject{fingerprintKind, digests[0][:check.FingerprintLength]}, keyDigest: digests[0]})
 }
 
 // nameIn takes the name out of what was pasted: an alert's link, its sentence, or a name with the

@@ -24,6 +24,7 @@ type identity struct {
 	Tenant string `json:"tenant,omitempty"`
 	User   string `json:"user,omitempty"`
 	IP     string `json:"ip,omitempty"`
+	APIKey string `json:"api_key,omitempty"`
 }
 
 // identityOf fails for a fingerprint, from which the id cannot be had, and for a network that is wider

@@ -136,9 +136,12 @@ document.addEventListener("click", ({ target }) => {
 });
 document.addEventListener("pointermove", pointAtChart);
 document.addEventListener("pointerdown", pointAtChart);
-find("#search", HTMLFormElement).addEventListener("submit", (event) => {
+find("#search", HTMLFormElement).addEventListener("submit", async (event) => {
   event.preventDefault();
-  location.hash = searchHash(searchBox.value);
+  // An API key must stay out of the address, which the browser keeps. The page itself reports a search that fails.
+  const typed = searchBox.value;
+  const result = await fetchSearch(typed, "").catch(() => undefined);
+  location.hash = searchHash(result?.instead_of_key ?? typed);
 });
 addEventListener("hashchange", navigate);
 find("#span", HTMLElement).addEventListener("change", () => statePoller.refresh());

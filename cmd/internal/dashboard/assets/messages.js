@@ -203,6 +203,6 @@
  * @property {Answer<Queues>} [webhooks]
  * @property {Answer<WebhookStatuses>} [statuses]
  */
-/** @typedef {{now: string, name: string, pages: SubjectPage[]}} SearchResult */
+/** @typedef {{now: string, name: string, pages: SubjectPage[], instead_of_key?: string}} SearchResult */
 
 export {};
