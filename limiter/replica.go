@@ -67,6 +67,7 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 	}
 	usage, err := meter.Start(meter.Config{
 		NATS: cfg.NATS, JS: cfg.JS, Replicas: cfg.Replicas, Engine: decider, Emit: r.events.Emit, Heartbeat: r.beats, Logger: cfg.Logger, Metrics: cfg.Metrics, Pace: meterPace,
+		Disk: r.counters.disk,
 	})
 	if err != nil {
 		return err

@@ -1,10 +1,8 @@
 package limiter
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -15,12 +13,13 @@ import (
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/limiter/internal/memstore"
+	"github.com/weir/weir/limiter/internal/meter"
 	"github.com/weir/weir/limiter/internal/redisstore"
 	"github.com/weir/weir/limiter/internal/store"
 )
 
-// saveInterval is about the most that a limiter without Redis loses of its counts when it is killed.
-const saveInterval = time.Second
+// pauseAfterFailedSave keeps a full disk from being offered all the counts every second.
+const pauseAfterFailedSave = 5 * time.Second
 
 // stores is where a replica keeps its counters.
 type stores struct {
@@ -31,7 +30,7 @@ type stores struct {
 	// peers is nil without Redis.
 	peers *splitWatch
 	// disk is nil unless the counters in memory are the only ones, and have a folder.
-	disk *memstore.Disk
+	disk meter.Disk
 	// close is called once nothing uses the stores.
 	close func()
 }
@@ -63,39 +62,47 @@ func openStores(cfg *Config, beats *role.Heart) (s stores, err error) {
 		s.peers = &splitWatch{cfg: cfg, redis: s.redis}
 		s.close = func() { s.redis.Close() }
 	case cfg.Dir != "":
-		err = s.keepOnDisk(cfg, beats)
+		err = s.keepOnDisk(cfg)
 	default:
 		s.close = func() {}
 	}
 	return s, err
 }
 
-// keepOnDisk loads the saved counts, and keeps saving them. A disk that fails does not stop the checks.
-func (s *stores) keepOnDisk(cfg *Config, beats *role.Heart) error {
+// keepOnDisk loads the saved counts. The meter saves them from then on, since it has their bills.
+func (s *stores) keepOnDisk(cfg *Config) error {
 	disk, err := memstore.OpenDisk(s.memory, cfg.Dir, cfg.Now())
 	if errors.Is(err, memstore.ErrDamaged) {
 		cfg.Logger.Warn("starting with the counts that could be read", zap.Error(err))
 	} else if err != nil {
 		return fmt.Errorf("without --redis, the counts are kept in --data: %w", err)
 	}
-	warnings := rate.Sometimes{Interval: time.Minute}
-	report := func(err error) {
-		if err != nil {
-			warnings.Do(func() { cfg.Logger.Warn("cannot save the counts", zap.Error(err)) })
-			beats.ReportFull(role.Full{What: "saved-counts", Effect: "Counts cannot be written to --data, so a restart would lose the latest."})
-		}
-	}
-	ctx, stop := context.WithCancel(context.Background())
-	var saving sync.WaitGroup
-	saving.Go(func() { disk.Keep(ctx, saveInterval, report) })
-	s.disk, s.close = disk, func() {
-		stop()
-		saving.Wait()
+	s.disk = &reportingDisk{Disk: disk, cfg: cfg, warnings: rate.Sometimes{Interval: time.Minute}}
+	s.close = func() {
 		if err := disk.Close(); err != nil {
 			cfg.Logger.Error("the latest counts are lost at shutdown", zap.Error(err))
 		}
 	}
 	return nil
+}
+
+// reportingDisk tells on-call of a save that fails, which stops neither the checks nor the bills.
+type reportingDisk struct {
+	*memstore.Disk
+	cfg      *Config
+	warnings rate.Sometimes
+	failedAt time.Time
+}
+
+func (d *reportingDisk) Save(bills [][]byte) {
+	if time.Since(d.failedAt) < pauseAfterFailedSave {
+		return
+	}
+	if err := d.Disk.Save(bills); err != nil {
+		d.failedAt = time.Now()
+		d.warnings.Do(func() { d.cfg.Logger.Warn("cannot save the counts", zap.Error(err)) })
+		d.cfg.Heart.ReportFull(role.Full{What: "saved-counts", Effect: "Counts cannot be written to --data, so a restart would lose the latest."})
+	}
 }
 
 // primary is the store that checks go to first.

@@ -1,7 +1,7 @@
 package memstore
 
 import (
-	"context"
+	"bytes"
 	"encoding/gob"
 	"errors"
 	"fmt"
@@ -22,7 +22,7 @@ import (
 
 // The file is a series of gob values of the type []record, in an S2 stream for its checksums. It begins with
 // all that the store held, and each further value is what had changed at one moment. So wherever a kill cuts it
-// short, a check's counters and its receipt are either all there or all missing.
+// short, a check's counters, its receipt and its bill are either all there or all missing.
 //
 // Every later release has to read it. Gob goes by the names of fields, also of those in the package store.
 type record struct {
@@ -33,6 +33,10 @@ type record struct {
 	Counter                        store.Counter
 	Receipt                        *store.Receipt
 	Leases                         []lease
+
+	// A record without a key changes the queue of bills: it removes some from the front, and adds some.
+	BillsRemoved int
+	BillsAdded   [][]byte
 }
 
 const (
@@ -40,14 +44,15 @@ const (
 	recordsAtOnce = 2048
 	// slackRecords keeps the file of a small store from being written anew at every turn.
 	slackRecords = 100_000
-	// pauseAfterFailure keeps a full disk from being offered the whole store at every turn.
-	pauseAfterFailure = 5 * time.Second
+	// billBytesPerRecord is how many bytes of bills take about as much of the file as a record.
+	billBytesPerRecord = 32
 )
 
 // ErrDamaged means that a file could be read only up to some point. The store has what came before it.
 var ErrDamaged = errors.New("the saved counts are damaged")
 
-// Disk keeps a copy of a store in a file.
+// Disk keeps a copy of a store in a file, together with the bills for its counts that are not stored elsewhere
+// yet. It does not read them.
 type Disk struct {
 	store *Store
 	path  string
@@ -60,6 +65,7 @@ type Disk struct {
 	encoder    *gob.Encoder
 	// records counts those in the file.
 	records int
+	bills   [][]byte
 }
 
 // OpenDisk fills an empty store from a folder. Processes that are given the same folder each take a file of
@@ -105,33 +111,37 @@ func (d *Disk) load(now int64) error {
 		case err != nil:
 			return fmt.Errorf("%w, or their last write was cut short: %s: %w", ErrDamaged, d.path, err)
 		}
+		if last := len(records) - 1; last >= 0 && records[last].Key == "" {
+			d.bills = append(d.bills[min(records[last].BillsRemoved, len(d.bills)):], records[last].BillsAdded...)
+			records = records[:last]
+		}
 		d.store.restore(records, now)
 	}
 }
 
-// Keep saves the changes at an interval until ctx ends, and tells report how each attempt went.
-func (d *Disk) Keep(ctx context.Context, interval time.Duration, report func(error)) {
-	for pause := interval; ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(pause):
-		}
-		err := d.Save()
-		if pause = interval; err != nil {
-			pause = pauseAfterFailure
-		}
-		report(err)
-	}
+// Bills returns those of the last save, which may have been an earlier process's.
+func (d *Disk) Bills() [][]byte {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.Clone(d.bills)
 }
 
-// Save returns once the disk has all that the store held when it was called.
-func (d *Disk) Save() (err error) {
+// Save returns once the disk has the bills, and all that the store held when it was called. The bills are
+// a queue: since the last call, some may have left at its front, and others joined at its end.
+func (d *Disk) Save(bills [][]byte) (err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	changes, complete := d.store.takeChanges()
+	removed := slices.IndexFunc(d.bills, func(bill []byte) bool { return len(bills) > 0 && bytes.Equal(bill, bills[0]) })
+	if removed < 0 {
+		removed = len(d.bills)
+	}
+	if added := bills[len(d.bills)-removed:]; removed+len(added) > 0 {
+		changes = append(changes, record{BillsRemoved: removed, BillsAdded: added})
+	}
+	d.bills = bills
 	switch {
-	case d.file == nil || !complete || d.records > 2*d.store.Stats().Size+slackRecords:
+	case d.file == nil || !complete || d.records > 2*(d.store.Stats().Size+weightOf(bills))+slackRecords:
 		err = d.rewrite()
 	case len(changes) > 0:
 		err = d.append(changes)
@@ -160,15 +170,24 @@ func (d *Disk) rewrite() (err error) {
 	if !complete {
 		return errors.New("the disk cannot keep up with the changes")
 	}
-	if err := d.append(changes); err != nil {
+	if err := d.append(append(changes, record{BillsAdded: d.bills})); err != nil {
 		return err
 	}
 	return os.Rename(draft, d.path)
 }
 
 func (d *Disk) write(records []record) error {
-	d.records += len(records)
+	for i := range records {
+		d.records += 1 + weightOf(records[i].BillsAdded)
+	}
 	return d.encoder.Encode(records)
+}
+
+func weightOf(bills [][]byte) (records int) {
+	for _, bill := range bills {
+		records += len(bill) / billBytesPerRecord
+	}
+	return records
 }
 
 func (d *Disk) append(records []record) error {
@@ -184,7 +203,7 @@ func (d *Disk) closeFile() {
 
 // Close saves the last changes, and leaves the file to the next process.
 func (d *Disk) Close() error {
-	err := d.Save()
+	err := d.Save(d.Bills())
 	d.closeFile()
 	return errors.Join(err, d.lock.Close())
 }

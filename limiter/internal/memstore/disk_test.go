@@ -1,11 +1,13 @@
 package memstore_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"os"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"strconv"
 	"testing"
 	"time"
@@ -58,7 +60,7 @@ type restartingStore struct {
 
 func (k *restartingStore) Apply(ctx context.Context, at time.Time, ops []store.Op) []store.Result {
 	if k.batches++; k.batches%5 == 0 {
-		testenv.Must(k.t, k.disk.Save())
+		testenv.Must(k.t, k.disk.Save(nil))
 	}
 	if k.batches%20 == 0 {
 		testenv.Must(k.t, k.disk.Close())
@@ -80,7 +82,7 @@ func TestAFileCutShortAnywhereHasWholeChecks(t *testing.T) {
 	defer disk.Close()
 	for i := range 3 {
 		run(t, s, spend("a", strconv.Itoa(i), 1, month, true))
-		testenv.Must(t, disk.Save())
+		testenv.Must(t, disk.Save(nil))
 	}
 	file, seen := read(t, dir), map[int64]bool{}
 	for cut := len(file); cut >= 0; cut -= 13 {
@@ -108,7 +110,7 @@ func TestTheFileGrowsWithTheStoreAndNotWithItsUse(t *testing.T) {
 		for i := range keys {
 			run(t, s, spend(strconv.Itoa(i), "", 1, month, false))
 		}
-		testenv.Must(t, disk.Save())
+		testenv.Must(t, disk.Save(nil))
 		next := len(read(t, dir))
 		shrank, size = shrank || next < size, next
 	}
@@ -124,13 +126,31 @@ func TestAFailedSaveIsMadeUpFor(t *testing.T) {
 	obstacle := filepath.Join(dir, "1.v1.new")
 	testenv.Must(t, os.Mkdir(obstacle, 0o700))
 	run(t, s, spend("a", "", 7, month, false))
-	if disk.Save() == nil {
+	if disk.Save(nil) == nil {
 		t.Fatal("the failure was not reported")
 	}
 	testenv.Must(t, os.Remove(obstacle))
-	testenv.Must(t, disk.Save())
+	testenv.Must(t, disk.Save(nil))
 	if got := used(t, afterKill(t, read(t, dir)), "a"); got != 7 {
 		t.Errorf("the count is %d", got)
+	}
+}
+
+func TestBillsAreSavedAsAQueue(t *testing.T) {
+	dir := t.TempDir()
+	for _, run := range [][]string{{"a", "a b", "b c d"}, {"c d e"}, {"c d e", "f", ""}, {"g"}} {
+		_, disk := open(t, dir)
+		var bills [][]byte
+		for _, queue := range run {
+			bills = bytes.Fields([]byte(queue))
+			testenv.Must(t, disk.Save(bills))
+		}
+		testenv.Must(t, disk.Close())
+		_, disk = open(t, dir)
+		if got := disk.Bills(); !slices.EqualFunc(got, bills, bytes.Equal) {
+			t.Errorf("after %q the bills are %q", run, got)
+		}
+		testenv.Must(t, disk.Close())
 	}
 }
 

@@ -44,7 +44,7 @@ var (
 	TestPace  = Pace{Interval: 100 * time.Millisecond, Settling: time.Second}
 )
 
-// Config is what a meter needs. Every field is required.
+// Config is what a meter needs. Every field but Disk is required.
 type Config struct {
 	NATS      *nats.Conn
 	JS        jetstream.JetStream
@@ -55,6 +55,15 @@ type Config struct {
 	Logger    *zap.Logger
 	Metrics   prometheus.Registerer
 	Pace      Pace
+	Disk      Disk
+}
+
+// Disk keeps the counts of a store in memory. The meter saves them together with its unpublished batches, before it
+// publishes those, so that a kill takes the same use from a quota and from its bill.
+type Disk interface {
+	// Bills returns the batches that an earlier process may not have published.
+	Bills() [][]byte
+	Save(bills [][]byte)
 }
 
 // Meter is a [pipeline.Observer]. It uses neither NATS nor the store until a rule has a meter or a notify.

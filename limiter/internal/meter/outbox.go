@@ -66,10 +66,17 @@ type sealedBatch struct {
 }
 
 func newOutbox(cfg *Config, t *table, b *books, maxBytes int) *outbox {
-	return &outbox{
+	o := &outbox{
 		Config: cfg, table: t, books: b, maxBytes: maxBytes, sender: rand.Text(),
 		sealed: make(chan struct{}, 1), warnings: rate.Sometimes{Interval: time.Minute},
 	}
+	if cfg.Disk != nil {
+		for _, message := range cfg.Disk.Bills() {
+			o.waiting, o.bytes = append(o.waiting, sealedBatch{message: message, oldest: time.Now()}), o.bytes+len(message)
+			signal(o.sealed)
+		}
+	}
+	return o
 }
 
 func (o *outbox) size() int {
@@ -138,7 +145,8 @@ func (o *outbox) keepSealing(ctx context.Context) {
 }
 
 // sealIfDue leaves a small table alone while batches are waiting. Repeated use by the same callers then
-// adds up in the table, and an outage of any length takes no more memory.
+// adds up in the table, and an outage of any length takes no more memory. A disk cannot wait,
+// since it saves only what is sealed.
 func (o *outbox) sealIfDue() {
 	records, waiting := 0, o.size()
 	for _, t := range o.tables() {
@@ -150,8 +158,13 @@ func (o *outbox) sealIfDue() {
 			})
 		}
 	}
-	if waiting == 0 || (waiting < o.maxBytes && records >= o.table.bounds.sealAt) {
+	switch hasRoom := waiting < o.maxBytes; {
+	case waiting == 0, hasRoom && records >= o.table.bounds.sealAt, hasRoom && o.Disk != nil:
 		o.seal()
+	case o.Disk != nil:
+		o.sealing.Lock()
+		defer o.sealing.Unlock()
+		o.save()
 	}
 }
 
@@ -169,6 +182,29 @@ func (o *outbox) seal() {
 	if o.table.length() > 0 {
 		o.lastNumber++
 		o.enqueue(o.sender, o.lastNumber, o.table, nil)
+	}
+	o.save()
+}
+
+// save is called with o.sealing held.
+func (o *outbox) save() {
+	if o.Disk == nil {
+		return
+	}
+	o.mu.Lock()
+	bills := make([][]byte, len(o.waiting))
+	for i, batch := range o.waiting {
+		bills[i] = batch.message
+	}
+	o.mu.Unlock()
+	o.Disk.Save(bills)
+}
+
+// awaitSaved returns once every batch that has been made has been offered to the disk.
+func (o *outbox) awaitSaved() {
+	if o.Disk != nil {
+		o.sealing.Lock()
+		defer o.sealing.Unlock()
 	}
 }
 
@@ -205,6 +241,7 @@ func (o *outbox) keepPublishing(ctx context.Context) {
 // drain publishes all that is left, once keepSealing and keepPublishing have returned.
 func (o *outbox) drain(ctx context.Context) error {
 	o.seal()
+	defer o.seal() // This takes what was published off the disk.
 	return o.publishAll(ctx)
 }
 
@@ -216,6 +253,7 @@ func (o *outbox) publishAll(ctx context.Context) error {
 		if len(waiting) == 0 {
 			return nil
 		}
+		o.awaitSaved()
 		started := time.Now()
 		err := publishRetries.Do(ctx, func() error { return o.publish(ctx, waiting[0].message) }, func(err error) { o.noteFailure(err, started) })
 		if err != nil {
