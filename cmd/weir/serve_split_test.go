@@ -31,6 +31,7 @@ func TestWeirsThatShareOnlyRedisRefuseWhatWouldCoverOneSide(t *testing.T) {
 			}
 			weir(t, "check", "api", "--tenant=acme", side).expect(t, 0)
 		}
+		expectCause(t, weir(t, append([]string{"doctor"}, flags...)...), "the same --nats")
 	})
 	testenv.Eventually(t, "a change once the other has stopped", func() bool { return weir(t, "tier", "set", "acme", "pro", first).code == 0 })
 }
@@ -44,7 +45,7 @@ func TestLimitersWithDifferentPrefixesRefuseAReset(t *testing.T) {
 
 	serve(t, app.Host{}, append(flags, nats, "--redis-prefix=other")...)
 	testenv.Eventually(t, "status to fail", func() bool { return weir(t, "status", nats).code != 0 })
-	for _, command := range [][]string{{"reset", "--tenant=acme"}, {"status"}} {
+	for _, command := range [][]string{{"reset", "--tenant=acme"}, {"status"}, append([]string{"doctor"}, flags...)} {
 		expectCause(t, weir(t, append(command, nats)...), "--redis-prefix other:")
 	}
 	weir(t, "tier", "set", "acme", "pro", nats).expect(t, 0)

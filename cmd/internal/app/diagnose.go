@@ -47,7 +47,7 @@ func Diagnose(ctx context.Context, cfg Config) ([]doctor.Finding, error) {
 		findings = append(findings, nats.Check(ctx)...)
 	}
 	if cfg.Redis == "" && slices.Contains(cfg.Roles, limiterRole) {
-		findings = append(findings, redisTopic.Warning("is not used, so each replica counts alone and a restart forgets the counts").MendBy("set --redis"))
+		findings = append(findings, redisTopic.Warning("is not used, so each replica counts alone").MendBy("to run more than one, give each the same --nats and --redis"))
 	}
 	return append(findings, cfg.diagnoseRedis(ctx)...), ctx.Err()
 }
@@ -83,10 +83,14 @@ func (s *service) logDiagnosis(ctx context.Context) {
 }
 
 func (c *Config) natsDoctor(budget streams.Budget) doctor.NATS {
-	return doctor.NATS{
+	nats := doctor.NATS{
 		URL: c.NATS, Access: c.Access, Roles: c.Roles, Replicas: c.Replicas, SecretsKeys: c.SecretsKey, Budget: budget,
 		AdminAPI: c.Gateway.AdminToken != "",
 	}
+	if prefix, err := redisconn.KeyPrefix(c.RedisPrefix); err == nil && c.Redis != "" && slices.Contains(c.Roles, limiterRole) {
+		nats.Layout = redisconn.Layout(prefix, c.RedisPartitions, check.Name(c.RedisPlacement))
+	}
+	return nats
 }
 
 // diagnosePolicy returns an empty policy for a wrong one, so that the other checks can go on.

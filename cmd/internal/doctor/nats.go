@@ -10,6 +10,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/broker"
 	"github.com/weir/weir/internal/bus/streams"
 )
@@ -36,6 +37,8 @@ type NATS struct {
 	SecretsKeys []string
 	// AdminAPI says that --admin-token is set, so that a gateway sends operators' requests.
 	AdminAPI bool
+	// Layout says where in Redis the process would count. It is empty if it would not.
+	Layout string
 	// Budget has the policy, even if it has no Bytes.
 	Budget streams.Budget
 	// JudgeVersion, if set, says what the roles make of the server's version.
@@ -66,6 +69,9 @@ func (n NATS) Check(ctx context.Context) []Finding {
 	}
 	if slices.Contains(n.Roles, "outbound") {
 		findings = append(findings, n.checkSecretsKey(ctx, probe))
+	}
+	if n.Layout != "" {
+		findings = append(findings, n.checkLayouts(ctx, admin.Over(probe.nc))...)
 	}
 	return append(findings, <-pings)
 }

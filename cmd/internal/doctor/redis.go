@@ -40,9 +40,9 @@ func Redis(ctx context.Context, cfg redisconn.Config, prefix string) []Finding {
 	// The client does not watch the context while it waits for an answer.
 	defer context.AfterFunc(ctx, func() { client.Close() })()
 	if cluster, isCluster := client.(*redis.ClusterClient); isCluster {
-		return checkCluster(ctx, cluster, prefix)
+		return withSharing(ctx, client, prefix, checkCluster(ctx, cluster, prefix))
 	}
-	return checkRedisNode(ctx, client, prefix, prefix+"doctor", false)
+	return withSharing(ctx, client, prefix, checkRedisNode(ctx, client, prefix, prefix+"doctor", false))
 }
 
 func unusableRedis(err error) []Finding {
