@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"reflect"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -362,4 +363,19 @@ func BenchmarkDayOfAMillionPrincipals(b *testing.B) {
 	}
 	b.ReportMetric(bytes/principals, "stored-B/counter-day")
 	b.ReportMetric(filling.Seconds(), "s-to-record")
+}
+
+func TestNoRowIsNegative(t *testing.T) {
+	day := func(day metering.Day, used, degraded int64) metering.Record {
+		return metering.Record{Day: day, Used: used, Degraded: degraded, Terms: metering.Terms{From: 1, To: 30, Included: metering.NothingIncluded}}
+	}
+	q := query{ReportRequest: admin.ReportRequest{By: admin.ByDay}, from: 1, to: 30}
+	var got [][2]int64
+	// The first refund was sent after midnight without Redis, and the second is of a check that is not billed.
+	for _, row := range q.rowsOf([]metering.Record{day(1, 40_000, 0), day(2, -39_900, -39_900), day(4, 25, -35), day(9, -60, 0)}) {
+		got = append(got, [2]int64{row.Used, row.Degraded})
+	}
+	if want := [][2]int64{{100, 0}, {25, 0}}; !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
 }

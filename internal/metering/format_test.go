@@ -1,6 +1,8 @@
 package metering
 
 import (
+	"fmt"
+	"maps"
 	"os"
 	"reflect"
 	"slices"
@@ -79,4 +81,32 @@ func FuzzDecode(f *testing.F) {
 			t.Fatalf("%+v became %+v, %v", records, again, err)
 		}
 	})
+}
+
+func TestTwoProcessesGiveARecordTheSameBatchNumber(t *testing.T) {
+	var records []*Record
+	for i := range 600 {
+		records = append(records, &Record{Key: Key{Tenant: fmt.Sprint(i % 3), Rule: fmt.Sprint("rule", i)}, Used: 1})
+	}
+	numbers := func() map[Key]int64 {
+		byKey, last := map[Key]int64{}, map[Place]int64{}
+		for _, message := range EncodeBatches("book", 2, records, 4096) {
+			batch, err := DecodeBatch(message)
+			if err != nil {
+				t.Fatal(err)
+			}
+			for place, some := range batch.Records {
+				if batch.Number <= last[place] || len(some) > 4096 || some.Each(func(r *Record) { byKey[r.Key] = batch.Number }) != nil {
+					t.Errorf("batch %d has %d bytes for %v, after batch %d", batch.Number, len(some), place, last[place])
+				}
+				last[place] = batch.Number
+			}
+		}
+		return byKey
+	}
+	first := numbers()
+	slices.Reverse(records)
+	if len(first) != len(records) || !maps.Equal(first, numbers()) {
+		t.Errorf("%d records came through, or their numbers depend on their order", len(first))
+	}
 }

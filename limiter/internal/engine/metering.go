@@ -1,8 +1,6 @@
 package engine
 
 import (
-	"time"
-
 	"github.com/weir/weir/internal/metering"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/limiter/internal/store"
@@ -65,23 +63,11 @@ func (t *Task) AppendUse(to []store.Use) []store.Use {
 	return to
 }
 
-// StoreGate returns a gate of the tenant as the store needs it.
-func (e *Engine) StoreGate(p *policy.Policy, gate *policy.Gate, tenant string, now time.Time) store.Gate {
-	converted := store.Gate{Key: gate.Counter, Tenant: CounterTenant(gate.Rule, tenant), Amount: gate.Amount, Quota: quotaOf(gate, p)}
-	if separate := separateCounter(gate.Rule, gate.Limit, gate.Counter); separate != nil {
-		separate.InheritUntil = max(0, e.Overrides.LimitSince(tenant, gate.Rule.Name, now).UnixMilli())
-		converted.Separate = separate
-	} else if gate.FormerCounter != "" {
-		converted.Separate = &store.SeparateCounter{Key: gate.Counter, From: gate.FormerCounter, InheritUntil: now.UnixMilli()}
+// AppendClaimedUse appends what a settlement that found no receipt in the store would change, if it is right
+// about its check.
+func (t *Task) AppendClaimedUse(to []store.Use) []store.Use {
+	for _, use := range t.storeless {
+		to = append(to, use.Use)
 	}
-	return converted
-}
-
-// CounterTenant returns the [store.Gate.Tenant] of a rule's counter, given the tenant of a call. It is empty
-// unless the rule counts per tenant, since calls in other tenants can then meet the same counter.
-func CounterTenant(rule *policy.Rule, tenant string) string {
-	if rule.PerTenant() {
-		return tenant
-	}
-	return ""
+	return to
 }

@@ -63,23 +63,6 @@ func (t *Task) Recycle() {
 	spareTasks.Put(t)
 }
 
-func storeAlgorithm(algorithm policy.Algorithm) store.Algorithm {
-	switch algorithm {
-	case policy.SlidingWindow:
-		return store.SlidingWindow
-	case policy.FixedWindow:
-		return store.FixedWindow
-	case policy.SlidingLog:
-		return store.SlidingLog
-	case policy.TokenBucket:
-		return store.TokenBucket
-	case policy.LeakyBucket:
-		return store.LeakyBucket
-	default:
-		return store.Leases
-	}
-}
-
 func badRequest(message string) error {
 	return &subjects.Error{Code: subjects.BadRequest, Message: message}
 }
@@ -192,26 +175,6 @@ func (e *Engine) prepareOp(t *Task) {
 	}
 }
 
-func quotaOf(gate *policy.Gate, p *policy.Policy) store.Quota {
-	rule, limit := gate.Rule, gate.Limit
-	q := store.Quota{
-		Algorithm: storeAlgorithm(rule.Algorithm), Shadow: rule.Shadow, BlockMS: rule.Block.Milliseconds(),
-		Limit: limit.Count, Capacity: gate.Capacity, Calendar: p.Calendar(gate), Metered: rule.Meter,
-		WindowMS: cmp.Or(limit.Window, rule.Limit.Window, rule.TTL).Milliseconds(), // A limit of 0 needs no window.
-	}
-	if limit.Unlimited {
-		// To the store it is a shadow gate, so that it cannot refuse even if it should ever fill up.
-		q.Limit, q.Capacity, q.BlockMS, q.Shadow = policy.MaxLimit, store.UnlimitedCapacity, 0, true
-	}
-	if q.Calendar.Cycle != nil {
-		// Under a calendar, WindowMS is not a length but only a marker of change: the script keeps a
-		// key's TTL for as long as the key's stored WindowMS matches. Adding the day to it forces a new
-		// TTL when the cycle day changes.
-		q.WindowMS += int64(q.Calendar.Cycle.Day)
-	}
-	return q
-}
-
 // KeepID makes the check's receipt last at least as long as given.
 func (t *Task) KeepID(atLeast time.Duration) { t.op.KeepMS = max(t.op.KeepMS, atLeast.Milliseconds()) }
 
@@ -263,7 +226,7 @@ func (t *Task) countsLocally(rule *policy.Rule) bool {
 // MayBeChargedElsewhere says that a settlement or a void found no receipt in the shared store. Its check
 // may have been admitted during an outage, and charged to another replica's local counters.
 func (t *Task) MayBeChargedElsewhere() bool {
-	return t.isSettlement() && t.NeedsStore() && (t.Degraded || !t.result.OK)
+	return t.isSettlement() && (t.NeedsStore() || len(t.storeless) > 0) && (t.Degraded || !t.result.OK)
 }
 
 // ChangedCharges says that the task settled or voided a check, and so may have refunded its counters.
@@ -302,4 +265,18 @@ func (t *Task) Corrections() []Correction {
 		corrections = append(corrections, correction)
 	}
 	return corrections
+}
+
+// Receipt returns the name under which the store remembers the task's check, and for how many
+// milliseconds. A settlement has the same name as its check. It is empty if the check has no id.
+func (t *Task) Receipt() (name string, keepMS int64) { return t.op.ID, t.op.KeepMS }
+
+// DecidedAt is when the task was decided, to the millisecond and by the clock of the store that did so.
+func (t *Task) DecidedAt() time.Time { return time.UnixMilli(t.result.Now) }
+
+// WindowEnd returns the end of the gate's window that holds a moment. An algorithm without fixed
+// windows is given windows of its length that follow the clock.
+func (t *Task) WindowEnd(gate int, at time.Time) time.Time {
+	_, end := t.op.Gates[gate].WindowAt(at.UnixMilli())
+	return time.UnixMilli(end)
 }

@@ -74,7 +74,7 @@ type Meter struct {
 	outbox  *outbox
 	notices *notices
 	markers *markers
-	settled *settlements
+	ids     *idMemory
 	// plansChanged says that a tenant's plan has changed since the recorded terms were last reviewed.
 	plansChanged atomic.Bool
 	// historyAnswered says that the role usage has answered this replica, and historyAbsent that a request
@@ -88,7 +88,7 @@ type Meter struct {
 
 func newMeter(cfg Config, bounds tableBounds) *Meter {
 	shared, _ := cfg.Engine.Store.(store.Shared)
-	m := &Meter{Config: cfg, notices: newNotices(), settled: newSettlements(), markers: &markers{shared: shared, partitions: cfg.Engine.Store.Partitions()}}
+	m := &Meter{Config: cfg, notices: newNotices(), ids: newIDMemory(), markers: &markers{shared: shared, partitions: cfg.Engine.Store.Partitions()}}
 	m.table = newTable(cfg.Engine, bounds, make(chan struct{}, 1))
 	m.books = newBooks(shared, m.table)
 	m.outbox = newOutbox(&m.Config, m.table, m.books, maxOutboxBytes)
@@ -119,7 +119,7 @@ func Start(cfg Config) (*Meter, error) {
 // Observe implements [pipeline.Observer].
 func (m *Meter) Observe(outcome *pipeline.Outcome) {
 	task := outcome.Task
-	if task == nil || outcome.Remembered || (!task.Degraded && !concernsMeter(task.Gates)) {
+	if task == nil || outcome.Remembered || (!task.Degraded && !task.MayBeChargedElsewhere() && !concernsMeter(task.Gates)) {
 		return
 	}
 	// A shared store has told its use already.
@@ -132,7 +132,9 @@ func (m *Meter) Observe(outcome *pipeline.Outcome) {
 func (m *Meter) record(task *engine.Task, onPage bool) {
 	var scratch [4]store.Use
 	uses := task.AppendUse(scratch[:0])
-	switch repeat := len(uses) > 0 && task.Kind == store.Settle && m.settled.isRepeat(task); {
+	switch repeat := len(uses) > 0 && m.ids.isRepeat(task); {
+	case len(uses) == 0 && !task.Degraded:
+		m.SettledElsewhere(task, false) // This replica may be the one that admitted the check.
 	case !repeat && !onPage && len(uses) > 0:
 		m.table.addUse(uses, task.Degraded)
 	case repeat && onPage: // The page has the settlement, so the one that was taken on trust is taken back.

@@ -146,6 +146,36 @@ func TestASettlementThatIsSentAgainIsBilledOnce(t *testing.T) {
 	}
 }
 
+func TestACheckAdmittedInAnOutageIsBilledOnceAndCanBeSettledAfterIt(t *testing.T) {
+	const rules = "rules: [{name: ai, per: [tenant], unit: tokens, limit: 1000/hour, meter: true}]"
+	const call = `{"resource":"x","tenant":"t","id":"%d","units":{"tokens":60}}`
+	const settle = `{"check":` + call + `,"units":{"tokens":25}}`
+	f := newFixture(t, rules, usualTableBounds)
+	fromPeer := func(id int, billed bool) {
+		task, err := pipeline.PlanTask(f.Engine, pipeline.Settle, fmt.Appendf(nil, settle, id))
+		testenv.Must(t, err)
+		f.Engine.RunLocally(t.Context(), []*engine.Task{task})
+		f.SettledElsewhere(task, billed)
+	}
+	f.store.down = true
+	for _, id := range []int{1, 1, 2, 3} {
+		f.run(pipeline.Check, call, id)
+	}
+	f.expect(map[string][2]int64{"t///ai": {180, 180}})
+	fromPeer(3, true)
+	f.run(pipeline.Settle, settle, 3)
+	f.expect(map[string][2]int64{})
+
+	f.store.down = false
+	for range 2 {
+		f.run(pipeline.Settle, settle, 1)
+		fromPeer(2, false)
+		f.run(pipeline.Settle, settle, 4) // No such check was admitted.
+		fromPeer(4, false)
+	}
+	f.expect(map[string][2]int64{"t///ai": {-70, -70}})
+}
+
 func TestAFullTableKeepsEveryTotalAndTheQuietTenantsDetail(t *testing.T) {
 	bounds := tableBounds{sealAt: 10, mostForOne: 30, capacity: 40}
 	f := newFixture(t, "rules: [{name: calls, per: [tenant, user], limit: 20/hour, meter: true}]", bounds)

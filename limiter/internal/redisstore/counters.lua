@@ -16,8 +16,8 @@ local VERSION, EXPIRY_GRACE, MAX_VALUE, EXACT_ENTRIES = 1, 10000, 2 ^ 47, 1024
 
 -- A stored counter is a version, the fields Generation, At, Used and Carry of store.Counter, and
 -- blockOrWindow. A sliding log's entries follow, each a time and an amount. During a block,
--- blockOrWindow is when the block ends. Otherwise it is the length of the window that the key's TTL was
--- set for, which is always smaller than the present time, and so cannot be taken for a block.
+-- blockOrWindow is when the block ends. Otherwise it is the schedule that the key's TTL was set for: the
+-- window's length plus any cycle day. That is always smaller than the present time, so it is never taken for a block.
 local COUNTER, COUNTER_SIZE, ENTRY, ENTRY_SIZE = '<BI3I6I6I6I6', 28, '<I6I6', 12
 local ABSENT = string.rep('\0', COUNTER_SIZE)
 -- At and Used are all that a charge changes in a window that is in use. The offset is for SETRANGE.
@@ -65,15 +65,15 @@ end
 
 local quotas = {}
 for i = 1, quotaCount do
-  local algorithm, shadow, limit, window, capacity, block, calendar, before, start, finish, after, spare
+  local algorithm, shadow, limit, window, capacity, block, calendar, before, start, finish, after, spare, cycleDay
   algorithm, shadow, limit, window, capacity, block, calendar, position = read('<BBI6I6I6I6B', batch, position)
   if calendar == 1 then -- The sender gives three days or months around its own clock.
-    before, start, finish, after, spare, position = read('<I6I6I6I6I6', batch, position)
+    before, start, finish, after, spare, cycleDay, position = read('<I6I6I6I6I6B', batch, position)
     if now < before or now >= after then return redis.error_reply('CLOCKS the clocks of Weir and Redis are a day apart') end
     if now < start then start, finish = before, start elseif now >= finish then start, finish = finish, after end
   end
   quotas[i] = {algorithm = algorithm, shadow = shadow == 1, limit = limit, window = window, capacity = capacity,
-    block = block, start = start, keepUntil = finish and finish + spare}
+    block = block, start = start, keepUntil = finish and finish + spare, schedule = window + (cycleDay or 0)}
 end
 
 -- Divides a * b by c exactly, although Lua's numbers are exact only up to 2^53.
@@ -190,7 +190,7 @@ local function newView(key, q)
     if storedAt < (q.start or at - at % window) then
       used, carry = 0, algorithm == SLIDING and storedAt >= at - at % window - window and used or 0
     else
-      sameTTL = blockOrWindow == window and used > 0 and not values[key]
+      sameTTL = blockOrWindow == q.schedule and used > 0 and not values[key]
     end
     if carry > 0 then load, fraction = mulDiv(carry, window - at % window, window) end
   elseif algorithm == LOG then
@@ -209,7 +209,7 @@ local function encode(v)
   local q, at, used, carry, blockOrWindow = v[QUOTA], v[AT], v[USED], v[CARRY], v[BLOCK_OR_WINDOW]
   local blocked = blockOrWindow > now
   if used + carry == 0 and not blocked then return '', 0 end
-  local value = pack(COUNTER, VERSION, v[GENERATION], at, used, carry, blocked and blockOrWindow or q.window)
+  local value = pack(COUNTER, VERSION, v[GENERATION], at, used, carry, blocked and blockOrWindow or q.schedule)
   local idleAt = at + q.window
   if q.algorithm <= SLIDING then
     idleAt = q.keepUntil or idleAt - at % q.window + (q.algorithm == SLIDING and q.window or 0)
@@ -331,8 +331,8 @@ local function chargeTotals()
     if not q then -- The key is a receipt's.
       if value then return false end
     -- A window that is in use, and has room even if the whole of the previous one counted, needs no view.
-    elseif version == VERSION and blockOrWindow == q.window and q.algorithm <= SLIDING and used > 0 and storedAt <= now
-      and storedAt >= (q.start or now - now % blockOrWindow) and used + carry + total <= q.capacity then
+    elseif version == VERSION and blockOrWindow == q.schedule and q.algorithm <= SLIDING and used > 0 and storedAt <= now
+      and storedAt >= (q.start or now - now % q.window) and used + carry + total <= q.capacity then
       used = used + total -- Many counters reach the same amount, and making a string is slow.
       local patch = patchFor[used] or pack(AT_AND_USED, now, used)
       patches[key], patchFor[used] = patch, patch

@@ -234,10 +234,14 @@ func (s *sender) numberOf(q *store.Quota, at time.Time) int64 {
 		if at.IsZero() {
 			at = time.Now()
 		}
+		var cycleDay int64
+		if q.Calendar.Cycle != nil {
+			cycleDay = int64(q.Calendar.Cycle.Day)
+		}
 		start, end := q.WindowAt(at.UnixMilli())
 		before, _ := q.WindowAt(start - 1)
 		_, after := q.WindowAt(end)
-		s.packedQuotas = s.packedQuotas.number(6, before).number(6, start).number(6, end).number(6, after).number(6, q.SpareLifetimeMS())
+		s.packedQuotas = s.packedQuotas.number(6, before).number(6, start).number(6, end).number(6, after).number(6, q.SpareLifetimeMS()).number(1, cycleDay)
 	}
 	return int64(len(s.quotas))
 }

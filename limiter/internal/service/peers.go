@@ -23,17 +23,20 @@ const (
 	peerReset  = rpc.InternalPrefix + "peer.reset."
 )
 
+// billedHeader marks a settlement that its sender has put on the bill.
+const billedHeader = "Weir-Billed"
+
 func (s *service) subscribePeers(add func(*nats.Subscription, error)) {
-	listen := func(prefix string, handle func([]byte)) {
+	listen := func(prefix string, handle func(*nats.Msg)) {
 		own := s.peerSubject(prefix)
 		add(s.NATS.Subscribe(prefix+"*", func(msg *nats.Msg) {
 			if msg.Subject != own {
-				handle(msg.Data)
+				handle(msg)
 			}
 		}))
 	}
-	listen(peerSettle, func(text []byte) { s.settleLocally(pipeline.Settle, text) })
-	listen(peerVoid, func(text []byte) { s.settleLocally(pipeline.Void, text) })
+	listen(peerSettle, func(msg *nats.Msg) { s.settleLocally(pipeline.Settle, msg) })
+	listen(peerVoid, func(msg *nats.Msg) { s.settleLocally(pipeline.Void, msg) })
 	add(rpc.Handle(s.NATS, s.peerSubject(peerReset), func(ctx context.Context, r admin.Reset) (struct{}, error) {
 		_, _, err := s.resetCounters(ctx, r, true)
 		return struct{}{}, err
@@ -41,9 +44,10 @@ func (s *service) subscribePeers(add func(*nats.Subscription, error)) {
 }
 
 // settleLocally bypasses the pipeline, since the replica that was asked has told its observers.
-func (s *service) settleLocally(kind pipeline.Kind, text []byte) {
-	if task, err := pipeline.PlanTask(s.Engine, kind, text); err == nil {
+func (s *service) settleLocally(kind pipeline.Kind, msg *nats.Msg) {
+	if task, err := pipeline.PlanTask(s.Engine, kind, msg.Data); err == nil {
 		s.Engine.RunLocally(context.Background(), []*engine.Task{task})
+		s.Meter.SettledElsewhere(task, msg.Header.Get(billedHeader) != "")
 	}
 }
 
@@ -60,6 +64,9 @@ func (f settlementForwarder) Observe(outcome *pipeline.Outcome) {
 	case task == nil || !task.MayBeChargedElsewhere():
 	case task.Kind == store.Void:
 		f.service.tellPeers(peerVoid, outcome.Text)
+	case task.Degraded:
+		billed := &nats.Msg{Subject: f.service.peerSubject(peerSettle), Header: nats.Header{billedHeader: {"true"}}, Data: outcome.Text}
+		_ = f.service.NATS.PublishMsg(billed) // The reply that follows reports a connection that fails.
 	default:
 		f.service.tellPeers(peerSettle, outcome.Text)
 	}
