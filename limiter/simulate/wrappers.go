@@ -34,7 +34,7 @@ func (u *unwrapper) unwrap(line []byte) ([]byte, error) {
 			Stream string `json:"stream"`
 		}
 		if json.Unmarshal(line, &entry, asServersWrite) != nil {
-			return line, nil
+			return line, nil //nolint:nilerr // The format's parser counts it as unreadable.
 		}
 		part, ended := bytes.CutSuffix([]byte(entry.Log), []byte("\n"))
 		// Docker cuts lines at 16 KiB. A shorter one without an ending has only lost that to a collector.
