@@ -209,3 +209,15 @@ func TestURLIsSentAsABrowserWouldSendIt(t *testing.T) {
 		expectEqual(t, "request", got.request.RequestURI, "/a%2Fb/g%C3%B3l?text=g%C3%B3l%201")
 	}
 }
+
+func TestWebhooksGoThroughTheProxyUnlessTheirAddressIsRefused(t *testing.T) {
+	s, rec, proxy := newTestbed(t), newReceiver(t, nil), newReceiver(t, nil)
+	s.startWorker(fastQueue, "proxy: "+strings.Replace(proxy.URL, "//", "//weir:password@", 1))
+	s.send(subjects.Webhook{Tenant: "a", URL: strings.Replace(rec.URL, "127.0.0.1", "127.0.0.2", 1), ID: "refused"})
+	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL + "/in", ID: "allowed"})
+	expectEqual(t, "reason", s.awaitDead(1)[0].Reason, "forbidden_address")
+	expectEqual(t, "through the proxy", ids(proxy.all()), []string{"allowed"})
+	request := proxy.all()[0].request
+	expectEqual(t, "request", request.RequestURI+" "+request.Header.Get("Proxy-Authorization"), rec.URL+"/in Basic d2VpcjpwYXNzd29yZA==")
+	expectEqual(t, "past the proxy", rec.count(), 0)
+}

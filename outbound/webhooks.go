@@ -11,11 +11,8 @@ import (
 	"github.com/weir/weir/internal/secretkey"
 	"github.com/weir/weir/outbound/internal/admin"
 	"github.com/weir/weir/outbound/internal/deliver"
-	"github.com/weir/weir/outbound/internal/intake"
-	"github.com/weir/weir/outbound/internal/lookup"
 	"github.com/weir/weir/outbound/internal/pacer"
 	"github.com/weir/weir/outbound/internal/queue"
-	"github.com/weir/weir/outbound/internal/report"
 	"github.com/weir/weir/outbound/internal/secret"
 	"github.com/weir/weir/outbound/internal/store"
 )
@@ -58,7 +55,7 @@ func runWebhooks(ctx context.Context, r runningRole, cfg Config) error {
 		return err
 	}
 	defer publisher.Close()
-	reporter := report.New(report.Config{Events: publisher, Logger: r.Logger, Metrics: r.Metrics, Problems: r.Problems, Heartbeat: r.store.Heartbeat})
+	reporter := deliver.NewReporter(deliver.ReporterConfig{Events: publisher, Logger: r.Logger, Metrics: r.Metrics, Problems: r.Problems, Heartbeat: r.store.Heartbeat})
 	deliverer := &deliver.Deliverer{Reporter: reporter, Policy: policies, Now: r.Now}
 	defer deliverer.Close()
 
@@ -91,8 +88,8 @@ func runWebhooks(ctx context.Context, r runningRole, cfg Config) error {
 		worker.AnswerDelays,
 		worker.Start,
 		(&admin.Service{
-			NATS: r.NATS, Queues: queues, Secrets: secrets, Policy: policies, Events: publisher, Finder: &lookup.Finder{Queues: queues}, Now: r.Now,
+			NATS: r.NATS, Queues: queues, Secrets: secrets, Policy: policies, Events: publisher, Finder: &queue.Finder{Queues: queues}, Now: r.Now,
 		}).Start,
-		(&intake.Service{NATS: r.NATS, Queues: queues, Policy: policies, Metrics: r.Metrics, Now: r.Now}).Start,
+		(&admin.Intake{NATS: r.NATS, Queues: queues, Policy: policies, Metrics: r.Metrics, Now: r.Now}).Start,
 	)
 }

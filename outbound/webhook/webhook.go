@@ -15,9 +15,9 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nuid"
 
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/internal/trace"
-	"github.com/weir/weir/outbound/internal/field"
 	"github.com/weir/weir/subjects"
 )
 
@@ -81,14 +81,14 @@ func encode(hook subjects.Webhook) ([]byte, error) {
 	if err != nil || len(payload) == 0 {
 		return data, err
 	}
-	return field.WithPayload(data, payload), nil
+	return rpc.WithPayload(data, payload), nil
 }
 
 // embeddable says whether JSON can travel as the member "payload" of a request and arrive unchanged. Space around
 // it, such as the line end that an encoder adds, would be lost. And Weir refuses a payload that is null, repeats a
 // name or holds half a surrogate pair. Such JSON travels as "body" instead.
 func embeddable(payload []byte) bool {
-	return len(bytes.TrimSpace(payload)) == len(payload) && !field.Absent(payload) && jsontext.Value(payload).IsValid()
+	return len(bytes.TrimSpace(payload)) == len(payload) && !rpc.Absent(payload) && jsontext.Value(payload).IsValid()
 }
 
 func (p Publisher) request(ctx context.Context, subject string, data []byte, reply any) error {
@@ -108,4 +108,32 @@ func (p Publisher) request(ctx context.Context, subject string, data []byte, rep
 		return fmt.Errorf("decode the reply from %s: %w", subject, err)
 	}
 	return nil
+}
+
+var errInFlight = errors.New("an attempt is running")
+
+// Status says what has happened to a webhook. If Weir knows none by that id, the error is a
+// [*subjects.Error] with the code [subjects.UnknownID].
+func (p Publisher) Status(ctx context.Context, ref subjects.WebhookRef) (status subjects.WebhookStatus, err error) {
+	data, _ := json.Marshal(ref) // Strings always encode.
+	err = p.whileUnavailable(ctx, func() error { return p.request(ctx, subjects.WebhookStatusSubject, data, &status) })
+	return status, err
+}
+
+// Cancel withdraws a webhook that is pending or retrying. If an attempt at it is running, Cancel waits for
+// that to end, within the publisher's patience, and cancels the webhook if it failed. A webhook that could
+// not be cancelled is no error: the reply gives its state.
+func (p Publisher) Cancel(ctx context.Context, ref subjects.WebhookRef) (reply subjects.Cancelled, err error) {
+	data, _ := json.Marshal(ref) // Strings always encode.
+	err = p.whileUnavailable(ctx, func() error {
+		reply = subjects.Cancelled{}
+		if err := p.request(ctx, subjects.WebhookCancelSubject, data, &reply); err != nil || !reply.InFlight {
+			return err
+		}
+		return errInFlight
+	})
+	if errors.Is(err, errInFlight) {
+		err = nil
+	}
+	return reply, err
 }

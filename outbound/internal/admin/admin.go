@@ -1,4 +1,4 @@
-// Package admin answers the operator's requests about webhooks, and a sender's requests about one webhook.
+// Package admin answers requests about webhooks: an operator's, and a sender's to send, follow or cancel one.
 // Any worker can answer for the whole deployment: it reads JetStream, and asks other workers what only they know.
 package admin
 
@@ -20,10 +20,7 @@ import (
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/suggest"
-	"github.com/weir/weir/outbound/internal/field"
-	"github.com/weir/weir/outbound/internal/lookup"
 	"github.com/weir/weir/outbound/internal/queue"
-	"github.com/weir/weir/outbound/internal/requests"
 	"github.com/weir/weir/outbound/internal/secret"
 	"github.com/weir/weir/subjects"
 )
@@ -37,7 +34,7 @@ type Service struct {
 	Secrets *secret.Store
 	Policy  *policy.Source
 	Events  *events.Publisher
-	Finder  *lookup.Finder
+	Finder  *queue.Finder
 	Now     func() time.Time
 
 	lookups, withdrawals perTenantLimit
@@ -69,7 +66,7 @@ func (s *Service) Start() (stop func(), err error) {
 		{subjects.WebhookStatusSubject, maxRequests, answering(s.status)},
 		{subjects.WebhookCancelSubject, maxRequests, answering(s.cancelForSender)},
 	} {
-		stopOne, err := requests.Serve(s.NATS, heart, route.subject, route.atOnce, route.handle)
+		stopOne, err := rpc.Serve(s.NATS, heart.Announce, route.subject, route.atOnce, route.handle)
 		if err != nil {
 			stop()
 			return nil, err
@@ -83,7 +80,7 @@ func (s *Service) Start() (stop func(), err error) {
 type route struct {
 	subject string
 	atOnce  int
-	handle  requests.Handler
+	handle  rpc.Stages
 }
 
 func guarded(guard admin.Guard, atOnce int, handler admin.Handler) route {
@@ -92,7 +89,7 @@ func guarded(guard admin.Guard, atOnce int, handler admin.Handler) route {
 	}}
 }
 
-func answering[In, Out any](handle func(context.Context, In) (Out, error)) requests.Handler {
+func answering[In, Out any](handle func(context.Context, In) (Out, error)) rpc.Stages {
 	return func(ctx context.Context, msg *nats.Msg) func() {
 		return func() { rpc.Answer(ctx, msg, handle) }
 	}
@@ -103,7 +100,7 @@ func (s *Service) parseFilter(filter admin.Filter) (queue.Key, error) {
 	if _, known := queues[key.Queue]; key.Queue != "" && !known && !s.Queues.Has(key.Queue) {
 		return key, rpc.BadRequest("queue: none is named %.64q%s", key.Queue, suggest.Hint(key.Queue, slices.Sorted(maps.Keys(queues))))
 	}
-	return key, field.ID(key.Tenant).Optional("tenant")
+	return key, rpc.ID(key.Tenant).Optional("tenant")
 }
 
 func parseLimit(limit int) (int, error) {
@@ -149,7 +146,7 @@ func (s *Service) purge(ctx context.Context, r admin.PurgeRequest) (reply admin.
 }
 
 func (s *Service) secret(ctx context.Context, r admin.SecretRequest) (reply admin.Secret, err error) {
-	if err := field.ID(r.Tenant).Required("tenant"); err != nil {
+	if err := rpc.ID(r.Tenant).Required("tenant"); err != nil {
 		return reply, err
 	}
 	next, grace, err := parseRotation(r)

@@ -5,15 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/retry"
-	"github.com/weir/weir/outbound/internal/field"
-	"github.com/weir/weir/outbound/internal/intake"
-	"github.com/weir/weir/outbound/internal/lookup"
 	"github.com/weir/weir/outbound/internal/pacer"
 	"github.com/weir/weir/outbound/internal/queue"
 	"github.com/weir/weir/subjects"
@@ -27,14 +25,14 @@ const attemptWait, attemptPoll = 2 * time.Second, 50 * time.Millisecond
 // the first of several at once could be delivered before the last had looked.
 const sameRedeliveryWithin = time.Second
 
-func (s *Service) find(ctx context.Context, ref subjects.WebhookRef) (lookup.Found, error) {
+func (s *Service) find(ctx context.Context, ref subjects.WebhookRef) (queue.Found, error) {
 	key, err := s.parseFilter(admin.Filter{Tenant: ref.Tenant, Queue: ref.Queue})
-	if err := cmp.Or(field.ID(ref.Tenant).Required("tenant"), field.ID(ref.ID).Required("id"), err); err != nil {
-		return lookup.Found{}, err
+	if err := cmp.Or(rpc.ID(ref.Tenant).Required("tenant"), rpc.ID(ref.ID).Required("id"), err); err != nil {
+		return queue.Found{}, err
 	}
 	done, err := s.lookups.begin(ref.Tenant)
 	if err != nil {
-		return lookup.Found{}, err
+		return queue.Found{}, err
 	}
 	defer done()
 	return s.Finder.Find(ctx, key, ref.ID)
@@ -46,7 +44,7 @@ func (s *Service) status(ctx context.Context, ref subjects.WebhookRef) (subjects
 }
 
 func (s *Service) findTenants(ctx context.Context, r admin.FindRequest) (admin.Tenants, error) {
-	if err := field.ID(r.ID).Required("id"); err != nil {
+	if err := rpc.ID(r.ID).Required("id"); err != nil {
 		return admin.Tenants{}, err
 	}
 	all, err := s.Queues.History.Tenants(ctx, r.ID)
@@ -81,7 +79,7 @@ func (s *Service) cancel(ctx context.Context, r change) (subjects.Cancelled, err
 
 func (s *Service) redeliver(ctx context.Context, r admin.RedeliverRequest) (reply admin.Redelivered, err error) {
 	if r.URL != "" {
-		if r.URL, err = intake.CleanURL(r.URL); err != nil {
+		if r.URL, err = CleanURL(r.URL); err != nil {
 			return reply, err
 		}
 	}
@@ -118,7 +116,7 @@ func bodyIsGone(state subjects.WebhookState) error {
 
 // withdraw finds a webhook. If it is pending or retrying, it has the webhook's bucket carry out the request,
 // and audits that. Otherwise, or if it isDone already, there is nothing to withdraw, and the result is empty.
-func (s *Service) withdraw(ctx context.Context, r change, request pacer.Withdrawal, isDone func(*queue.Webhook) bool) (found lookup.Found, result pacer.WithdrawalResult, err error) {
+func (s *Service) withdraw(ctx context.Context, r change, request pacer.Withdrawal, isDone func(*queue.Webhook) bool) (found queue.Found, result pacer.WithdrawalResult, err error) {
 	if err := events.CheckByAndReason(r.By, r.Reason); err != nil {
 		return found, "", err
 	}
@@ -165,4 +163,33 @@ func (r change) audit(hook *queue.Webhook, newURL, remark string) {
 		detail += ", to a new URL at " + (&queue.Webhook{URL: newURL}).Host()
 	}
 	r.emit(act(r.subject, hook.Key, r.By, r.Reason, detail+remark))
+}
+
+// A worker has up to maxRequests unfinished on each subject that concerns one webhook. Such a request can
+// take seconds, so one tenant may have only maxPerTenant of them.
+const maxRequests, maxPerTenant = 512, 64
+
+// perTenantLimit counts each tenant's unfinished requests. The zero value is ready to use.
+type perTenantLimit struct {
+	mu         sync.Mutex
+	unfinished map[string]int
+}
+
+func (l *perTenantLimit) begin(tenant string) (done func(), err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.unfinished[tenant] >= maxPerTenant {
+		return nil, fmt.Errorf("this tenant has %d such requests under way; ask again", maxPerTenant)
+	}
+	if l.unfinished == nil {
+		l.unfinished = map[string]int{}
+	}
+	l.unfinished[tenant]++
+	return func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if l.unfinished[tenant]--; l.unfinished[tenant] == 0 {
+			delete(l.unfinished, tenant)
+		}
+	}, nil
 }

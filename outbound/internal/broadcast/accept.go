@@ -12,8 +12,6 @@ import (
 
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/trace"
-	"github.com/weir/weir/outbound/internal/fairshare"
-	"github.com/weir/weir/outbound/internal/requests"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
 )
@@ -27,7 +25,7 @@ func (s *Service) answer(ctx context.Context, msg *nats.Msg) {
 	result := "admitted"
 	switch {
 	case err != nil:
-		result = string(requests.ErrorCode(err))
+		result = string(rpc.ErrorCode(err))
 	case !decision.Allowed:
 		result = "refused"
 	case decision.Duplicate:
@@ -51,7 +49,7 @@ func (s *Service) accept(ctx context.Context, data []byte) (decision subjects.De
 	if earlier != nil {
 		return earlier.asDuplicate(), nil
 	}
-	if s.jobs.MustGiveWay(fairshare.Holder{Tenant: b.Tenant}, "New broadcasts of the tenant that has the most waiting are refused.") {
+	if s.jobs.MustGiveWay(store.Holder{Tenant: b.Tenant}, "New broadcasts of the tenant that has the most waiting are refused.") {
 		return decision, rpc.Errorf(subjects.Unavailable, "nothing was charged or sent, since this tenant has too many broadcasts waiting; send it again later")
 	}
 	decision, err = askLimiter[subjects.Decision](ctx, s.Store.NATS, rpc.ChargeSubject, b.charge)
@@ -101,7 +99,7 @@ func (s *Service) refundCharge(ctx context.Context, b *validBroadcast, cause err
 	refund := "the charge was given back"
 	// The limiter answers unknown_id if it never kept the charge, and then there is nothing to give back.
 	_, err = askLimiter[subjects.Settled](ctx, s.Store.NATS, rpc.VoidSubject, b.charge)
-	if err != nil && requests.ErrorCode(err) != subjects.UnknownID {
+	if err != nil && rpc.ErrorCode(err) != subjects.UnknownID {
 		s.Logger.Warn("cannot give back a broadcast's charge", zap.String("tenant", b.Tenant), zap.Error(err))
 		refund = "the charge stands for a resend"
 	}

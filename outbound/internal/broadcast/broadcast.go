@@ -21,8 +21,6 @@ import (
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/role"
-	"github.com/weir/weir/outbound/internal/fairshare"
-	"github.com/weir/weir/outbound/internal/requests"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
 )
@@ -91,7 +89,7 @@ type Config struct {
 // Service accepts broadcasts and fans them out.
 type Service struct {
 	Config
-	jobs, notifications *fairshare.Stream
+	jobs, notifications *store.Shared
 	receipts            *store.Stream
 	// hasReceiptsWithoutTenant says that some receipts were stored under their key alone.
 	hasReceiptsWithoutTenant bool
@@ -107,8 +105,8 @@ func Open(ctx context.Context, cfg Config) (*Service, error) {
 	receipts, receiptsErr := cfg.Store.Open(ctx, receiptStream)
 	notifications, notificationsErr := cfg.Store.Open(ctx, notifyStream)
 	s := &Service{Config: cfg, receipts: receipts, jobTenants: jobTenants{bySubject: map[string]storedJob{}}}
-	s.jobs = fairshare.New(jobs, fairshare.Layout{Filter: jobPrefix + "*", HolderOf: s.jobTenants.holderOf})
-	s.notifications = fairshare.New(notifications, notificationLayout)
+	s.jobs = store.Share(jobs, store.Layout{Filter: jobPrefix + "*", HolderOf: s.jobTenants.holderOf})
+	s.notifications = store.Share(notifications, notificationLayout)
 	if err := errors.Join(jobsErr, receiptsErr, notificationsErr); err != nil {
 		return nil, err
 	}
@@ -124,7 +122,7 @@ func (s *Service) Start() (stop func(), err error) {
 	s.notified = promauto.With(s.Metrics).NewCounter(prometheus.CounterOpts{
 		Name: "weir_notifications_total", Help: "Notifications stored for recipients.",
 	})
-	stopIntake, err := requests.Serve(s.Store.NATS, s.Store.Heartbeat, subjects.BroadcastSubject, maxUnanswered, func(ctx context.Context, msg *nats.Msg) func() {
+	stopIntake, err := rpc.Serve(s.Store.NATS, s.Store.Heartbeat.Announce, subjects.BroadcastSubject, maxUnanswered, func(ctx context.Context, msg *nats.Msg) func() {
 		return func() { s.answer(ctx, msg) }
 	})
 	if err != nil {

@@ -13,8 +13,8 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/retry"
-	"github.com/weir/weir/outbound/internal/field"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
 )
@@ -142,7 +142,7 @@ func (s *Service) notify(ctx context.Context, j *job, recipients []string, progr
 	for i, recipient := range recipients {
 		data, _ := json.Marshal(envelope{j.ID, j.Tenant, recipient}) // Strings always encode.
 		id := fmt.Sprint(progress.Job, "-", progress.Notified+i)
-		writes[i] = s.notifications.PublishAsync(subjects.Notify(j.Tenant, recipient), field.WithPayload(data, j.payload), jetstream.WithMsgID(id))
+		writes[i] = s.notifications.PublishAsync(subjects.Notify(j.Tenant, recipient), rpc.WithPayload(data, j.payload), jetstream.WithMsgID(id))
 	}
 	for i, write := range writes {
 		ack, err := write(ctx)

@@ -13,7 +13,6 @@ import (
 
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/outbound/internal/field"
 	"github.com/weir/weir/subjects"
 )
 
@@ -25,7 +24,7 @@ const (
 // request is a [subjects.Broadcast] in the looser form that is accepted, where a recipient may be an integer.
 type request struct {
 	Check      json.RawMessage `json:"check"`
-	Recipients []field.ID      `json:"recipients"`
+	Recipients []rpc.ID        `json:"recipients"`
 	Payload    json.RawMessage `json:"payload"`
 }
 
@@ -44,7 +43,7 @@ func parse(data []byte) (*validBroadcast, error) {
 	if err != nil {
 		return nil, err
 	}
-	if field.Absent(r.Check) {
+	if rpc.Absent(r.Check) {
 		return nil, rpc.BadRequest("check: is required")
 	}
 	publisher, err := check.Parse(r.Check)
@@ -52,11 +51,11 @@ func parse(data []byte) (*validBroadcast, error) {
 		return nil, rpc.Errorf(fault.Code, "in the check, %s", fault.Message)
 	}
 	recipients, recipientsErr := distinct(r.Recipients)
-	if err := cmp.Or(field.ID(publisher.ID).Required("check.id"), field.ID(publisher.Tenant).Required("check.tenant"),
-		recipientsErr, field.CheckSize("payload", len(r.Payload), maxPayloadBytes)); err != nil {
+	if err := cmp.Or(rpc.ID(publisher.ID).Required("check.id"), rpc.ID(publisher.Tenant).Required("check.tenant"),
+		recipientsErr, rpc.CheckSize("payload", len(r.Payload), maxPayloadBytes)); err != nil {
 		return nil, err
 	}
-	if field.Absent(r.Payload) {
+	if rpc.Absent(r.Payload) {
 		return nil, rpc.BadRequest("payload: is required")
 	}
 	b := &validBroadcast{job: job{ID: publisher.ID, Tenant: publisher.Tenant, Recipients: recipients, payload: r.Payload}}
@@ -71,7 +70,7 @@ func parse(data []byte) (*validBroadcast, error) {
 }
 
 // distinct sorts the recipients and drops the repeats.
-func distinct(written []field.ID) ([]string, error) {
+func distinct(written []rpc.ID) ([]string, error) {
 	recipients := make([]string, len(written))
 	for i, recipient := range written {
 		if recipient == "" || len(recipient) > check.MaxIDBytes {

@@ -12,7 +12,6 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/retry"
-	"github.com/weir/weir/outbound/internal/fairshare"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
 )
@@ -24,22 +23,22 @@ const (
 )
 
 // notificationLayout has no sampling, because the role's NATS user may not read notifications.
-var notificationLayout = fairshare.Layout{
+var notificationLayout = store.Layout{
 	Filter: subjects.NotifyPrefix + ">",
-	HolderOf: func(subject string) fairshare.Holder {
+	HolderOf: func(subject string) store.Holder {
 		token, _, _ := strings.Cut(strings.TrimPrefix(subject, subjects.NotifyPrefix), ".")
-		return fairshare.Holder{Tenant: store.Unescape(token), Filter: subjects.NotifyPrefix + token + ".*"}
+		return store.Holder{Tenant: store.Unescape(token), Filter: subjects.NotifyPrefix + token + ".*"}
 	},
 }
 
-var receiptLayout = fairshare.Layout{
+var receiptLayout = store.Layout{
 	Filter: receiptPrefix + ">",
-	HolderOf: func(subject string) fairshare.Holder {
+	HolderOf: func(subject string) store.Holder {
 		token, _, hasTenant := strings.Cut(strings.TrimPrefix(subject, receiptPrefix), ".")
 		if !hasTenant {
-			return fairshare.Holder{Filter: receiptPrefix + "*"}
+			return store.Holder{Filter: receiptPrefix + "*"}
 		}
-		return fairshare.Holder{Tenant: store.Unescape(token), Filter: receiptPrefix + token + ".*"}
+		return store.Holder{Tenant: store.Unescape(token), Filter: receiptPrefix + token + ".*"}
 	},
 }
 
@@ -87,10 +86,10 @@ func (t *jobTenants) remember(subject string, job storedJob) {
 	t.bySubject[subject] = job
 }
 
-func (t *jobTenants) holderOf(subject string) fairshare.Holder {
+func (t *jobTenants) holderOf(subject string) store.Holder {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return fairshare.Holder{Tenant: t.bySubject[subject].tenant}
+	return store.Holder{Tenant: t.bySubject[subject].tenant}
 }
 
 // forgetFinished forgets the jobs up to lastSeq that are no longer waiting.
@@ -102,7 +101,7 @@ func (t *jobTenants) forgetFinished(waiting map[string]uint64, lastSeq uint64) {
 
 // keepCheckingStreams follows how full the streams are, and whether JetStream can store anything.
 func (s *Service) keepCheckingStreams(ctx context.Context) {
-	receipts := fairshare.Sampled{Stream: s.receipts, Layout: receiptLayout}
+	receipts := store.Sampled{Stream: s.receipts, Layout: receiptLayout}
 	for retry.Sleep(ctx, streamCheckInterval) == nil {
 		// The store notes a failed write, so even an idle role learns that it cannot work, and that it can again.
 		_, _ = s.receipts.Publish(ctx, testWriteSubject, nil)

@@ -1,11 +1,16 @@
 package deliver
 
 import (
+	"context"
+	"errors"
+	"net/http"
+	"net/http/httptest"
 	"net/netip"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/outbound/internal/queue"
 )
@@ -51,5 +56,61 @@ func TestPausesFollowTheScheduleWithJitter(t *testing.T) {
 	}
 	if due, _ := planRetry(&queue.Webhook{Attempts: 1}, attemptResult{status: 429, retryAfter: 1000 * time.Hour}, settings, now); due.Sub(now) != maxRetryAfter {
 		t.Errorf("with a very long Retry-After, the pause is %v", due.Sub(now))
+	}
+}
+
+// The test only asks which proxy would be used. Nothing is looked up or dialled.
+func TestWhichHostsArePassedToTheProxy(t *testing.T) {
+	allowed, private := netip.MustParseAddr("127.0.0.1"), netip.MustParseAddr("127.0.0.2")
+	choose := throughProxy(
+		&policy.Outbound{Proxy: "http://proxy.test:3128", Timeout: time.Minute, AllowNetworks: prefixes("127.0.0.1/32")},
+		func(_ context.Context, _, host string) ([]netip.Addr, error) {
+			if addresses := map[string][]netip.Addr{"allowed.test": {allowed}, "mixed.test": {allowed, private}}[host]; addresses != nil {
+				return addresses, nil
+			}
+			return nil, errors.New("no such host")
+		})
+	for host, passed := range map[string]bool{
+		"127.0.0.1": true, "allowed.test": true, "1.unresolved.test": true,
+		"127.0.0.2": false, "[::1]": false, "[::ffff:127.0.0.2]": false, "mixed.test": false, "2130706434": false, "127.2": false, "0x7f.0X2.": false,
+	} {
+		proxy, err := choose(httptest.NewRequest(http.MethodPost, "http://"+host+"/", nil))
+		if (proxy != nil) != passed || errors.Is(err, errNotPublic) == passed {
+			t.Errorf("%s: got %v and %v", host, proxy, err)
+		}
+	}
+}
+
+func TestURLsAreSentAsABrowserWouldSendThem(t *testing.T) {
+	for typed, want := range map[string]string{
+		"https://example.com/h?text=gól":          "https://example.com/h?text=g%C3%B3l",
+		"https://example.com/h?text=g%C3%B3l+1%":  "https://example.com/h?text=g%C3%B3l+1%",
+		`https://example.com/a b?q="it's" <b>&{}`: "https://example.com/a%20b?q=%22it%27s%22%20%3Cb%3E&{}",
+		"https://example.com/a%2Fb/gól/{id}":      "https://example.com/a%2Fb/g%C3%B3l/%7Bid%7D",
+		"https://example.com/a/./b/../c//d/?#top": "https://example.com/a/c//d/?",
+		"HTTPS://Bücher.Example:443":              "https://xn--bcher-kva.example",
+		"http://rené:heslo@faß.example:8080/":     "http://ren%C3%A9:heslo@xn--fa-hia.example:8080/",
+		"http://My_Service.example:/":             "http://my_service.example/",
+		"http://[2001:DB8::80]:80/":               "http://[2001:db8::80]/",
+	} {
+		for _, text := range []string{typed, want} {
+			if got, err := NormalizeURL(text); got != want {
+				t.Errorf("%s is sent as %s (%v), want %s", text, got, err, want)
+			}
+		}
+	}
+}
+
+func TestOnlyTheOldestBacklogsAreReportedAndOnlyIfThePolicyHasTheAlert(t *testing.T) {
+	var backlogs []Backlog
+	for i := range int64(maxBacklogEvents + 50) {
+		backlogs = append(backlogs, Backlog{Counts: admin.Counts{Pending: 1}, Oldest: time.UnixMilli(5000 - i)})
+	}
+	now, oldest := time.UnixMilli(10_000), backlogs[len(backlogs)-1].Oldest
+	if got := tooOld(&policy.LastingAlert{For: time.Second}, backlogs, now); len(got) != maxBacklogEvents || !got[0].Oldest.Equal(oldest) {
+		t.Errorf("%d are reported, the first since %v", len(got), got[0].Oldest)
+	}
+	if got := tooOld(nil, backlogs, now); len(got) > 0 {
+		t.Errorf("%d are reported without an alert", len(got))
 	}
 }

@@ -1,5 +1,6 @@
 // Package deliver makes one attempt at a webhook and stores what follows from it: the webhook is
 // deleted, or becomes a retry or a dead letter. When to make an attempt is decided by package pacer.
+// It also has the role's metrics and events (report.go).
 package deliver
 
 import (
@@ -12,7 +13,6 @@ import (
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/outbound/internal/queue"
-	"github.com/weir/weir/outbound/internal/report"
 	"github.com/weir/weir/outbound/internal/secret"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
@@ -25,7 +25,7 @@ var untilStored = retry.Policy{First: 100 * time.Millisecond, Longest: time.Seco
 type Deliverer struct {
 	Queues   *queue.Queues
 	Secrets  *secret.Store
-	Reporter *report.Reporter
+	Reporter *Reporter
 	Policy   *policy.Source
 	Now      func() time.Time
 

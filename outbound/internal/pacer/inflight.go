@@ -4,8 +4,8 @@ import (
 	"sync"
 
 	"github.com/weir/weir/outbound/internal/deliver"
-	"github.com/weir/weir/outbound/internal/fairshare"
 	"github.com/weir/weir/outbound/internal/queue"
+	"github.com/weir/weir/outbound/internal/store"
 )
 
 const (
@@ -39,7 +39,7 @@ type attemptsInFlight struct {
 func (f *attemptsInFlight) hasRoom(bucketBytes int) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return !fairshare.Exceeded(int64(bucketBytes), int64(maxInFlightBytes-f.bytes))
+	return !store.Exceeded(int64(bucketBytes), int64(maxInFlightBytes-f.bytes))
 }
 
 // start runs an attempt in a new goroutine, and counts it until it returns.

@@ -7,12 +7,12 @@ import (
 
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/testenv"
-	"github.com/weir/weir/outbound/internal/formattest"
 	"github.com/weir/weir/outbound/internal/queue"
+	"github.com/weir/weir/outbound/internal/store"
 )
 
 func TestStoredFormOfALastStart(t *testing.T) {
-	formattest.Expect(t, lastStartRecord{testenv.Epoch}, "", `1 {"at":"2027-01-04T00:00:00Z"}`+"\n")
+	testenv.ExpectStoredForm(t, store.Encode, store.Decode, lastStartRecord{testenv.Epoch}, "", `1 {"at":"2027-01-04T00:00:00Z"}`+"\n")
 	for tenant, want := range map[string]string{
 		"":    "ratelimit.v1.internal.webhook.stamp.sms",
 		"a.b": "ratelimit.v1.internal.webhook.stamp.sms.a=2Eb",

@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/outbound/internal/deliver"
 	"github.com/weir/weir/outbound/internal/queue"
-	"github.com/weir/weir/outbound/internal/report"
 	"github.com/weir/weir/outbound/internal/shard"
 )
 
@@ -40,7 +40,7 @@ func (w *Worker) keepRecounting(ctx context.Context) {
 
 // recount tells each of this worker's buckets how many webhooks it has, and returns their backlogs.
 // If a stream does not answer, it does so with the others and also returns the error.
-func (w *Worker) recount(ctx context.Context) (backlogs []report.Backlog, err error) {
+func (w *Worker) recount(ctx context.Context) (backlogs []deliver.Backlog, err error) {
 	ensureErr := w.Queues.EnsureStreams(ctx)
 	byBucket, countErr := w.Queues.Count(ctx, queue.Key{})
 	marked := w.Queues.MarkedBuckets(ctx)
@@ -49,7 +49,7 @@ func (w *Worker) recount(ctx context.Context) (backlogs []report.Backlog, err er
 			w.tellBucket(key, func(u *updates) { u.recounted, u.newMarks = toSend, u.newMarks || marked[key] })
 		}
 		if oldest, parked, owned := w.describeBucket(key); owned {
-			backlogs = append(backlogs, report.Backlog{Key: key, Counts: counts, Parked: parked, Oldest: oldest.time()})
+			backlogs = append(backlogs, deliver.Backlog{Key: key, Counts: counts, Parked: parked, Oldest: oldest.time()})
 		}
 	}
 	return backlogs, errors.Join(ensureErr, countErr)

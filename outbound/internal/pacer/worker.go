@@ -28,7 +28,6 @@ import (
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/outbound/internal/deliver"
 	"github.com/weir/weir/outbound/internal/queue"
-	"github.com/weir/weir/outbound/internal/report"
 	"github.com/weir/weir/outbound/internal/shard"
 	"github.com/weir/weir/outbound/internal/store"
 )
@@ -46,7 +45,7 @@ type Config struct {
 	Queues *queue.Queues
 	// Deliverer makes each attempt, and stores its result.
 	Deliverer *deliver.Deliverer
-	Reporter  *report.Reporter
+	Reporter  *deliver.Reporter
 	Policy    *policy.Source
 	Now       func() time.Time
 }

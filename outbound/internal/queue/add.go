@@ -8,7 +8,6 @@ import (
 
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/outbound/internal/fairshare"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
 )
@@ -118,14 +117,14 @@ func failed(err error) PendingAdd {
 	return func(context.Context) (bool, error) { return false, err }
 }
 
-func noRoom(queue policy.Queue, stream *fairshare.Stream) error {
+func noRoom(queue policy.Queue, stream *store.Shared) error {
 	return rpc.Errorf(subjects.QueueFull, "queue: %s has no room; a bucket holds up to %d webhooks, and the queue %d MiB",
 		queue.Name, queue.MaxPending, stream.CachedInfo().Config.MaxBytes>>20)
 }
 
 // refuseUnlessStored refuses a webhook, unless it repeats one that was stored. It waits for JetStream
 // only when its result is called, so a tenant that is being refused holds up no other.
-func refuseUnlessStored(stream *fairshare.Stream, subject, messageID string, refusal error) PendingAdd {
+func refuseUnlessStored(stream *store.Shared, subject, messageID string, refusal error) PendingAdd {
 	if messageID == "" {
 		return failed(refusal)
 	}
@@ -139,7 +138,7 @@ func refuseUnlessStored(stream *fairshare.Stream, subject, messageID string, ref
 }
 
 // raiseCaps raises the stream's limits on its number of messages to the wanted ones. It never lowers them.
-func raiseCaps(ctx context.Context, stream *fairshare.Stream, want jetstream.StreamConfig) error {
+func raiseCaps(ctx context.Context, stream *store.Shared, want jetstream.StreamConfig) error {
 	has := &stream.CachedInfo().Config
 	if higherCap(has.MaxMsgs, want.MaxMsgs) == has.MaxMsgs && higherCap(has.MaxMsgsPerSubject, want.MaxMsgsPerSubject) == has.MaxMsgsPerSubject {
 		return nil

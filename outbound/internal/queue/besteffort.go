@@ -2,6 +2,7 @@ package queue
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"time"
 
@@ -11,11 +12,11 @@ import (
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/retry"
-	"github.com/weir/weir/outbound/internal/fairshare"
+	"github.com/weir/weir/outbound/internal/store"
 )
 
-// This file looks after what is stored on a best-effort basis: the marks of high-priority webhooks, the history,
-// and the delivered webhooks that are kept. No webhook is refused or sent twice for their sake.
+// This file looks after what is done on a best-effort basis: the marks of high-priority webhooks, the history,
+// the delivered webhooks that are kept, and notices. No webhook is refused or sent twice for their sake.
 
 const maintainInterval = 2 * time.Second
 
@@ -82,7 +83,7 @@ func (q *Queues) maintainKept(ctx context.Context, queue policy.Queue) error {
 
 // storeIfAble returns the stored message's sequence number, or 0 if the stream is nil or the write failed.
 // If the stream is nearly full, on-call is told the effect.
-func (q *Queues) storeIfAble(ctx context.Context, stream *fairshare.Stream, subject string, data []byte, effect string) uint64 {
+func (q *Queues) storeIfAble(ctx context.Context, stream *store.Shared, subject string, data []byte, effect string) uint64 {
 	if stream == nil {
 		return 0
 	}
@@ -102,4 +103,31 @@ func (q *Queues) logBestEffort(ctx context.Context, err error) {
 			q.Logger.Warn("the history, a priority or a delivered webhook could not be kept; webhooks are still sent", zap.Error(err))
 		})
 	}
+}
+
+const noticeSubject = prefix + "notice"
+
+// Notice tells every worker that a webhook was stored, or that webhooks were purged, so that the one which sends
+// them can act at once. A notice can be lost. The worker then finds out at its next [Queues.Count].
+type Notice struct {
+	Key
+	State  State `json:"lane"`
+	Purged bool  `json:"purged,omitempty"`
+	// High says that the webhook has a [HighMark].
+	High bool `json:"high,omitempty"`
+}
+
+func (q *Queues) notify(notice Notice) {
+	data, _ := json.Marshal(notice) // Plain fields always encode.
+	_ = q.Client.NATS.Publish(noticeSubject, data)
+}
+
+// Watch calls receive with the notices of every worker, this one included.
+func (q *Queues) Watch(receive func(Notice)) (stop func(), err error) {
+	return store.Listen(q.Client.NATS, noticeSubject, func(data []byte) {
+		var notice Notice
+		if json.Unmarshal(data, &notice) == nil {
+			receive(notice)
+		}
+	})
 }

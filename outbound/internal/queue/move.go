@@ -7,7 +7,6 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/weir/weir/outbound/internal/history"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
 )
@@ -23,7 +22,7 @@ func (q *Queues) Move(ctx context.Context, hook *Webhook, to State) error {
 		return err
 	}
 	moved := *hook
-	if moved.From = (history.Place{}); to == Retrying {
+	if moved.From = (Place{}); to == Retrying {
 		moved.From = hook.Place()
 	}
 	stream, subject, data := q.stream(to, hook.Queue), to.subject(hook.Key), moved.encode()
@@ -80,12 +79,12 @@ func (q *Queues) Cancel(ctx context.Context, hook *Webhook) error {
 	if err := q.Delete(ctx, hook); err != nil {
 		return err
 	}
-	q.record(ctx, hook, history.Place{State: subjects.WebhookCancelled})
+	q.record(ctx, hook, Place{State: subjects.WebhookCancelled})
 	return nil
 }
 
-func (q *Queues) record(ctx context.Context, hook *Webhook, to history.Place) {
-	q.History.Append(ctx, hook.Tenant, hook.ID, history.Record{
+func (q *Queues) record(ctx context.Context, hook *Webhook, to Place) {
+	q.History.Append(ctx, hook.Tenant, hook.ID, HistoryRecord{
 		Queue: hook.Queue, Accepted: hook.Origin(), Place: to, From: hook.Place(),
 		Attempt: hook.Attempt, Reason: hook.Reason, Host: hook.Host(), Priority: hook.Priority,
 	})

@@ -8,7 +8,6 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/bus/streams"
-	"github.com/weir/weir/outbound/internal/fairshare"
 	"github.com/weir/weir/outbound/internal/store"
 )
 
@@ -32,10 +31,10 @@ type HighMark struct {
 
 func (q *Queues) openMarks(ctx context.Context) error {
 	stream, err := q.BestEffort.Open(ctx, markStream)
-	holderOf := func(subject string) fairshare.Holder {
-		return fairshare.Holder{Tenant: keyOf(subject).Tenant, Filter: subject}
+	holderOf := func(subject string) store.Holder {
+		return store.Holder{Tenant: keyOf(subject).Tenant, Filter: subject}
 	}
-	q.marks = fairshare.New(stream, fairshare.Layout{Filter: markSubject(Key{}), HolderOf: holderOf, Sample: true})
+	q.marks = store.Share(stream, store.Layout{Filter: markSubject(Key{}), HolderOf: holderOf, Sample: true})
 	return err
 }
 

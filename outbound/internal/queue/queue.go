@@ -2,7 +2,7 @@
 // queues share one stream for retries and one for dead letters.
 //
 // In every stream each tenant has a subject of its own. Webhooks are read by subject and deleted one by one, with
-// no JetStream consumer, so no tenant waits behind another.
+// no JetStream consumer, so no tenant waits behind another. A history of each webhook finds it by its id.
 package queue
 
 import (
@@ -22,8 +22,6 @@ import (
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/outbound/internal/fairshare"
-	"github.com/weir/weir/outbound/internal/history"
 	"github.com/weir/weir/outbound/internal/store"
 )
 
@@ -75,19 +73,19 @@ type Config struct {
 // Queues stores, reads, moves and counts the webhooks of all queues. It is safe for concurrent use.
 type Queues struct {
 	Config
-	History              *history.Log
-	retries, dead, marks *fairshare.Stream
+	History              *History
+	retries, dead, marks *store.Shared
 	failureLog           rate.Sometimes
 
 	// pending and kept have each queue's streams, by its name.
 	mu            sync.RWMutex
-	pending, kept map[string]*fairshare.Stream
+	pending, kept map[string]*store.Shared
 }
 
 // Open creates the streams that are missing. It also opens those of queues that are no longer in the policy, so
 // that their webhooks can be seen and purged.
 func Open(ctx context.Context, cfg Config) (*Queues, error) {
-	q := &Queues{Config: cfg, pending: map[string]*fairshare.Stream{}, kept: map[string]*fairshare.Stream{}}
+	q := &Queues{Config: cfg, pending: map[string]*store.Shared{}, kept: map[string]*store.Shared{}}
 	q.failureLog.Interval = time.Minute
 	var err error
 	if q.retries, err = q.openStream(ctx, q.Client, Retrying, retryStream); err != nil {
@@ -96,7 +94,7 @@ func Open(ctx context.Context, cfg Config) (*Queues, error) {
 	if q.dead, err = q.openStream(ctx, q.Client, Dead, deadStream); err != nil {
 		return nil, err
 	}
-	if q.History, err = history.Open(ctx, q.BestEffort, q.Logger); err != nil {
+	if q.History, err = openHistory(ctx, q.BestEffort, q.Logger); err != nil {
 		return nil, err
 	}
 	if err := q.openMarks(ctx); err != nil {
@@ -130,7 +128,7 @@ func (q *Queues) EnsureStreams(ctx context.Context) error {
 	return nil
 }
 
-func (q *Queues) openPending(ctx context.Context, queue policy.Queue) (*fairshare.Stream, error) {
+func (q *Queues) openPending(ctx context.Context, queue policy.Queue) (*store.Shared, error) {
 	if stream := q.stream(Pending, queue.Name); stream != nil {
 		return stream, nil
 	}
@@ -144,28 +142,28 @@ func (q *Queues) openPending(ctx context.Context, queue policy.Queue) (*fairshar
 	return stream, nil
 }
 
-func (q *Queues) openStream(ctx context.Context, client *store.Client, state State, config jetstream.StreamConfig) (*fairshare.Stream, error) {
+func (q *Queues) openStream(ctx context.Context, client *store.Client, state State, config jetstream.StreamConfig) (*store.Shared, error) {
 	stream, err := client.Open(ctx, config)
-	holderOf := func(subject string) fairshare.Holder { return q.holder(state, keyOf(subject)) }
-	return fairshare.New(stream, fairshare.Layout{Filter: config.Subjects[0], HolderOf: holderOf, Sample: true}), err
+	holderOf := func(subject string) store.Holder { return q.holder(state, keyOf(subject)) }
+	return store.Share(stream, store.Layout{Filter: config.Subjects[0], HolderOf: holderOf, Sample: true}), err
 }
 
 // holder says who is charged for the room that a key's webhooks take. Retries are charged to their
 // bucket, because it is the bucket that slows down when they take too much. Dead letters are charged
 // to their tenant, whichever queue they came from.
-func (q *Queues) holder(state State, key Key) fairshare.Holder {
+func (q *Queues) holder(state State, key Key) store.Holder {
 	switch state {
 	case Retrying:
 		key = BucketOf(q.Policy.Current(), key)
 	case Dead:
 		key.Queue = ""
 	}
-	return fairshare.Holder{Tenant: key.Tenant, Filter: state.subject(key)}
+	return store.Holder{Tenant: key.Tenant, Filter: state.subject(key)}
 }
 
 // stream returns the stream for a queue's webhooks in a state. It returns nil for the pending webhooks of an
 // unknown queue, and for delivered ones that are not kept.
-func (q *Queues) stream(state State, queue string) *fairshare.Stream {
+func (q *Queues) stream(state State, queue string) *store.Shared {
 	switch state {
 	case Retrying:
 		return q.retries
@@ -208,13 +206,13 @@ func (q *Queues) TooManyRetries(bucket Key) bool {
 }
 
 // streams lists the streams that may hold the key's webhooks in a state.
-func (q *Queues) streams(state State, key Key) []*fairshare.Stream {
+func (q *Queues) streams(state State, key Key) []*store.Shared {
 	if state != Pending {
-		return []*fairshare.Stream{q.stream(state, "")}
+		return []*store.Shared{q.stream(state, "")}
 	}
 	q.mu.RLock()
 	defer q.mu.RUnlock()
-	var found []*fairshare.Stream
+	var found []*store.Shared
 	for name, stream := range q.pending {
 		if key.Queue == "" || key.Queue == name {
 			found = append(found, stream)
@@ -277,7 +275,7 @@ func (q *Queues) Count(ctx context.Context, key Key) (byBucket map[Key]admin.Cou
 }
 
 // countSubjects also lets the stream correct its estimate of each tenant's share, when all are counted.
-func countSubjects(ctx context.Context, stream *fairshare.Stream, state State, key Key) (*jetstream.StreamInfo, error) {
+func countSubjects(ctx context.Context, stream *store.Shared, state State, key Key) (*jetstream.StreamInfo, error) {
 	if key == (Key{}) {
 		return stream.Count(ctx)
 	}

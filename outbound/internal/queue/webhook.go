@@ -10,7 +10,6 @@ import (
 
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/outbound/internal/history"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
 )
@@ -103,7 +102,7 @@ type Webhook struct {
 	Reason string    `json:"reason,omitempty"`
 
 	// From is the place that a retry left. A worker that is killed in the middle of the move leaves it there too.
-	From history.Place `json:"from,omitzero"`
+	From Place `json:"from,omitzero"`
 
 	// State and Seq say where the webhook was read: in which stream, and at which sequence number.
 	State State  `json:"-"`
@@ -126,12 +125,12 @@ func (w *Webhook) RequeuedSince(then time.Time) bool {
 }
 
 // Place says where the webhook was read, as the history knows that place. It is zero for a new webhook.
-func (w *Webhook) Place() history.Place { return w.State.at(cmp.Or(w.FormerSeq, w.Seq)) }
+func (w *Webhook) Place() Place { return w.State.at(cmp.Or(w.FormerSeq, w.Seq)) }
 
 // Public returns the state as callers are told it.
 func (s State) Public() subjects.WebhookState { return subjects.WebhookState(s) }
 
-func (s State) at(seq uint64) history.Place { return history.Place{State: s.Public(), Seq: seq} }
+func (s State) at(seq uint64) Place { return Place{State: s.Public(), Seq: seq} }
 
 // Expires returns when the webhook stops being worth delivering, or zero for never.
 func (w *Webhook) Expires() time.Time {

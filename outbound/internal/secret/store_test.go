@@ -41,3 +41,10 @@ func TestARunningWorkerWithTheWrongKeyMakesNoSecret(t *testing.T) {
 		t.Error("one tenant's record opens as another's")
 	}
 }
+
+func TestStoredFormOfATenantsSecrets(t *testing.T) {
+	keys := Keys{Current: Key("old")}
+	testenv.ExpectStoredForm(t, store.Encode, store.Decode, keys, "", `1 {"current":"b2xk"}`+"\n")
+	testenv.ExpectStoredForm(t, store.Encode, store.Decode, keys.rotated(Key("new"), testenv.Epoch, time.Hour), "",
+		`1 {"current":"bmV3","retired":[{"key":"b2xk","until":"2027-01-04T01:00:00Z"}]}`+"\n")
+}

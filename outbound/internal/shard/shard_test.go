@@ -3,12 +3,13 @@ package shard
 import (
 	"testing"
 
-	"github.com/weir/weir/outbound/internal/formattest"
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/outbound/internal/store"
 )
 
 func TestStoredFormOfALease(t *testing.T) {
-	formattest.Expect(t, leaseRecord{Owner: "w1"}, "", `1 {"owner":"w1"}`+"\n")
-	formattest.Expect(t, leaseRecord{InFlight: []uint64{7, 9}, InFlightMS: 7000}, "", `1 {"unfinished":[7,9],"unfinished_ms":7000}`+"\n")
+	testenv.ExpectStoredForm(t, store.Encode, store.Decode, leaseRecord{Owner: "w1"}, "", `1 {"owner":"w1"}`+"\n")
+	testenv.ExpectStoredForm(t, store.Encode, store.Decode, leaseRecord{InFlight: []uint64{7, 9}, InFlightMS: 7000}, "", `1 {"unfinished":[7,9],"unfinished_ms":7000}`+"\n")
 	if got := leaseSubject(31); got != "ratelimit.v1.internal.webhook.lease.shard.31" {
 		t.Errorf("stored on %s", got)
 	}

@@ -1,5 +1,6 @@
 // Package store is how the outbound roles use JetStream. Every call has a time limit, only so many run at once,
-// every read goes to the stream's leader, and a stream that NATS has lost is created again.
+// every read goes to the stream's leader, and a stream that NATS has lost is created again. It also keeps
+// the streams that tenants share fairly shared (share.go).
 package store
 
 import (

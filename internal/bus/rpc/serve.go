@@ -1,5 +1,4 @@
-// Package requests answers NATS requests whose replies have to wait for JetStream, many at a time.
-package requests
+package rpc
 
 import (
 	"context"
@@ -8,24 +7,25 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/weir/weir/internal/bus/rpc"
-	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/subjects"
 )
+
+// This file answers NATS requests whose replies have to wait for JetStream, many at a time.
 
 // stopTimeout is how long the requests already received may take when the service stops.
 const stopTimeout = 5 * time.Second
 
-// Handler does the part of a request that must happen in order of arrival, such as beginning a write. It returns a
+// Stages does the part of a request that must happen in order of arrival, such as beginning a write. It returns a
 // function that does the rest and replies. Many of those functions run at once.
-type Handler func(context.Context, *nats.Msg) (finish func())
+type Stages func(context.Context, *nats.Msg) (finish func())
 
 // Serve answers a subject, with up to limit requests unfinished at a time. Further ones wait in the subscription,
-// which holds 64 MiB. The returned function stops it, once every received request is answered.
-func Serve(nc *nats.Conn, heart *role.Heart, subject string, limit int, handle Handler) (stop func(), err error) {
+// which holds 64 MiB. announce is told of the subscription.
+// The returned function stops it, once every received request is answered.
+func Serve(nc *nats.Conn, announce func(*nats.Subscription), subject string, limit int, handle Stages) (stop func(), err error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	unfinished := make(chan struct{}, limit)
-	sub, err := nc.QueueSubscribe(subject, rpc.QueueGroup, func(msg *nats.Msg) {
+	sub, err := nc.QueueSubscribe(subject, QueueGroup, func(msg *nats.Msg) {
 		select {
 		case unfinished <- struct{}{}:
 		case <-ctx.Done():
@@ -41,11 +41,11 @@ func Serve(nc *nats.Conn, heart *role.Heart, subject string, limit int, handle H
 		cancel()
 		return nil, err
 	}
-	heart.Announce(sub)
+	announce(sub)
 	return func() {
 		defer cancel()
 		defer time.AfterFunc(stopTimeout, cancel).Stop()
-		rpc.Drain(ctx, sub)
+		Drain(ctx, sub)
 		// Taking every place waits for the unfinished requests to give theirs up.
 		for range limit {
 			unfinished <- struct{}{}

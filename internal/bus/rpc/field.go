@@ -1,15 +1,15 @@
-// Package field reads and checks the kinds of field that webhook, broadcast and admin requests have in common.
-package field
+package rpc
 
 import (
 	"encoding/json"
 	"errors"
 	"strings"
 
-	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/subjects"
 )
+
+// This file reads and checks the kinds of field that webhook, broadcast and admin requests have in common.
 
 // ID is a tenant, a recipient or a message's id: a JSON string, or an integer as its digits.
 type ID string
@@ -30,7 +30,7 @@ func (id *ID) UnmarshalJSON(data []byte) error {
 // Required returns an error that names the field if the id is empty or too long.
 func (id ID) Required(name string) error {
 	if id == "" {
-		return rpc.BadRequest("%s: is required", name)
+		return BadRequest("%s: is required", name)
 	}
 	return id.Optional(name)
 }
@@ -41,7 +41,7 @@ func (id ID) Optional(name string) error { return CheckSize(name, len(id), check
 // CheckSize returns an error that names the field if its size is more than maxBytes.
 func CheckSize(name string, size, maxBytes int) error {
 	if size > maxBytes {
-		return rpc.Errorf(subjects.TooLarge, "%s: %d bytes is more than the %d allowed", name, size, maxBytes)
+		return Errorf(subjects.TooLarge, "%s: %d bytes is more than the %d allowed", name, size, maxBytes)
 	}
 	return nil
 }

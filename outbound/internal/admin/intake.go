@@ -1,5 +1,4 @@
-// Package intake answers webhook.send: it validates a webhook, stores it, and only then replies.
-package intake
+package admin
 
 import (
 	"context"
@@ -15,15 +14,16 @@ import (
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/outbound/internal/queue"
-	"github.com/weir/weir/outbound/internal/requests"
 	"github.com/weir/weir/subjects"
 )
+
+// This file answers webhook.send: it validates a webhook, stores it, and only then replies.
 
 // maxWrites is how many webhooks may wait for JetStream at once. Their bodies come to at most 64 MiB.
 const maxWrites = 256
 
-// Service accepts webhooks. Every field is required.
-type Service struct {
+// Intake accepts webhooks. Every field is required.
+type Intake struct {
 	NATS    *nats.Conn
 	Queues  *queue.Queues
 	Policy  *policy.Source
@@ -33,14 +33,14 @@ type Service struct {
 
 // Start begins to accept webhooks. They are stored in the order in which this worker receives them, even if the
 // sender does not wait for replies. The returned function answers what has been received, and stops.
-func (s *Service) Start() (stop func(), err error) {
+func (s *Intake) Start() (stop func(), err error) {
 	received := promauto.With(s.Metrics).NewCounterVec(prometheus.CounterOpts{
 		Name: "weir_webhook_received_total", Help: "Requests to send a webhook, by their answer.",
 	}, []string{"result"})
 	reply := func(msg *nats.Msg, span oteltrace.Span, queued subjects.Queued, err error) {
 		result := "queued"
 		if err != nil {
-			result = string(requests.ErrorCode(err))
+			result = string(rpc.ErrorCode(err))
 		} else if queued.Duplicate {
 			result = "duplicate"
 		}
@@ -48,7 +48,7 @@ func (s *Service) Start() (stop func(), err error) {
 		trace.End(span, err)
 		rpc.Reply(msg, queued, err)
 	}
-	return requests.Serve(s.NATS, s.Queues.Client.Heartbeat, subjects.WebhookSendSubject, maxWrites, func(ctx context.Context, msg *nats.Msg) func() {
+	return rpc.Serve(s.NATS, s.Queues.Client.Heartbeat.Announce, subjects.WebhookSendSubject, maxWrites, func(ctx context.Context, msg *nats.Msg) func() {
 		ctx, span := trace.Serve(ctx, msg)
 		p := s.Policy.Current()
 		hook, err := parse(msg.Data, p)

@@ -1,4 +1,4 @@
-package fairshare
+package store
 
 import (
 	"context"
@@ -6,8 +6,6 @@ import (
 	"math/rand/v2"
 
 	"github.com/nats-io/nats.go/jetstream"
-
-	"github.com/weir/weir/outbound/internal/store"
 )
 
 const (
@@ -21,10 +19,10 @@ const (
 )
 
 // Sampled is a shared stream with a subject for nearly every message. JetStream needs many seconds to
-// list a million subjects, which is how a [Stream] learns who holds what. So this reads a sample instead.
+// list a million subjects, which is how a [Shared] learns who holds what. So this reads a sample instead.
 // Only one goroutine may use it at a time.
 type Sampled struct {
-	Stream *store.Stream
+	Stream *Stream
 	Layout Layout
 
 	// nextSampleAt is the sequence number that the stream must reach before it is sampled again.
@@ -81,7 +79,7 @@ func (s *Sampled) sample(ctx context.Context, state jetstream.StreamState) (byHo
 		after := start - 1 + rand.Uint64N(part-window+1)
 		for last := after + window; after < last && reads < maxSampleReads; reads++ {
 			msg, err := s.Stream.Next(ctx, s.Layout.Filter, after)
-			if errors.Is(err, store.ErrNotFound) || (err == nil && msg.Sequence > last) {
+			if errors.Is(err, ErrNotFound) || (err == nil && msg.Sequence > last) {
 				break
 			} else if err != nil {
 				return nil, 0, err

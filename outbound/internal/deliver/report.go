@@ -1,6 +1,4 @@
-// Package report tells the outside world what the outbound role is doing: through metrics, events,
-// the log, readiness and pages.
-package report
+package deliver
 
 import (
 	"fmt"
@@ -20,11 +18,14 @@ import (
 	"github.com/weir/weir/outbound/internal/queue"
 )
 
+// This file tells the outside world what the outbound role is doing: through metrics, events,
+// the log, readiness and pages.
+
 // maxBacklogEvents is how many backlogs one worker reports at a time. It picks those that have waited longest.
 const maxBacklogEvents = 1000
 
-// Config lists where the reports go. Every field is required.
-type Config struct {
+// ReporterConfig lists where the reports go. Every field is required.
+type ReporterConfig struct {
 	Events    *events.Publisher
 	Logger    *zap.Logger
 	Metrics   prometheus.Registerer
@@ -35,7 +36,7 @@ type Config struct {
 // Reporter reports on one worker. Its metrics cover only that worker's shards, so they add up over
 // workers. No label names a tenant, since there is no bound on their number.
 type Reporter struct {
-	Config
+	ReporterConfig
 	// InFlight counts the worker's running attempts, and Shards the shards that it owns.
 	InFlight, Shards prometheus.Gauge
 
@@ -47,8 +48,8 @@ type Reporter struct {
 	failureLog  rate.Sometimes
 }
 
-// New registers the metrics.
-func New(cfg Config) *Reporter {
+// NewReporter registers the metrics.
+func NewReporter(cfg ReporterConfig) *Reporter {
 	with := promauto.With(cfg.Metrics)
 	counter := func(name, help, label string) *prometheus.CounterVec {
 		return with.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, []string{"queue", label})
@@ -57,7 +58,7 @@ func New(cfg Config) *Reporter {
 		return with.NewGaugeVec(prometheus.GaugeOpts{Name: name, Help: help}, labels)
 	}
 	return &Reporter{
-		Config: cfg, knownQueues: map[string]bool{}, failureLog: rate.Sometimes{Interval: 5 * time.Second},
+		ReporterConfig: cfg, knownQueues: map[string]bool{}, failureLog: rate.Sometimes{Interval: 5 * time.Second},
 		InFlight: with.NewGauge(prometheus.GaugeOpts{Name: "weir_webhook_in_flight", Help: "Attempts under way."}),
 		Shards:   with.NewGauge(prometheus.GaugeOpts{Name: "weir_webhook_shards", Help: "Shards that this worker holds, of 32."}),
 		attempts: counter("weir_webhook_attempts_total", "Attempts, by the class of their HTTP status.", "status"),

@@ -1,6 +1,4 @@
-// Package fairshare keeps one tenant from using up something that all tenants share. When room runs
-// short, whoever holds the most gives way: it is refused more, or its oldest messages are deleted.
-package fairshare
+package store
 
 import (
 	"cmp"
@@ -11,6 +9,9 @@ import (
 
 	"github.com/weir/weir/internal/role"
 )
+
+// This file keeps one tenant from using up something that all tenants share. When room runs
+// short, whoever holds the most gives way: it is refused more, or its oldest messages are deleted.
 
 const (
 	// shareOfFree is how many times the free room one holder may hold.

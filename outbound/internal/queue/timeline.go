@@ -1,4 +1,4 @@
-package history
+package queue
 
 import (
 	"slices"
@@ -14,8 +14,8 @@ type Place struct {
 	Seq   uint64                `json:"seq,omitempty"`
 }
 
-// Record says that a webhook has come to a new place. Its JSON is a stored format.
-type Record struct {
+// HistoryRecord says that a webhook has come to a new place. Its JSON is a stored format.
+type HistoryRecord struct {
 	// Queue and Accepted tell apart the webhooks that have had one id. A redelivery changes neither.
 	Queue    string    `json:"queue"`
 	Accepted time.Time `json:"accepted"`
@@ -33,7 +33,7 @@ type Record struct {
 // Timeline is what the history knows of one webhook.
 type Timeline struct {
 	// Latest says where the webhook is now, as far as the history knows.
-	Latest   Record
+	Latest   HistoryRecord
 	Attempts []subjects.WebhookAttempt
 	// Records counts the records. It is 0 if the history knows nothing.
 	Records int
@@ -46,7 +46,7 @@ type Timeline struct {
 // That is not always the order of events. One worker can record an attempt before another has recorded
 // the acceptance, and a move that is repeated is recorded again. So the latest record is the last one whose
 // place no other record says that the webhook has left.
-func timelineOf(records []Record) Timeline {
+func timelineOf(records []HistoryRecord) Timeline {
 	if len(records) == 0 {
 		return Timeline{}
 	}
@@ -56,7 +56,7 @@ func timelineOf(records []Record) Timeline {
 			newest = record
 		}
 	}
-	records = slices.DeleteFunc(records, func(r Record) bool { return r.Queue != newest.Queue || !r.Accepted.Equal(newest.Accepted) })
+	records = slices.DeleteFunc(records, func(r HistoryRecord) bool { return r.Queue != newest.Queue || !r.Accepted.Equal(newest.Accepted) })
 
 	left, reached := map[Place]bool{}, map[Place]bool{{}: true}
 	for _, record := range records {

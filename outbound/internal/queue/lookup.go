@@ -1,8 +1,4 @@
-// Package lookup finds a tenant's webhook by its id.
-//
-// The history usually says where it is, which takes a few reads however long the queues are. Where the
-// history is missing or out of date, the tenant's stored webhooks are searched (search.go).
-package lookup
+package queue
 
 import (
 	"context"
@@ -10,15 +6,18 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/bus/rpc"
-	"github.com/weir/weir/outbound/internal/history"
-	"github.com/weir/weir/outbound/internal/queue"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
 )
 
+// This file finds a tenant's webhook by its id.
+//
+// The history usually says where it is, which takes a few reads however long the queues are. Where the
+// history is missing or out of date, the tenant's stored webhooks are searched (search.go).
+
 // Finder finds webhooks. It is safe for concurrent use.
 type Finder struct {
-	Queues *queue.Queues
+	Queues *Queues
 
 	indexes indexes
 }
@@ -27,13 +26,13 @@ type Finder struct {
 type Found struct {
 	subjects.WebhookStatus
 	// Stored is nil if the webhook itself is no longer stored.
-	Stored *queue.Webhook
+	Stored *Webhook
 }
 
 // Find returns the newest of the key's webhooks that has this id, or an error with the code unknown_id. The key
 // must name a tenant.
-func (f *Finder) Find(ctx context.Context, key queue.Key, id string) (Found, error) {
-	var previous history.Timeline
+func (f *Finder) Find(ctx context.Context, key Key, id string) (Found, error) {
+	var previous Timeline
 	searched := false
 	for {
 		timeline, err := f.Queues.History.Read(ctx, key.Tenant, id, key.Queue)
@@ -41,7 +40,7 @@ func (f *Finder) Find(ctx context.Context, key queue.Key, id string) (Found, err
 			return Found{}, err
 		}
 		latest := timeline.Latest
-		hook, err := f.get(ctx, queue.Key{Queue: latest.Queue, Tenant: key.Tenant}, id, latest.Place)
+		hook, err := f.get(ctx, Key{Queue: latest.Queue, Tenant: key.Tenant}, id, latest.Place)
 		switch {
 		case err != nil:
 			return Found{}, err
@@ -65,11 +64,11 @@ func (f *Finder) Find(ctx context.Context, key queue.Key, id string) (Found, err
 }
 
 // get returns the webhook in a place, or nil if it is not there.
-func (f *Finder) get(ctx context.Context, key queue.Key, id string, place history.Place) (*queue.Webhook, error) {
+func (f *Finder) get(ctx context.Context, key Key, id string, place Place) (*Webhook, error) {
 	if place.Seq == 0 {
 		return nil, nil
 	}
-	hook, err := f.Queues.Get(ctx, queue.State(place.State), key.Queue, place.Seq)
+	hook, err := f.Queues.Get(ctx, State(place.State), key.Queue, place.Seq)
 	if errors.Is(err, store.ErrNotFound) || (err == nil && (hook.Key != key || hook.ID != id)) {
 		return nil, nil
 	}
@@ -77,7 +76,7 @@ func (f *Finder) get(ctx context.Context, key queue.Key, id string, place histor
 }
 
 // describe goes by the stored webhook, if there is one, since the history may be behind it.
-func describe(timeline history.Timeline, hook *queue.Webhook) Found {
+func describe(timeline Timeline, hook *Webhook) Found {
 	latest := timeline.Latest
 	status := subjects.WebhookStatus{
 		State: latest.State, Reason: latest.Reason, Queue: latest.Queue, Host: latest.Host, Accepted: latest.Accepted, Priority: latest.Priority,
@@ -91,7 +90,7 @@ func describe(timeline history.Timeline, hook *queue.Webhook) Found {
 	}
 	status.State, status.Reason, status.Priority = hook.State.Public(), hook.Reason, hook.Priority
 	status.Queue, status.Host, status.Accepted = hook.Queue, hook.Host(), hook.Origin()
-	if hook.State == queue.Retrying {
+	if hook.State == Retrying {
 		status.NextAttempt = hook.Due.Truncate(time.Millisecond)
 	}
 	if status.HistoryIncomplete || hook.Place() != latest.Place {
@@ -101,7 +100,7 @@ func describe(timeline history.Timeline, hook *queue.Webhook) Found {
 }
 
 // describeMissing answers for a webhook that is not stored, and that the history does not call delivered or cancelled.
-func describeMissing(timeline history.Timeline) (Found, error) {
+func describeMissing(timeline Timeline) (Found, error) {
 	switch {
 	case timeline.Latest.State == subjects.WebhookDead:
 		return describe(timeline, nil), nil

@@ -1,12 +1,10 @@
-package fairshare
+package store
 
 import (
 	"context"
 	"sync"
 
 	"github.com/nats-io/nats.go/jetstream"
-
-	"github.com/weir/weir/outbound/internal/store"
 )
 
 const (
@@ -30,10 +28,10 @@ type Layout struct {
 	Sample bool
 }
 
-// Stream is a stream that tenants share, with an estimate of how much of it each of them holds.
-// Its user calls [Stream.Stored] after each write, and [Stream.Count] or [Stream.MakeRoom] regularly.
-type Stream struct {
-	*store.Stream
+// Shared is a stream that tenants share, with an estimate of how much of it each of them holds.
+// Its user calls [Shared.Stored] after each write, and [Shared.Count] or [Shared.MakeRoom] regularly.
+type Shared struct {
+	*Stream
 	layout Layout
 	usage  usage
 
@@ -42,19 +40,19 @@ type Stream struct {
 	untilCheck int64
 }
 
-// New begins to follow who holds how much of a stream.
-func New(stream *store.Stream, layout Layout) *Stream {
-	return &Stream{Stream: stream, layout: layout, usage: usage{holdings: map[Holder]holding{}}}
+// Share begins to follow who holds how much of a stream.
+func Share(stream *Stream, layout Layout) *Shared {
+	return &Shared{Stream: stream, layout: layout, usage: usage{holdings: map[Holder]holding{}}}
 }
 
 // Stored records that this worker has stored a message with this many bytes of data.
-func (s *Stream) Stored(subject string, dataBytes int) {
+func (s *Shared) Stored(subject string, dataBytes int) {
 	s.usage.add(s.layout.HolderOf(subject), int64(len(subject)+dataBytes+messageOverhead))
 }
 
 // MustGiveWay says whether the holder has more than its share of a stream that is running out of
 // room. If so it tells on-call, with a sentence that says what the caller does about it.
-func (s *Stream) MustGiveWay(holder Holder, effect string) bool {
+func (s *Shared) MustGiveWay(holder Holder, effect string) bool {
 	exceeded := s.usage.exceeded(holder, s.CachedInfo().Config.MaxBytes)
 	if exceeded {
 		s.ReportFull(holder.String(), effect)
@@ -62,9 +60,9 @@ func (s *Stream) MustGiveWay(holder Holder, effect string) bool {
 	return exceeded
 }
 
-// HasTooMany is [Stream.MustGiveWay] for a limit on the number of messages. Before it refuses anyone, it has
+// HasTooMany is [Shared.MustGiveWay] for a limit on the number of messages. Before it refuses anyone, it has
 // JetStream count them.
-func (s *Stream) HasTooMany(ctx context.Context, holder Holder, limit int64, effect string) bool {
+func (s *Shared) HasTooMany(ctx context.Context, holder Holder, limit int64, effect string) bool {
 	tooMany, sure := s.usage.tooMany(holder, limit)
 	if tooMany && !sure {
 		_, _ = s.Count(ctx) // Without an answer, the estimate stands.
@@ -77,7 +75,7 @@ func (s *Stream) HasTooMany(ctx context.Context, holder Holder, limit int64, eff
 }
 
 // Count asks JetStream how many messages each subject has, and corrects the estimates with that.
-func (s *Stream) Count(ctx context.Context) (*jetstream.StreamInfo, error) {
+func (s *Shared) Count(ctx context.Context) (*jetstream.StreamInfo, error) {
 	info, err := s.Info(ctx, s.layout.Filter)
 	if err == nil {
 		s.update(ctx, info)
@@ -85,7 +83,7 @@ func (s *Stream) Count(ctx context.Context) (*jetstream.StreamInfo, error) {
 	return info, err
 }
 
-func (s *Stream) update(ctx context.Context, info *jetstream.StreamInfo) {
+func (s *Shared) update(ctx context.Context, info *jetstream.StreamInfo) {
 	counts, sampled := map[Holder]int64{}, map[Holder]int64{}
 	for subject, count := range info.State.Subjects {
 		counts[s.layout.HolderOf(subject)] += int64(count)
@@ -103,7 +101,7 @@ func (s *Stream) update(ctx context.Context, info *jetstream.StreamInfo) {
 }
 
 // typicalSize is the mean size of the holder's oldest and newest messages.
-func (s *Stream) typicalSize(ctx context.Context, holder Holder) (int64, error) {
+func (s *Shared) typicalSize(ctx context.Context, holder Holder) (int64, error) {
 	oldest, err := s.Next(ctx, holder.Filter, 0)
 	if err != nil {
 		return 0, err
@@ -119,7 +117,7 @@ func (s *Stream) typicalSize(ctx context.Context, holder Holder) (int64, error) 
 // whoever they belong to. To keep that from happening, it deletes the oldest messages of those who
 // hold the most once the stream is seven eighths full, and tells on-call of the effect. The last
 // eighth takes what the workers write between their checks.
-func (s *Stream) MakeRoom(ctx context.Context, incomingBytes int, effect string) error {
+func (s *Shared) MakeRoom(ctx context.Context, incomingBytes int, effect string) error {
 	s.makingRoom.Lock()
 	defer s.makingRoom.Unlock()
 	incoming := int64(incomingBytes + messageOverhead)
@@ -144,7 +142,7 @@ func (s *Stream) MakeRoom(ctx context.Context, incomingBytes int, effect string)
 	return s.free(ctx, int64(info.State.Bytes)+incoming-limit/16*13, effect)
 }
 
-func (s *Stream) free(ctx context.Context, wanted int64, effect string) error {
+func (s *Shared) free(ctx context.Context, wanted int64, effect string) error {
 	for purges := 0; wanted > 0 && purges < maxPurges; purges++ {
 		holder, keep, freed := s.usage.takeFromLargest(wanted)
 		if freed == 0 {

@@ -1,4 +1,4 @@
-package lookup
+package queue
 
 import (
 	"context"
@@ -7,9 +7,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weir/weir/outbound/internal/fairshare"
-	"github.com/weir/weir/outbound/internal/history"
-	"github.com/weir/weir/outbound/internal/queue"
 	"github.com/weir/weir/outbound/internal/store"
 )
 
@@ -44,7 +41,7 @@ type index struct {
 
 // source is a stream of one queue. Its list in an index is in the order of the stream.
 type source struct {
-	state queue.State
+	state State
 	queue string
 }
 
@@ -92,7 +89,7 @@ func (x *indexes) account(tenant string, used *index, finished bool) {
 		x.drop(tenant, used)
 	}
 	if x.total > maxIndexed {
-		x.drop(fairshare.Largest(x.byTenant, func(its *index) int64 { return int64(its.counted) }))
+		x.drop(store.Largest(x.byTenant, func(its *index) int64 { return int64(its.counted) }))
 	}
 }
 
@@ -105,7 +102,7 @@ func (x *indexes) drop(tenant string, its *index) {
 }
 
 // search returns the newest of the key's stored webhooks that has this id, or nil.
-func (f *Finder) search(ctx context.Context, key queue.Key, id string) (newest *queue.Webhook, err error) {
+func (f *Finder) search(ctx context.Context, key Key, id string) (newest *Webhook, err error) {
 	its := f.indexes.of(key.Tenant)
 	select {
 	case its.turn <- struct{}{}:
@@ -116,12 +113,12 @@ func (f *Finder) search(ctx context.Context, key queue.Key, id string) (newest *
 	defer func() { f.indexes.account(key.Tenant, its, !errors.Is(err, errStillSearching)) }()
 	deadline, idHash := time.Now().Add(searchTime), maphash.String(idSeed, id)
 	// The states are in the order in which a webhook passes through them, so one that moves meanwhile is still found.
-	for _, state := range []queue.State{queue.Pending, queue.Retrying, queue.Dead, queue.Delivered} {
+	for _, state := range []State{Pending, Retrying, Dead, Delivered} {
 		for _, name := range f.Queues.Names() {
 			if key.Queue != "" && key.Queue != name {
 				continue
 			}
-			from, inQueue := source{state, name}, queue.Key{Queue: name, Tenant: key.Tenant}
+			from, inQueue := source{state, name}, Key{Queue: name, Tenant: key.Tenant}
 			if its.sources[from], err = f.readOn(ctx, state, inQueue, its.sources[from], deadline); err != nil {
 				return nil, err
 			}
@@ -129,7 +126,7 @@ func (f *Finder) search(ctx context.Context, key queue.Key, id string) (newest *
 				if candidate.idHash != idHash {
 					continue
 				}
-				hook, err := f.get(ctx, inQueue, id, history.Place{State: state.Public(), Seq: candidate.seq})
+				hook, err := f.get(ctx, inQueue, id, Place{State: state.Public(), Seq: candidate.seq})
 				if err != nil {
 					return nil, err
 				}
@@ -143,7 +140,7 @@ func (f *Finder) search(ctx context.Context, key queue.Key, id string) (newest *
 }
 
 // readOn adds to a list the webhooks that follow its last. It returns what it has even with an error.
-func (f *Finder) readOn(ctx context.Context, state queue.State, key queue.Key, list []indexed, deadline time.Time) ([]indexed, error) {
+func (f *Finder) readOn(ctx context.Context, state State, key Key, list []indexed, deadline time.Time) ([]indexed, error) {
 	for time.Now().Before(deadline) {
 		var after uint64
 		if len(list) > 0 {

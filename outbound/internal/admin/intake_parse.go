@@ -1,4 +1,4 @@
-package intake
+package admin
 
 import (
 	"cmp"
@@ -17,7 +17,6 @@ import (
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/suggest"
 	"github.com/weir/weir/outbound/internal/deliver"
-	"github.com/weir/weir/outbound/internal/field"
 	"github.com/weir/weir/outbound/internal/queue"
 	"github.com/weir/weir/subjects"
 )
@@ -41,11 +40,11 @@ var (
 
 // request is a [subjects.Webhook] in the looser form that is accepted, where an id may be an integer.
 type request struct {
-	Tenant   field.ID          `json:"tenant"`
+	Tenant   rpc.ID            `json:"tenant"`
 	URL      string            `json:"url"`
 	Payload  json.RawMessage   `json:"payload"`
 	Body     string            `json:"body"`
-	ID       field.ID          `json:"id"`
+	ID       rpc.ID            `json:"id"`
 	Headers  map[string]string `json:"headers"`
 	Queue    string            `json:"queue"`
 	TTLMS    float64           `json:"ttl_ms"`
@@ -86,15 +85,15 @@ func parse(data []byte, p *policy.Policy) (*queue.Webhook, error) {
 }
 
 func (r *request) body() ([]byte, error) {
-	switch noPayload := field.Absent(r.Payload); {
+	switch noPayload := rpc.Absent(r.Payload); {
 	case noPayload && r.Body == "":
 		return nil, rpc.BadRequest("payload or body: one is required")
 	case noPayload:
-		return []byte(r.Body), field.CheckSize("body", len(r.Body), maxBodyBytes)
+		return []byte(r.Body), rpc.CheckSize("body", len(r.Body), maxBodyBytes)
 	case r.Body != "":
 		return nil, rpc.BadRequest("payload and body: give only one")
 	default:
-		return r.Payload, field.CheckSize("payload", len(r.Payload), maxBodyBytes)
+		return r.Payload, rpc.CheckSize("payload", len(r.Payload), maxBodyBytes)
 	}
 }
 
@@ -104,7 +103,7 @@ func CleanURL(typed string) (string, error) {
 	if typed == "" {
 		return "", rpc.BadRequest("url: is required")
 	}
-	if err := field.CheckSize("url", len(typed), maxURLBytes); err != nil {
+	if err := rpc.CheckSize("url", len(typed), maxURLBytes); err != nil {
 		return "", err
 	}
 	normal, err := deliver.NormalizeURL(typed)
@@ -135,5 +134,5 @@ func cleanHeaders(written map[string]string) (map[string]string, error) {
 		headers[name] = value
 		size += len(name) + len(value)
 	}
-	return headers, field.CheckSize("headers", size, maxHeaderBytes)
+	return headers, rpc.CheckSize("headers", size, maxHeaderBytes)
 }
