@@ -213,12 +213,21 @@ var changes = []struct {
 	{"the usage is what was settled", nil, func(h *History) { meter(h, "tokens", 30) }},
 	{"a settlement is not metered", []string{"usage"}, func(h *History) { meter(h, "tokens", 100) }},
 	{"a settlement is metered twice", []string{"usage"}, func(h *History) { meter(h, "tokens", -40) }},
-	{"a kill loses use that was published", []string{"usage"}, func(h *History) { killWeir(h, 4500); meter(h, "quota", 1) }},
-	{"a kill loses use that was not published", nil, func(h *History) {
+	{"a kill loses use that Redis had", []string{"usage"}, func(h *History) {
 		killWeir(h, 4500)
 		h.Buffers["weir1"][44].UnpublishedUse = time.Second
 		meter(h, "quota", 1)
 	}},
+	{"a kill loses a check whose repeat was a duplicate", []string{"usage"}, func(h *History) {
+		killWeir(h, 1005)
+		find(h, "first").Attempts[0].Outcome = Unknown
+		meter(h, "quota", 1)
+	}},
+	{"a check that got no answer is billed besides its repeat", []string{"usage"}, func(h *History) {
+		find(h, "first").Attempts[0].Outcome = Unknown
+		meter(h, "quota", 3)
+	}},
+	{"a kill loses use that was admitted without Redis", nil, func(h *History) { killWeir(h, 1105); meter(h, "local", 1) }},
 
 	{"a kill loses the last second's events", nil, func(h *History) { killWeir(h, 5900); setAudit(h) }},
 	{"a kill loses older events", []string{"audit"}, func(h *History) { killWeir(h, 7000); setAudit(h) }},

@@ -1,51 +1,70 @@
 package history
 
 import (
+	"math"
 	"slices"
 )
 
-// checkUsage holds that each user's metered total is the sum of the admissions and settlements that its
-// callers were told of, less what a killed process had not published.
+// checkUsage holds that each user's metered total is the sum of its admissions and settlements. A kill excuses
+// nothing that Redis has kept: only use that Redis never had, or lost in a failover, can die with a process.
 func checkUsage(h *History, result *Result) {
-	redis, unpublished := failoversOf(h), unpublishedUseAtKills(h)
-	var all usageBounds
+	bills := billing{failoversOf(h), unpublishedUseAtKills(h)}
+	var certain, doubtful, exactUsers int64
 	for _, user := range usersOf(h) {
 		if !user.rule.Metered {
 			continue
 		}
-		var bounds usageBounds
+		var least, most int64
+		add := func(amount, fewest, mostTimes int64) {
+			least, most = least+min(amount*fewest, amount*mostTimes), most+max(amount*fewest, amount*mostTimes)
+			certain, doubtful = certain+fewest, doubtful+mostTimes-fewest
+		}
 		for _, check := range user.checks {
-			for _, attempt := range check.Attempts {
-				if (accepted(attempt) && !attempt.Duplicate) || unknown(attempt) {
-					bounds.add(check.Amount, accepted(attempt) && !slices.ContainsFunc(unpublished, attempt.Overlaps))
-				}
-			}
-			settledForGood := false
-			for i, attempt := range check.Settlements {
-				// Redis knows a repeat of a settlement that it has kept, but the reply does not show one.
-				if (accepted(attempt) || unknown(attempt)) && (!settledForGood || !attempt.AcceptedExactly()) {
-					bounds.add(check.SettledAmount-check.Amount, i == 0 && accepted(attempt) && !slices.ContainsFunc(unpublished, attempt.Overlaps))
-				}
-				settledForGood = settledForGood || redis.acceptedForGood(attempt)
-			}
+			fewest, mostTimes := bills.timesBilled(check.Attempts, user.rule.OnStoreFailure != "closed")
+			add(check.Amount, fewest, mostTimes)
+			fewest, mostTimes = bills.timesBilled(check.Settlements, true)
+			add(check.SettledAmount-check.Amount, fewest, mostTimes)
 		}
-		if got := h.Usage[user.name]; got < bounds.least || got > bounds.most {
-			result.violate("the report has %d for %s, who used between %d and %d", got, user.name, bounds.least, bounds.most)
+		if got := h.Usage[user.name]; got < least || got > most {
+			result.violate("the report has %d for %s, who used between %d and %d", got, user.name, least, most)
 		}
-		all.certain, all.doubtful = all.certain+bounds.certain, all.doubtful+bounds.doubtful
+		if least == most {
+			exactUsers++
+		}
 	}
-	result.Figures = []Figure{{all.certain, "checks and settlements required in the report"}, {all.doubtful, "that may be in it"}}
+	result.Figures = []Figure{{certain, "checks and settlements required in the report"}, {doubtful, "that may be in it"}, {exactUsers, "users held to one total"}}
 }
 
-// usageBounds holds the least and the most that a total can be, and how many changes those come from.
-type usageBounds struct{ least, most, certain, doubtful int64 }
+type billing struct {
+	redis failovers
+	// unpublished holds the times whose use a killed process had not published.
+	unpublished []Span
+}
 
-func (b *usageBounds) add(change int64, certain bool) {
-	if certain {
-		b.least, b.most, b.certain = b.least+change, b.most+change, b.certain+1
-	} else {
-		b.least, b.most, b.doubtful = b.least+min(change, 0), b.most+max(change, 0), b.doubtful+1
+// timesBilled bounds how often the attempts at one request are billed. Redis bills it once, and again each time that a
+// failover has made it forget. So does each process that accepts it without Redis, if the request is of a kind that it can.
+func (b billing) timesBilled(attempts []Attempt, acceptableWithoutRedis bool) (fewest, most int64) {
+	var byRedis int64
+	for _, attempt := range attempts {
+		published := accepted(attempt) && !attempt.Duplicate && !slices.ContainsFunc(b.unpublished, attempt.Overlaps)
+		if published || b.redis.acceptedForGood(attempt) {
+			fewest = 1
+		}
+		if unknown(attempt) || attempt.Degraded {
+			attempt.To = math.MaxInt64 // Its script may have timed out, and may still run.
+			if acceptableWithoutRedis && attempt.Outcome != Limited {
+				most++
+			}
+		} else if !accepted(attempt) || attempt.Duplicate {
+			continue
+		}
+		if b.redis.kept(attempt.Span) {
+			byRedis = 1
+		} else {
+			most++
+		}
 	}
+	return fewest, min(most+byRedis, int64(len(attempts)))
 }
 
 // unpublishedUseAtKills returns, for each kill of a Weir, the time whose metered use may have died with it.
