@@ -227,6 +227,10 @@ var changes = []struct {
 		find(h, "first").Attempts[0].Outcome = Unknown
 		meter(h, "quota", 3)
 	}},
+	{"a check that Redis charged too late is not billed", nil, func(h *History) {
+		find(h, "first").Attempts[0] = degraded(1000, Refused)
+		meter(h, "quota", 1)
+	}},
 	{"a kill loses use that was admitted without Redis", nil, func(h *History) { killWeir(h, 1105); meter(h, "local", 1) }},
 
 	{"a kill loses the last second's events", nil, func(h *History) { killWeir(h, 5900); setAudit(h) }},
