@@ -5,8 +5,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
 
@@ -136,4 +138,50 @@ func TestPolicyCommands(t *testing.T) {
 	weir(t, "policy", "check", wrong, "--json").expect(t, exitRefused, `"valid":false`, `"line":4`)
 	weir(t, "policy", "check", wrong+".gone").expect(t, exitError, "no such file")
 	weir(t, "version", "--json").expect(t, 0, `"version":`)
+}
+
+func TestThePlansPagesCommands(t *testing.T) {
+	t.Parallel()
+	page, err := os.ReadFile("../../docs/plans.md")
+	testenv.Must(t, err)
+	file := policyFile(t, regexp.MustCompile("(?s)```yaml\n(.*?)```").FindStringSubmatch(string(page))[1])
+	if checked := weir(t, "policy", "check", file); strings.Contains(checked.out, "warning") {
+		t.Error(checked.out)
+	}
+	runLine := startLimiter(t, "--policy", file)
+	commands := regexp.MustCompile("(?m)^\\$ weir (.*)\n((?:[^$`\n].*\n)*)").FindAllStringSubmatch(string(page), -1)
+	if len(commands) == 0 {
+		t.Fatal("the page has no commands")
+	}
+	for _, command := range commands {
+		if got := runLine(command[1]).out; got != command[2] {
+			t.Errorf("weir %s printed\n%swant\n%s", command[1], got, command[2])
+		}
+	}
+	runLine("usage").expect(t, exitError, "--tenant acme")
+	runLine("grant acme calls 5/day").expect(t, exitError, "without a window")
+}
+
+func TestACooldownIsListedExplainedAuditedAndLifted(t *testing.T) {
+	t.Parallel()
+	file := filepath.Join(t.TempDir(), "policy.yaml")
+	const policy = "rules: [{name: search, per: [principal], limit: 1/minute, algorithm: fixed_window, cooldown: {after: 2, for: 5m}}]"
+	testenv.Must(t, os.WriteFile(file, []byte(policy), 0o600))
+	var clock testenv.Clock
+	nats := "--nats=" + serve(t, app.Host{Now: clock.Now}, "--policy", file, "--roles=limiter,audit").NATS
+	weir(t, "cooldown", "list", nats).expect(t, 0, "No cooldown is in force.")
+	for range 4 {
+		weir(t, "check", "search", "--user=bot", nats)
+		clock.Advance(time.Second)
+	}
+	listed := weir(t, "cooldown", "list", nats)
+	listed.expect(t, 0, "user:bot")
+	weir(t, "policy", "explain", "search", "--user=bot", "--live", nats).expect(t, 0, "in a cooldown until")
+	counter := regexp.MustCompile(`search:\S+`).FindString(listed.out)
+	weir(t, "cooldown", "lift", counter, "--reason=mended", nats).expect(t, 0, "Lifted the cooldown of user:bot under search")
+	weir(t, "cooldown", "lift", counter, nats).expect(t, exitError, "no cooldown is in force")
+	testenv.Eventually(t, "the audit record", func() bool {
+		found := weir(t, "audit", "--action=cooldown", "--since", testenv.Epoch.Format(time.DateOnly), "--until", clock.Now().Format(time.RFC3339), nats)
+		return regexp.MustCompile(`step 1, for 5m`).MatchString(found.out)
+	})
 }

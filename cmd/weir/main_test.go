@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"io"
+	"os/user"
 	"strings"
 	"testing"
 
@@ -68,4 +69,34 @@ func TestHelpAndUnknownFlags(t *testing.T) {
 	weir(t).expect(t, 0, "serve")
 	weir(t, "serve", "--help").expect(t, 0, "--store-timeout", "WEIR_STORE_TIMEOUT")
 	weir(t, "serve", "--rdis", "x").expect(t, exitError, "--redis")
+}
+
+func TestAnEmptyLastCellKeepsATableAligned(t *testing.T) {
+	var out strings.Builder
+	terminal{out: &out}.table([][]string{{"RESULT", "RESPONSE"}, {"HTTP 410 Gone", ""}, {"HTTP 500", "down"}})
+	const want = "RESULT         RESPONSE\nHTTP 410 Gone\nHTTP 500       down\n"
+	if out.String() != want {
+		t.Errorf("got:\n%swant:\n%s", out.String(), want)
+	}
+}
+
+func TestACommandThatNobodyAnswersNamesTheRole(t *testing.T) {
+	t.Parallel()
+	nats := testenv.StartNATS(t).URL
+	for command, role := range map[string]string{
+		"webhook queues": "outbound", "webhook status m": "outbound", "check r": "limiter", "tier list": "limiter", "audit": "audit",
+	} {
+		weir(t, append(strings.Fields(command), "--nats", nats)...).expect(t, exitError, role+" role")
+	}
+}
+
+func TestAnOperatorHasANameWithoutTheVariableUSER(t *testing.T) {
+	t.Setenv("USER", "")
+	current, err := user.Current()
+	if err != nil {
+		t.Skip("the system has no name for this user:", err)
+	}
+	if got := new(operator).name(); got != current.Username {
+		t.Errorf("the name is %q, want %q", got, current.Username)
+	}
 }

@@ -64,9 +64,6 @@ func (s silences) find(wanted admin.Silence) int {
 // parseSilence checks which alert and subject a request names. The silence that it returns has no end yet.
 func parseSilence(request admin.SilenceRequest) (admin.Silence, error) {
 	silence := admin.Silence{Alert: check.Keyword(request.Alert), Subject: request.Subject, By: request.By, Reason: request.Reason}
-	if err := events.CheckByAndReason(request.By, request.Reason); err != nil {
-		return silence, err
-	}
 	switch {
 	case !slices.Contains(silenceable, silence.Alert):
 		return silence, rpc.BadRequest("alert: none is named %.64q%s", request.Alert, suggest.Hint(silence.Alert, silenceable))

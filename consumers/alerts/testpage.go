@@ -50,9 +50,6 @@ func (l *leader) sendTestPage(ctx context.Context, request admin.TestPageRequest
 	if err != nil {
 		return result, rpc.BadRequest("severity: %.200v", err)
 	}
-	if err := events.CheckByAndReason(request.By, request.Reason); err != nil {
-		return result, err
-	}
 	page := admin.Alert{
 		Name: admin.TestAlert, Status: admin.Firing, Severity: severity, Subject: nuid.Next(), Since: l.now(),
 		Summary: "This is a test page from Weir. Nothing is wrong, and it resolves in a minute.",

@@ -22,6 +22,11 @@ const peerTimeout = 2 * time.Second
 func (k *Keeper) AskPeers(ctx context.Context, prefix string, request any, roles ...string) error {
 	ctx, cancel := context.WithTimeout(ctx, peerTimeout)
 	defer cancel()
+	if !k.Merged() { // A replica that has only just started has not heard the others yet.
+		if err := k.sync(ctx, nil); err != nil {
+			return rpc.Errorf(subjects.Unavailable, "this was done, but the list of the replicas that must confirm it cannot be read: %v", err)
+		}
+	}
 	var asking errgroup.Group
 	for _, peer := range k.List().Replicas {
 		if peer.State != admin.Running || peer.Replica == k.cfg.Heart.Replica() || !slices.Contains(roles, peer.Role) {

@@ -11,13 +11,9 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/admin"
-	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/overrides"
-	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/limiter/internal/engine"
-	"github.com/weir/weir/limiter/internal/store"
 )
 
 // recordedPartBytes keeps each part of a recording small, since replies to callers share its connection.
@@ -106,6 +102,21 @@ func (s *service) unset(ctx context.Context, kind overrides.Kind, r overrides.Re
 	return change, err
 }
 
+// grant adds to a tenant's quota. A repeat adds nothing, and so is not audited.
+func (s *service) grant(ctx context.Context, r overrides.GrantRequest) (overrides.Granted, error) {
+	granted, err := s.Overrides.Grant(ctx, s.Engine.Policy(), r)
+	if err == nil && !granted.Duplicate {
+		detail := fmt.Sprintf("%d until %s", granted.Amount, granted.Until.Format(time.RFC3339))
+		if r.ID != "" {
+			detail += " (id " + r.ID + ")"
+		}
+		event := events.OperatorAct("grant", r.By, r.Reason)
+		event.Tenant, event.Rule, event.Detail = granted.Tenant, granted.Rule, detail
+		s.audit(event)
+	}
+	return granted, err
+}
+
 func (s *service) notePlanChange(change overrides.Change) {
 	if change.Kind != overrides.Block {
 		s.Meter.PlanChanged(change.Tenant)
@@ -143,32 +154,6 @@ func (s *service) audit(event events.Event, more ...zap.Field) {
 		zap.String("subject", cmp.Or(event.Principal, event.User)), zap.String("rule", event.Rule), zap.String("detail", event.Detail),
 		zap.String("reason", string(event.Reason)),
 	)...)
-}
-
-// explain says which rules apply, and adds the decision that the check would get. Nothing is charged.
-func (s *service) explain(ctx context.Context, p *policy.Policy, r admin.Explain) (explained admin.Explained, err error) {
-	if len(r.Check) == 0 {
-		return explained, rpc.BadRequest("check: is required")
-	}
-	request, err := check.Parse(r.Check)
-	if err != nil {
-		return explained, err
-	}
-	explained.Explanation, err = p.Explain(request, r.Lease, s.Overrides, s.Engine.Now())
-	if err != nil || r.Lease {
-		return explained, err
-	}
-	request.Detail = true
-	task, err := s.Engine.Plan(store.Peek, request)
-	if err != nil {
-		return explained, err
-	}
-	s.addNotes(&explained.Explanation, task)
-	if task.NeedsStore() {
-		s.Engine.Run(ctx, []*engine.Task{task})
-	}
-	explained.Decision = new(task.Decision(0))
-	return explained, nil
 }
 
 func (s *service) status(pager *admin.PolicyPager) admin.LimiterStatus {

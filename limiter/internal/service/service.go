@@ -7,6 +7,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -14,6 +15,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
+
+	"go.opentelemetry.io/otel/attribute"
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
@@ -156,4 +159,29 @@ func (s *service) publish(subject string, text []byte) {
 	if err := s.NATS.Publish(subject, text); err != nil {
 		s.publishFailures.Do(func() { s.Logger.Warn("cannot send a reply, or a message to the other replicas", zap.Error(err)) })
 	}
+}
+
+// spanRecorder is the observer that gives each outcome of a traced request a span. It names no user,
+// token or address, because traces are read more widely than the audit log is.
+type spanRecorder struct{}
+
+func (spanRecorder) Observe(outcome *pipeline.Outcome) {
+	if outcome.Trace == nil {
+		return
+	}
+	span := outcome.Trace.Span(outcome.Index)
+	if decision := outcome.Decision; decision != nil && span.IsRecording() {
+		span.SetAttributes(
+			attribute.String("weir.resource", strings.Clone(decision.Resource)),
+			attribute.Bool("weir.allowed", decision.Allowed),
+			attribute.Bool("weir.degraded", decision.Degraded),
+		)
+		if decision.Rule != "" {
+			span.SetAttributes(attribute.String("weir.rule", decision.Rule), attribute.Int64("weir.remaining", decision.Remaining))
+		}
+		if !decision.Allowed {
+			span.SetAttributes(attribute.String("weir.reason", string(decision.Reason)))
+		}
+	}
+	trace.End(span, outcome.Err)
 }

@@ -1,15 +1,45 @@
 package service
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/limiter/internal/engine"
+	"github.com/weir/weir/limiter/internal/store"
 )
+
+// explain says which rules apply, and adds the decision that the check would get. Nothing is charged.
+func (s *service) explain(ctx context.Context, p *policy.Policy, r admin.Explain) (explained admin.Explained, err error) {
+	if len(r.Check) == 0 {
+		return explained, rpc.BadRequest("check: is required")
+	}
+	request, err := check.Parse(r.Check)
+	if err != nil {
+		return explained, err
+	}
+	explained.Explanation, err = p.Explain(request, r.Lease, s.Overrides, s.Engine.Now())
+	if err != nil || r.Lease {
+		return explained, err
+	}
+	request.Detail = true
+	task, err := s.Engine.Plan(store.Peek, request)
+	if err != nil {
+		return explained, err
+	}
+	s.addNotes(&explained.Explanation, task)
+	if task.NeedsStore() {
+		s.Engine.Run(ctx, []*engine.Task{task})
+	}
+	explained.Decision = new(task.Decision(0))
+	return explained, nil
+}
 
 // addNotes tells an explanation what the policy alone cannot: which of the task's limits are lowered, and
 // which of its counters are in a cooldown. The task must not have run, since a failing store removes gates.
