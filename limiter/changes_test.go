@@ -9,8 +9,10 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/subjects"
 )
 
 const done = `"kind":`
@@ -149,4 +151,27 @@ func TestReadsStoredChangesAndPassesOverDamagedOnes(t *testing.T) {
 		testenv.Must(t, err)
 	}
 	d.eventually("peek", ada, `"limit":7`)
+}
+
+func TestAChangeHoldsOnEveryReplicaOnceItIsAnswered(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "", onRedis(testenv.StartRedis(t).URL))
+	d.addReplica()
+	d.addReplica()
+	const peeks = 10
+	for round := range 40 {
+		blocked := round%2 == 0
+		d.expect(map[bool]string{true: "admin.block.set", false: "admin.block.unset"}[blocked], `{"user":"ada"}`, done)
+		replies := d.publish(subjects.PeekSubject, peeks, func(int) string { return `{"resource":"r","user":"ada"}` })
+		for range peeks {
+			var decision subjects.Decision
+			testenv.Must(t, json.Unmarshal([]byte(d.next(replies)), &decision))
+			if decision.Allowed == blocked {
+				t.Fatalf("round %d: got %+v", round, decision)
+			}
+		}
+	}
+	if acts := d.events(events.Admin); len(acts) != 40 {
+		t.Errorf("%d acts are stored", len(acts))
+	}
 }

@@ -8,6 +8,7 @@ import (
 	standardwebhooks "github.com/standard-webhooks/standard-webhooks/libraries/go"
 
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/outbound"
@@ -59,4 +60,20 @@ func TestSecretsSurviveEncryptionAndAChangeOfKey(t *testing.T) {
 	testenv.Must(t, err)
 	arrived := rec.await(1)[0]
 	testenv.Must(t, verifier.Verify(arrived.body, arrived.request.Header))
+}
+
+func TestARotationFailsWhileAWorkerHasNotConfirmedIt(t *testing.T) {
+	s := newTestbed(t)
+	s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(fastQueue)}})
+	frozen, err := s.nc.SubscribeSync(rpc.InternalPrefix + "webhook.rotated.frozen")
+	testenv.Must(t, err)
+	_, err = s.nc.Request(rpc.InternalPrefix+"webhook.lease.worker.frozen", []byte("{}"), testenv.Patience)
+	testenv.Must(t, err)
+	rotation := admin.SecretRequest{Tenant: "a", Rotate: true, Grace: "0"}
+	if _, err := admin.ShowSecret.Call(t.Context(), admin.Over(s.nc), rotation); err == nil || !strings.Contains(err.Error(), "frozen has not confirmed") {
+		t.Errorf("got %v", err)
+	}
+	testenv.Must(t, frozen.Unsubscribe())
+	_, err = admin.ShowSecret.Call(t.Context(), admin.Over(s.nc), rotation)
+	testenv.Must(t, err)
 }

@@ -3,11 +3,14 @@ package admin
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"reflect"
 	"time"
 
 	"github.com/nats-io/nats.go"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
@@ -15,8 +18,11 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-// auditTimeout is how long an act's reply waits for JetStream to store its record.
-const auditTimeout = 3 * time.Second
+// How long an act's reply waits for the other replicas, and for JetStream to store its record.
+const (
+	peerTimeout  = 2 * time.Second
+	auditTimeout = 3 * time.Second
+)
 
 // Guard stands before a replica's handlers. It answers an act as done only once the act is in force on
 // every replica, and its record is stored for the audit log.
@@ -34,6 +40,29 @@ type Guard struct {
 // AskPeers sends a request to the other running replicas of some roles, each on the prefix and its own
 // name, and returns once all have answered.
 type AskPeers func(ctx context.Context, prefix string, request any, roles ...string) error
+
+// Confirm sends a request about an act to some replicas, each on the prefix and its own name, and returns
+// once all have answered. It passes over one that has left NATS, and so serves nobody.
+func Confirm(ctx context.Context, nc *nats.Conn, prefix string, request any, replicas []string) error {
+	ctx, cancel := context.WithTimeout(ctx, peerTimeout)
+	defer cancel()
+	var asking errgroup.Group
+	for _, replica := range replicas {
+		asking.Go(func() error {
+			_, err := rpc.Call[struct{}](ctx, nc, prefix+subjects.Escape(replica), request)
+			if err == nil || errors.Is(err, nats.ErrNoResponders) {
+				return nil
+			}
+			return Unconfirmed("the replica "+replica+" has not confirmed that it follows", err)
+		})
+	}
+	return asking.Wait()
+}
+
+// Unconfirmed is the answer to an act that was made, but of which something is missing.
+func Unconfirmed(missing string, cause error) error {
+	return rpc.Errorf(subjects.Unavailable, "this was done, but %s: %v", missing, cause)
+}
 
 // Handler is a request with the code that answers it.
 type Handler struct {
@@ -81,8 +110,7 @@ func (g Guard) finishAct(ctx context.Context) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, auditTimeout)
 	defer cancel()
 	if auditErr := g.Audit.StoreActs(ctx); auditErr != nil {
-		err = cmp.Or(err, rpc.Errorf(subjects.Unavailable,
-			"this was done, but its record is not in the audit log yet, and waits in memory for JetStream: %v", auditErr))
+		err = cmp.Or(err, Unconfirmed("its record is not in the audit log yet, and waits in memory for JetStream", auditErr))
 	}
 	return err
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -154,6 +155,24 @@ func (k *Keeper) list(ctx context.Context) admin.Roster {
 		list.NotStored = (*problem).Error()
 	}
 	return list
+}
+
+// AskPeers is an [admin.AskPeers].
+func (k *Keeper) AskPeers(ctx context.Context, prefix string, request any, roles ...string) error {
+	if !k.Merged() { // A replica that has only just started has not heard the others yet.
+		ctx, cancel := context.WithTimeout(ctx, syncTimeout)
+		defer cancel()
+		if err := k.sync(ctx, nil); err != nil {
+			return admin.Unconfirmed("the list of the replicas that must confirm it cannot be read", err)
+		}
+	}
+	var peers []string
+	for _, peer := range k.List().Replicas {
+		if peer.State == admin.Running && peer.Replica != k.cfg.Heart.Replica() && slices.Contains(roles, peer.Role) {
+			peers = append(peers, peer.Replica)
+		}
+	}
+	return admin.Confirm(ctx, k.cfg.NATS, prefix, request, peers)
 }
 
 func (k *Keeper) dismiss(ctx context.Context, request admin.DismissRequest, audit *events.Publisher) (reply admin.Dismissed, err error) {

@@ -30,7 +30,8 @@ var essential = map[string]needs{
 	"limiter": {
 		subscribe: list(`check peek usage batch settle lease.acquire lease.renew lease.release internal.charge internal.void
 			internal.peer.changes.replica internal.peer.reset.replica`),
-		publish: list(`event.hit event.admin internal.peer.changes.replica $KV.weir_overrides.key $JS.API.CONSUMER.CREATE.KV_weir_overrides.name.filter`),
+		publish: list(`event.hit event.admin internal.peer.changes.replica $KV.weir_alerts.v1.roster
+			 $KV.weir_overrides.key $JS.API.CONSUMER.CREATE.KV_weir_overrides.name.filter`),
 	},
 	"broadcast": {
 		subscribe: list(`broadcast`),

@@ -165,7 +165,10 @@ func (s *Service) secret(ctx context.Context, r admin.SecretRequest) (reply admi
 		return reply, err
 	}
 	s.audit(admin.ShowSecret.Subject, queue.Key{Tenant: r.Tenant}, r.By, r.Reason, detail)
-	return admin.Secret{Tenant: r.Tenant, Secret: keys.Current.Text(), GraceUntil: keys.GraceUntil(s.Now())}, nil
+	if next != nil {
+		err = s.Secrets.Announce(ctx, r.Tenant)
+	}
+	return admin.Secret{Tenant: r.Tenant, Secret: keys.Current.Text(), GraceUntil: keys.GraceUntil(s.Now())}, err
 }
 
 func (s *Service) encrypt(ctx context.Context, r admin.EncryptRequest) (reply admin.Encrypted, err error) {

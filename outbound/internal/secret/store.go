@@ -6,19 +6,21 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/secretkey"
+	"github.com/weir/weir/outbound/internal/shard"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
 )
 
 const (
-	prefix         = rpc.InternalPrefix + "webhook.secret."
-	rotatedSubject = rpc.InternalPrefix + "webhook.rotated"
+	prefix = rpc.InternalPrefix + "webhook.secret."
+	// rotatedPrefix and a worker's id make the subject on which it is told the tenant of a rotation.
+	rotatedPrefix = rpc.InternalPrefix + "webhook.rotated."
 	// cacheTTL is how long a worker that missed the announcement of a rotation goes on signing with the old keys.
 	cacheTTL  = 30 * time.Second
 	maxCached = 100_000
@@ -31,7 +33,7 @@ var secretStream = streams.WebhookSecrets.With(jetstream.StreamConfig{
 
 // Store holds every tenant's [Keys].
 type Store struct {
-	nc      *nats.Conn
+	client  *store.Client
 	stream  *store.Stream
 	keyring secretkey.Keyring
 
@@ -51,12 +53,25 @@ type cacheEntry struct {
 // Open creates the stream of secrets if it is missing.
 func Open(ctx context.Context, client *store.Client, keyring secretkey.Keyring) (*Store, error) {
 	stream, err := client.Open(ctx, secretStream)
-	return &Store{nc: client.NATS, stream: stream, keyring: keyring, cache: map[string]cacheEntry{}}, err
+	return &Store{client: client, stream: stream, keyring: keyring, cache: map[string]cacheEntry{}}, err
 }
 
-// Watch makes any worker's rotation take effect here at once.
+// Watch makes another worker's rotation take effect here.
 func (s *Store) Watch() (stop func(), err error) {
-	return store.Listen(s.nc, rotatedSubject, func(tenant []byte) { s.forget(string(tenant)) })
+	sub, err := rpc.Handle(s.client.NATS, rotatedPrefix+shard.WorkerID(s.client), func(_ context.Context, tenant string) (struct{}, error) {
+		s.forget(tenant)
+		return struct{}{}, nil
+	})
+	return func() { _ = sub.Unsubscribe() }, err // It fails only on a closed connection.
+}
+
+// Announce returns once every worker has dropped the keys that it had cached for a tenant.
+func (s *Store) Announce(ctx context.Context, tenant string) error {
+	workers, err := shard.Workers(ctx, s.client)
+	if err != nil {
+		return admin.Unconfirmed("the workers that must confirm it cannot be listed", err)
+	}
+	return admin.Confirm(ctx, s.client.NATS, rotatedPrefix, tenant, workers)
 }
 
 func (s *Store) forget(tenant string) {
@@ -69,7 +84,7 @@ func (s *Store) forget(tenant string) {
 // Cached is [Store.Read] with a cache, for use before every attempt. A reconnection ends the cache's validity,
 // since an announcement may have been missed.
 func (s *Store) Cached(ctx context.Context, tenant string) (Keys, error) {
-	reconnects := s.nc.Stats().Reconnects
+	reconnects := s.client.NATS.Stats().Reconnects
 	s.mu.Lock()
 	entry, rotations := s.cache[tenant], s.rotations
 	s.mu.Unlock()
@@ -102,11 +117,11 @@ func (s *Store) Read(ctx context.Context, tenant string) (Keys, error) {
 	})
 }
 
-// Rotate replaces the tenant's secret. The old one also signs until the grace is over.
+// Rotate replaces the tenant's secret. The old one also signs until the grace is over. Other workers
+// follow after [Store.Announce].
 func (s *Store) Rotate(ctx context.Context, tenant string, next Key, now time.Time, grace time.Duration) (Keys, error) {
 	keys, err := s.update(ctx, tenant, func(keys Keys) (Keys, bool) { return keys.rotated(next, now, grace), true })
 	s.forget(tenant)
-	_ = s.nc.Publish(rotatedSubject, []byte(tenant)) // If this is lost, other workers follow within cacheTTL.
 	return keys, err
 }
 

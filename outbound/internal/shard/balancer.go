@@ -13,13 +13,13 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
-	"github.com/nats-io/nuid"
 	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/outbound/internal/store"
+	"github.com/weir/weir/subjects"
 )
 
 const (
@@ -72,7 +72,7 @@ type Balancer struct {
 // Open creates the stream of leases if it is missing.
 func Open(ctx context.Context, client *store.Client, log *zap.Logger) (*Balancer, error) {
 	stream, err := client.Open(ctx, leaseStream)
-	return &Balancer{nc: client.NATS, stream: stream, log: log, workerID: nuid.Next()}, err
+	return &Balancer{nc: client.NATS, stream: stream, log: log, workerID: WorkerID(client)}, err
 }
 
 // Start takes those of the worker's shards that are free, and then keeps rebalancing in the background.
@@ -148,7 +148,25 @@ func (b *Balancer) announceAndListWorkers(ctx context.Context) (workers []string
 		return nil, err
 	}
 	b.aliveSeq = ack.Sequence
-	info, err := b.stream.Info(ctx, workerPrefix+"*")
+	return listWorkers(ctx, b.stream)
+}
+
+// WorkerID is the name of the client's replica, in characters that a subject takes as they are.
+func WorkerID(client *store.Client) string {
+	return strings.ReplaceAll(subjects.Escape(client.Heartbeat.Replica()), "=", "_")
+}
+
+// Workers returns the id of each worker that is alive.
+func Workers(ctx context.Context, client *store.Client) ([]string, error) {
+	stream, err := client.Open(ctx, leaseStream)
+	if err != nil {
+		return nil, err
+	}
+	return listWorkers(ctx, stream)
+}
+
+func listWorkers(ctx context.Context, stream *store.Stream) (workers []string, err error) {
+	info, err := stream.Info(ctx, workerPrefix+"*")
 	if err != nil {
 		return nil, err
 	}
