@@ -10,7 +10,7 @@ import (
 	"github.com/go-json-experiment/json"
 
 	"github.com/weir/weir/internal/auditlog"
-	"github.com/weir/weir/internal/recent"
+	"github.com/weir/weir/internal/events"
 )
 
 const (
@@ -29,7 +29,7 @@ type dayFile struct {
 	// changed the file, and that ids is out of date.
 	size int64
 	// ids is nil until the end of the file has been read, and again after a failure.
-	ids *recent.Set[string]
+	ids *events.Recent[string]
 	// lastTotal is the newest in the file, and room says who has taken how much since the file was read.
 	lastTotal totalID
 	room      *room
@@ -108,7 +108,7 @@ func (d *dayFile) loadTail(file *os.File) error {
 		return err
 	}
 	tail = tail[:bytes.LastIndexByte(tail, '\n')+1]
-	d.size, d.ids, d.lastTotal = start, recent.NewSet[string](rememberedIDs), totalID{}
+	d.size, d.ids, d.lastTotal = start, events.NewRecent[string](rememberedIDs), totalID{}
 	d.room = &room{dayBytes: d.dayBytes, seed: maphash.MakeSeed()}
 	end := start
 	for line := range bytes.Lines(tail) {

@@ -5,8 +5,6 @@ import (
 	"slices"
 	"strings"
 	"time"
-
-	"github.com/weir/weir/internal/recent"
 )
 
 // rememberedNames is how many callers and tenants a table remembers, to tell those who come back
@@ -65,13 +63,13 @@ type table struct {
 	seed maphash.Seed
 	// seen and regulars hold the hashes of callers and of tenants. A regular has been seen twice, and
 	// is kept apart so that a flood of new names cannot push it out.
-	seen, regulars *recent.Set[uint64]
+	seen, regulars *Recent[uint64]
 }
 
 func newTable() *table {
 	return &table{
 		position: map[uint64]int{}, seed: maphash.MakeSeed(),
-		seen: recent.NewSet[uint64](rememberedNames), regulars: recent.NewSet[uint64](rememberedNames / 2),
+		seen: NewRecent[uint64](rememberedNames), regulars: NewRecent[uint64](rememberedNames / 2),
 	}
 }
 

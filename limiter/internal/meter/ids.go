@@ -5,7 +5,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/weir/weir/internal/recent"
+	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/limiter/internal/engine"
 	"github.com/weir/weir/limiter/internal/store"
 )
@@ -18,7 +18,7 @@ type idMemory struct {
 	seed maphash.Seed
 
 	mu   sync.Mutex
-	seen *recent.Set[idEvent]
+	seen *events.Recent[idEvent]
 }
 
 type idEvent struct {
@@ -39,7 +39,7 @@ const (
 )
 
 func newIDMemory() *idMemory {
-	return &idMemory{seed: maphash.MakeSeed(), seen: recent.NewSet[idEvent](rememberedIDs)}
+	return &idMemory{seed: maphash.MakeSeed(), seen: events.NewRecent[idEvent](rememberedIDs)}
 }
 
 // has says whether the task's id has had any of the steps. The caller holds mu.

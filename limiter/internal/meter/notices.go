@@ -13,7 +13,6 @@ import (
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/metering"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/recent"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/limiter/internal/engine"
 	"github.com/weir/weir/limiter/internal/fair"
@@ -39,7 +38,7 @@ type notices struct {
 	heldSince time.Time
 
 	mu     sync.Mutex
-	seen   *recent.Set[reached]
+	seen   *events.Recent[reached]
 	due    []dueNotice
 	shares *fair.Shares
 }
@@ -61,7 +60,7 @@ type dueNotice struct {
 }
 
 func newNotices() *notices {
-	return &notices{seen: recent.NewSet[reached](rememberedNotices), shares: fair.NewShares(maxDueForOne, maxDueNotices)}
+	return &notices{seen: events.NewRecent[reached](rememberedNotices), shares: fair.NewShares(maxDueForOne, maxDueNotices)}
 }
 
 // observe goes by what a counter holds rather than by what a check added. A threshold is therefore also

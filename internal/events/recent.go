@@ -1,26 +1,25 @@
-// Package recent remembers what was seen lately, in bounded memory.
-package recent
+package events
 
-// Set holds the keys that were added most recently. It is not safe for concurrent use.
-type Set[Key comparable] struct {
+// Recent holds the keys that were added most recently. It is not safe for concurrent use.
+type Recent[Key comparable] struct {
 	least             int
 	current, previous map[Key]struct{}
 }
 
-// NewSet returns a set that holds at least the last so many keys added, and at most twice as many.
-func NewSet[Key comparable](least int) *Set[Key] {
-	return &Set[Key]{least: least, current: map[Key]struct{}{}}
+// NewRecent returns a set that holds at least the last so many keys added, and at most twice as many.
+func NewRecent[Key comparable](least int) *Recent[Key] {
+	return &Recent[Key]{least: least, current: map[Key]struct{}{}}
 }
 
 // Has says whether the set holds a key.
-func (s *Set[Key]) Has(key Key) bool {
+func (s *Recent[Key]) Has(key Key) bool {
 	_, inCurrent := s.current[key]
 	_, inPrevious := s.previous[key]
 	return inCurrent || inPrevious
 }
 
 // Add makes a key the most recent, and says whether the set held it already.
-func (s *Set[Key]) Add(key Key) (held bool) {
+func (s *Recent[Key]) Add(key Key) (held bool) {
 	if _, inCurrent := s.current[key]; inCurrent {
 		return true
 	}

@@ -1,10 +1,10 @@
-package recent
+package events
 
 import "testing"
 
 func TestASetKeepsTheLatestKeysAndForgetsTheRest(t *testing.T) {
 	const least, repeated = 10, -1
-	set := NewSet[int](least)
+	set := NewRecent[int](least)
 	set.Add(repeated)
 	for key := range 100 {
 		if set.Add(key) {
