@@ -280,6 +280,12 @@ func TestAVariableThatCannotHoldIsWarnedOf(t *testing.T) {
 	}
 }
 
+func TestAFenceCopiedFromAPageIsNamed(t *testing.T) {
+	if _, err := Parse([]byte("```yaml\nversion: 1\n```\n")); err == nil || !strings.Contains(err.Error(), "remove the lines of ```") {
+		t.Error(err)
+	}
+}
+
 func FuzzParse(f *testing.F) {
 	f.Add(readTestdata(f, "version1.yaml"))
 	f.Add("a: &a [*a]\n<<: *a\nrules: !!seq\n  - ? x\n    : |\n      y")

@@ -125,6 +125,8 @@ func syntaxHint(text string, line int) string {
 	switch source := lines[min(max(line, 1), len(lines))-1]; {
 	case strings.Contains(source, "\t"):
 		return "; indent with spaces, not tabs"
+	case strings.HasPrefix(source, "```"):
+		return "; remove the lines of ``` that were copied from a page"
 	case strings.Contains(source, " *"), strings.Contains(source, "[*"):
 		return quoteStarsAdvice
 	}

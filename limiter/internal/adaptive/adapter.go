@@ -1,3 +1,10 @@
+// Package adaptive lowers limits while a service reports that it is slow or failing, and raises them as
+// it recovers.
+//
+// Each entry of the policy's adaptive section has a factor, which the engine applies to its rules' limits.
+// controller.go works the factor out, as a pure function. Every replica hears the load reports and measures
+// what it admits, but only the oldest takes the steps, and the others copy it. So all show the same limit,
+// a new replica starts with the factor in force, and each change is one event.
 package adaptive
 
 import (
@@ -187,15 +194,16 @@ func (a *Adapter) followPolicy(now time.Time) {
 }
 
 func (a *Adapter) connect() {
-	a.metrics, a.peers = newMetrics(a.Metrics, gauges{a}), newPeers()
-	for subject, handle := range map[string]nats.MsgHandler{subjects.LoadSubject: a.hearReport, peerPrefix + "*": a.hearPeer} {
-		sub, err := a.NATS.Subscribe(subject, handle)
+	a.metrics, a.peers = newMetrics(a.Metrics, gauges{a}), newPeers(a.NATS, a.Replica)
+	keep := func(sub *nats.Subscription, err error) {
 		if err != nil {
-			a.Logger.Error("cannot subscribe to a subject that adaptive limits need", zap.String("subject", subject), zap.Error(err))
-			continue
+			a.Logger.Error("cannot subscribe to a subject that adaptive limits need", zap.Error(err))
+			return
 		}
 		a.subs = append(a.subs, sub)
 	}
+	keep(a.NATS.Subscribe(subjects.LoadSubject, a.hearReport))
+	keep(a.peers.Listen(a.hearPeer))
 }
 
 func (a *Adapter) step(e *entry, leads bool, now time.Time) {

@@ -9,12 +9,9 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/bus/rpc"
-	"github.com/weir/weir/subjects"
 )
 
 const (
-	// peerPrefix and a replica's name make the subject of that replica's [news].
-	peerPrefix = rpc.InternalPrefix + "peer.adaptive."
 	// A replica sends news after each step, and at least every newsInterval. One that has sent none for
 	// peerTimeout is taken to be gone. These go by the real clock.
 	newsInterval = 400 * time.Millisecond
@@ -33,13 +30,16 @@ type news struct {
 	heard time.Time
 }
 
-// peers is what a replica knows of the others.
+// peers is what a replica knows of the others. The roster would not do: it is seconds slower to miss a leader.
 type peers struct {
+	rpc.Peers
 	started, told time.Time
 	latest        map[string]*news
 }
 
-func newPeers() peers { return peers{started: time.Now(), latest: map[string]*news{}} }
+func newPeers(nc *nats.Conn, replica string) peers {
+	return peers{Peers: rpc.NewPeers(nc, "adaptive", replica), started: time.Now(), latest: map[string]*news{}}
+}
 
 // leads says whether the replica of that name is the oldest that is alive.
 func (p *peers) leads(replica string) bool {
@@ -66,7 +66,7 @@ func (p *peers) totalUse(name string, own use) float64 {
 }
 
 func (a *Adapter) tellPeers(changed, leads bool) {
-	if (!changed && time.Since(a.peers.told) < newsInterval) || !a.NATS.IsConnected() {
+	if !changed && time.Since(a.peers.told) < newsInterval {
 		return
 	}
 	a.peers.told = time.Now()
@@ -77,13 +77,13 @@ func (a *Adapter) tellPeers(changed, leads bool) {
 			n.States[name] = e.state
 		}
 	}
-	text, _ := json.Marshal(n)                                      // No number in it can be infinite.
-	_ = a.NATS.Publish(peerPrefix+subjects.Escape(a.Replica), text) // The next news replaces any that is lost.
+	text, _ := json.Marshal(n) // No number in it can be infinite.
+	a.peers.Tell(text)         // The next news replaces any that is lost.
 }
 
 func (a *Adapter) hearPeer(msg *nats.Msg) {
 	n := &news{heard: time.Now()}
-	if json.Unmarshal(msg.Data, n) != nil || n.Replica == a.Replica {
+	if json.Unmarshal(msg.Data, n) != nil {
 		return
 	}
 	a.mu.Lock()

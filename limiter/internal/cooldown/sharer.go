@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -26,8 +27,6 @@ import (
 )
 
 const (
-	// peerPrefix and a replica's name make the subject of that replica's [News].
-	peerPrefix = rpc.InternalPrefix + "peer.cooldown."
 	// liftPrefix and a replica's name make the subject on which it confirms that it has heard of a lift.
 	liftPrefix = rpc.InternalPrefix + "peer.lift."
 	// newsInterval is how often a replica tells the others what it has refused.
@@ -61,6 +60,7 @@ type Config struct {
 type Sharer struct {
 	Config
 	table   *Table
+	peers   rpc.Peers
 	started *prometheus.CounterVec
 	subs    []*nats.Subscription
 	// storage is nil until the policy has a cooldown.
@@ -81,7 +81,7 @@ type begun struct {
 // those that are stored.
 func Start(cfg Config) *Sharer {
 	ctx, stop := context.WithCancel(context.Background())
-	s := &Sharer{Config: cfg, table: NewTable(cfg.Replica), stop: stop}
+	s := &Sharer{Config: cfg, table: NewTable(cfg.Replica), peers: rpc.NewPeers(cfg.NATS, "cooldown", cfg.Replica), stop: stop}
 	s.connectIfNeeded(ctx)
 	s.running.Go(func() { s.runPeriodicTasks(ctx) })
 	return s
@@ -155,7 +155,7 @@ func (s *Sharer) connectIfNeeded(ctx context.Context) {
 		return
 	}
 	s.registerMetrics()
-	news, newsErr := s.NATS.Subscribe(peerPrefix+"*", s.hearPeer)
+	news, newsErr := s.peers.Listen(s.hearPeer)
 	lifts, liftsErr := rpc.Handle(s.NATS, liftPrefix+subjects.Escape(s.Replica), s.confirmLift)
 	subs, err := s.Guard.Serve(admin.ListCooldowns.HandledBy(s.list), admin.LiftCooldown.HandledBy(s.lift))
 	s.subs = append(subs, news, lifts)
@@ -165,11 +165,9 @@ func (s *Sharer) connectIfNeeded(ctx context.Context) {
 	s.storage.Store(openStorage(ctx, &s.Config, func(records []*Record) { s.table.Hear(News{Records: records}, s.Now()) }))
 }
 
-func (s *Sharer) subject() string { return peerPrefix + subjects.Escape(s.Replica) }
-
 func (s *Sharer) hearPeer(msg *nats.Msg) {
 	var news News
-	if msg.Subject != s.subject() && json.Unmarshal(msg.Data, &news) == nil {
+	if json.Unmarshal(msg.Data, &news) == nil {
 		s.table.Hear(news, s.Now())
 	}
 }
@@ -191,12 +189,10 @@ func (s *Sharer) tellPeers() {
 	}
 }
 
+// publish may lose the news. Lost refusals only delay a cooldown, and records also travel through storage.
 func (s *Sharer) publish(news News) {
-	if !s.NATS.IsConnected() {
-		return // NATS would keep it, and deliver it when it is stale. Records also travel through storage.
-	}
-	text, _ := json.Marshal(news)         // Plain fields always encode.
-	_ = s.NATS.Publish(s.subject(), text) // Lost refusals only delay a cooldown.
+	text, _ := json.Marshal(news) // Plain fields always encode.
+	s.peers.Tell(text)
 }
 
 // auditToldBefore audits and stores the cooldowns that the others were told of before a moment, unless a
@@ -240,4 +236,32 @@ func (s *Sharer) registerMetrics() {
 		defer s.table.mu.Unlock()
 		return float64(s.table.overflows)
 	})
+}
+
+func (s *Sharer) list(_ context.Context, r admin.CooldownsRequest) (admin.Cooldowns, error) {
+	return s.table.List(s.Policy(), r.After, s.Now()), nil
+}
+
+func (s *Sharer) lift(ctx context.Context, r admin.LiftRequest) (admin.Cooldown, error) {
+	now := s.Now()
+	record := s.table.record(strings.TrimSpace(r.Counter), now)
+	if record == nil || !now.Before(record.Until) {
+		return admin.Cooldown{}, rpc.Errorf(subjects.UnknownID, "counter: no cooldown is in force on %.100q", r.Counter)
+	}
+	s.Lift(record.Counter, now)
+	event := events.OperatorAct("cooldown.lift", r.By, r.Reason)
+	event.Rule, event.Tenant, event.User, event.Principal = record.Rule, record.Tenant, record.User, record.Principal
+	event.AddressFingerprint = events.AddressFingerprint(record.IP)
+	s.Events.Emit(event)
+	s.Logger.Info("operator act", zap.String("act", "cooldown.lift"), zap.String("by", r.By), zap.String("counter", record.Counter))
+	lift := s.table.record(record.Counter, now)
+	if lift == nil {
+		return record.Cooldown, nil
+	}
+	return record.Cooldown, s.AskPeers(ctx, liftPrefix, News{Records: []*Record{lift}}, "limiter")
+}
+
+func (s *Sharer) confirmLift(_ context.Context, news News) (struct{}, error) {
+	s.table.Hear(news, s.Now())
+	return struct{}{}, nil
 }

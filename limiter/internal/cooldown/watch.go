@@ -38,9 +38,9 @@ type Refusals struct {
 type watch struct {
 	// The present round began with a refusal at began, and has had so many refusals. It ends at retryAt.
 	began, retryAt, refused int64
-	// expected is how many were refused in the round before, who may come back until expectedUntil.
-	expected, expectedUntil int64
-	workers                 int64
+	// The round before had refusedBefore refusals, whose workers may come back until expectedUntil.
+	refusedBefore, expectedUntil int64
+	workers                      int64
 	// early counts the calls that came too early, oldest first.
 	early    []tally
 	windowMS int64
@@ -57,11 +57,11 @@ func (w *watch) add(r *Refusals) int64 {
 	w.windowMS = r.WindowMS
 	switch {
 	case w.isOver(r):
-		w.expected, w.expectedUntil = w.refused, w.retryAt+roundingMS+graceMS
+		w.refusedBefore, w.expectedUntil = w.refused, w.retryAt+roundingMS+graceMS
 		w.began, w.retryAt, w.refused = r.At, r.RetryAt, 0
 	case r.At < w.began && r.RetryAt <= w.began+graceMS && r.RetryAt < w.retryAt-graceMS:
 		// This is late news, from another replica, of the round before.
-		w.expected += r.Count
+		w.refusedBefore += r.Count
 		return 0
 	default:
 		w.began, w.retryAt = min(w.began, r.At), min(w.retryAt, r.RetryAt)
@@ -71,10 +71,16 @@ func (w *watch) add(r *Refusals) int64 {
 		w.workers = max(w.workers, w.refused)
 	}
 	if r.At < w.expectedUntil {
-		// The one more is the worker that was admitted at the end of the last wait, and is now back.
-		w.workers = max(w.workers, min(w.refused, w.expected)+1)
+		w.workers = max(w.workers, w.backOnTime())
 	}
 	return w.countEarly(r.At, min(r.Count, w.refused-w.workers))
+}
+
+// backOnTime is how many workers have been seen since the last wait ended. The first to come back was admitted,
+// which is how the wait ended. The others were refused again, and are no more than were told to wait.
+func (w *watch) backOnTime() int64 {
+	const admitted = 1
+	return admitted + min(w.refused, w.refusedBefore)
 }
 
 // isOver says whether the refusals belong to a new round. By the clock of another replica, a round can

@@ -15,11 +15,10 @@ import (
 
 // Each replica keeps some state of its own: the counters that it uses while Redis fails, and the
 // refusals that it remembers. A request that concerns such state is passed on to the other replicas
-// on one of these subjects. For a settlement or a void, the last token names the sender, which ignores it.
-// A reset is sent to each replica by name, and answered.
+// here. A settlement or a void is told to all of them. A reset is sent to each by name, and answered.
 const (
-	peerSettle = rpc.InternalPrefix + "peer.settle."
-	peerVoid   = rpc.InternalPrefix + "peer.void."
+	peerSettle = "settle"
+	peerVoid   = "void"
 	peerReset  = rpc.InternalPrefix + "peer.reset."
 )
 
@@ -27,17 +26,9 @@ const (
 const billedHeader = "Weir-Billed"
 
 func (s *service) subscribePeers(add func(*nats.Subscription, error)) {
-	listen := func(prefix string, handle func(*nats.Msg)) {
-		own := s.peerSubject(prefix)
-		add(s.NATS.Subscribe(prefix+"*", func(msg *nats.Msg) {
-			if msg.Subject != own {
-				handle(msg)
-			}
-		}))
-	}
-	listen(peerSettle, func(msg *nats.Msg) { s.settleLocally(pipeline.Settle, msg) })
-	listen(peerVoid, func(msg *nats.Msg) { s.settleLocally(pipeline.Void, msg) })
-	add(rpc.Handle(s.NATS, s.peerSubject(peerReset), func(ctx context.Context, r admin.Reset) (struct{}, error) {
+	add(s.peers(peerSettle).Listen(func(msg *nats.Msg) { s.settleLocally(pipeline.Settle, msg) }))
+	add(s.peers(peerVoid).Listen(func(msg *nats.Msg) { s.settleLocally(pipeline.Void, msg) }))
+	add(rpc.Handle(s.NATS, peerReset+subjects.Escape(s.Replica), func(ctx context.Context, r admin.Reset) (struct{}, error) {
 		_, _, err := s.resetCounters(ctx, r, true)
 		return struct{}{}, err
 	}))
@@ -51,9 +42,9 @@ func (s *service) settleLocally(kind pipeline.Kind, msg *nats.Msg) {
 	}
 }
 
-func (s *service) peerSubject(prefix string) string { return prefix + subjects.Escape(s.Replica) }
+func (s *service) peers(topic string) rpc.Peers { return rpc.NewPeers(s.NATS, topic, s.Replica) }
 
-func (s *service) tellPeers(prefix string, text []byte) { s.publish(s.peerSubject(prefix), text) }
+func (s *service) tellPeers(topic string, text []byte) { s.publish(s.peers(topic).Subject(), text) }
 
 // settlementForwarder passes on each settlement or void whose check Redis does not know. Another
 // replica may have admitted that check during an outage, and charged it to its own counters.
@@ -65,7 +56,7 @@ func (f settlementForwarder) Observe(outcome *pipeline.Outcome) {
 	case task.Kind == store.Void:
 		f.service.tellPeers(peerVoid, outcome.Text)
 	case task.Degraded:
-		billed := &nats.Msg{Subject: f.service.peerSubject(peerSettle), Header: nats.Header{billedHeader: {"true"}}, Data: outcome.Text}
+		billed := &nats.Msg{Subject: f.service.peers(peerSettle).Subject(), Header: nats.Header{billedHeader: {"true"}}, Data: outcome.Text}
 		_ = f.service.NATS.PublishMsg(billed) // The reply that follows reports a connection that fails.
 	default:
 		f.service.tellPeers(peerSettle, outcome.Text)
