@@ -49,7 +49,7 @@ var essential = map[string]needs{
 		publish: list(`$KV.weir_alerts.key $JS.API.CONSUMER.CREATE.WEIR_EVENTS.name $JS.API.CONSUMER.CREATE.WEIR_ALERTS.name`),
 	},
 	"gateway": {
-		publish: list(`check batch lease.acquire lease.renew lease.release`),
+		publish: list(`check peek batch lease.acquire lease.renew lease.release`),
 	},
 }
 
@@ -59,9 +59,12 @@ var forMetering = map[string]needs{
 	"usage":   {subscribe: list(`internal.usage.counters`), publish: list(`$JS.API.STREAM.MSG.GET.WEIR_USAGE`)},
 }
 
-// optional is what a deployment may withhold on purpose: a gateway that is only a proxy needs none of this.
+// optional is what a deployment may withhold on purpose: a lone gateway that is only a proxy needs none of this.
 var optional = map[string]needs{
-	"gateway": {publish: list(`peek settle usage broadcast webhook.send webhook.status webhook.cancel`)},
+	"gateway": {
+		subscribe: list(`internal.round.call`),
+		publish:   list(`settle usage broadcast webhook.send webhook.status webhook.cancel internal.round.call`),
+	},
 }
 
 func (n *needs) add(more needs) {
