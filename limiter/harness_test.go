@@ -48,6 +48,7 @@ func onRedis(url string) option {
 func deploy(t *testing.T, policy string, options ...option) *deployment {
 	t.Helper()
 	d := &deployment{t: t, clock: new(testenv.Clock)}
+	d.config.Tick = 100 * time.Millisecond
 	if d.config.Now = d.clock.Now; policy != "" {
 		d.config.Policy = []byte(policy)
 	}

@@ -27,6 +27,8 @@ type Config struct {
 	Redis Redis
 	// MemoryCounters bounds the counters in memory. The default is 250,000.
 	MemoryCounters int
+	// Tick lets a test have metered use and budgets published this often, and not every 1 and 10 seconds.
+	Tick time.Duration
 	// Dir is the folder in which a limiter without Redis keeps its counts. If it is empty, they end with Run.
 	Dir string
 }

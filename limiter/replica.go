@@ -1,6 +1,7 @@
 package limiter
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -13,9 +14,8 @@ import (
 	"github.com/weir/weir/limiter/internal/cooldown"
 	"github.com/weir/weir/limiter/internal/engine"
 	"github.com/weir/weir/limiter/internal/meter"
-	"github.com/weir/weir/limiter/internal/metrics"
+	"github.com/weir/weir/limiter/internal/observe"
 	"github.com/weir/weir/limiter/internal/pipeline"
-	"github.com/weir/weir/limiter/internal/report"
 	"github.com/weir/weir/limiter/internal/service"
 )
 
@@ -36,15 +36,14 @@ type replica struct {
 func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 	cfg := r.cfg
 	// A replica goes by the store's clock, which is what the zero time asks for, unless a test sets one.
-	storeTime, budgetInterval := func() time.Time { return time.Time{} }, events.LevelInterval
-	meterPace := meter.UsualPace
+	storeTime := func() time.Time { return time.Time{} }
 	if testClock != nil {
-		storeTime, budgetInterval, meterPace = testClock, 100*time.Millisecond, meter.TestPace
+		storeTime = testClock
 	}
 
-	counts := metrics.New(cfg.Metrics, r.counters.status)
-	reporter := report.Start(report.Config{
-		Events: r.events, Logger: cfg.Logger, Now: cfg.Now, Replica: r.name, StoreStatus: r.counters.status, BudgetInterval: budgetInterval,
+	counts := observe.NewMetrics(cfg.Metrics, r.counters.status)
+	reporter := observe.StartReporter(observe.Config{
+		Events: r.events, Logger: cfg.Logger, Now: cfg.Now, Replica: r.name, StoreStatus: r.counters.status, BudgetInterval: cmp.Or(cfg.Tick, events.LevelInterval),
 	})
 	defer reporter.Close()
 
@@ -66,7 +65,7 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 		Cooldowns: cooldowns, Factors: adapter,
 	}
 	usage, err := meter.Start(meter.Config{
-		NATS: cfg.NATS, JS: cfg.JS, Replicas: cfg.Replicas, Engine: decider, Emit: r.events.Emit, Heartbeat: r.beats, Logger: cfg.Logger, Metrics: cfg.Metrics, Pace: meterPace,
+		NATS: cfg.NATS, JS: cfg.JS, Replicas: cfg.Replicas, Engine: decider, Emit: r.events.Emit, Heartbeat: r.beats, Logger: cfg.Logger, Metrics: cfg.Metrics, Pace: meter.PaceOf(cmp.Or(cfg.Tick, time.Second)),
 		Disk: r.counters.disk,
 	})
 	if err != nil {

@@ -32,7 +32,7 @@ func TestThePlansGuideEndsWithTheReportThatWasSpent(t *testing.T) {
 	zone, err := time.LoadLocation("Europe/Bratislava")
 	testenv.Must(t, err)
 	clock, redis := new(testenv.Clock), testenv.StartRedis(t)
-	url := serve(t, app.Host{Now: clock.Now}, "--policy", policyFile, "--redis", redis.URL, "--store-timeout=10s", "--roles=limiter,usage").NATS
+	url := serve(t, app.Host{Now: clock.Now, Tick: 100 * time.Millisecond}, "--policy", policyFile, "--redis", redis.URL, "--store-timeout=10s", "--roles=limiter,usage").NATS
 	notices, err := testenv.Connect(t, url).SubscribeSync(events.Quota.Subject())
 	testenv.Must(t, err)
 
@@ -138,7 +138,7 @@ func TestTheEmbeddedServiceResumesAQuotaAfterEachRestart(t *testing.T) {
 	testenv.Must(t, os.WriteFile(policyFile, []byte(policy), 0o600))
 	for run := range 3 {
 		t.Run(fmt.Sprint("run ", run), func(t *testing.T) {
-			url := serve(t, app.Host{Now: clock.Now}, "--policy", policyFile, "--data", data, "--roles=limiter,usage").NATS
+			url := serve(t, app.Host{Now: clock.Now, Tick: 100 * time.Millisecond}, "--policy", policyFile, "--data", data, "--roles=limiter,usage").NATS
 			weir(t, "check", "x", "--api-key=secret", "--cost=30", "--nats", url).expect(t, 0)
 			used := fmt.Sprintf(`"used":%d,`, 30*(run+1))
 			testenv.Eventually(t, used, func() bool {

@@ -145,6 +145,7 @@ func (l *timeline) start(process int) {
 		return limiter.Run(ctx, limiter.Config{
 			Env:   role.Env{NATS: nc, Policy: []byte(timelinePolicy), Now: l.clock.Now, Ready: ready},
 			Redis: limiter.Redis{URL: l.redisURL, Timeout: testenv.Patience},
+			Tick:  100 * time.Millisecond,
 		})
 	})
 }

@@ -21,8 +21,7 @@ import (
 
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/retry"
-	"github.com/weir/weir/limiter/internal/headers"
-	"github.com/weir/weir/limiter/internal/pace"
+	"github.com/weir/weir/limiter/internal/advice"
 	"github.com/weir/weir/subjects"
 )
 
@@ -68,7 +67,7 @@ func New(nc *nats.Conn, cfg Config) (*Client, error) {
 		return nil, errors.New("client.Config.Attempts: must not be negative")
 	}
 	cfg.Timeout = cmp.Or(cfg.Timeout, time.Second)
-	cfg.Attempts = cmp.Or(cfg.Attempts, pace.DefaultAttempts)
+	cfg.Attempts = cmp.Or(cfg.Attempts, advice.DefaultAttempts)
 	if cfg.OnUnreachable == nil {
 		cfg.OnUnreachable = occasionalWarning(cfg.FailClosed)
 	}
@@ -149,7 +148,7 @@ func (c *Client) decideWithoutWeir(request *subjects.Check, cause error) (subjec
 		decision.Reason = subjects.StoreUnavailable
 	}
 	if request.Headers {
-		decision.Headers = headers.For(&decision, headers.Quota{}, time.Now())
+		decision.Headers = advice.Headers(&decision, advice.Quota{}, time.Now())
 	}
 	return decision, nil
 }

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weir/weir/limiter/internal/pace"
+	"github.com/weir/weir/limiter/internal/advice"
 	"github.com/weir/weir/subjects"
 )
 
@@ -141,7 +141,7 @@ func (l *Lease) renew() (subjects.Decision, error) {
 
 func ttlOf(decision *subjects.Decision, otherwise time.Duration) time.Duration {
 	if decision.LeaseTTLMS > 0 {
-		return pace.Millis(decision.LeaseTTLMS)
+		return advice.Millis(decision.LeaseTTLMS)
 	}
 	return otherwise
 }

@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/weir/weir/limiter/internal/pace"
+	"github.com/weir/weir/limiter/internal/advice"
 	"github.com/weir/weir/subjects"
 )
 
@@ -18,13 +18,13 @@ import (
 // when the wait would outlast the deadline of ctx, and after [Config.Attempts] refusals with no
 // exact retry time.
 func (c *Client) Wait(ctx context.Context, check subjects.Check) (subjects.Decision, error) {
-	backoff, attempts := pace.Backoff(), 0
+	backoff, attempts := advice.Backoff(), 0
 	for {
 		decision, err := c.Check(ctx, check)
 		if err != nil {
 			return decision, err
 		}
-		wait := pace.Millis(decision.RetryAfterMS)
+		wait := advice.Millis(decision.RetryAfterMS)
 		switch {
 		case decision.Allowed:
 			wait = pauseBefore(ctx, &decision)
@@ -38,7 +38,7 @@ func (c *Client) Wait(ctx context.Context, check subjects.Check) (subjects.Decis
 			}
 			wait = max(wait, backoff())
 		}
-		if !decision.Allowed && !pace.EndsBeforeDeadline(ctx, wait) {
+		if !decision.Allowed && !advice.EndsBeforeDeadline(ctx, wait) {
 			return decision, nil
 		}
 		if err := c.sleep(ctx, wait); err != nil {
@@ -54,10 +54,10 @@ func (c *Client) Wait(ctx context.Context, check subjects.Check) (subjects.Decis
 // kept. Slowing down is optional, and is skipped if it would take half of the caller's remaining time.
 func pauseBefore(ctx context.Context, admitted *subjects.Decision) time.Duration {
 	if admitted.DelayMS > 0 {
-		return pace.Millis(admitted.DelayMS)
+		return advice.Millis(admitted.DelayMS)
 	}
-	pause := pace.Slowdown(admitted.Limit, admitted.Remaining, time.Until(time.Unix(admitted.Reset, 0)))
-	if !pace.EndsBeforeDeadline(ctx, 2*pause) {
+	pause := advice.Slowdown(admitted.Limit, admitted.Remaining, time.Until(time.Unix(admitted.Reset, 0)))
+	if !advice.EndsBeforeDeadline(ctx, 2*pause) {
 		return 0
 	}
 	return pause

@@ -16,10 +16,9 @@ import (
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/limiter/client"
-	"github.com/weir/weir/limiter/internal/headers"
+	"github.com/weir/weir/limiter/internal/advice"
 	"github.com/weir/weir/limiter/internal/httpcall"
 	"github.com/weir/weir/limiter/internal/mcpcall"
-	"github.com/weir/weir/limiter/internal/pace"
 	"github.com/weir/weir/subjects"
 )
 
@@ -186,7 +185,7 @@ func (l *Limiter) admit(w http.ResponseWriter, r *http.Request, check subjects.C
 		refuse(w, &decision)
 		return nil
 	}
-	if err := retry.Sleep(ctx, pace.Millis(decision.DelayMS)); err != nil {
+	if err := retry.Sleep(ctx, advice.Millis(decision.DelayMS)); err != nil {
 		l.refundUnits(ctx, check)
 		l.fail(w, r, check.Resource, err)
 		return nil
@@ -248,7 +247,7 @@ func withHeaders(decision *subjects.Decision) *subjects.Decision {
 		return decision
 	}
 	completed := *decision
-	completed.Headers = headers.For(decision, headers.Quota{}, time.Now())
+	completed.Headers = advice.Headers(decision, advice.Quota{}, time.Now())
 	return &completed
 }
 

@@ -8,7 +8,7 @@ import (
 	strict "github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
 
-	"github.com/weir/weir/limiter/internal/handoff"
+	"github.com/weir/weir/limiter/internal/httpcall"
 	"github.com/weir/weir/limiter/internal/mcpcall"
 	"github.com/weir/weir/subjects"
 )
@@ -39,9 +39,9 @@ func (l *Limiter) MCP(next http.Handler) http.Handler {
 		if l.exempt(r) { // Its tool calls are still checked, and need the address.
 			check.IP = l.addresses.Client(r)
 		}
-		var slot *handoff.Slot
+		var slot *httpcall.Handoff
 		if method == "tools/call" || (method == "" && r.Method == http.MethodPost) { // A batch may hold tool calls.
-			slot = handoff.Open(r.Header, check.IP)
+			slot = httpcall.OpenHandoff(r.Header, check.IP)
 			defer slot.Close()
 		}
 
@@ -125,7 +125,7 @@ type toolResponse struct {
 	limiter *Limiter
 	request *http.Request
 	check   subjects.Check
-	slot    *handoff.Slot
+	slot    *httpcall.Handoff
 
 	// begun says that the header has been written. replaced says that a refusal was written in place of
 	// the server's response, whose body is then dropped.

@@ -10,7 +10,7 @@ import (
 
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/retry"
-	"github.com/weir/weir/limiter/internal/pace"
+	"github.com/weir/weir/limiter/internal/advice"
 )
 
 // Transport is an [http.RoundTripper] for calling a rate-limited API. The zero value works.
@@ -40,7 +40,7 @@ func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
 		}
 		return nil, errors.New("httplimit.Transport: Attempts and MaxWait must not be negative")
 	}
-	base, sleep, backoff := t.Base, t.sleep, pace.Backoff()
+	base, sleep, backoff := t.Base, t.sleep, advice.Backoff()
 	if base == nil {
 		base = http.DefaultTransport
 	}
@@ -49,7 +49,7 @@ func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	}
 	for attempt := 1; ; attempt++ {
 		response, err := base.RoundTrip(r)
-		if err != nil || attempt == cmp.Or(t.Attempts, pace.DefaultAttempts) || (hasBody && r.GetBody == nil) {
+		if err != nil || attempt == cmp.Or(t.Attempts, advice.DefaultAttempts) || (hasBody && r.GetBody == nil) {
 			return response, err
 		}
 		wait, again := t.waitBeforeRetry(r, response, backoff)
@@ -84,5 +84,5 @@ func (t *Transport) waitBeforeRetry(r *http.Request, response *http.Response, ba
 	if wait <= 0 {
 		wait = backoff()
 	}
-	return wait, pace.EndsBeforeDeadline(r.Context(), wait)
+	return wait, advice.EndsBeforeDeadline(r.Context(), wait)
 }

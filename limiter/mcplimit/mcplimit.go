@@ -20,7 +20,7 @@ import (
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/weir/weir/limiter/client"
-	"github.com/weir/weir/limiter/internal/handoff"
+	"github.com/weir/weir/limiter/internal/httpcall"
 	"github.com/weir/weir/limiter/internal/mcpcall"
 	"github.com/weir/weir/subjects"
 )
@@ -150,7 +150,7 @@ func (s *limitedServer) describe(ctx context.Context, request *mcp.CallToolReque
 	if tool.Operation == "" {
 		tool.Operation = mcpcall.Operation(s.catalog.lookUp(ctx, request).readOnly)
 	}
-	address := handoff.Address(httpHeader(request))
+	address := httpcall.HandedAddress(httpHeader(request))
 	check.Resource = cmp.Or(tool.Resource, mcpcall.Resource(request.Params.Name))
 	check.Operation = tool.Operation
 	check.Service = cmp.Or(check.Service, s.cfg.Service)

@@ -10,9 +10,9 @@ import (
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/weir/weir/internal/retry"
-	"github.com/weir/weir/limiter/internal/handoff"
+	"github.com/weir/weir/limiter/internal/advice"
+	"github.com/weir/weir/limiter/internal/httpcall"
 	"github.com/weir/weir/limiter/internal/mcpcall"
-	"github.com/weir/weir/limiter/internal/pace"
 	"github.com/weir/weir/subjects"
 )
 
@@ -73,7 +73,7 @@ func (r *round) chargeThenRun(ctx context.Context) (mcp.Result, error) {
 		return r.refusal()
 	}
 	if r.number == 0 {
-		if err := retry.Sleep(ctx, pace.Millis(c.decided().DelayMS)); err != nil {
+		if err := retry.Sleep(ctx, advice.Millis(c.decided().DelayMS)); err != nil {
 			c.settle(ctx, true) // The tool never ran.
 			return nil, err
 		}
@@ -97,7 +97,7 @@ func (r *round) runThenCharge(ctx context.Context) (mcp.Result, error) {
 	c := r.call
 	// The tool may send progress before it broadcasts. Without a decision, httplimit would take that
 	// for the answer to a call that never got here, and charge it.
-	handoff.Report(httpHeader(r.request), subjects.Decision{Allowed: true, Resource: c.check.Resource})
+	httpcall.HandBack(httpHeader(r.request), subjects.Decision{Allowed: true, Resource: c.check.Resource})
 	result, err := r.runTool(ctx)
 	if r.pauseIfInputIsNeeded(result) {
 		return r.withDecision(result), err
@@ -127,7 +127,7 @@ func (r *round) pauseIfInputIsNeeded(result mcp.Result) bool {
 // reportToHTTP gives the call's decision to httplimit, which writes the response's headers.
 func (r *round) reportToHTTP() {
 	if decision := r.call.decided(); decision != nil {
-		handoff.Report(httpHeader(r.request), *decision)
+		httpcall.HandBack(httpHeader(r.request), *decision)
 	}
 }
 

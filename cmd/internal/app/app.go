@@ -30,6 +30,8 @@ type Host struct {
 	Ready func(Addresses)
 	// Now replaces the clock in tests.
 	Now func() time.Time
+	// Tick hurries the limiter in tests, as [limiter.Config] says.
+	Tick time.Duration
 }
 
 // Addresses are the URLs of a running service.

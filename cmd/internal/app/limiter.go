@@ -18,7 +18,7 @@ func runLimiter(ctx context.Context, env roleEnv) error {
 		return err
 	}
 	return limiter.Run(ctx, limiter.Config{
-		Env: env.Env,
+		Env: env.Env, Tick: env.Tick,
 		Redis: limiter.Redis{
 			URL: cfg.Redis, Mode: cfg.RedisMode, Partitions: cfg.RedisPartitions, Placement: cfg.RedisPlacement,
 			Prefix: cfg.RedisPrefix, TLS: tlsConfig, Timeout: cfg.StoreTimeout,

@@ -57,6 +57,8 @@ type roleEnv struct {
 	TLS *tls.Config
 	// Addresses is where a role that listens says so, before it calls Ready.
 	Addresses *Addresses
+	// Tick is the host's.
+	Tick time.Duration
 }
 
 // startRole runs a role and waits until it has started. Each role has a connection of its own, so
@@ -74,6 +76,7 @@ func (s *service) startRole(ctx context.Context, status *roleStatus) error {
 
 	started, stopped := make(chan struct{}), make(chan struct{})
 	env := roleEnv{
+		Tick: s.host.Tick,
 		Env: role.Env{
 			NATS: nc, JS: streams.New(nc, s.cfg.Access.Domain, s.budget), Policy: s.policy.text, PolicyUpdates: s.policy.subscribe(), Replicas: s.cfg.Replicas,
 			Logger: log, Metrics: s.metrics, Now: s.host.Now, Ready: func() { close(started) }, Health: status.setHealth,

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/limiter/internal/headers"
+	"github.com/weir/weir/limiter/internal/advice"
 	"github.com/weir/weir/limiter/internal/store"
 	"github.com/weir/weir/subjects"
 )
@@ -30,7 +30,7 @@ func (t *Task) Decision(age time.Duration) subjects.Decision {
 		Allowed: t.refusal == "" && t.result.OK, Reason: t.refusal, Resource: request.Resource,
 		Duplicate: t.result.Duplicate, Degraded: t.Degraded, Action: t.action,
 	}
-	var quota headers.Quota
+	var quota advice.Quota
 	switch deciding := t.DecidingGate(); {
 	case t.refusedBy != nil:
 		d.Rule = t.refusedBy.Name
@@ -45,7 +45,7 @@ func (t *Task) Decision(age time.Duration) subjects.Decision {
 		d.Rule, d.Limit, d.Remaining, d.Reset = gate.Rule, gate.Limit, gate.Remaining, gate.Reset
 		d.Adapted = gate.Adapted
 		rule := t.Gates[deciding].Rule
-		quota = headers.Quota{Window: t.Gates[deciding].Limit.Window, Unit: rule.Unit, Concurrent: t.Kind.OnLeases()}
+		quota = advice.Quota{Window: t.Gates[deciding].Limit.Window, Unit: rule.Unit, Concurrent: t.Kind.OnLeases()}
 		if !d.Allowed {
 			d.Reason = t.Reason(deciding)
 		}
@@ -55,7 +55,7 @@ func (t *Task) Decision(age time.Duration) subjects.Decision {
 	}
 	t.addFromEveryGate(&d)
 	if request.Headers {
-		d.Headers = headers.For(&d, quota, time.UnixMilli(now))
+		d.Headers = advice.Headers(&d, quota, time.UnixMilli(now))
 	}
 	if request.Detail && !d.Allowed {
 		d.About = t.summary()

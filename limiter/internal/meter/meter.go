@@ -38,11 +38,10 @@ type Pace struct {
 	Settling time.Duration
 }
 
-// UsualPace is the pace of a running service, and TestPace that of one whose clock is a test's.
-var (
-	UsualPace = Pace{Interval: time.Second, Settling: 3 * time.Second}
-	TestPace  = Pace{Interval: 100 * time.Millisecond, Settling: time.Second}
-)
+// PaceOf returns the pace for an interval. A busy replica may need a second to publish, however short that is.
+func PaceOf(interval time.Duration) Pace {
+	return Pace{Interval: interval, Settling: max(3*interval, time.Second)}
+}
 
 // Config is what a meter needs. Every field but Disk is required.
 type Config struct {

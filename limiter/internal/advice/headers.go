@@ -1,5 +1,6 @@
-// Package headers writes a decision as HTTP response headers.
-package headers
+// Package advice turns a decision into what its caller needs: response headers, and how long to wait after a
+// refusal that gives no retry time, or when little of a limit is left.
+package advice
 
 import (
 	"fmt"
@@ -20,8 +21,8 @@ type Quota struct {
 	Concurrent bool
 }
 
-// For returns the headers of a decision that was made at now.
-func For(d *subjects.Decision, quota Quota, now time.Time) map[string]string {
+// Headers returns the headers of a decision that was made at now.
+func Headers(d *subjects.Decision, quota Quota, now time.Time) map[string]string {
 	headers := map[string]string{"X-RateLimit-Resource": printable(d.Resource)}
 	wait := secondsRoundedUp(d.RetryAfterMS)
 	if wait > 0 {

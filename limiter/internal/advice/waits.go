@@ -1,6 +1,4 @@
-// Package pace works out how long a well-behaved caller waits: after a refusal that gives no retry
-// time, and when little of a limit is left.
-package pace
+package advice
 
 import (
 	"context"

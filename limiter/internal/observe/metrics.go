@@ -1,5 +1,4 @@
-// Package metrics counts the limiter's outcomes for Prometheus and for operators' status requests.
-package metrics
+package observe
 
 import (
 	"cmp"
@@ -32,8 +31,8 @@ const (
 	noneLabel  = "none"
 )
 
-// Observer is a [pipeline.Observer] that counts outcomes.
-type Observer struct {
+// Metrics is a [pipeline.Observer] that counts outcomes.
+type Metrics struct {
 	decisions, errors, skips, shadowHits *prometheus.CounterVec
 	degraded                             prometheus.Counter
 
@@ -51,8 +50,8 @@ type service struct {
 	tally admin.Tally
 }
 
-// New registers the metrics.
-func New(registry prometheus.Registerer, storeStatus func() admin.StoreStatus) *Observer {
+// NewMetrics registers the metrics.
+func NewMetrics(registry prometheus.Registerer, storeStatus func() admin.StoreStatus) *Metrics {
 	with := promauto.With(registry)
 	counters := func(name, help string, labels ...string) *prometheus.CounterVec {
 		return with.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
@@ -63,7 +62,7 @@ func New(registry prometheus.Registerer, storeStatus func() admin.StoreStatus) *
 		}
 		return 0
 	})
-	return &Observer{
+	return &Metrics{
 		series: map[seriesLabels]prometheus.Counter{}, seriesShares: fair.NewShares(maxSeriesForOne, maxSeries),
 		services: map[string]*service{}, serviceShares: fair.NewShares(maxServicesForOne, maxServices),
 		decisions:  counters("weir_decisions_total", "Decisions, by the rule that they describe.", "service", "rule", "result"),
@@ -75,7 +74,7 @@ func New(registry prometheus.Registerer, storeStatus func() admin.StoreStatus) *
 }
 
 // Observe implements [pipeline.Observer].
-func (o *Observer) Observe(outcome *pipeline.Outcome) {
+func (o *Metrics) Observe(outcome *pipeline.Outcome) {
 	switch {
 	case outcome.Err != nil:
 		o.countError(outcome.Err)
@@ -84,7 +83,7 @@ func (o *Observer) Observe(outcome *pipeline.Outcome) {
 	}
 }
 
-func (o *Observer) countDecision(task *engine.Task, d *subjects.Decision) {
+func (o *Metrics) countDecision(task *engine.Task, d *subjects.Decision) {
 	for _, skip := range task.Skipped {
 		o.skips.WithLabelValues(skip.Rule.Name, skip.Lacking).Inc()
 	}
@@ -119,7 +118,7 @@ func resultLabel(d *subjects.Decision) string {
 	return string(d.Reason)
 }
 
-func (o *Observer) seriesOf(labels seriesLabels) prometheus.Counter {
+func (o *Metrics) seriesOf(labels seriesLabels) prometheus.Counter {
 	if counter := o.series[labels]; counter != nil {
 		return counter
 	}
@@ -131,7 +130,7 @@ func (o *Observer) seriesOf(labels seriesLabels) prometheus.Counter {
 	return counter
 }
 
-func (o *Observer) serviceOf(task *engine.Task) *service {
+func (o *Metrics) serviceOf(task *engine.Task) *service {
 	label := cmp.Or(check.Name(task.Call.Service), noneLabel)
 	if known := o.services[label]; known != nil {
 		return known
@@ -148,7 +147,7 @@ func (o *Observer) serviceOf(task *engine.Task) *service {
 	return o.services[label]
 }
 
-func (o *Observer) countError(err error) {
+func (o *Metrics) countError(err error) {
 	code := subjects.Unavailable
 	if coded, ok := errors.AsType[*subjects.Error](err); ok {
 		code = coded.Code
@@ -157,7 +156,7 @@ func (o *Observer) countError(err error) {
 }
 
 // Tallies returns the decisions since the start, by service label.
-func (o *Observer) Tallies() map[string]admin.Tally {
+func (o *Metrics) Tallies() map[string]admin.Tally {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	tallies := make(map[string]admin.Tally, len(o.services))

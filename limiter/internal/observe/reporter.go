@@ -1,5 +1,6 @@
-// Package report turns the limiter's outcomes, and the health of its store, into events and log lines.
-package report
+// Package observe tells operators what the limiter does. It counts outcomes for Prometheus and for status
+// requests, and turns them and the store's health into events and log lines.
+package observe
 
 import (
 	"context"
@@ -37,8 +38,8 @@ type Reporter struct {
 	stopped    chan struct{}
 }
 
-// Start returns a reporter that works until [Reporter.Close].
-func Start(cfg Config) *Reporter {
+// StartReporter returns a reporter that works until [Reporter.Close].
+func StartReporter(cfg Config) *Reporter {
 	ctx, stop := context.WithCancel(context.Background())
 	r := &Reporter{Config: cfg, sampledLog: sampleLog(cfg.Logger), stop: stop, stopped: make(chan struct{})}
 	r.budgets = budgets{emit: cfg.Events.Emit, now: cfg.Now, byTenant: map[string]*events.Event{}}
@@ -76,4 +77,27 @@ func (r *Reporter) runPeriodicTasks(ctx context.Context) {
 			r.budgets.flush()
 		}
 	}
+}
+
+// storeReport is the status in the last Store event, and when that was emitted.
+type storeReport struct {
+	status string
+	at     time.Time
+}
+
+// reportStore emits an event when the health of Redis changes, and repeats it while Redis is down.
+func (r *Reporter) reportStore(last storeReport) storeReport {
+	health, now := r.StoreStatus(), r.Now()
+	event := events.Event{Type: events.Store, Replica: r.Replica, Status: events.Up}
+	if !health.Up {
+		event.Status, event.Error = events.Down, health.Error
+		// The store times its outage by the real clock, while events use one that a test may have set.
+		event.Since = now.Add(-time.Since(health.Since)).UTC()
+	}
+	reminderDue := !health.Up && now.Sub(last.at) >= events.DownReminder
+	if health.Kind == "memory" || (event.Status == last.status && !reminderDue) {
+		return last
+	}
+	r.Events.Emit(event)
+	return storeReport{event.Status, now}
 }
