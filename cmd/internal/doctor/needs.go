@@ -35,11 +35,13 @@ var essential = map[string]needs{
 	},
 	"broadcast": {
 		subscribe: list(`broadcast`),
-		publish:   list(`internal.charge internal.void notify.tenant.user $JS.API.CONSUMER.CREATE.WEIR_BROADCASTS.name`),
+		publish: list(`internal.charge internal.void notify.tenant.user $JS.API.CONSUMER.CREATE.WEIR_BROADCASTS.name
+			$JS.API.STREAM.INFO.WEIR_BROADCASTS_RENUMBERING $JS.API.STREAM.MSG.GET.WEIR_NOTIFICATIONS`),
 	},
 	"outbound": {
 		subscribe: list(`webhook.send webhook.status webhook.cancel internal.peer.changes.replica`),
 		publish: list(`internal.webhook.pending.queue.tenant event.webhook $JS.API.STREAM.NAMES $JS.API.STREAM.MSG.GET.WEIR_WEBHOOK_RETRIES
+			$JS.API.STREAM.DELETE.WEIR_WEBHOOK_RETRIES
 			$JS.API.CONSUMER.CREATE.KV_weir_overrides.name.filter`),
 	},
 	"audit": {
