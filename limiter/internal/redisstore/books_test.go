@@ -129,7 +129,7 @@ func TestAnOwnerThatWakesWritesNothingInItsClosedBook(t *testing.T) {
 	if used := one(t, s, testenv.Epoch, op).Usage[0].Used; used != 2 || page.book != "book+" {
 		t.Errorf("the counter holds %d, and the book is %q", used, page.book)
 	}
-	if found := append(first, adoptAll(t, s)...); !reflect.DeepEqual(found, page.told) || len(found) != 2 {
+	if found := slices.Concat(first, adoptAll(t, s)); !reflect.DeepEqual(found, page.told) || len(found) != 2 {
 		t.Errorf("found %+v, want %+v", found, page.told)
 	}
 }

@@ -240,11 +240,12 @@ func (p *partition) beginOutage(err error) error {
 // checkPermissions finds a missing permission before a script does, which might be halfway through its writes.
 func (p *partition) checkPermissions(ctx context.Context) error {
 	denied, err := redisconn.Denied(ctx, p.client, p.key(markKey), redisconn.NeededCommands)
-	if len(denied) > 0 {
+	switch {
+	case len(denied) > 0:
 		return fmt.Errorf("%w: %s", store.ErrDenied, redisconn.Advice(p.prefix, denied))
-	} else if redis.HasErrorPrefix(err, "NOPERM") {
+	case redis.HasErrorPrefix(err, "NOPERM"):
 		return fmt.Errorf("%w: %s", store.ErrDenied, redisconn.Advice(p.prefix, []string{"eval"}))
-	} else if errors.Is(err, redisconn.ErrTooOld) {
+	case errors.Is(err, redisconn.ErrTooOld):
 		return nil // A denial then shows when a script meets it.
 	}
 	return err
