@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/weir/weir/cmd/internal/app"
 	"github.com/weir/weir/internal/testenv"
@@ -23,20 +22,15 @@ rules:
   - {name: bursts, per: [tenant, user], limit: 1000/hour}`), 0o600))
 	url := serve(t, app.Host{Now: new(testenv.Clock).Now}, "--policy", policyFile, "--roles=limiter,usage", "--redis", masters[0].URL,
 		"--redis-mode=cluster", "--redis-partitions=3", "--redis-placement=spread", "--store-timeout=10s").NATS
-	// count leaves out the markers that last a day, since each attempt at a restore leaves one.
 	count := func(pattern string) []int {
 		perMaster := make([]int, len(masters))
 		for i, master := range masters {
-			for _, key := range master.Client.Keys(t.Context(), "counter:rate_limit:"+pattern).Val() {
-				if master.Client.TTL(t.Context(), key).Val().Round(time.Hour) != 24*time.Hour {
-					perMaster[i]++
-				}
-			}
+			perMaster[i] = len(master.Client.Keys(t.Context(), "counter:rate_limit:"+pattern).Val())
 		}
 		return perMaster
 	}
-	const markers, users = 1, 3
-	testenv.Eventually(t, "each partition to be marked as whole", func() bool { return slices.Equal(count("_id:*"), []int{markers, markers, markers}) })
+	const users = 3
+	testenv.Eventually(t, "each partition to be marked as whole", func() bool { return slices.Equal(count("_mark*"), []int{1, 1, 1}) })
 
 	tally := map[string]int64{"acme calls 2027-01-04": users * 20}
 	for i := range users {
@@ -48,12 +42,12 @@ rules:
 	if home < 0 {
 		t.Fatalf("the masters have %v counters", count("[^_]*"))
 	}
-	receipts := []int{markers, markers, markers}
+	receipts := []int{0, 0, 0}
 	receipts[home] += users + 1
 	testenv.Eventually(t, "the checks' receipts and the notice's", func() bool { return slices.Equal(count("_id:*"), receipts) })
 
 	testenv.Must(t, masters[home].Client.FlushAll(t.Context()).Err())
-	receipts[home] = markers + users + 1 + 1
+	receipts[home] = users + 1 + 1
 	testenv.Eventually(t, "a receipt for each restored counter and the notice", func() bool { return slices.Equal(count("_id:*"), receipts) })
 	usage := func() string {
 		return weir(t, "usage", "--tenant=acme", "--user=u0", "--json", "--nats", url).out

@@ -102,12 +102,12 @@ func TestWrongSettingsDoNotStartTheService(t *testing.T) {
 		`did you mean "limiter"`:  {"--roles=limitr"},
 		"do not go together":      {"--preset=simple", "--policy=x"},
 		"needs a NATS cluster":    {"--replicas=3"},
-		"not a loopback address":  {"--listen=:0"},
 		"none of single, cluster": {"--redis", testenv.FreeAddress(t), "--redis-mode=ring", "--roles=limiter"},
 		"non-clustered":           {"--nats", testenv.StartNATS(t).URL, "--replicas=3", "--roles=limiter"},
 	} {
 		weir(t, append([]string{"serve", "--listen=127.0.0.1:0", "--http=127.0.0.1:0", "--data", t.TempDir()}, flags...)...).expect(t, exitError, want)
 	}
+	weir(t, "serve", "--listen=:0", "--http=127.0.0.1:0", "--data", t.TempDir()).expect(t, exitError, "not a loopback address")
 }
 
 func TestAnOutsideNATSWithCredentials(t *testing.T) {
