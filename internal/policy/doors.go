@@ -193,7 +193,7 @@ func (r *Route) requestFields() map[string]values {
 	case r.MCP:
 		resource, operation = "mcp", only("read")
 	}
-	return r.Charge.fieldsOver(only(resource), operation)
+	return r.fieldsOver(only(resource), operation)
 }
 
 // fieldsOver returns the fields that a charge decides, given the defaults.

@@ -158,7 +158,7 @@ func (s *Sharer) connectIfNeeded(ctx context.Context) {
 	news, newsErr := s.peers.Listen(s.hearPeer)
 	lifts, liftsErr := rpc.Handle(s.NATS, liftPrefix+subjects.Escape(s.Replica), s.confirmLift)
 	subs, err := s.Guard.Serve(admin.ListCooldowns.HandledBy(s.list), admin.LiftCooldown.HandledBy(s.lift))
-	s.subs = append(subs, news, lifts)
+	s.subs = append([]*nats.Subscription{news, lifts}, subs...)
 	if err := errors.Join(newsErr, liftsErr, err); err != nil {
 		s.Logger.Error("cannot subscribe to a subject that cooldowns need", zap.Error(err))
 	}
