@@ -13,7 +13,7 @@ type Reason string
 const (
 	Limited          Reason = "limited"           // a limit is spent for now
 	Blocked          Reason = "blocked"           // a rule's block or cooldown, or an operator's block, is in force
-	Forbidden        Reason = "forbidden"         // a rule's require is unmet
+	Forbidden        Reason = "forbidden"         // a rule's require is unmet, or the model has no price
 	NotInPlan        Reason = "not_in_plan"       // the caller's tier has no use of a rule, so there is no retry time
 	OverCapacity     Reason = "over_capacity"     // the amount can never fit, so there is no retry time
 	StoreUnavailable Reason = "store_unavailable" // the store failed and a rule fails closed
@@ -51,6 +51,8 @@ type Decision struct {
 	Adapted bool `json:"adapted,omitempty"`
 	// Action is "challenge" if a rule that refused asks for one, such as a CAPTCHA.
 	Action string `json:"action,omitempty"`
+	// Message says why a call is forbidden, if that is for want of a price. It names the model.
+	Message string `json:"message,omitempty"`
 	// Bypass names the entry of the policy that let the check skip every rule.
 	Bypass string `json:"bypass,omitempty"`
 	// Shadow lists the rules that would have refused, but are only being tried out.
@@ -106,7 +108,7 @@ func (d *Decision) appendJSON(to []byte) []byte {
 	o = o.nonZero("retry_after_ms", d.RetryAfterMS).nonZero("delay_ms", d.DelayMS)
 	o = o.nonZero("lease_ttl_ms", d.LeaseTTLMS).nonZero("recipients", int64(d.Recipients))
 	o = o.flag("duplicate", d.Duplicate).flag("degraded", d.Degraded).flag("adapted", d.Adapted)
-	o = o.text("action", d.Action).text("bypass", d.Bypass)
+	o = o.text("action", d.Action).text("message", d.Message).text("bypass", d.Bypass)
 	if len(d.Shadow) > 0 {
 		o = o.value("shadow", d.Shadow)
 	}

@@ -30,7 +30,7 @@ func ExampleDecision() {
 func TestEveryFieldOfADecisionIsEncoded(t *testing.T) {
 	sent := subjects.Decision{
 		Allowed: true, Reason: "r", Rule: "rule", Resource: "\"\\\n\x00é<", Limit: 1, Remaining: 2, Reset: 3, RetryAfterMS: 4,
-		DelayMS: 5, LeaseTTLMS: 6, Recipients: 7, Duplicate: true, Degraded: true, Adapted: true, Action: "a", Bypass: "b",
+		DelayMS: 5, LeaseTTLMS: 6, Recipients: 7, Duplicate: true, Degraded: true, Adapted: true, Action: "a", Message: "m", Bypass: "b",
 		Shadow: []string{"s"}, Headers: map[string]string{"h": `"v\`, "é": "\n", "": ""}, Gates: []subjects.Gate{{Rule: "g"}},
 		About: &subjects.RuleSummary{Unit: "tokens"},
 	}

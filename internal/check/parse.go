@@ -3,7 +3,6 @@ package check
 import (
 	"bytes"
 	"fmt"
-	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -227,6 +226,8 @@ func SplitBatch(data []byte) ([][]byte, error) {
 type Settlement struct {
 	// Reserved is the check as it was sent, and Real is that check with the real amounts.
 	Reserved, Real *Request
+	// Given holds the units that the settlement itself names.
+	Given map[string]int64
 }
 
 // ParseSettlement reads a settle request. Its error is a [*subjects.Error].
@@ -271,22 +272,7 @@ func ParseSettlement(data []byte) (Settlement, error) {
 		actual.Cost = cost
 	}
 	actual.Units, err = settledUnits(request.Units, units)
-	return Settlement{request, &actual}, err
-}
-
-// settledUnits returns the reserved amounts, each replaced by the actual one where that is given.
-func settledUnits(reserved, actual map[string]int64) (map[string]int64, error) {
-	settled := maps.Clone(reserved)
-	for name, amount := range actual {
-		if _, ok := reserved[name]; !ok {
-			return nil, &subjects.Error{
-				Code:    subjects.BadRequest,
-				Message: fmt.Sprintf("units.%s: the check reserved none; reserve 0 to settle it later", name),
-			}
-		}
-		settled[name] = amount
-	}
-	return settled, nil
+	return Settlement{request, &actual, units}, err
 }
 
 func tooLarge(what string, size, maxBytes int) error {

@@ -196,6 +196,9 @@ func (r *reader) amount(field string) (amount int64, present bool) {
 	if digits, err := strconv.ParseUint(value, 10, 64); err == nil && digits <= MaxAmount {
 		return int64(digits), true
 	}
+	if value[0] == '"' && InDollars(unquote(value)) {
+		return r.dollars(field, unquote(value)), true
+	}
 	number, err := strconv.ParseFloat(value, 64)
 	switch {
 	case errors.Is(err, strconv.ErrSyntax):
@@ -208,6 +211,16 @@ func (r *reader) amount(field string) (amount int64, present bool) {
 		r.fail(subjects.BadRequest, "%s: must be a whole number", field)
 	}
 	return int64(number), true
+}
+
+func (r *reader) dollars(field, text string) int64 {
+	amount, err := ParseDollars(text)
+	if field != "units."+subjects.MicroUSD {
+		r.fail(subjects.BadRequest, "%s: must be a number; only units.%s can be in dollars", field, subjects.MicroUSD)
+	} else if err != nil {
+		r.fail(subjects.BadRequest, "%s: %v", field, err)
+	}
+	return amount
 }
 
 // isWhole says whether a JSON number is a whole number. It looks at the digits, because a float would

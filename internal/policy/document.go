@@ -14,18 +14,19 @@ import (
 // Document is a policy in the shape of its file, with the preset merged in and defaults written out.
 // As JSON or YAML it is itself a valid policy file. Operators see it, and replicas compare its digest.
 type Document struct {
-	Version  int                       `json:"version"`
-	Timezone string                    `json:"timezone"`
-	Doors    []string                  `json:"doors,omitempty" yaml:"doors,omitempty,flow"`
-	IDs      map[string]string         `json:"ids" yaml:"ids,flow"`
-	Tiers    map[string]TierDocument   `json:"tiers"`
-	Tenants  map[string]TenantDocument `json:"tenants,omitempty"`
-	Bypass   []BypassDocument          `json:"bypass,omitempty"`
-	Rules    []RuleDocument            `json:"rules"`
-	Adaptive []AdaptiveDocument        `json:"adaptive,omitempty"`
-	Outbound OutboundDocument          `json:"outbound"`
-	Alerts   map[string]AlertDocument  `json:"alerts"`
-	Gateway  *Gateway                  `json:"gateway,omitempty"`
+	Version  int                          `json:"version"`
+	Timezone string                       `json:"timezone"`
+	Doors    []string                     `json:"doors,omitempty" yaml:"doors,omitempty,flow"`
+	IDs      map[string]string            `json:"ids" yaml:"ids,flow"`
+	Tiers    map[string]TierDocument      `json:"tiers"`
+	Tenants  map[string]TenantDocument    `json:"tenants,omitempty"`
+	Prices   map[string]map[string]string `json:"prices,omitempty"`
+	Bypass   []BypassDocument             `json:"bypass,omitempty"`
+	Rules    []RuleDocument               `json:"rules"`
+	Adaptive []AdaptiveDocument           `json:"adaptive,omitempty"`
+	Outbound OutboundDocument             `json:"outbound"`
+	Alerts   map[string]AlertDocument     `json:"alerts"`
+	Gateway  *Gateway                     `json:"gateway,omitempty"`
 }
 
 // TierDocument is a tier in a [Document].
@@ -113,8 +114,8 @@ func (p *Policy) Document() Document {
 		IDs:   map[string]string{"keep": FormatDuration(p.IDs.Keep), "keep_with_units": FormatDuration(p.IDs.KeepWithUnits)},
 		Tiers: map[string]TierDocument{}, Tenants: map[string]TenantDocument{},
 		Rules: convertEach(p.Rules, (*Rule).document), Outbound: p.Outbound.document(), Alerts: p.Alerts.document(),
-		Adaptive: convertEach(p.Adaptive, (*Adaptive).document),
-		Bypass:   convertEach(p.Bypass, func(b Bypass) BypassDocument { return BypassDocument{b.Name, b.Match.document(), b.Audit} }),
+		Adaptive: convertEach(p.Adaptive, (*Adaptive).document), Prices: p.prices.document(),
+		Bypass: convertEach(p.Bypass, func(b Bypass) BypassDocument { return BypassDocument{b.Name, b.Match.document(), b.Audit} }),
 	}
 	if !reflect.DeepEqual(p.Gateway, defaultGateway()) {
 		d.Gateway = &p.Gateway

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 	"time"
@@ -54,7 +55,7 @@ func (p *Policy) Explain(request *check.Request, lease bool, settings TenantSett
 	}
 	for _, rule := range r.Unmet {
 		e.Rules[rule.position].Applies = true
-		e.Rules[rule.position].Why = "forbidden: it requires " + rule.Require.String()
+		e.Rules[rule.position].Why = "forbidden: " + cmp.Or(rule.MissingPrice(r.Call), "it requires "+rule.Require.String())
 	}
 	for _, gate := range r.Gates {
 		explained := &e.Rules[gate.Rule.position]

@@ -14,6 +14,8 @@ import (
 type Call struct {
 	*check.Request
 	AppliedTier string
+	// price is that of the check's model. It is nil if there is none, or the check has no units.
+	price *price
 }
 
 // Field is something about a check that a rule can match on or count by.
@@ -112,10 +114,14 @@ func fieldNamed(written string) (Field, error) {
 		return Field{Name: name, sent: func(c Call) string { value, _ := entryNamed(c.Attrs, key, folded); return value }}, nil
 	case family == "units" && key != "":
 		return Field{Name: name, sent: func(c Call) string {
-			if amount, ok := entryNamed(c.Units, key, folded); ok {
-				return strconv.FormatInt(amount, 10)
+			amount, ok := c.Unit(key)
+			if !ok {
+				amount, ok = entryNamed(c.Units, key, folded)
 			}
-			return ""
+			if !ok {
+				return ""
+			}
+			return strconv.FormatInt(amount, 10)
 		}}, nil
 	}
 	known := []string{"attrs.NAME", "units.NAME"}

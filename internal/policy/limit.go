@@ -7,7 +7,6 @@ import (
 	"math/big"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 )
@@ -34,6 +33,8 @@ type Limit struct {
 	Calendar Calendar
 	// Unlimited counts and never refuses, and NotInPlan always refuses. Count is 0 for both.
 	Unlimited, NotInPlan bool
+	// Dollars says that Count is microusd, and is written as dollars.
+	Dollars bool
 }
 
 // The words that can stand in place of a rule's limit.
@@ -81,7 +82,7 @@ func (l Limit) String() string {
 	if l.NotInPlan {
 		return notInPlanWord
 	}
-	amount := strconv.FormatInt(l.Count, 10)
+	amount := l.amount()
 	if l.Unlimited {
 		amount = unlimitedWord
 	}
@@ -94,6 +95,8 @@ func (l Limit) String() string {
 		return fmt.Sprintf("%s/%d%s", amount, count, unit.symbol)
 	}
 }
+
+func (l Limit) amount() string { return Amount{l.Count, l.Dollars}.String() }
 
 // windowInUnits returns the window as a whole number of the largest unit that divides it.
 func (l Limit) windowInUnits() (int64, timeUnit) {
@@ -121,18 +124,18 @@ func normaliseText(text string) string {
 }
 
 // ParseLimit reads a limit as people type it: "100/min", "100 per Minute", "10k/h", "1 000/minute",
-// "5/15m", "10 requests a second", or a bare number.
+// "5/15m", "10 requests a second", "$20/month", or a bare number.
 func ParseLimit(text string) (Limit, error) {
 	parts := limitSeparator.Split(normaliseText(text), 2)
-	count, err := parseCount(requestsWord.ReplaceAllString(parts[0], ""))
+	amount, err := ParseAmount(requestsWord.ReplaceAllString(parts[0], ""))
 	if err != nil || len(parts) == 1 {
-		return Limit{Count: count}, err
+		return Limit{Count: amount.Count, Dollars: amount.Dollars}, err
 	}
 	window, calendar, err := parseLength(strings.TrimSpace(parts[1]))
 	if err == nil && window == 0 {
 		err = errors.New("the window must be longer than zero")
 	}
-	return Limit{Count: count, Window: window, Calendar: calendar}, err
+	return Limit{Count: amount.Count, Dollars: amount.Dollars, Window: window, Calendar: calendar}, err
 }
 
 // ParseRuleLimit reads what [ParseLimit] does, and also "none", "unlimited" and "unlimited/day".

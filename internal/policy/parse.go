@@ -89,6 +89,7 @@ func (r *fileReader) readFile(data []byte) {
 		"timezone":         into(r, &p.Zone, parseZone),
 		"on_store_failure": into(r, &r.onStoreFailure, parseFailureMode),
 		"doors":            intoList(r, &p.Doors, DoorNamed),
+		"prices":           r.readPrices,
 		"tiers":            r.readTiers,
 		"tenants":          r.readTenants,
 		"bypass":           r.readBypass,

@@ -81,6 +81,9 @@ func (r *fileReader) readQueue(name string, e entry) {
 
 func parseRate(text string) (Limit, error) {
 	rate, err := ParseLimit(text)
+	if rate.Dollars {
+		return rate, fmt.Errorf("%q is dollars, but a queue counts webhooks", text)
+	}
 	if err == nil && rate.Window == 0 {
 		return rate, fmt.Errorf("the rate needs a window, such as %d/minute", rate.Count)
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/weir/weir/internal/calendar"
 	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/subjects"
 )
 
 // maxThresholds bounds a rule's notify.
@@ -111,7 +112,8 @@ func (r *fileReader) checkPlanKeys(rule *Rule, lines map[string]int) {
 	for _, tier := range slices.Sorted(maps.Keys(rule.Included)) {
 		limit, byTier := forTier(rule.ByTier, tier)
 		if byTier && !limit.Unlimited && rule.Included[tier] > limit.Count {
-			r.warnAt(lines["included"], "included: %s includes %d, but is refused at its limit of %s", tier, rule.Included[tier], limit)
+			r.warnAt(lines["included"], "included: %s includes %s, but is refused at its limit of %s",
+				tier, subjects.FormatAmount(rule.Included[tier], rule.Unit), limit)
 		}
 	}
 }

@@ -123,10 +123,11 @@ func (r *fileReader) readRules(n *node) {
 
 func (r *fileReader) readRule(name string, item *node) (rule *Rule, disabled bool) {
 	rule = &Rule{Name: name, Algorithm: SlidingWindow, TTL: defaultLeaseTTL}
-	capacityReader := func(least int64) func(*node) {
+	dollars := dollarKeys{}
+	capacityReader := func(key string, least int64) func(*node) {
 		return func(n *node) {
 			rule.Capacity = new(int64)
-			into(r, rule.Capacity, countBetween(least, MaxLimit))(n)
+			into(r, rule.Capacity, dollars.parser(key, least))(n)
 		}
 	}
 	before := len(r.faults)
@@ -138,12 +139,12 @@ func (r *fileReader) readRule(name string, item *node) (rule *Rule, disabled boo
 		"require":          r.matcherReader(&rule.Require),
 		"per":              intoList(r, &rule.Per, parsePerField),
 		"limit":            func(n *node) { r.readRuleLimit(rule, n) },
-		"included":         func(n *node) { rule.Included = readByTier(r, n, parseCount) },
+		"included":         func(n *node) { rule.Included = readByTier(r, n, dollars.parser("included", 0)) },
 		"meter":            into(r, &rule.Meter, parseBool),
 		"notify":           intoList(r, &rule.Notify, parseShare),
 		"algorithm":        into(r, &rule.Algorithm, parseAlgorithm),
-		"burst":            capacityReader(1),
-		"queue":            capacityReader(0),
+		"burst":            capacityReader("burst", 1),
+		"queue":            capacityReader("queue", 0),
 		"ttl":              into(r, &rule.TTL, parsePositiveDuration),
 		"unit":             into(r, &rule.Unit, parseName),
 		"block":            into(r, &rule.Block, ParseDuration),
@@ -165,6 +166,7 @@ func (r *fileReader) readRule(name string, item *node) (rule *Rule, disabled boo
 	}
 	rule.Limited = lines["limit"] != 0
 	if !disabled {
+		r.checkDollars(rule, dollars, lines)
 		r.checkRule(rule, item.line, lines, r.faults[before:])
 		r.checkCooldown(rule, lines["cooldown"])
 	}

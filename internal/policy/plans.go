@@ -136,7 +136,7 @@ func (p *Policy) GateOf(rule *Rule, tenant, tier string, settings TenantSettings
 	}
 	var request check.Request
 	request.Tenant = tenant
-	r.Call = Call{&request, cmp.Or(tier, r.tenantTier, DefaultTier)}
+	r.Call = Call{Request: &request, AppliedTier: cmp.Or(tier, r.tenantTier, DefaultTier)}
 	gate := Gate{Rule: rule}
 	p.setLimit(&gate, &r, settings, now)
 	return gate

@@ -42,6 +42,8 @@ type Policy struct {
 	// services holds the services that some rule names without a wildcard.
 	services     map[string]bool
 	hasCooldowns bool
+	// formerPrices are those of the policies that this one has replaced.
+	prices, formerPrices priceList
 	// ownRuleLines has the line of each rule that the file itself gives, and none of its preset's.
 	ownRuleLines map[*Rule]int
 	// setsUpGateway says that the file itself has a gateway section.
@@ -89,8 +91,8 @@ func (t Tier) Scale(amount int64) int64 {
 	if amount == 0 || t.Multiplier == 1 {
 		return amount
 	}
-	const slack = 1e-9 // 100 × 1.15 is 114.99999999999999 in floating point.
-	return int64(min(max(1, math.Floor(float64(amount)*t.Multiplier+slack)), MaxLimit))
+	const slack = 1 + 1e-15 // 100 × 1.15 is 114.99999999999999 in floating point, and the error grows with the amount.
+	return int64(min(max(1, math.Floor(float64(amount)*t.Multiplier*slack)), MaxLimit))
 }
 
 // Tenant holds what the file says of one tenant.
@@ -232,7 +234,7 @@ func (p *Policy) CheckLimit(name string, limit Limit) error {
 		if !queue.PerTenant {
 			return fmt.Errorf("queue %q has one bucket for all, so a tenant cannot have a rate of its own", name)
 		}
-		if !limit.IsAmount() {
+		if !limit.IsAmount() || limit.Dollars {
 			return fmt.Errorf("queue %q needs a rate, such as 100/minute; 0 pauses it", name)
 		}
 		return checkWindow(limit, LeakyBucket)
@@ -243,6 +245,11 @@ func (p *Policy) CheckLimit(name string, limit Limit) error {
 	if !p.byName[name].Limited {
 		return fmt.Errorf("rule %q has no limit to replace", name)
 	}
+	if limit.Dollars {
+		if err := p.byName[name].CheckDollars(); err != nil {
+			return err
+		}
+	}
 	return checkWindow(limit, p.byName[name].Algorithm)
 }
 
@@ -251,7 +258,7 @@ func checkWindow(limit Limit, algorithm Algorithm) error {
 	case algorithm == Concurrency && limit.Window != 0:
 		return fmt.Errorf("a concurrency limit is a bare number, such as %d", limit.Count)
 	case algorithm != Concurrency && limit.Window == 0 && limit.Count != 0:
-		return fmt.Errorf("the limit needs a window, such as %d/minute", limit.Count)
+		return fmt.Errorf("the limit needs a window, such as %s/minute", limit.amount())
 	}
 	return nil
 }

@@ -24,7 +24,8 @@ type Resolution struct {
 	Call Call
 	// Bypass, if set, lets the check skip every rule.
 	Bypass *Bypass
-	// Unmet holds the rules that match the check, but whose Require it does not fit.
+	// Unmet holds the rules that match the check, but whose Require it does not fit, or that count money
+	// and have no price for it.
 	Unmet []*Rule
 	// Gates holds the rules that count the check, in the order of the policy.
 	Gates []Gate
@@ -74,7 +75,10 @@ func (p *Policy) ResolveBypass(request *check.Request, settings TenantSettings, 
 	if request.Anonymous() {
 		fallbackTier = AnonymousTier
 	}
-	call := Call{request, cmp.Or(request.Tier, tenantTier, fallbackTier)}
+	call := Call{Request: request, AppliedTier: cmp.Or(request.Tier, tenantTier, fallbackTier)}
+	if len(request.Units) > 0 {
+		call.price = p.prices.of(request.Attrs[subjects.ModelAttr])
+	}
 	r := Resolution{Call: call, tenantTier: tenantTier}
 	if err := p.CheckTier(call.AppliedTier); err != nil {
 		return r, &subjects.Error{Code: subjects.BadRequest, Message: fmt.Sprintf("tier: %v", err)}
@@ -92,14 +96,24 @@ func (p *Policy) ResolveBypass(request *check.Request, settings TenantSettings, 
 // Resolve finds the tier, the bypass and the gates of a check, or of a request for a lease. Only
 // concurrency rules apply to a lease, and only the other rules to a check.
 func (p *Policy) Resolve(request *check.Request, lease bool, settings TenantSettings, now time.Time) (Resolution, error) {
-	return p.ResolveInto(nil, request, lease, settings, now)
+	return p.ResolveInto(nil, request, Purpose{Lease: lease}, settings, now)
+}
+
+// Purpose is what a check is resolved for. Its zero value is to decide it.
+type Purpose struct {
+	Lease bool
+	// Settlement says that the check has been admitted. It keeps its gates even if its model has lost its price since.
+	Settlement bool
 }
 
 // ResolveInto is [Policy.Resolve] for a caller that has memory to spare for the gates.
-func (p *Policy) ResolveInto(gates []Gate, request *check.Request, lease bool, settings TenantSettings, now time.Time) (Resolution, error) {
+func (p *Policy) ResolveInto(gates []Gate, request *check.Request, to Purpose, settings TenantSettings, now time.Time) (Resolution, error) {
 	r, err := p.ResolveBypass(request, settings, now)
 	if err != nil || r.Bypass != nil {
 		return r, err
+	}
+	if to.Settlement && r.Call.price == nil {
+		r.Call.price = p.formerPrices.of(request.Attrs[subjects.ModelAttr])
 	}
 	call := r.Call
 	var scratch [32]int
@@ -111,15 +125,16 @@ func (p *Policy) ResolveInto(gates []Gate, request *check.Request, lease bool, s
 	r.Gates = slices.Grow(gates[:0], len(matching))
 	for _, position := range matching {
 		rule := p.Rules[position]
-		if lease != (rule.Algorithm == Concurrency) {
+		if to.Lease != (rule.Algorithm == Concurrency) {
 			continue
 		}
-		if !rule.Require.Fits(call) {
+		unpriced := rule.cannotPrice(call)
+		if !rule.Require.Fits(call) || (unpriced && !to.Settlement && rule.concernsUnpriced(call)) {
 			r.Unmet = append(r.Unmet, rule)
 			continue
 		}
-		amount, carried := rule.Amount(request)
-		if !carried || !rule.Limited {
+		amount, carried := rule.Amount(call)
+		if (!carried && !unpriced) || !rule.Limited {
 			continue
 		}
 		counter, lacking := rule.Counter(call)
@@ -161,6 +176,7 @@ func (p *Policy) setLimit(gate *Gate, r *Resolution, settings TenantSettings, no
 		limit = rule.Limit
 		limit.Count = tier.Scale(limit.Count)
 	}
+	limit.Dollars = rule.Unit == subjects.MicroUSD
 	gate.Limit = limit
 	if rule.followsCycleDay(limit) {
 		gate.Cycle = settings.Cycle(p, tenant)

@@ -103,12 +103,11 @@ func (r *Rule) countsBy(names ...string) bool {
 }
 
 // Amount returns what a check costs under this rule, or false if the check lacks the rule's unit.
-func (r *Rule) Amount(request *check.Request) (int64, bool) {
+func (r *Rule) Amount(call Call) (int64, bool) {
 	if r.Unit == "" {
-		return request.Cost, true
+		return call.Cost, true
 	}
-	amount, ok := request.Units[r.Unit]
-	return amount, ok
+	return call.Unit(r.Unit)
 }
 
 // Counter returns the key of the counter that a call is charged to. If the call lacks one of the

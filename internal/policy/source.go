@@ -52,6 +52,7 @@ func (s *Source) Prepare(prepare func(*Policy)) {
 func (s *Source) takeUp(next *Policy) {
 	s.reloading.Lock()
 	defer s.reloading.Unlock()
+	next.rememberPrices(s.Current())
 	if s.prepare != nil {
 		s.prepare(next)
 	}

@@ -13,7 +13,8 @@ import (
 // Usage is what a call really took. An amount that is left out stays as it was charged.
 type Usage struct {
 	Cost *int64
-	// Units may name only units that were reserved. Reserving 0 is enough.
+	// Units may name only units that were reserved. Reserving 0 is enough, and any tokens serve for every
+	// kind of token and for [subjects.MicroUSD].
 	Units map[string]int64
 }
 

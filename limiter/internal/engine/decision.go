@@ -33,7 +33,7 @@ func (t *Task) Decision(age time.Duration) subjects.Decision {
 	var quota advice.Quota
 	switch deciding := t.DecidingGate(); {
 	case t.refusedBy != nil:
-		d.Rule = t.refusedBy.Name
+		d.Rule, d.Message = t.refusedBy.Name, t.refusedBy.MissingPrice(t.Call)
 	case t.refusal == subjects.Overloaded:
 		d.RetryAfterMS = overloadedRetryAfter.Milliseconds()
 	case !t.blockedUntil.IsZero():
@@ -205,6 +205,7 @@ func (t *Task) MaxReplyBytes() int {
 	size := plain
 	if t.refusedBy != nil {
 		longestName = len(t.refusedBy.Name)
+		size += len(t.refusedBy.MissingPrice(t.Call)) * len(`\u0000`)
 	}
 	for _, rule := range t.Unmet {
 		size, longestName = size+len(rule.Name)+perShadow, max(longestName, len(rule.Name))

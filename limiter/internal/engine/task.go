@@ -130,12 +130,19 @@ func (e *Engine) PlanSettle(kind store.Kind, s check.Settlement) (*Task, error) 
 	if err != nil {
 		return nil, err
 	}
+	kept := 0
 	for i, gate := range t.Gates {
-		t.op.Gates[i].Amount = 0
+		amount, known := int64(0), true
 		if kind == store.Settle {
-			t.op.Gates[i].Amount, _ = gate.Rule.Amount(s.Real)
+			amount, known = t.Call.SettledAmount(gate.Rule, s)
+		}
+		if known { // Otherwise the charge stays as it is.
+			t.Gates[kept], t.op.Gates[kept] = gate, t.op.Gates[i]
+			t.op.Gates[kept].Amount = amount
+			kept++
 		}
 	}
+	t.Gates, t.op.Gates = t.Gates[:kept], t.op.Gates[:kept]
 	return t, nil
 }
 
@@ -143,7 +150,8 @@ func (e *Engine) resolve(kind store.Kind, request *check.Request) (*Task, error)
 	t := spareTasks.Get().(*Task)
 	t.Kind, t.Policy, t.planned = kind, e.Policy(), e.Now()
 	var err error
-	if t.Resolution, err = t.Policy.ResolveInto(t.Gates, request, kind.OnLeases(), e.Overrides, t.planned); err != nil {
+	purpose := policy.Purpose{Lease: kind.OnLeases(), Settlement: t.isSettlement()}
+	if t.Resolution, err = t.Policy.ResolveInto(t.Gates, request, purpose, e.Overrides, t.planned); err != nil {
 		return nil, err
 	}
 	e.prepareOp(t)

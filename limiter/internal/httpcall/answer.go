@@ -3,6 +3,7 @@
 package httpcall
 
 import (
+	"cmp"
 	"encoding/json"
 	"net/http"
 	"regexp"
@@ -83,7 +84,7 @@ func Refuse(w http.ResponseWriter, decision *subjects.Decision) {
 	SetHeaders(w.Header(), decision)
 	switch decision.Reason {
 	case subjects.Forbidden:
-		Problem(w, http.StatusForbidden, "forbidden")
+		Problem(w, http.StatusForbidden, cmp.Or(decision.Message, "forbidden"))
 	case subjects.NotInPlan:
 		Problem(w, http.StatusForbidden, "not included in your plan")
 	case subjects.Overloaded, subjects.StoreUnavailable:

@@ -33,7 +33,7 @@ func (r *Recordings) line(c call, text []byte) ([]byte, error) {
 	if c.kind == store.Check {
 		line.Check, err = json.Marshal(withoutSecrets(request))
 	} else {
-		line.Settle, err = json.Marshal(recordedSettlement{withoutSecrets(request), settlement.Real.Cost, settlement.Real.Units})
+		line.Settle, err = json.Marshal(recordedSettlement{withoutSecrets(request), settlement.Real.Cost, settlement.Given})
 	}
 	if err != nil {
 		return nil, err
@@ -54,7 +54,7 @@ func parse(kind store.Kind, text []byte) (check.Settlement, error) {
 	for unit := range request.Units {
 		refunded.Units[unit] = 0
 	}
-	return check.Settlement{Reserved: request, Real: refunded}, nil
+	return check.Settlement{Reserved: request, Real: refunded, Given: refunded.Units}, nil
 }
 
 func withoutSecrets(request *check.Request) recordedCheck {

@@ -59,6 +59,8 @@ export interface Decision {
   /** `limit` is lower than usual, because a service reports that it is slow or failing. */
   adapted?: boolean;
   action?: string;
+  /** Why the call is forbidden, if its model has no price. */
+  message?: string;
   bypass?: string;
   shadow?: string[];
   headers?: Record<string, string>;
@@ -120,7 +122,7 @@ export interface RuleUsage {
 /** What a call really took. An amount that is left out stays as it was charged. */
 export interface Usage {
   cost?: number | undefined;
-  /** Only units that were reserved. Reserving 0 is enough. */
+  /** Only units that were reserved. Reserving 0 is enough, and any tokens serve for every kind and for `microusd`. */
   units?: Record<string, number> | undefined;
 }
 

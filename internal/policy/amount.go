@@ -1,0 +1,78 @@
+package policy
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+
+	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/subjects"
+)
+
+// Amount is so much of a rule's unit.
+type Amount struct {
+	Count int64
+	// Dollars says that Count is microusd, and is written as dollars.
+	Dollars bool
+}
+
+// ParseAmount reads a whole number, such as "1 000" or "10k", or dollars, such as "$0.50".
+func ParseAmount(text string) (amount Amount, err error) {
+	if amount.Dollars = check.InDollars(text); amount.Dollars {
+		amount.Count, err = check.ParseDollars(normaliseText(text))
+	} else {
+		amount.Count, err = parseCount(text)
+	}
+	return amount, err
+}
+
+// String writes the amount so that [ParseAmount] reads it back.
+func (a Amount) String() string {
+	if a.Dollars {
+		return subjects.Dollars(a.Count)
+	}
+	return strconv.FormatInt(a.Count, 10)
+}
+
+// CheckDollars returns an error unless the rule's amounts can be written as dollars.
+func (r *Rule) CheckDollars() error {
+	if r.Unit == subjects.MicroUSD {
+		return nil
+	}
+	counted := r.Unit
+	if counted == "" {
+		counted = "calls"
+	}
+	return fmt.Errorf(`rule %q counts %s, not dollars; those need "unit: %s"`, r.Name, counted, subjects.MicroUSD)
+}
+
+// dollarKeys holds the keys of a rule under which the file has written dollars.
+type dollarKeys map[string]bool
+
+// parser returns the parser of the amounts under a key.
+func (d dollarKeys) parser(key string, least int64) func(string) (int64, error) {
+	return func(text string) (int64, error) {
+		amount, err := ParseAmount(text)
+		if err == nil && amount.Count < least {
+			err = fmt.Errorf("%q must be from %d to %d", text, least, int64(MaxLimit))
+		}
+		d[key] = d[key] || amount.Dollars
+		return amount.Count, err
+	}
+}
+
+// checkDollars reports dollars in a rule of another unit. A rule of money has its limits written as dollars from here on.
+func (r *fileReader) checkDollars(rule *Rule, dollars dollarKeys, lines map[string]int) {
+	err := rule.CheckDollars()
+	dollars["limit"], rule.Limit.Dollars = rule.Limit.Dollars, err == nil
+	for tier, limit := range rule.ByTier {
+		dollars["limit"], limit.Dollars = dollars["limit"] || limit.Dollars, err == nil
+		rule.ByTier[tier] = limit
+	}
+	for _, key := range slices.Sorted(maps.Keys(dollars)) {
+		if dollars[key] && err != nil {
+			r.faultAt(lines[key], "%s: %v", key, err)
+		}
+	}
+}
