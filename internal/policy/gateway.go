@@ -48,6 +48,12 @@ type Route struct {
 	// OnlyGet hides the route from every method but GET and HEAD. A method in Path would do the same, but
 	// net/http would then refuse a narrower path without one, such as /static/private/ beside GET /static/.
 	OnlyGet bool `json:"only_get,omitempty"`
+	// Upstream, if set, is the app for the requests that fit, and for narrower routes that name none.
+	Upstream string `json:"upstream,omitempty"`
+	// Fields says, by a field of the check, where in the request its value is.
+	Fields map[string]FieldSource `json:"fields,omitempty" yaml:"fields,omitempty,flow"`
+	// Count says, by a unit, at which of the app's statuses a request counts as one of it.
+	Count map[string]Statuses `json:"count,omitempty" yaml:"count,omitempty,flow"`
 	// Stream makes a request hold a lease for as long as it is open.
 	Stream bool `json:"stream,omitempty"`
 	// MCP makes each tool call in a request a check of its own.

@@ -125,6 +125,9 @@ func (r *fileReader) readRoute(item *node) (route Route, disabled bool) {
 	readers["path"] = into(r, &route.Path, parsePattern)
 	readers["disabled"] = into(r, &disabled, parseBool)
 	readers["only_get"] = into(r, &route.OnlyGet, parseBool)
+	readers["upstream"] = into(r, &route.Upstream, parseRouteUpstream)
+	readers["fields"] = func(n *node) { route.Fields = r.readFields(n) }
+	readers["count"] = func(n *node) { route.Count = r.readCount(n) }
 	readers["stream"] = into(r, &route.Stream, parseBool)
 	readers["mcp"] = into(r, &route.MCP, parseBool)
 	readers["tools"] = func(n *node) {
@@ -136,11 +139,14 @@ func (r *fileReader) readRoute(item *node) (route Route, disabled bool) {
 		})
 	}
 	lines := r.readKeys(item, readers)
+	r.checkFields(&route, lines["fields"])
 	switch {
 	case lines["path"] == 0 && item.shape == mapping:
 		r.faultAt(item.line, `each route needs a path, as in "- path: /search"`)
 	case lines["tools"] != 0 && !route.MCP:
 		r.faultAt(lines["tools"], `tools: needs "mcp: true"`)
+	case lines["count"] != 0 && route.MCP:
+		r.faultAt(lines["count"], "count: does not go with mcp, where a status says nothing of a tool call")
 	case route.Stream && route.MCP:
 		r.faultAt(lines["stream"], "stream: does not go with mcp, whose listening streams hold a lease already")
 	}
