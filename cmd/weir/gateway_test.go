@@ -34,7 +34,7 @@ func TestWrongGatewayFlagsNameTheCause(t *testing.T) {
 		"--upstream=127.0.0.1:1": "--upstream needs --proxy",
 		"--gateway-grpc=8081":    "--gateway-grpc: listen tcp",
 		"--proxy=127.0.0.1:0 --upstream=ftp://127.0.0.1":                                         "--upstream: must be a URL",
-		"--proxy=127.0.0.1:0 --upstream=http://127.0.0.1:1/base":                                 "only a scheme, a host and a port",
+		"--proxy=127.0.0.1:0 --upstream=http://127.0.0.1:1/?a=b":                                 "no query",
 		"--gateway=127.0.0.1:0 --policy=" + policyFile(t, "gateway: {jwt: {jwks: absent.json}}"): "jwks: open absent.json",
 	} {
 		start := []string{"serve", "--roles=gateway", "--listen=127.0.0.1:0", "--http=127.0.0.1:0", "--data", t.TempDir()}

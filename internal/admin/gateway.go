@@ -61,7 +61,8 @@ type GatewayStatus struct {
 	KeySet   *KeySet   `json:"key_set,omitempty"`
 }
 
-// Upstream is the health of the app behind the proxy, as the requests passed to it have shown it.
+// Upstream is the health of the app behind the proxy, as the requests passed to it have shown it. Of
+// several apps it describes one that is down, if any is, and Failures and Streams are the totals of all.
 type Upstream struct {
 	URL string `json:"url"`
 	// Up is false if the last request could not be delivered. Error then says why, and Since says when

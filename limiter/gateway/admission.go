@@ -10,6 +10,7 @@ import (
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/limiter/client"
+	"github.com/weir/weir/limiter/gateway/internal/upstream"
 	"github.com/weir/weir/limiter/internal/httpcall"
 	"github.com/weir/weir/limiter/internal/route"
 	"github.com/weir/weir/subjects"
@@ -29,6 +30,13 @@ type admission struct {
 	shown subjects.Decision
 	// lease is held while the response is open. It is nil for anything but a stream.
 	lease *client.Lease
+	// upstream is the app that the request is for. It is nil for forward auth.
+	upstream *upstream.Upstream
+	// places are the leases of a request that is not a stream, and counted is what its route's count has reserved.
+	places  []*client.Lease
+	counted []counted
+	// answered says that the gateway has given an answer of its own.
+	answered bool
 	// bodyInMemory says that the body has been read whole, as it is on an MCP route.
 	bodyInMemory bool
 }
@@ -47,13 +55,15 @@ func (a *admission) match(request route.Request, address string) (route.Match, b
 		matches, err = a.rules.routes.Match(request, caller)
 	}
 	switch {
+	case a.answered: // The body could not be read.
+		return route.Match{}, false
 	case errors.Is(err, route.ErrPathTooLong):
 		return route.Match{}, a.reject(http.StatusRequestURITooLong, err.Error())
 	case err != nil:
 		return route.Match{}, a.reject(http.StatusBadRequest, err.Error())
 	}
 	for _, other := range matches[:len(matches)-1] {
-		if !a.charge(other.Check) {
+		if (request.Proxied && !a.takePlace(other.Check)) || !a.chargeMatch(other) {
 			return route.Match{}, false
 		}
 	}
@@ -134,6 +144,11 @@ func (a *admission) reject(status int, detail string) bool {
 // end prepares for an answer of the gateway's own.
 func (a *admission) end(outcome admin.Outcome) {
 	a.count(outcome)
+	a.answered = true
+	a.releasePlaces()
+	if a.r.Context().Err() == nil {
+		a.settleCount(unanswered)
+	}
 	if a.lease != nil {
 		a.lease.Release()
 	}

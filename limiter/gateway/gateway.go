@@ -11,7 +11,6 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -31,7 +30,7 @@ import (
 // Flags is the settings that `weir serve` takes for the gateway. Its tags make the flags.
 type Flags struct {
 	Proxy      string `group:"Gateway" placeholder:"ADDR" help:"Serve a reverse proxy here that limits what it passes to --upstream."`
-	Upstream   string `group:"Gateway" placeholder:"URL" help:"The app behind --proxy, such as http://127.0.0.1:3000."`
+	Upstream   string `group:"Gateway" placeholder:"URL" help:"The app behind --proxy, such as http://127.0.0.1:3000, h2c://127.0.0.1:50051 or unix:///run/app.sock. A route's upstream replaces it."`
 	API        string `group:"Gateway" name:"gateway" placeholder:"ADDR" help:"Serve the HTTP API and forward auth here."`
 	Token      string `group:"Gateway" name:"gateway-token" placeholder:"TOKEN" help:"Bearer token of the HTTP API. Without it, the API works only when --gateway is a loopback address."`
 	AdminToken string `group:"Gateway" name:"admin-token" placeholder:"TOKEN" help:"Serve operators' requests on --gateway, under /v1/admin/, to whoever has this bearer token."`
@@ -44,7 +43,7 @@ func (f *Flags) HasAddress() bool { return f.Proxy != "" || f.API != "" || f.GRP
 
 // descriptors is what one connection to each port takes. The proxy's may need another to the app.
 func (f *Flags) descriptors() int {
-	return len(slices.DeleteFunc([]string{f.Proxy, f.Upstream, f.API, f.GRPC}, func(address string) bool { return address == "" }))
+	return len(slices.DeleteFunc([]string{f.Proxy, f.Proxy, f.API, f.GRPC}, func(address string) bool { return address == "" }))
 }
 
 // CheckTogether says which flag lacks the one that it goes with.
@@ -56,8 +55,6 @@ func (f *Flags) CheckTogether() error {
 		return errors.New("--admin-token needs --gateway, the address to serve the admin API on, such as 127.0.0.1:8470")
 	case f.AdminToken != "" && strings.TrimSpace(f.AdminToken) == strings.TrimSpace(f.Token):
 		return errors.New("--admin-token must differ from --gateway-token, or every caller could change its own limits")
-	case f.Proxy != "" && f.Upstream == "":
-		return errors.New("--proxy needs --upstream, the URL of the app, such as http://127.0.0.1:3000")
 	case f.Proxy == "" && f.Upstream != "":
 		return errors.New("--upstream needs --proxy, the address to serve the app on, such as :8080")
 	}
@@ -114,7 +111,7 @@ type gateway struct {
 	background context.Context
 
 	current   atomic.Pointer[ruleset]
-	upstream  *upstream.Upstream // nil without a proxy
+	pool      *upstream.Pool
 	listeners map[admin.Entry]*listen.Listener
 	counts    *counts
 	warnings  *warnings
@@ -133,10 +130,7 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	cfg.Bounds = cfg.Bounds.withDefaults(cfg.descriptors())
 	background, stopBackground := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopBackground()
-	g, err := newGateway(background, cfg)
-	if err != nil {
-		return err
-	}
+	g := newGateway(background, cfg)
 	g.replica = cfg.Heart.Replica()
 	if err := g.adopt(cfg.Policy); err != nil {
 		return err
@@ -164,21 +158,14 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	return g.followPolicy(ctx, failed)
 }
 
-func newGateway(background context.Context, cfg Config) (*gateway, error) {
+func newGateway(background context.Context, cfg Config) *gateway {
 	host, _ := os.Hostname() // Without a host name, leases are counted on the node "gateway".
-	g := &gateway{
-		Config: cfg, background: background, started: time.Now(),
+	return &gateway{
+		Config: cfg, background: background, started: time.Now(), pool: upstream.NewPool(cfg.Logger),
 		host:      cmp.Or(host, "gateway"),
 		listeners: map[admin.Entry]*listen.Listener{}, counts: newCounts(), bodies: newBodyBudget(cfg.Bounds.Bodies),
 		mcp: mcpState{rounds: mcpcall.Rounds[struct{}]{SubjectPrefix: "ratelimit.v1.internal.round."}}, warnings: newWarnings(cfg.Logger),
 	}
-	if cfg.Proxy != "" {
-		var err error
-		if g.upstream, err = upstream.New(cfg.Upstream, cfg.Logger); err != nil {
-			return nil, fmt.Errorf("--upstream: %w", err)
-		}
-	}
-	return g, nil
 }
 
 // followPolicy adopts each new policy, until ctx ends or a server fails.
@@ -208,7 +195,5 @@ func (g *gateway) drain(servers []server, stopBackground context.CancelFunc) {
 	}
 	stopping.Wait()
 	stopBackground()
-	if g.upstream != nil {
-		g.upstream.Close()
-	}
+	g.pool.Close()
 }

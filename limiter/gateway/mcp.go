@@ -57,14 +57,18 @@ func (a *admission) serveBesideMCP(match route.Match) {
 	var detector mcpwire.Detector
 	body := a.holdBody(match.Check.IP)
 	defer body.release()
+	awaited := maxAwaitedBytes
+	if upstream.IsGRPC(a.r) {
+		awaited = 0 // In a stream the server may speak first, so the body is only guarded on its way.
+	}
 	switch {
-	case !a.readUntil(body, maxAwaitedBytes, detector.Scan):
+	case !a.readUntil(body, awaited, detector.Scan):
 	case !detector.Found:
 		body.rest = detector.Guard(body.rest)
 		a.passOn(body, body.data)
 		a.servePlain(match)
-	case !match.IsRouted() || a.charge(match.Check):
-		a.newMCPRequest(a.rules.routes.AsMCP(match)).serveMessages(body)
+	case !match.IsRouted() || a.chargeMatch(match):
+		a.newMCPRequest(match.AsMCP(a.rules.apps.mcpRoutes[a.upstream.Origin()])).serveMessages(body)
 	}
 }
 
@@ -95,7 +99,7 @@ func (m *mcpRequest) serveWithoutBody() {
 	if m.r.Method == http.MethodGet && !m.startListening() {
 		return
 	}
-	if m.isFree(nil) || m.charge(m.Check) {
+	if m.isFree(nil) || m.admit(m.Check) {
 		m.forward(nil)
 	}
 }
@@ -181,7 +185,12 @@ func (m *mcpRequest) chargeOtherMessages(messages []*mcpwire.Message) bool {
 	}
 	check := m.Check
 	check.Cost = charged * max(1, check.Cost)
-	return charged == 0 || m.charge(check)
+	return charged == 0 || m.admit(check)
+}
+
+// admit charges what is not a tool call. A listening stream has its lease already.
+func (m *mcpRequest) admit(check subjects.Check) bool {
+	return (m.lease != nil || m.takePlace(check)) && m.charge(check)
 }
 
 // chargeCall passes a tool call on, or answers it with a result that the model can read. It returns
@@ -194,7 +203,10 @@ func (m *mcpRequest) chargeCall(message *mcpwire.Message) bool {
 	}
 	if admitted.round == 0 {
 		version := cmp.Or(call.Version, m.r.Header.Get("Mcp-Protocol-Version"))
-		decision, err := m.rules.client.Check(m.r.Context(), check)
+		decision, err := m.askForPlace(check)
+		if err == nil && decision.Allowed {
+			decision, err = m.rules.client.Check(m.r.Context(), check)
+		}
 		if rejection, rejected := errors.AsType[*subjects.Error](err); rejected {
 			m.answer(message, mcpcall.ErrorResult(mcpcall.CannotCheck(rejection), nil, version))
 			return true

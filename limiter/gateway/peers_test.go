@@ -17,8 +17,7 @@ func TestOnlyLoopbackAndTrustedProxiesMayUseForwardAuth(t *testing.T) {
 	t.Parallel()
 	settings, err := role.Env{NATS: testenv.StartNATS(t).Connect()}.WithDefaults()
 	testenv.Must(t, err)
-	g, err := newGateway(t.Context(), Config{Env: settings})
-	testenv.Must(t, err)
+	g := newGateway(t.Context(), Config{Env: settings})
 	testenv.Must(t, g.adopt([]byte("gateway: {trusted_proxies: [10.0.0.0/8]}")))
 	for peer, mayAsk := range map[string]bool{"10.1.2.3:1": true, "[::ffff:10.1.2.3]:1": true, "[::1]:1": true, "192.0.2.7:1": false, "@": false} {
 		request, response := httptest.NewRequest(http.MethodGet, "http://localhost/v1/auth", nil), httptest.NewRecorder()

@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"errors"
 	"net/http"
 	"slices"
 	"time"
@@ -12,35 +13,73 @@ import (
 	"github.com/weir/weir/limiter/internal/route"
 )
 
-// serveProxy charges a request, and passes it to the app if it is allowed.
+// serveProxy charges a request, and passes it to its app if it is allowed.
 func (g *gateway) serveProxy(w http.ResponseWriter, r *http.Request) {
 	a := g.newAdmission(w, r, admin.Proxy)
-	if r.Method == http.MethodConnect {
-		a.reject(http.StatusMethodNotAllowed, "this is a reverse proxy, and does not serve CONNECT")
-		return
-	}
-	if err := upstream.CheckSendable(r); err != nil {
-		a.reject(http.StatusBadRequest, err.Error())
-		return
-	}
+	defer a.releasePlaces()
 	// The path is judged in the very form in which the app will get it.
-	request := route.Request{Method: r.Method, Host: r.Host, Target: upstream.WrittenPath(r.URL), Header: r.Header, HasBody: r.ContentLength != 0}
-	match, ok := a.match(request, a.rules.addresses.Client(r))
+	request := route.Request{Method: r.Method, Host: r.Host, Target: upstream.WrittenPath(r.URL), Header: r.Header, HasBody: r.ContentLength != 0, Proxied: true}
+	a.upstream = a.rules.apps.byAddress[a.rules.routes.UpstreamOf(request)]
+	if !a.isSendable(request) {
+		return
+	}
+	address := a.rules.addresses.Client(r)
+	var body *heldBody
+	if a.rules.routes.HasFields() {
+		request.Target += "?" + r.URL.RawQuery
+		if request.HasBody {
+			body = a.holdBody(address)
+			defer body.release()
+			request.Body = func() ([]byte, error) { return a.readForFields(body) }
+		}
+	}
+	match, ok := a.match(request, address)
 	if !ok {
 		return
 	}
+	if body != nil && body.whole {
+		a.passOn(body, body.data)
+	}
 	switch {
+	case a.upstream == nil:
+		a.reject(http.StatusNotFound, "no route with an upstream fits this request")
 	case match.Route.MCP:
 		a.serveMCP(match)
-	case r.ContentLength != 0 && a.rules.routes.HasMCP():
+	case r.ContentLength != 0 && a.rules.apps.mcpRoutes[a.upstream.Origin()] != nil:
 		a.serveBesideMCP(match)
 	default:
 		a.servePlain(match)
 	}
 }
 
+// isSendable rejects a request that must not be passed on, whatever the rules say.
+func (a *admission) isSendable(request route.Request) bool {
+	switch err := upstream.CheckSendable(a.r); {
+	case a.r.Method == http.MethodConnect:
+		return a.reject(http.StatusMethodNotAllowed, "this is a reverse proxy, and does not serve CONNECT")
+	case err != nil:
+		return a.reject(http.StatusBadRequest, err.Error())
+	case a.pool.HasLooped(a.r):
+		a.warnings.warn("an upstream leads back to this proxy")
+		return a.reject(http.StatusLoopDetected, "the upstream leads back to Weir's own proxy")
+	case a.upstream != nil && a.upstream.HasPath() && route.Climbs(request.Target):
+		return a.reject(http.StatusBadRequest, `write the path without ".."`)
+	}
+	return true
+}
+
+// maxFieldsBodyBytes bounds a body that a route's fields are read from.
+const maxFieldsBodyBytes = 4 << 20
+
+func (a *admission) readForFields(body *heldBody) ([]byte, error) {
+	if !a.readWhole(body, maxFieldsBodyBytes) {
+		return nil, errors.New("cannot be read")
+	}
+	return body.data, nil
+}
+
 func (a *admission) servePlain(match route.Match) {
-	if (!match.Route.Stream || a.takeLease(match.Check)) && a.charge(match.Check) {
+	if a.takeLeaseFor(match) && a.chargeMatch(match) {
 		a.forward(nil)
 	}
 }
@@ -56,6 +95,8 @@ func (a *admission) forward(edit func(*http.Response) error) {
 	options := a.forwarding()
 	options.Lease, options.BodyInMemory = a.lease, a.bodyInMemory
 	options.Respond = func(response *http.Response) error {
+		a.settleCount(response.StatusCode)
+		a.releasePlacesAtEnd(response)
 		httpcall.SetTighterHeaders(response.Header, &a.shown)
 		a.exposeHeaders(response.Header)
 		if edit == nil {
@@ -64,6 +105,9 @@ func (a *admission) forward(edit func(*http.Response) error) {
 		return edit(response)
 	}
 	options.Undelivered = func(status int, detail string) {
+		if status >= http.StatusInternalServerError { // Otherwise the client left first, and the app may have acted.
+			a.settleCount(unanswered)
+		}
 		httpcall.SetHeaders(a.w.Header(), &a.shown)
 		a.allowOrigin(a.w.Header())
 		httpcall.Problem(a.w, status, detail)

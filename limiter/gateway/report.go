@@ -70,16 +70,13 @@ func (g *gateway) addresses() map[admin.Entry]string {
 func (g *gateway) status(context.Context, struct{}) (admin.GatewayStatus, error) {
 	status := admin.GatewayStatus{
 		Replica: g.replica, Started: g.started.UTC(), Addresses: g.addresses(), Unanswered: g.counts.unanswered.Load(),
-		Requests: map[admin.Entry]map[admin.Outcome]int64{}, KeySet: g.keySetStatus(),
+		Requests: map[admin.Entry]map[admin.Outcome]int64{}, KeySet: g.keySetStatus(), Upstream: g.upstreamStatus(),
 	}
 	for entry := range status.Addresses {
 		status.Requests[entry] = map[admin.Outcome]int64{}
 		for outcome, total := range g.counts.requests[entry].byOutcome {
 			status.Requests[entry][outcome] = total.Load()
 		}
-	}
-	if g.upstream != nil {
-		status.Upstream = new(g.upstream.Status())
 	}
 	return status, nil
 }
@@ -130,9 +127,9 @@ func (g *gateway) registerMetrics() {
 		}
 		return 1
 	})
-	if g.upstream != nil {
-		counter("weir_gateway_upstream_failures_total", "Requests that the app behind the proxy did not answer.", nil, func() int64 { return g.upstream.Status().Failures })
-		gauge("weir_gateway_streams", "Streams and WebSockets that are open through the proxy.", nil, func() int64 { return g.upstream.Status().Streams })
+	if g.Proxy != "" {
+		counter("weir_gateway_upstream_failures_total", "Requests that the app behind the proxy did not answer.", nil, func() int64 { return g.upstreamStatus().Failures })
+		gauge("weir_gateway_streams", "Streams and WebSockets that are open through the proxy.", nil, func() int64 { return g.upstreamStatus().Streams })
 	}
 }
 

@@ -26,6 +26,7 @@ type ruleset struct {
 	identifier *identity.Identifier
 	addresses  *httpcall.AddressResolver
 	keys       *followedKeys
+	apps       apps
 }
 
 // followedKeys is a key set that is being refreshed. It passes from one ruleset to the next for as
@@ -52,6 +53,9 @@ func (g *gateway) adopt(text []byte) error {
 	}
 	next.addresses = httpcall.NewAddressResolver(p.Gateway.TrustedProxies, p.Gateway.AddressHeader, slog.New(zapslog.NewHandler(g.Logger.Core())))
 	previous := g.current.Load()
+	if next.apps, err = g.openApps(p, next.routes, previous); err != nil {
+		return err
+	}
 	if previous != nil && previous.policy.Gateway.JWT.JWKS == p.Gateway.JWT.JWKS {
 		next.keys = previous.keys
 	} else if next.keys, err = g.followKeys(p.Gateway.JWT); err != nil {

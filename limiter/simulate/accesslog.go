@@ -84,6 +84,7 @@ func (e *logEntry) complete() error {
 		e.setHeader("Origin", "unknown")
 		e.setHeader("Access-Control-Request-Method", "unknown")
 	}
+	e.SomeHeaders = true // Even a server that logs them all hides the secret ones.
 	return checkTime(e.time)
 }
 

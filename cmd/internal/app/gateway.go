@@ -1,6 +1,7 @@
 package app
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -36,7 +37,7 @@ func (c *Config) validateGateway() error {
 func (s *service) describeGateway(line func(label, format string, args ...any)) {
 	addresses := s.addresses.Gateway
 	if address := addresses[admin.Proxy]; address != "" {
-		line("Proxy", "%s (in front of %s)", httpURL(address, s.tls), s.cfg.Gateway.Upstream)
+		line("Proxy", "%s (in front of %s)", httpURL(address, s.tls), cmp.Or(s.cfg.Gateway.Upstream, "the routes' upstreams"))
 	}
 	if address := addresses[admin.API]; address != "" {
 		line("Gateway", "%s (HTTP API, forward auth)", httpURL(address, s.tls))

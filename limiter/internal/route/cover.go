@@ -73,13 +73,37 @@ func (t *Table) resolve(match Match) (candidate, error) {
 		return candidate{}, err
 	}
 	resolution, err := t.policy.Resolve(request, false, new(overrides.Set), time.Time{})
+	if err == nil && t.leaseRules != nil {
+		request.Node = "any"
+		leased, _ := t.policy.Resolve(request, true, new(overrides.Set), time.Time{}) // It fails only where the first does.
+		resolution.Gates, resolution.Unmet = append(resolution.Gates, leased.Gates...), append(resolution.Unmet, leased.Unmet...)
+	}
 	return candidate{match, resolution}, err
+}
+
+// hasAllThatIsFilledIn says whether a match has the fields that another took from the request, and counts its units alike.
+func (m Match) hasAllThatIsFilledIn(other Match) bool {
+	for field, source := range other.Route.Fields {
+		if m.Route.Fields[field] != source {
+			return false
+		}
+	}
+	for unit, statuses := range other.Route.Count {
+		if !slices.Equal(m.Route.Count[unit], statuses) {
+			return false
+		}
+	}
+	return true
 }
 
 // covers says whether charging c does all that charging other would.
 func (c candidate) covers(other candidate) bool {
 	// An MCP route's own check is not always charged, and no other route takes a stream's lease.
 	if (c.Route.MCP || other.needsProxy()) && other.Route != c.Route {
+		return false
+	}
+	// A rule may count a field or a unit only once the limiter has added a tenant's tier, or a key's owner.
+	if !c.hasAllThatIsFilledIn(other.Match) {
 		return false
 	}
 	if c.Bypass != nil && other.Bypass == nil {

@@ -50,6 +50,16 @@ func (x *index) fits(method, host string, paths []string) []*policy.Route {
 	return routes
 }
 
+// fitting returns those of a request's readings that fit a route, if its fields could depend on them.
+func (x *index) fitting(route *policy.Route, method, host string, paths []string) []string {
+	if len(paths) == 1 || len(route.Fields) == 0 {
+		return paths
+	}
+	return slices.DeleteFunc(slices.Clone(paths), func(path string) bool {
+		return !slices.Contains(x.fits(method, host, []string{path}), route)
+	})
+}
+
 // patterns finds the most specific route for a path. It asks an [http.ServeMux], so that a route
 // means just what the same pattern means in Go.
 type patterns struct {

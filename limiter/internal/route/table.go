@@ -5,6 +5,7 @@ package route
 import (
 	"cmp"
 	"net/http"
+	"net/netip"
 	"net/url"
 	"slices"
 	"strings"
@@ -33,6 +34,12 @@ type Request struct {
 	Header http.Header
 	// HasBody says that the request is known to carry a body.
 	HasBody bool
+	// SomeHeaders says that Header may lack some of what was sent, as that of a log does.
+	SomeHeaders bool
+	// Proxied says that the body can be read, and that the app's answer will be seen.
+	Proxied bool
+	// Body returns the whole body, each time that it is called. It is nil if there is none to be read.
+	Body func() ([]byte, error)
 }
 
 // Match is a route that a request may lead to, with the check to charge for it.
@@ -46,8 +53,9 @@ type Table struct {
 	policy *policy.Policy
 	// forGet holds every route, and forOthers those that are not only for GET and HEAD.
 	forGet, forOthers *index
-	// firstMCP is nil if no route is for MCP.
-	firstMCP *policy.Route
+	upstreams         *upstreams
+	leaseRules        *policy.LeaseRules
+	hasFields         bool
 }
 
 // unrouted stands for the route of a request that fits none.
@@ -55,27 +63,34 @@ var unrouted = &policy.Route{}
 
 // NewTable indexes the routes of a policy.
 func NewTable(p *policy.Policy) *Table {
-	t := &Table{policy: p}
+	t := &Table{policy: p, leaseRules: p.LeaseRules()}
 	var routes []*policy.Route
 	for i := range p.Gateway.Routes {
-		route := &p.Gateway.Routes[i]
-		routes = append(routes, route)
-		if route.MCP && t.firstMCP == nil {
-			t.firstMCP = route
-		}
+		routes = append(routes, &p.Gateway.Routes[i])
+		t.hasFields = t.hasFields || len(p.Gateway.Routes[i].Fields) > 0
 	}
-	t.forGet = newIndex(routes)
+	t.forGet, t.upstreams = newIndex(routes), newUpstreams(routes)
 	t.forOthers = newIndex(slices.DeleteFunc(routes, func(route *policy.Route) bool { return route.OnlyGet }))
 	return t
 }
 
-// HasMCP says whether the app is an MCP server, on one path at least.
-func (t *Table) HasMCP() bool { return t.firstMCP != nil }
+// HasFields says whether any route has fields. If none has, a request's query and body do not matter.
+func (t *Table) HasFields() bool { return t.hasFields }
 
-// AsMCP moves a match to the first MCP route. It is for a tool call that was sent to another path, which a
-// server that is mounted at "/" would run.
-func (t *Table) AsMCP(m Match) Match {
-	return Match{t.firstMCP, describe(m.Check, t.firstMCP, http.MethodPost)}
+// AsMCP moves a match to an MCP route. It is for a tool call that was sent to another path, which a server that
+// is mounted at "/" would run.
+func (m Match) AsMCP(route *policy.Route) Match {
+	m.Check.Units = nil
+	return Match{route, describe(m.Check, route, http.MethodPost)}
+}
+
+// MayNeedLease says whether a concurrency rule could apply to a check.
+func (t *Table) MayNeedLease(c subjects.Check) bool {
+	if t.leaseRules == nil {
+		return false
+	}
+	address, _ := netip.ParseAddr(c.IP) // Without one, a rule on addresses does not apply.
+	return t.leaseRules.MayApply(check.Described(c, address))
 }
 
 // IsRouted says whether the request fits a route of the policy.
@@ -86,7 +101,7 @@ func (m Match) IsRouted() bool { return m.Route != unrouted }
 // There is nearly always one. But the app behind the gateway may decode or clean a path in its own
 // way, so a path such as /static/../export is matched in every way that an app might read it, and the
 // result charges every counter that any of those readings would. A match for a stream or for MCP comes
-// last. The error says why the path cannot be judged.
+// last. The error says why the path, or a field, cannot be judged.
 func (t *Table) Match(request Request, caller subjects.Check) ([]Match, error) {
 	methods := methodsOf(request)
 	if len(methods) == 1 && isPreflight(request, &caller) {
@@ -97,7 +112,7 @@ func (t *Table) Match(request Request, caller subjects.Check) ([]Match, error) {
 	if err != nil {
 		return nil, err
 	}
-	host := strings.TrimSuffix(strings.ToLower((&url.URL{Host: request.Host}).Hostname()), ".")
+	host := hostOf(request)
 	var matches []Match
 	for _, method := range methods {
 		routes := t.forOthers
@@ -105,13 +120,21 @@ func (t *Table) Match(request Request, caller subjects.Check) ([]Match, error) {
 			routes = t.forGet
 		}
 		for _, route := range routes.fits(method, host, paths) {
-			matches = append(matches, Match{route, describe(caller, route, method)})
+			match := Match{route, describe(caller, route, method)}
+			if err := match.fill(request, routes.fitting(route, method, host, paths)); err != nil {
+				return nil, err
+			}
+			matches = append(matches, match)
 		}
 	}
 	if len(matches) == 1 {
 		return matches, nil
 	}
 	return t.withoutCovered(matches)
+}
+
+func hostOf(request Request) string {
+	return strings.TrimSuffix(strings.ToLower((&url.URL{Host: request.Host}).Hostname()), ".")
 }
 
 // isPreflight accepts only what a browser sends, which has neither credentials nor a body. Otherwise

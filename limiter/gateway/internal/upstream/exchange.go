@@ -24,18 +24,19 @@ type exchange struct {
 }
 
 func (e *exchange) rewrite(r *httputil.ProxyRequest) {
-	target := e.upstream.url
+	target := e.upstream
 	// The path and the query stay as the client wrote them. So does the Host header, unless the app is
 	// reached over TLS, where it has to be the name in the certificate.
-	r.Out.URL.Scheme, r.Out.URL.Host, r.Out.URL.RawQuery = target.Scheme, target.Host, r.In.URL.RawQuery
-	if path := WrittenPath(r.In.URL); strings.HasPrefix(path, "//") {
+	r.Out.URL.Scheme, r.Out.URL.Host, r.Out.URL.RawQuery = target.scheme, target.host, r.In.URL.RawQuery
+	if path := target.prefix + WrittenPath(r.In.URL); strings.HasPrefix(path, "//") {
 		r.Out.URL.RawPath = path // As Opaque, it would be sent as a host.
 	} else {
 		r.Out.URL.Opaque = path
 	}
-	if target.Scheme == "https" {
+	if target.scheme == "https" {
 		r.Out.Host = ""
 	}
+	r.Out.Header[loopHeader] = append(r.Out.Header[loopHeader], target.mark)
 	e.dropForwardingAliases(r.Out.Header)
 	if e.FromProxy {
 		r.Out.Header["X-Forwarded-For"] = r.In.Header["X-Forwarded-For"]
@@ -92,6 +93,10 @@ func CheckSendable(r *http.Request) error {
 	if r.URL.Opaque != "" {
 		return errors.New("the path must start with a slash")
 	}
+	// HTTP/2 lets through what would break the first line of a request in HTTP/1.
+	if r.ProtoMajor > 1 && (strings.Contains(r.RequestURI, " ") || !httpguts.ValidHeaderFieldName(r.Method) || !httpguts.ValidHostHeader(r.Host)) {
+		return errors.New("the method, the host or the path has a character that is not allowed there")
+	}
 	// A proxy drops the headers that Connection names, so the app would not see the token that was charged.
 	if httpguts.HeaderValuesContainsToken(r.Header["Connection"], "Authorization") {
 		return errors.New("the header Connection must not name Authorization")
@@ -110,6 +115,15 @@ func CheckSendable(r *http.Request) error {
 // IsWebSocket says whether a request asks to open a WebSocket.
 func IsWebSocket(r *http.Request) bool {
 	return r.Method == http.MethodGet && strings.EqualFold(r.Header.Get("Upgrade"), "websocket")
+}
+
+// IsGRPC says whether a request is a gRPC call. One of gRPC-Web is not: that is ordinary HTTP.
+func IsGRPC(r *http.Request) bool {
+	if r.ProtoMajor < 2 {
+		return false
+	}
+	rest, found := strings.CutPrefix(r.Header.Get("Content-Type"), "application/grpc")
+	return found && (rest == "" || rest[0] == '+' || rest[0] == ';')
 }
 
 func (e *exchange) respond(response *http.Response) error {

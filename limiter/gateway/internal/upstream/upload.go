@@ -22,13 +22,16 @@ func WhyUnreadable(r *http.Request) (status int, detail string) {
 // upload is a request's body on its way from the client to the app.
 type upload struct {
 	io.ReadCloser
+	// finished is true from the start in HTTP/2, where the rest of a body cannot be taken for a request.
 	finished atomic.Bool
 }
 
-func newUpload(w http.ResponseWriter, body io.ReadCloser) *upload {
+func newUpload(w http.ResponseWriter, r *http.Request) *upload {
 	// An app may answer while it is still reading. HTTP/2, which lacks this switch, always allows it.
 	_ = http.NewResponseController(w).EnableFullDuplex()
-	return &upload{ReadCloser: body}
+	u := &upload{ReadCloser: r.Body}
+	u.finished.Store(r.ProtoMajor > 1)
+	return u
 }
 
 func (u *upload) Read(into []byte) (int, error) {

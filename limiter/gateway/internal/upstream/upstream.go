@@ -1,16 +1,11 @@
-// Package upstream passes admitted requests to the app behind the proxy, and its responses back.
+// Package upstream passes admitted requests to the apps behind the proxy, and their responses back.
 package upstream
 
 import (
+	"cmp"
 	"context"
-	"crypto/tls"
-	"errors"
-	"log"
-	"net"
 	"net/http"
 	"net/http/httputil"
-	"net/url"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -35,19 +30,19 @@ const (
 	maxResponseHeaderBytes = 1 << 20
 )
 
-// Upstream is the app behind the proxy.
+// Upstream is one app behind the proxy.
 type Upstream struct {
-	url       *url.URL
-	transport *http.Transport
-	log       *zap.Logger
-	errorLog  *log.Logger
-	warn      rate.Sometimes
+	*Pool
+	address string
+	// scheme, host and prefix begin the URL of each request. The socket is empty unless it is a Unix one.
+	scheme, host, prefix, socket string
+	// forGRPC speaks HTTP/2. It is nil for an app that has only HTTP/1.
+	transport, forGRPC *http.Transport
+	// prefersHTTP2 sends all but WebSockets through forGRPC.
+	prefersHTTP2 bool
 
-	// running counts the requests and streams that may still hold a lease.
-	running  sync.WaitGroup
-	streams  atomic.Int64
-	failures atomic.Int64
-	outage   atomic.Pointer[outage]
+	warn   rate.Sometimes
+	outage atomic.Pointer[outage]
 }
 
 type outage struct {
@@ -55,28 +50,20 @@ type outage struct {
 	cause error
 }
 
-// New checks the app's URL. An address without a scheme is taken for http.
-func New(address string, logger *zap.Logger) (*Upstream, error) {
-	if !strings.Contains(address, "://") {
-		address = "http://" + address
+// Origin is the same for upstreams that differ only in their path.
+func (u *Upstream) Origin() string { return cmp.Or(u.socket, u.host) }
+
+// HasPath says whether a path is put before that of each request.
+func (u *Upstream) HasPath() bool { return u.prefix != "" }
+
+// CarriesGRPC says whether the app is reached in a way that gRPC works over.
+func (u *Upstream) CarriesGRPC() bool { return u.forGRPC != nil }
+
+func (u *Upstream) transportFor(r *http.Request) *http.Transport {
+	if u.CarriesGRPC() && (IsGRPC(r) || u.prefersHTTP2 && !IsWebSocket(r)) {
+		return u.forGRPC
 	}
-	target, err := url.Parse(strings.TrimSpace(address))
-	switch {
-	case err != nil || (target.Scheme != "http" && target.Scheme != "https") || target.Host == "":
-		return nil, errors.New("must be a URL such as http://127.0.0.1:3000")
-	case target.User != nil || strings.Trim(target.Path, "/") != "" || target.RawQuery != "":
-		return nil, errors.New("must have only a scheme, a host and a port, since each request keeps its own path")
-	}
-	errorLog, _ := zap.NewStdLogAt(logger, zap.DebugLevel) // It fails only for an unknown level.
-	return &Upstream{
-		url: &url.URL{Scheme: target.Scheme, Host: target.Host}, log: logger, errorLog: errorLog,
-		warn: rate.Sometimes{Interval: 10 * time.Second},
-		transport: &http.Transport{
-			DialContext: (&net.Dialer{Timeout: dialTimeout}).DialContext, TLSHandshakeTimeout: dialTimeout,
-			TLSClientConfig: &tls.Config{}, MaxIdleConnsPerHost: maxIdleConnections, IdleConnTimeout: idleFor,
-			ExpectContinueTimeout: time.Second, DisableCompression: true, MaxResponseHeaderBytes: maxResponseHeaderBytes,
-		},
-	}, nil
+	return u.transport
 }
 
 // Options says how one request is passed on.
@@ -110,10 +97,13 @@ func (u *Upstream) Forward(w http.ResponseWriter, r *http.Request, options Optio
 	}
 	proxy := httputil.ReverseProxy{
 		Rewrite: e.rewrite, ModifyResponse: e.respond, ErrorHandler: e.fail,
-		Transport: u.transport, BufferPool: buffers, FlushInterval: flushEvery, ErrorLog: u.errorLog,
+		Transport: u.transportFor(r), BufferPool: buffers, FlushInterval: flushEvery, ErrorLog: u.errorLog,
+	}
+	if IsGRPC(r) {
+		proxy.FlushInterval = 0 // An error is a header that ends the stream, and must not be sent ahead of that end.
 	}
 	if r.ContentLength != 0 && !e.BodyInMemory {
-		e.upload = newUpload(w, r.Body)
+		e.upload = newUpload(w, r)
 		r = r.WithContext(r.Context()) // This makes a copy, since net/http still needs the body that it made.
 		r.Body = e.upload
 	}
@@ -129,18 +119,12 @@ func (u *Upstream) Ask(r *http.Request, options Options) (*http.Response, error)
 		out.Header.Del(name)
 	}
 	(&exchange{Options: options, upstream: u}).rewrite(&httputil.ProxyRequest{In: r, Out: out})
-	return u.transport.RoundTrip(out)
+	return u.transportFor(r).RoundTrip(out)
 }
 
-// Close waits until every lease has been released. End the requests' contexts first.
-func (u *Upstream) Close() {
-	u.running.Wait()
-	u.transport.CloseIdleConnections()
-}
-
-// Status says how the app has been answering.
+// Status says how the app has been answering. The totals are those of the whole pool.
 func (u *Upstream) Status() admin.Upstream {
-	status := admin.Upstream{URL: u.url.String(), Up: true, Failures: u.failures.Load(), Streams: u.streams.Load()}
+	status := admin.Upstream{URL: u.address, Up: true, Failures: u.failures.Load(), Streams: u.streams.Load()}
 	if current := u.outage.Load(); current != nil {
 		status.Up, status.Since, status.Error = false, current.since.UTC(), current.cause.Error()
 	}
@@ -155,7 +139,7 @@ func (u *Upstream) recordFailure(err error) {
 	u.outage.Store(latest)
 	u.failures.Add(1)
 	u.warn.Do(func() {
-		u.log.Warn("the upstream does not answer", zap.Stringer("upstream", u.url), zap.Error(latest.cause))
+		u.log.Warn("the upstream does not answer", zap.String("upstream", u.address), zap.Error(latest.cause))
 	})
 }
 

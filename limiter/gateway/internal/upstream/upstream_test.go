@@ -21,7 +21,7 @@ func TestAnAppBehindTLSIsVerifiedAndAddressedByItsOwnName(t *testing.T) {
 	}))
 	defer app.Close()
 	for _, trusted := range []bool{true, false} {
-		u, err := New(app.URL, zap.NewNop())
+		u, err := NewPool(zap.NewNop()).Open(t.Context(), app.URL, "")
 		testenv.Must(t, err)
 		u.transport.TLSClientConfig.RootCAs = x509.NewCertPool()
 		want := "502"

@@ -1,0 +1,77 @@
+package gateway
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/limiter/client"
+	"github.com/weir/weir/limiter/internal/route"
+)
+
+// counted is the units of a route's count, which are reserved until the app has answered. They are taken first and
+// given back later, so that requests in parallel cannot pass a limit, and hanging up gains nothing.
+type counted struct {
+	*client.Reservation
+	statuses map[string]policy.Statuses
+}
+
+const (
+	// unanswered stands for the status of a request that the app did not get, or did not answer.
+	unanswered = 0
+	// refundAttempts and refundPause let a refund outlast the restart of a limiter.
+	refundAttempts = 5
+	refundPause    = 2 * time.Second
+)
+
+// chargeMatch is [admission.charge] for a check that may have the units of its route's count.
+func (a *admission) chargeMatch(match route.Match) bool {
+	if len(match.Route.Count) == 0 || len(match.Check.Units) == 0 {
+		return a.charge(match.Check)
+	}
+	reservation, err := a.rules.client.Reserve(a.r.Context(), match.Check)
+	if err != nil {
+		return a.fail(err)
+	}
+	a.counted = append(a.counted, counted{reservation, match.Route.Count})
+	return a.accept(&reservation.Decision, nil) && a.wait(reservation.Decision.DelayMS)
+}
+
+// settleCount gives back each unit that the status does not count. The client has its answer only afterwards, so
+// that its next request finds the room.
+func (a *admission) settleCount(status int) {
+	for _, reserved := range a.counted {
+		refund := client.Usage{Units: map[string]int64{}}
+		for unit, statuses := range reserved.statuses {
+			if !statuses.Has(status) {
+				refund.Units[unit] = 0
+			}
+		}
+		if len(refund.Units) > 0 && reserved.Decision.Allowed {
+			a.refund(withSpanOf(a.background, a.r), reserved.Reservation, refund, refundAttempts)
+		}
+	}
+	a.counted = nil
+}
+
+func (g *gateway) refund(ctx context.Context, reservation *client.Reservation, refund client.Usage, attempts int) {
+	// While no limiter answers, a second wait for one would only hold up the response.
+	if decision := &reservation.Decision; decision.Degraded && decision.Rule == "" && attempts == refundAttempts {
+		go g.refund(ctx, reservation, refund, 1)
+		return
+	}
+	switch err := reservation.Settle(ctx, refund); {
+	case errors.Is(err, client.ErrUnreachable) && attempts > 1:
+		go func() {
+			if retry.Sleep(ctx, refundPause) == nil {
+				g.refund(ctx, reservation, refund, attempts-1)
+			}
+		}()
+	case err != nil:
+		g.warnings.warn("cannot give back the units of a route's count, so they stay charged", zap.Error(err))
+	}
+}
