@@ -17,13 +17,11 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/broker"
-	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter"
 	"github.com/weir/weir/outbound"
-	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/outbound/webhook"
 	"github.com/weir/weir/subjects"
 )
@@ -181,21 +179,6 @@ func TestBothRolesOutliveANodeOfACluster(t *testing.T) {
 	expectPaced(t, rec.all(), 200*time.Millisecond)
 	s.awaitCounts(admin.Counts{})
 	s.expectNotifications(200)
-
-	// When Weir itself refuses a webhook, it asks JetStream about the id. A cluster must answer as one server does.
-	client := store.NewClient(streams.New(s.nc, "", streams.Budget{}), 3, zap.NewNop())
-	var stream *store.Stream
-	testenv.Eventually(t, "the stream", func() bool {
-		var err error
-		stream, err = client.Open(t.Context(), jetstream.StreamConfig{Name: "WEIR_WEBHOOKS_webhooks"})
-		return err == nil
-	})
-	const subject = "ratelimit.v1.internal.webhook.pending.webhooks.a"
-	for id, want := range map[string]bool{"a.after0": true, "a.new": false} {
-		if got, err := stream.HasID(t.Context(), subject, id); got != want || err != nil {
-			t.Errorf("the stream has the id %s: %v, %v", id, got, err)
-		}
-	}
 }
 
 // Older clusters keep the id of a message that they refused, and answer its resend in these two ways.

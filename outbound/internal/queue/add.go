@@ -56,11 +56,11 @@ func (q *Queues) add(ctx context.Context, queue policy.Queue, hook *Webhook, mes
 	}
 	subject := Pending.subject(hook.Key)
 	if stream.MustGiveWay(q.holder(Pending, hook.Key), refusalEffect) {
-		return refuseUnlessStored(stream, subject, messageID, rpc.Errorf(subjects.QueueFull,
+		return q.refuseUnlessStored(hook, messageID, rpc.Errorf(subjects.QueueFull,
 			"queue: %s is nearly full, and this tenant has more than its share of it; the queue holds %d MiB", queue.Name, stream.CachedInfo().Config.MaxBytes>>20))
 	}
 	if !queue.PerTenant && stream.HasTooMany(ctx, q.holder(Pending, hook.Key), queue.MaxPending, refusalEffect) {
-		return refuseUnlessStored(stream, subject, messageID, rpc.Errorf(subjects.QueueFull,
+		return q.refuseUnlessStored(hook, messageID, rpc.Errorf(subjects.QueueFull,
 			"queue: %s is nearly full, and this tenant has more than its share of it; the queue holds %d webhooks", queue.Name, queue.MaxPending))
 	}
 	var options []jetstream.PublishOpt
@@ -84,7 +84,7 @@ func (q *Queues) add(ctx context.Context, queue policy.Queue, hook *Webhook, mes
 			return failed(err)
 		}
 		if store.MessageCount(info) >= queue.MaxPending {
-			return refuseUnlessStored(stream, subject, messageID, noRoom(queue, stream))
+			return q.refuseUnlessStored(hook, messageID, noRoom(queue, stream))
 		}
 		// The next webhook's count must include this one, so the write is awaited here.
 		ack, err := stream.Publish(ctx, subject, data, options...)
@@ -122,16 +122,23 @@ func noRoom(queue policy.Queue, stream *store.Shared) error {
 		queue.Name, queue.MaxPending, stream.CachedInfo().Config.MaxBytes>>20)
 }
 
-// refuseUnlessStored refuses a webhook, unless it repeats one that was stored. It waits for JetStream
-// only when its result is called, so a tenant that is being refused holds up no other.
-func refuseUnlessStored(stream *store.Shared, subject, messageID string, refusal error) PendingAdd {
+// refuseUnlessStored refuses a webhook, unless its history shows that it repeats one that was stored. It reads
+// the history only when its result is called, so a tenant that is being refused holds up no other.
+func (q *Queues) refuseUnlessStored(hook *Webhook, messageID string, refusal error) PendingAdd {
 	if messageID == "" {
 		return failed(refusal)
 	}
 	return func(ctx context.Context) (bool, error) {
-		stored, err := stream.HasID(ctx, subject, messageID)
-		if stored || err != nil {
-			return stored, err
+		timeline, err := q.History.Read(ctx, hook.Tenant, hook.ID, hook.Queue)
+		if err != nil {
+			return false, err
+		}
+		repeats := hook.Accepted.Sub(timeline.Latest.Accepted) < duplicateWindow
+		if replayedFrom := hook.Place(); replayedFrom != (Place{}) {
+			repeats = timeline.Latest.From == replayedFrom && timeline.Latest.State == subjects.WebhookPending
+		}
+		if timeline.Records > 0 && repeats {
+			return true, nil
 		}
 		return false, refusal
 	}

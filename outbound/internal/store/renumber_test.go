@@ -80,7 +80,7 @@ func expectRenumbered(t *testing.T, s *Stream, want []stored) {
 	if _, err := s.Get(t.Context(), want[3].Number+1); !errors.Is(err, ErrNotFound) {
 		t.Errorf("by the former number of a deleted message: %v", err)
 	}
-	if has, err := s.HasID(t.Context(), last.Subject, last.Data); !has {
+	if ack, err := s.Publish(t.Context(), last.Subject, nil, jetstream.WithMsgID(last.Data)); err != nil || !ack.Duplicate {
 		t.Errorf("an id was forgotten: %v", err)
 	}
 }

@@ -104,24 +104,6 @@ func (s *Stream) finishWrite(ack *jetstream.PubAck, base uint64, err error) (*je
 	return ack, err
 }
 
-// HasID says whether JetStream confirms that it has stored a message with this id. It stores nothing.
-//
-// JetStream can be asked only with a write, so this sends one that it must refuse: a rollup of a kind
-// that does not exist. Only the acknowledgement of a stored duplicate counts as a yes. A server that
-// refuses the write without looking at its id makes the answer no, which callers must take as "not confirmed".
-func (s *Stream) HasID(ctx context.Context, subject, id string) (bool, error) {
-	question := &nats.Msg{Subject: subject, Header: nats.Header{jetstream.MsgIDHeader: {id}, jetstream.MsgRollup: {"none"}}}
-	var ack *jetstream.PubAck
-	err := s.call(ctx, func(ctx context.Context) (err error) {
-		ack, err = s.client.JetStream.PublishMsg(ctx, question, jetstream.WithRetryAttempts(0))
-		return err
-	})
-	if errorCode(err) != 0 {
-		return false, nil
-	}
-	return err == nil && ack.Duplicate && ack.Sequence != 0, err
-}
-
 // IsFull says whether a write was refused for want of room, in the stream or in all of JetStream.
 func IsFull(err error) bool {
 	return AtStreamLimit(err) || errorCode(err) == noStorageLeft || errorCode(err) == accountLimit
