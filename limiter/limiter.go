@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/keys"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/role"
@@ -91,6 +92,10 @@ func Run(ctx context.Context, cfg Config) error {
 		return role.UnlessStopped(ctx, err)
 	}
 	defer stopFollowing()
+	issued, err := keys.Follow(ctx, cfg.Env)
+	if err != nil {
+		return role.UnlessStopped(ctx, err)
+	}
 	if counters.peers != nil {
 		stopWatching, err := counters.peers.start(ctx)
 		if err != nil {
@@ -111,7 +116,7 @@ func Run(ctx context.Context, cfg Config) error {
 	keeper.Serve(beats, publisher)
 	auditReloads(source, publisher, name)
 
-	r := replica{cfg: &cfg, name: name, policy: source, counters: counters, live: live, events: publisher, beats: beats, askPeers: keeper.AskPeers}
+	r := replica{cfg: &cfg, name: name, policy: source, counters: counters, live: live, keys: issued, events: publisher, beats: beats, askPeers: keeper.AskPeers}
 	return r.serve(ctx, testClock)
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/keys"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/role"
@@ -26,6 +27,7 @@ type replica struct {
 	policy   *policy.Source
 	counters stores
 	live     *overrides.Live
+	keys     *keys.Live
 	events   *events.Publisher
 	beats    *role.Heart
 	askPeers admin.AskPeers
@@ -62,7 +64,7 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 
 	decider := &engine.Engine{
 		Policy: r.policy.Current, Overrides: r.live, Store: r.counters.primary(), Local: r.counters.memory, Now: cfg.Now, StoreTime: storeTime,
-		Cooldowns: cooldowns, Factors: adapter,
+		Cooldowns: cooldowns, Factors: adapter, Keys: r.keys,
 	}
 	usage, err := meter.Start(meter.Config{
 		NATS: cfg.NATS, JS: cfg.JS, Replicas: cfg.Replicas, Engine: decider, Emit: r.events.Emit, Heartbeat: r.beats, Logger: cfg.Logger, Metrics: cfg.Metrics, Pace: meter.PaceOf(cmp.Or(cfg.Tick, time.Second)),
@@ -76,7 +78,7 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 	return service.Run(ctx, service.Config{
 		Engine: decider, Meter: usage, Guard: guard, AskPeers: r.askPeers,
 		Observers: []pipeline.Observer{counts, reporter, usage, cooldowns, adapter, newOverloadObserver(r.beats)},
-		NATS:      cfg.NATS, Overrides: r.live, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics,
+		NATS:      cfg.NATS, Overrides: r.live, Keys: r.keys, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics,
 		Replica: r.name, StoreStatus: r.counters.status, Tallies: counts.Tallies, Ready: cfg.Ready,
 		Adaptations: adapter.Status, CooldownsInForce: cooldowns.InForce,
 	})

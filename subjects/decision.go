@@ -14,6 +14,7 @@ const (
 	Limited          Reason = "limited"           // a limit is spent for now
 	Blocked          Reason = "blocked"           // a rule's block or cooldown, or an operator's block, is in force
 	Forbidden        Reason = "forbidden"         // a rule's require is unmet, or the model has no price
+	InvalidKey       Reason = "invalid_key"       // the API key is revoked, has expired, or is not one that Weir issued
 	NotInPlan        Reason = "not_in_plan"       // the caller's tier has no use of a rule, so there is no retry time
 	OverCapacity     Reason = "over_capacity"     // the amount can never fit, so there is no retry time
 	StoreUnavailable Reason = "store_unavailable" // the store failed and a rule fails closed
@@ -61,6 +62,15 @@ type Decision struct {
 	Gates   []Gate            `json:"gates,omitempty"`
 	// About describes Rule. It is set on a refusal, if the check asked for Detail.
 	About *RuleSummary `json:"about,omitempty"`
+	// Key is set if the check asked for Headers or Detail, and its api_key is one that Weir issued.
+	Key *Key `json:"key,omitempty"`
+}
+
+// Key says which issued key a caller has, and to whom that was issued.
+type Key struct {
+	ID     string `json:"id"`
+	Tenant string `json:"tenant,omitempty"`
+	User   string `json:"user,omitempty"`
 }
 
 // RuleSummary says what a rule counts, so that a refusal can be explained to whoever made the call.
@@ -120,6 +130,10 @@ func (d *Decision) appendJSON(to []byte) []byte {
 	}
 	if d.About != nil {
 		o = o.value("about", d.About)
+	}
+	if d.Key != nil {
+		o = append(o.key("key"), `{"id":`...)
+		o = append(o.quoted(d.Key.ID).text("tenant", d.Key.Tenant).text("user", d.Key.User), '}')
 	}
 	return append(o, '}')
 }

@@ -9,6 +9,7 @@ const (
 	TooLarge    Code = "too_large"   // the request, or its reply, is past a bound
 	UnknownID   Code = "unknown_id"  // nothing is known under this id
 	QueueFull   Code = "queue_full"  // the webhook queue has no room
+	KeyRefused  Code = "invalid_key" // a question about usage has a key that a check would be refused for
 	Unavailable Code = "unavailable" // Weir could not do it now; send it again
 )
 

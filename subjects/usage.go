@@ -4,6 +4,8 @@ package subjects
 type UsageReply struct {
 	// Usage has an entry for each rule that counts per those fields, in the order of the policy.
 	Usage []RuleUsage `json:"usage"`
+	// Key is set if the request's api_key is one that Weir issued.
+	Key *Key `json:"key,omitempty"`
 }
 
 // RuleUsage is how much of one rule's limit a caller has used.

@@ -28,6 +28,10 @@ func (r *remote) keyIDs(ctx context.Context, key string) []string {
 	defer nc.Close()
 	ctx, cancel := context.WithTimeout(ctx, keyLookupTimeout)
 	defer cancel()
+	digest := subjects.Check{APIKey: check.KeyDigest(key)}
+	if reply, _ := call[subjects.UsageReply](ctx, nc, subjects.UsageSubject, digest); reply.Key != nil {
+		return []string{digest.APIKey} // An issued key is counted under its SHA-256 at every door.
+	}
 	inUse := slices.DeleteFunc([]string{key, check.KeyDigest(key)}, func(id string) bool {
 		reply, _ := call[subjects.UsageReply](ctx, nc, subjects.UsageSubject, subjects.Check{APIKey: id})
 		return !slices.ContainsFunc(reply.Usage, func(rule subjects.RuleUsage) bool { return rule.Used > 0 })

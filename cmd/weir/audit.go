@@ -193,7 +193,7 @@ func (c *auditCommand) show(term terminal, r *auditlog.Record) error {
 		for _, field := range [][2]string{
 			{"person", r.PersonID}, {"tenant", r.TenantID}, {"rule", r.Rule},
 			{"intent", r.Intent}, {"status", r.Status}, {"detail", r.Detail}, {"by", r.By}, {"reason", r.Reason},
-			{"principal", principal}, {"address", r.AddressFingerprint}, {"account", r.AccountFingerprint},
+			{"principal", principal}, {"key", r.KeyName}, {"address", r.AddressFingerprint}, {"account", r.AccountFingerprint},
 		} {
 			if field[1] != "" {
 				line += " " + field[0] + "=" + quoteIfAmbiguous(field[1])

@@ -40,6 +40,7 @@ type commands struct {
 	Simulate simulateCommand `cmd:"" help:"Show whom a policy would refuse, from a recording or an access log."`
 
 	Tier     tierCommands     `cmd:"" help:"Change a tenant's tier on every replica."`
+	Key      keyCommands      `cmd:"" help:"Issue, list and revoke API keys."`
 	Limit    limitCommands    `cmd:"" help:"Change one of a tenant's limits on every replica."`
 	Grant    grantCommand     `cmd:"" help:"Add to a tenant's quota until its period ends."`
 	Block    blockCommands    `cmd:"" help:"Block an address, user, tenant or token on every replica."`

@@ -81,7 +81,7 @@ func (c *usageReportCommand) request() (admin.ReportRequest, error) {
 }
 
 // usageColumns names the cells that usageCells returns. Programs read the CSV, so a new column goes last.
-var usageColumns = []string{"tenant", "principal", "detail", "rule", "unit", "from", "to", "used", "included", "overage", "degraded"}
+var usageColumns = []string{"tenant", "principal", "detail", "rule", "unit", "from", "to", "used", "included", "overage", "degraded", "key_name"}
 
 // usageCells returns a row's cells. The texts among them pass through protect.
 func usageCells(row *admin.UsageRow, protect func(string) string) []string {
@@ -97,7 +97,7 @@ func usageCells(row *admin.UsageRow, protect func(string) string) []string {
 	}
 	return []string{
 		protect(row.Tenant), protect(row.Principal), protect(row.Detail), protect(row.Rule), protect(row.Unit), row.From, row.To,
-		optional(&row.Used), optional(row.Included), optional(row.Overage), degraded,
+		optional(&row.Used), optional(row.Included), optional(row.Overage), degraded, protect(row.KeyName),
 	}
 }
 

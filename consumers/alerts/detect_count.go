@@ -12,19 +12,21 @@ import (
 // countDetector detects a subject that has too many events within a window. It serves token_hits,
 // anonymous_ip_hits and dead_letters.
 type countDetector struct {
-	// The detail of each sum is the rule, or the queue, of the subject's latest event.
-	*windowSums[string]
+	*windowSums[latestEvent]
 	summary func(alert *admin.Alert, within time.Duration) string
 }
 
+// latestEvent is what is kept of a subject's latest event. For a dead letter, the rule is its queue.
+type latestEvent struct{ rule, keyName string }
+
 func newCountDetector(a *policy.CountAlert, summary func(*admin.Alert, time.Duration) string) *countDetector {
-	return &countDetector{newWindowSums[string](a.Within, a.Above), summary}
+	return &countDetector{newWindowSums[latestEvent](a.Within, a.Above), summary}
 }
 
 func (d *countDetector) observe(subject, rule string, event *events.Event, now time.Time) {
 	if at := eventTime(event, now); now.Sub(at) < d.window {
 		sum := d.add(subject, event.Tenant, event.Count, at, now)
-		sum.detail = rule
+		sum.detail = latestEvent{rule, event.KeyName}
 	}
 }
 
@@ -38,7 +40,7 @@ func (d *countDetector) breaching(now time.Time) tenantBySubject {
 
 func (d *countDetector) describe(alert *admin.Alert, now time.Time) {
 	if sum := d.bySubject[alert.Subject]; sum != nil {
-		alert.Count, alert.Rule, alert.Tenant = d.total(sum, now), sum.detail, sum.tenant
+		alert.Count, alert.Rule, alert.KeyName, alert.Tenant = d.total(sum, now), sum.detail.rule, sum.detail.keyName, sum.tenant
 		alert.Summary = d.summary(alert, d.window)
 	}
 }
@@ -48,7 +50,7 @@ func (d *countDetector) mostLimited(now time.Time) []admin.Principal {
 	top := []admin.Principal{}
 	for subject, sum := range d.bySubject {
 		if hits := d.total(sum, now); hits > 0 {
-			principal := admin.Principal{Principal: subject, Hits: hits, Rule: sum.detail, Tenant: sum.tenant}
+			principal := admin.Principal{Principal: subject, KeyName: sum.detail.keyName, Hits: hits, Rule: sum.detail.rule, Tenant: sum.tenant}
 			top = insertBounded(top, principal, admin.MaxPrincipals, func(a, b admin.Principal) int {
 				return cmp.Or(cmp.Compare(b.Hits, a.Hits), cmp.Compare(a.Principal, b.Principal))
 			})

@@ -22,6 +22,9 @@ import (
 
 func principalSummary(a *admin.Alert, within time.Duration) string {
 	who, flag := displayed(a.Subject), "--fingerprint"
+	if a.KeyName != "" {
+		who += " (" + displayed(a.KeyName) + ")"
+	}
 	if a.Tenant != "" {
 		who += " of tenant " + displayed(a.Tenant)
 	}

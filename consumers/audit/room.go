@@ -80,6 +80,9 @@ func (t *totals) add(g group, record *auditlog.Record) {
 			Action: g.action, Resource: g.act, Rule: g.rule, TenantID: g.tenant, PersonID: g.person, Principal: g.principal,
 			Timestamp: record.Timestamp, Folded: true,
 		})
+		if g.principal != "" {
+			t.records[t.index[g]].KeyName = record.KeyName
+		}
 	}
 	t.records[t.index[g]].Count += record.Count
 }

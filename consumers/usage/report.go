@@ -3,7 +3,12 @@ package usage
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
@@ -65,6 +70,41 @@ func (h *history) report(ctx context.Context, q query, margin metering.Day) (adm
 	return admin.UsageReport{Rows: admin.TidyUsage(rows), Next: next}, err
 }
 
+// keyIDOf returns the fingerprint of the API key whose use a row is, or "".
+func keyIDOf(row *admin.UsageRow) string {
+	if id, isKey := strings.CutPrefix(row.Principal, check.APIKey+":"); isKey {
+		return id
+	}
+	_, rest, _ := strings.Cut(" "+row.Detail, " "+check.APIKey+"=")
+	id, _, _ := strings.Cut(rest, " ")
+	return id
+}
+
+// nameKeys asks a limiter for the names of the issued keys among the rows.
+func nameKeys(ctx context.Context, nc *nats.Conn, rows []admin.UsageRow) error {
+	const timeout = 2 * time.Second
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	names := map[string]string{}
+	for i := range rows {
+		names[keyIDOf(&rows[i])] = ""
+	}
+	delete(names, "")
+	for ids := range slices.Chunk(slices.Collect(maps.Keys(names)), admin.MaxKeysInPage) {
+		issued, err := admin.ListKeys.All(ctx, admin.Over(nc), admin.KeysRequest{IDs: ids})
+		if err != nil {
+			return err
+		}
+		for _, key := range issued.Keys {
+			names[key.ID] = key.Name
+		}
+	}
+	for i := range rows {
+		rows[i].KeyName = names[keyIDOf(&rows[i])]
+	}
+	return nil
+}
+
 // addToDay keeps one record for each day, with only what a report needs. A block's records are followed
 // by the journal's for the same day, so only the last day can be the part's.
 func addToDay(days []metering.Record, part *metering.Record) []metering.Record {
@@ -86,6 +126,9 @@ func addToDay(days []metering.Record, part *metering.Record) []metering.Record {
 func mostJSONBytes(row *admin.UsageRow) int {
 	const frame, escapedByte = 240, len(`\u0000`)
 	size := frame
+	if keyIDOf(row) != "" { // Its name is added later.
+		size += escapedByte * check.MaxIDBytes
+	}
 	for _, text := range [...]string{row.Tenant, row.Principal, row.Detail, row.Rule, row.Unit} {
 		for _, b := range []byte(text) {
 			if b < '(' || b > '~' || b == '\\' || b == '<' || b == '>' {

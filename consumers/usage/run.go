@@ -141,7 +141,14 @@ func (k *keeper) report(ctx context.Context, request admin.ReportRequest) (none 
 	if err != nil {
 		return none, err
 	}
-	return h.report(ctx, q, longestPeriod)
+	report, err := h.report(ctx, q, longestPeriod)
+	if err != nil {
+		return none, err
+	}
+	if err := nameKeys(ctx, k.NATS, report.Rows); err != nil { // The amounts must be readable while the limiters are down.
+		k.Logger.Warn("a report has the ids of keys without their names", zap.Error(err))
+	}
+	return report, nil
 }
 
 func (k *keeper) counters(ctx context.Context, request metering.CountersRequest) (metering.CountersPage, error) {

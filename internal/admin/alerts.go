@@ -53,6 +53,8 @@ type Alert struct {
 
 	Rule   string `json:"rule,omitempty"`
 	Tenant string `json:"tenant,omitempty"`
+	// KeyName is set if the subject is an issued key that has a name.
+	KeyName string `json:"key_name,omitempty"`
 	// Count is the number of hits, webhooks, replicas or grouped alerts. For tenant_budget it is a percentage.
 	Count int64 `json:"count,omitempty"`
 	// BlockedUntil is set when a subnet_surge has blocked its subnet.
@@ -94,6 +96,7 @@ type AlertStatus struct {
 // Principal is one of the most limited principals. Rule and Tenant are those of its latest hit.
 type Principal struct {
 	Principal string `json:"principal"`
+	KeyName   string `json:"key_name,omitempty"`
 	Hits      int64  `json:"hits"`
 	Rule      string `json:"rule"`
 	Tenant    string `json:"tenant,omitempty"`

@@ -27,6 +27,10 @@ var (
 	ListBlocks = read[overrides.ListRequest, overrides.Listing]("block.list", "limiter", "List the blocks.").inPages(addChanges)
 	Grant      = change[overrides.GrantRequest, overrides.Granted]("grant", "limiter", "Add to a tenant's quota until its period ends.")
 
+	CreateKey = change[CreateKeyRequest, CreatedKey]("key.create", "limiter", "Issue an API key, or register one by its SHA-256.")
+	ListKeys  = read[KeysRequest, Keys]("key.list", "limiter", "List the issued keys.").inPages((*Keys).addPage)
+	RevokeKey = change[RevokeKeyRequest, Key]("key.revoke", "limiter", "Have a key refused for good.")
+
 	ResetCounters = change[Reset, ResetDone]("reset", "limiter", "Forget what a caller has used.")
 	ExplainCheck  = read[Explain, Explained]("explain", "limiter", "Say which rules apply to a check. Nothing is charged.").inPages((*Explained).addPage)
 	ShowPolicy    = read[PolicyRequest, PolicyPage]("policy", "limiter", "Show the policy in force.").inPages((*PolicyPage).addPage)

@@ -35,6 +35,8 @@ type UsageReport struct {
 type UsageRow struct {
 	Tenant    string `json:"tenant,omitempty"`
 	Principal string `json:"principal,omitempty"`
+	// KeyName is the name of the issued key that Principal or Detail gives as api_key.
+	KeyName string `json:"key_name,omitempty"`
 	// Detail holds any other fields that the rule counts per, such as "resource=export".
 	Detail string `json:"detail,omitempty"`
 	Rule   string `json:"rule"`

@@ -57,6 +57,8 @@ type Record struct {
 	// Principal is who called, or whom an operator acted on, as alerts show it. Records of the first
 	// release have none.
 	Principal string `json:"principal,omitempty"`
+	// KeyName is the name of an issued key, whose id is the fingerprint in Principal.
+	KeyName string `json:"keyName,omitempty" bson:"keyName,omitempty"`
 	// These name the address or network, and the account, that an operator acted on.
 	AddressFingerprint string `json:"addressFingerprint,omitempty"`
 	AccountFingerprint string `json:"accountFingerprint,omitempty"`
@@ -82,7 +84,7 @@ func Parse(subject string, data []byte) (Record, error) {
 	record := Record{
 		ID: event.ID, Action: actionOf[event.Type], Resource: event.Resource, PersonID: event.User, TenantID: event.Tenant,
 		Timestamp: event.Time.UTC().Truncate(time.Millisecond), Rule: event.Rule, Count: event.Count, Folded: event.Folded,
-		Principal: event.Principal,
+		Principal: event.Principal, KeyName: event.KeyName,
 	}
 	switch {
 	case event.Type == events.Hit && event.Shadow:

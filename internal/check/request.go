@@ -25,6 +25,8 @@ type Request struct {
 	subjects.Check
 	// Addr is the whole address, which CIDRs are matched against.
 	Addr netip.Addr
+	// Issued is set by the limiter, if APIKey is a key that Weir issued.
+	Issued IssuedKey
 }
 
 // The kinds of principal.

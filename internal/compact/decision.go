@@ -25,7 +25,7 @@ func simplyAllows(d *subjects.Decision) bool {
 	return d.Allowed && d.Reset != 0 && !d.Duplicate && !d.Degraded && !d.Adapted &&
 		d.Reason == "" && d.Action == "" && d.Message == "" && d.Bypass == "" &&
 		d.RetryAfterMS == 0 && d.DelayMS == 0 && d.LeaseTTLMS == 0 && d.Recipients == 0 &&
-		len(d.Shadow)+len(d.Headers)+len(d.Gates) == 0 && d.About == nil
+		len(d.Shadow)+len(d.Headers)+len(d.Gates) == 0 && d.About == nil && d.Key == nil
 }
 
 // DecisionReader reads the compact decisions of one reply. Its zero value is ready for use.

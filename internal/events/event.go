@@ -93,6 +93,8 @@ type Event struct {
 	User     string `json:"user,omitempty"`
 	// Principal is "user:ID", "token:FINGERPRINT" or "api_key:FINGERPRINT"; empty if anonymous.
 	Principal string `json:"principal,omitempty"`
+	// KeyName is the name of an issued key, whose id is the fingerprint in Principal.
+	KeyName string `json:"key_name,omitempty"`
 	// IP is an IPv4 address or an IPv6 /64. Only an anonymous caller's hit or cooldown has it.
 	IP string `json:"ip,omitempty"`
 

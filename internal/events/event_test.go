@@ -13,7 +13,7 @@ import (
 
 // version1 has every field. Others subscribe to events, so these names never change.
 const version1 = `{"id":"a","type":"hit","time":"2027-01-04T09:30:00.412Z","count":2,"folded":true,"resource":"r","service":"s","tenant":"t",` +
-	`"user":"u","principal":"user:u","ip":"192.0.2.7","rule":"login","reason":"limited","limit":5,"shadow":true,"bypass":"b",` +
+	`"user":"u","principal":"user:u","key_name":"k","ip":"192.0.2.7","rule":"login","reason":"limited","limit":5,"shadow":true,"bypass":"b",` +
 	`"intent":"i","status":"allowed","used":3,"window_ms":60000,"refunded":7,` +
 	`"threshold":80,"included":4,"unit":"tokens","reset":1800144000,"adaptive":"courier","factor":0.5,"replica":"host-1","since":"2027-01-04T09:00:00Z","error":"e",` +
 	`"act":"tier.set","detail":"d","by":"eva","address_fingerprint":"f","account_fingerprint":"g",` +

@@ -169,8 +169,8 @@ func (t *table) compact() {
 }
 
 // callersText lists the fields whose text, and so whose length, a caller chooses.
-func (e *Event) callersText() [8]*string {
-	return [...]*string{&e.Resource, &e.Service, &e.Tenant, &e.User, &e.Principal, &e.IP, &e.Intent, &e.Webhook}
+func (e *Event) callersText() [9]*string {
+	return [...]*string{&e.Resource, &e.Service, &e.Tenant, &e.User, &e.Principal, &e.KeyName, &e.IP, &e.Intent, &e.Webhook}
 }
 
 // encodedSize estimates the length of an event's JSON, for far less than it costs to encode it.

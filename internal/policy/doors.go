@@ -114,6 +114,7 @@ func freeProfiles(names ...string) []profile {
 		anonymous.fields[name] = perhaps
 	}
 	signedIn := map[string]values{signedInField: only("true"), principalField: anything, check.User: perhaps, check.Token: perhaps, check.APIKey: perhaps}
+	signedIn[scopesField] = perhaps // An issued key may have some.
 	return []profile{anonymous.with(signedIn), anonymous}
 }
 
@@ -140,7 +141,13 @@ func httpCallers(p *Policy, setup Setup) []profile {
 			check.APIKey: {digests: true}, principalField: {digests: true},
 		})
 		keyed.unverified = "a caller with any API key"
-		callers = append(callers, keyed)
+		issued := keyed.with(map[string]values{
+			credential: only(check.IssuedCredential), tierField: anything, tenantField: perhaps, check.User: perhaps, scopesField: perhaps,
+		})
+		issued.unverified = ""
+		if callers = append(callers, issued); !p.Gateway.RejectsUnknownKeys() {
+			callers = append(callers, keyed)
+		}
 	}
 	if jwt := p.Gateway.JWT; jwt.JWKS != "" || !setup.NoJWTSecret {
 		verified := anonymous.with(map[string]values{

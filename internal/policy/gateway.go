@@ -16,12 +16,20 @@ type Gateway struct {
 	CORSOrigins []string `json:"cors_origins,omitempty" yaml:"cors_origins,omitempty,flow"`
 	JWT         JWT      `json:"jwt"`
 	// APIKeyHeader is empty when API keys are not looked for.
-	APIKeyHeader string  `json:"api_key_header,omitempty"`
-	Routes       []Route `json:"routes,omitempty"`
+	APIKeyHeader string `json:"api_key_header,omitempty"`
+	// UnknownKeys is [RejectKeys], or empty if a key that Weir did not issue is counted like any other.
+	UnknownKeys string  `json:"unknown_keys,omitempty"`
+	Routes      []Route `json:"routes,omitempty"`
 	// ReportLoad is the service under whose name the proxy reports how the app is doing. If it is empty,
 	// the proxy reports nothing.
 	ReportLoad string `json:"report_load,omitempty"`
 }
+
+// RejectKeys is the value of [Gateway.UnknownKeys] under which only issued keys are valid, at every door.
+const RejectKeys = "reject"
+
+// RejectsUnknownKeys says whether only issued keys are valid.
+func (g *Gateway) RejectsUnknownKeys() bool { return g.UnknownKeys == RejectKeys }
 
 // JWT says which bearer tokens the gateway believes, and what it reads from them.
 type JWT struct {
@@ -56,6 +64,8 @@ type Route struct {
 	Count map[string]Statuses `json:"count,omitempty" yaml:"count,omitempty,flow"`
 	// Stream makes a request hold a lease for as long as it is open.
 	Stream bool `json:"stream,omitempty"`
+	// Usage makes the proxy itself answer, with what the caller has used.
+	Usage bool `json:"usage,omitempty"`
 	// MCP makes each tool call in a request a check of its own.
 	MCP bool `json:"mcp,omitempty"`
 	// Tools holds, by the tool's name, the charges that differ from the default.

@@ -30,6 +30,7 @@ func (r *fileReader) readGateway(n *node) {
 		"on_unreachable":  into(r, &gateway.OnUnreachable, oneOf(FailOpen, FailClosed)),
 		"cors_origins":    intoList(r, &gateway.CORSOrigins, parseOrigin),
 		"api_key_header":  into(r, &gateway.APIKeyHeader, parseAPIKeyHeader),
+		"unknown_keys":    into(r, &gateway.UnknownKeys, parseUnknownKeys),
 		"jwt":             r.readJWT,
 		"routes":          r.readRoutes,
 		"report_load":     into(r, &gateway.ReportLoad, parseCheckValue),
@@ -129,6 +130,7 @@ func (r *fileReader) readRoute(item *node) (route Route, disabled bool) {
 	readers["fields"] = func(n *node) { route.Fields = r.readFields(n) }
 	readers["count"] = func(n *node) { route.Count = r.readCount(n) }
 	readers["stream"] = into(r, &route.Stream, parseBool)
+	readers["usage"] = into(r, &route.Usage, parseBool)
 	readers["mcp"] = into(r, &route.MCP, parseBool)
 	readers["tools"] = func(n *node) {
 		route.Tools = map[string]Charge{}
@@ -147,6 +149,8 @@ func (r *fileReader) readRoute(item *node) (route Route, disabled bool) {
 		r.faultAt(lines["tools"], `tools: needs "mcp: true"`)
 	case lines["count"] != 0 && route.MCP:
 		r.faultAt(lines["count"], "count: does not go with mcp, where a status says nothing of a tool call")
+	case route.Usage && (route.Stream || route.MCP || lines["upstream"]+lines["fields"]+lines["count"]+lines["llm"] != 0):
+		r.faultAt(lines["usage"], "usage: the proxy itself answers such a route, so it takes only a path")
 	case route.Stream && route.MCP:
 		r.faultAt(lines["stream"], "stream: does not go with mcp, whose listening streams hold a lease already")
 	}
@@ -212,6 +216,14 @@ func parseAPIKeyHeader(text string) (string, error) {
 		return "", nil
 	}
 	return parseHeaderName(text)
+}
+
+func parseUnknownKeys(text string) (string, error) {
+	choice, err := oneOf("count", RejectKeys)(text)
+	if choice != RejectKeys {
+		return "", err
+	}
+	return choice, nil
 }
 
 // parseOrigin writes an origin as a browser sends it.

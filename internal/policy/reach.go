@@ -182,8 +182,8 @@ func whyUnmatched(match AnyOf, profiles []profile) string {
 // gatewaySettings names the setting by which the proxy and forward auth fill a field.
 var gatewaySettings = map[string]string{
 	"resource": "a route", "service": "a route", "operation": "a route",
-	check.User: "gateway.jwt", check.APIKey: "gateway.api_key_header", principalField: "gateway.jwt or gateway.api_key_header",
-	tenantField: "gateway.jwt.claims.tenant", tierField: "gateway.jwt.claims.tier", scopesField: "gateway.jwt.claims.scopes",
+	check.User: "gateway.jwt or an issued key", check.APIKey: "gateway.api_key_header", principalField: "gateway.jwt or gateway.api_key_header",
+	tenantField: "gateway.jwt.claims.tenant or an issued key", tierField: "gateway.jwt.claims.tier or an issued key", scopesField: "gateway.jwt.claims.scopes or an issued key",
 }
 
 func hintFor(field string, profiles []profile) string {

@@ -92,12 +92,12 @@ gateway:
 		{Proxy, "match: {resource: exprot}", "no check has resource exprot; that comes from a route"},
 		{Proxy, "match: {resource: export, operation: write}", "no check has all that its match asks for"},
 		{Proxy, "match: {api_key: acme-1}", "a key's api_key is its SHA-256 in hex, and the rule names none"},
-		{Proxy, "match: {tier: system}", "no check has tier system; that comes from gateway.jwt.claims.tier"},
+		{Proxy, "match: {scopes: admin, attrs.credential: issued_key}, per: [tenant, user]", ""},
 		{Proxy, "unit: tokens", "it counts the unit tokens, which no check that it matches reports"},
 		{Proxy, "unit: tokens, require: {scopes: ai}", ""},
 		{Proxy, "match: {resource: sse}", "what it matches is only ever a lease, which meets concurrency rules alone"},
 		{ForwardAuth, "match: {resource: search}", "no check has resource search; that comes from a route"},
-		{Envoy, "match: {scopes: admin}", "no check has scopes admin"},
+		{Envoy, "match: {intent: fix}", "no check has intent fix"},
 		{NATS, "match: {resource: 'a.*'}, unless: {resource: 'a.b*'}", ""},
 		{NATS, "match: {resource: 'a.b*'}, unless: {resource: 'a.*'}", "its unless exempts every check that it matches"},
 		{NATS, "unless: {tenant: '*'}", ""},
@@ -153,7 +153,7 @@ func TestPresetsGiveNoWarningAtAnyDoor(t *testing.T) {
 			}
 		}
 	}
-	want := []IdleRule{{"tenant-total", "it counts per tenant, which no check that it matches has; that comes from gateway.jwt.claims.tenant"}}
+	want := []IdleRule{{"tenant-total", "it counts per tenant, which no check that it matches has; that comes from gateway.jwt.claims.tenant or an issued key"}}
 	if diff := cmp.Diff(want, parse(t, "extends: bench").Review(Setup{Doors: []*Door{Proxy}}).IdlePresetRules[:1]); diff != "" {
 		t.Error(diff)
 	}

@@ -36,6 +36,8 @@ type Config struct {
 	Timeout time.Duration
 	// FailClosed refuses checks, as store_unavailable, while Weir cannot be reached.
 	FailClosed bool
+	// FailClosedForKeys does so for the checks that have an APIKey, since only Weir knows whether that is valid.
+	FailClosedForKeys bool
 	// OnUnreachable is called, from any goroutine, for each check or renewal that Weir did not
 	// answer. The default logs through [slog], at most once in 10 s.
 	OnUnreachable func(error)
@@ -143,8 +145,9 @@ func (c *Client) decideWithoutWeir(request *subjects.Check, cause error) (subjec
 		return subjects.Decision{}, err
 	}
 	c.cfg.OnUnreachable(cause)
-	decision := subjects.Decision{Allowed: !c.cfg.FailClosed, Resource: request.Resource, Degraded: true}
-	if c.cfg.FailClosed {
+	closed := c.cfg.FailClosed || (c.cfg.FailClosedForKeys && request.APIKey != "")
+	decision := subjects.Decision{Allowed: !closed, Resource: request.Resource, Degraded: true}
+	if closed {
 		decision.Reason = subjects.StoreUnavailable
 	}
 	if request.Headers {

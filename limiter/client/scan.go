@@ -64,10 +64,29 @@ func (s *replyScanner) readDecision(d *checkReply) {
 		case "headers":
 			d.Headers = map[string]string{}
 			s.Members(func(header string) { d.Headers[strings.Clone(header)] = s.text() })
+		case "key":
+			d.Key = s.key()
 		default:
 			s.GiveUp()
 		}
 	})
+}
+
+func (s *replyScanner) key() *subjects.Key {
+	key := new(subjects.Key)
+	s.Members(func(name string) {
+		switch name {
+		case "id":
+			key.ID = s.text()
+		case "tenant":
+			key.Tenant = s.text()
+		case "user":
+			key.User = s.text()
+		default:
+			s.GiveUp()
+		}
+	})
+	return key
 }
 
 func (s *replyScanner) flag() bool {

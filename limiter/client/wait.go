@@ -14,7 +14,7 @@ import (
 // one. Once the call is admitted it sleeps for a leaky bucket's delay. With under 10% of a limit left
 // it also pauses for up to 5 s, to spread the rest over the window.
 //
-// It returns the refusal when waiting cannot help (forbidden, not_in_plan, over_capacity, a challenge),
+// It returns the refusal when waiting cannot help (forbidden, invalid_key, not_in_plan, over_capacity, a challenge),
 // when the wait would outlast the deadline of ctx, and after [Config.Attempts] refusals with no
 // exact retry time.
 func (c *Client) Wait(ctx context.Context, check subjects.Check) (subjects.Decision, error) {
@@ -28,7 +28,7 @@ func (c *Client) Wait(ctx context.Context, check subjects.Check) (subjects.Decis
 		switch {
 		case decision.Allowed:
 			wait = pauseBefore(ctx, &decision)
-		case decision.Reason == subjects.Forbidden, decision.Reason == subjects.NotInPlan,
+		case decision.Reason == subjects.Forbidden, decision.Reason == subjects.InvalidKey, decision.Reason == subjects.NotInPlan,
 			decision.Reason == subjects.OverCapacity, decision.Action != "":
 			return decision, nil
 		case wait == 0, decision.Reason == subjects.Overloaded, decision.Reason == subjects.StoreUnavailable:

@@ -137,7 +137,7 @@ func TestOpenAPIHasEveryFieldOfTheMessages(t *testing.T) {
 	t.Parallel()
 	schemas := readOpenAPI(t, deploy(t, "version: 1", nil)).Components.Schemas
 	for _, message := range []any{
-		subjects.Check{}, subjects.Decision{}, subjects.Gate{}, subjects.RuleSummary{}, subjects.Settle{}, subjects.Settled{},
+		subjects.Check{}, subjects.Decision{}, subjects.Gate{}, subjects.RuleSummary{}, subjects.Key{}, subjects.Settle{}, subjects.Settled{},
 		subjects.Held{}, subjects.UsageReply{}, subjects.RuleUsage{}, subjects.Broadcast{}, subjects.Webhook{}, subjects.Queued{}, subjects.Error{},
 		subjects.WebhookRef{}, subjects.WebhookStatus{}, subjects.WebhookAttempt{}, subjects.Cancelled{},
 	} {

@@ -29,13 +29,14 @@ func list(text string) (all []string) {
 var essential = map[string]needs{
 	"limiter": {
 		subscribe: list(`check peek usage batch settle lease.acquire lease.renew lease.release internal.charge internal.void
-			internal.peer.changes.replica internal.peer.reset.replica`),
+			internal.peer.changes.replica internal.peer.reset.replica internal.peer.keys.replica`),
 		publish: list(`event.hit event.admin internal.peer.changes.replica $KV.weir_alerts.v1.roster
+			internal.keys $JS.API.STREAM.MSG.GET.WEIR_KEYS $JS.API.CONSUMER.CREATE.WEIR_KEYS.name $JS.API.CONSUMER.MSG.NEXT.WEIR_KEYS.name
 			 $KV.weir_overrides.key $JS.API.CONSUMER.CREATE.KV_weir_overrides.name.filter`),
 	},
 	"broadcast": {
 		subscribe: list(`broadcast`),
-		publish: list(`internal.charge internal.void notify.tenant.user $JS.API.CONSUMER.CREATE.WEIR_BROADCASTS.name
+		publish: list(`peek internal.charge internal.void notify.tenant.user $JS.API.CONSUMER.CREATE.WEIR_BROADCASTS.name
 			$JS.API.STREAM.INFO.WEIR_BROADCASTS_RENUMBERING $JS.API.STREAM.MSG.GET.WEIR_NOTIFICATIONS`),
 	},
 	"outbound": {
@@ -58,7 +59,7 @@ var essential = map[string]needs{
 // forMetering is essential once a rule has `meter`.
 var forMetering = map[string]needs{
 	"limiter": {publish: list(`internal.usage.journal internal.usage.counters`)},
-	"usage":   {subscribe: list(`internal.usage.counters`), publish: list(`$JS.API.STREAM.MSG.GET.WEIR_USAGE`)},
+	"usage":   {subscribe: list(`internal.usage.counters`), publish: list(`admin.key.list $JS.API.STREAM.MSG.GET.WEIR_USAGE`)},
 }
 
 // optional is what a deployment may withhold on purpose: a lone gateway that is only a proxy needs none of this.

@@ -13,8 +13,8 @@ import (
 // Known describes one of the streams that Weir creates. A bucket goes by the name of its stream.
 type Known struct {
 	Name string
-	// MaxBytes is what the stream reserves without a [Budget]. A bucket reserves nothing, except in an
-	// account that requires a bound.
+	// MaxBytes is what the stream reserves without a [Budget]. One that has none, such as a bucket, reserves
+	// nothing, except in an account that requires a bound.
 	MaxBytes int64
 	// Roles lists the roles that open it.
 	Roles []string
@@ -46,6 +46,7 @@ var outbound, broadcast = []string{"outbound"}, []string{"broadcast"}
 var (
 	Events       = Known{Name: "WEIR_EVENTS", MaxBytes: 1 << 30, Roles: []string{"limiter", "outbound", "audit", "alerts"}}
 	Overrides    = Known{Name: "KV_weir_overrides", Roles: []string{"limiter", "outbound"}}
+	Keys         = Known{Name: "WEIR_KEYS", Roles: []string{"limiter"}}
 	AlertsState  = Known{Name: "KV_weir_alerts", Roles: []string{"alerts"}}
 	Alerts       = Known{Name: "WEIR_ALERTS", MaxBytes: 64 << 20, Roles: []string{"alerts"}}
 	SetAside     = Known{Name: "WEIR_SET_ASIDE", MaxBytes: 16 << 20, Roles: []string{"audit"}, Optional: true}
@@ -79,6 +80,7 @@ func Kept(queue string) Known {
 var fixed = []Known{
 	Events,
 	Overrides,
+	Keys,
 	AlertsState,
 	Alerts,
 	SetAside,

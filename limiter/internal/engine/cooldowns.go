@@ -72,6 +72,9 @@ func (e *Engine) applyCooldowns(t *Task) {
 // PlanStillHolds says that no cooldown of the task's counters has begun or ended since it was planned,
 // and that none of its limits has adapted. Only then may its refusal be given again.
 func (e *Engine) PlanStillHolds(t *Task, now time.Time) bool {
+	if !e.keyStillHolds(t.Call.Request, now) {
+		return false
+	}
 	watchesCooldowns := e.Cooldowns != nil && t.Policy.HasCooldowns()
 	if !watchesCooldowns && len(t.Policy.Adaptive) == 0 {
 		return true

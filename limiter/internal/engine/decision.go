@@ -57,6 +57,9 @@ func (t *Task) Decision(age time.Duration) subjects.Decision {
 	if request.Headers {
 		d.Headers = advice.Headers(&d, quota, time.UnixMilli(now))
 	}
+	if request.Headers || request.Detail {
+		d.Key = keyOf(request)
+	}
 	if request.Detail && !d.Allowed {
 		d.About = t.summary()
 	}
@@ -227,7 +230,7 @@ func (t *Task) MaxReplyBytes() int {
 	if slices.ContainsFunc([]byte(request.Resource), func(b byte) bool { return b < '(' || b > '~' || b == '\\' || b == '<' || b == '>' }) {
 		resource *= len(`\u0000`)
 	}
-	size += t.maxRuleTextBytes()
+	size += t.maxRuleTextBytes() + maxKeyBytes(request)
 	size += longestName + resource
 	if request.Headers {
 		size += perHeaders + 2*longestName + resource

@@ -39,6 +39,8 @@ type Engine struct {
 	// Cooldowns and Factors may be nil. No counter is then shut out, and no limit adapts.
 	Cooldowns Cooldowns
 	Factors   Factors
+	// Keys may be nil. Every API key is then taken as it comes.
+	Keys Keys
 }
 
 // PartitionOf says which partition of the store a task needs, as [store.Store] numbers them.

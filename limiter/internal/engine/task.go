@@ -2,6 +2,7 @@ package engine
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"encoding/base64"
 	"slices"
 	"sync"
@@ -79,7 +80,9 @@ func (e *Engine) Plan(kind store.Kind, request *check.Request) (*Task, error) {
 	if err != nil || kind == store.Release { // Anyone may give a lease up, even a caller who is blocked.
 		return t, err
 	}
-	if until, blocked := e.Overrides.Blocked(request, t.planned); blocked {
+	if e.RefusesKey(t.Policy, request, t.planned) {
+		t.refusal = subjects.InvalidKey
+	} else if until, blocked := e.Overrides.Blocked(request, t.planned); blocked {
 		t.refusal, t.blockedUntil = subjects.Blocked, until
 	} else if at := slices.IndexFunc(t.Unmet, enforced); at >= 0 {
 		t.refusal, t.refusedBy = subjects.Forbidden, t.Unmet[at]
@@ -107,11 +110,14 @@ func (e *Engine) Plan(kind store.Kind, request *check.Request) (*Task, error) {
 // it. A check that has a bypass, such as a health check, is still admitted.
 func (e *Engine) PlanShed(request *check.Request) (*Task, error) {
 	t := &Task{Kind: store.Check, Policy: e.Policy(), planned: e.Now()}
+	e.Identify(t.Policy, request)
 	var err error
 	if t.Resolution, err = t.Policy.ResolveBypass(request, e.Overrides, t.planned); err != nil || t.Bypass != nil {
 		return e.Plan(store.Check, request)
 	}
-	t.Shed()
+	if t.Shed(); e.RefusesKey(t.Policy, request, t.planned) {
+		t.refusal = subjects.InvalidKey
+	}
 	return t, nil
 }
 
@@ -149,6 +155,11 @@ func (e *Engine) PlanSettle(kind store.Kind, s check.Settlement) (*Task, error) 
 func (e *Engine) resolve(kind store.Kind, request *check.Request) (*Task, error) {
 	t := spareTasks.Get().(*Task)
 	t.Kind, t.Policy, t.planned = kind, e.Policy(), e.Now()
+	var digest [sha256.Size]byte
+	if request.ID != "" { // It is that of the check as it was sent, which a key that is registered later does not change.
+		digest = request.Digest()
+	}
+	e.Identify(t.Policy, request)
 	var err error
 	purpose := policy.Purpose{Lease: kind.OnLeases(), Settlement: t.isSettlement()}
 	if t.Resolution, err = t.Policy.ResolveInto(t.Gates, request, purpose, e.Overrides, t.planned); err != nil {
@@ -158,7 +169,6 @@ func (e *Engine) resolve(kind store.Kind, request *check.Request) (*Task, error)
 	e.adaptLimits(t)
 	if request.ID != "" {
 		// The store's id is a digest of the whole check, so an id cannot be reused for a different check.
-		digest := request.Digest()
 		t.op.ID, t.op.KeepMS = base64.RawURLEncoding.EncodeToString(digest[:18]), t.Policy.IDs.Keep.Milliseconds()
 		if len(request.Units) > 0 {
 			t.op.KeepMS, t.op.Reserves = t.Policy.IDs.KeepWithUnits.Milliseconds(), true

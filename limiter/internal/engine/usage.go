@@ -20,6 +20,9 @@ type UsageQuery struct {
 // PlanUsage finds the counters that an identity names. Its error is a [*subjects.Error].
 func (e *Engine) PlanUsage(identity *check.Request) (*UsageQuery, error) {
 	p, now := e.Policy(), e.Now()
+	if e.Identify(p, identity); e.RefusesKey(p, identity, now) {
+		return nil, errInvalidKey
+	}
 	call, gates, err := p.ResolveUsage(identity, e.Overrides, now)
 	if err != nil {
 		return nil, err
@@ -42,7 +45,7 @@ func (e *Engine) PlanUsage(identity *check.Request) (*UsageQuery, error) {
 // Reply answers the query once its tasks have run. Without the store there is no answer, since one
 // replica's own counters would show too little.
 func (q *UsageQuery) Reply() (subjects.UsageReply, error) {
-	reply := subjects.UsageReply{Usage: []subjects.RuleUsage{}}
+	reply := subjects.UsageReply{Usage: []subjects.RuleUsage{}, Key: keyOf(q.Counters.Call.Request)}
 	switch {
 	case q.Counters.refusal == subjects.Overloaded, q.Leases.refusal == subjects.Overloaded:
 		return reply, errOverloaded

@@ -83,6 +83,8 @@ func remainingIn(header http.Header) (least int64, stated bool) {
 func Refuse(w http.ResponseWriter, decision *subjects.Decision) {
 	SetHeaders(w.Header(), decision)
 	switch decision.Reason {
+	case subjects.InvalidKey:
+		Unauthorized(w, "invalid API key")
 	case subjects.Forbidden:
 		Problem(w, http.StatusForbidden, cmp.Or(decision.Message, "forbidden"))
 	case subjects.NotInPlan:
@@ -92,6 +94,12 @@ func Refuse(w http.ResponseWriter, decision *subjects.Decision) {
 	default:
 		write(w, http.StatusTooManyRequests, problem{Detail: "rate limit exceeded; slow down", Action: decision.Action})
 	}
+}
+
+// Unauthorized writes a 401, with the challenge that HTTP requires of one.
+func Unauthorized(w http.ResponseWriter, detail string) {
+	w.Header().Set("WWW-Authenticate", "Bearer")
+	Problem(w, http.StatusUnauthorized, detail)
 }
 
 // Problem writes an error in the same form as a refusal.

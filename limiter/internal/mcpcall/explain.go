@@ -16,6 +16,8 @@ func Explain(c *subjects.Check, d *subjects.Decision) string {
 	switch {
 	case d.Reason == subjects.Overloaded, d.Reason == subjects.StoreUnavailable:
 		return "The service is unavailable. " + whenToRetry(d)
+	case d.Reason == subjects.InvalidKey:
+		return "The API key is not valid. Waiting will not help; tell the user."
 	case d.Reason == subjects.Forbidden:
 		return explainForbidden(c, d)
 	case d.Reason == subjects.NotInPlan:

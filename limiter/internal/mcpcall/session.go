@@ -78,13 +78,13 @@ type SessionGuard struct {
 }
 
 // IsFree counts an errand, and says whether it may pass without being charged. That of a caller whom an
-// operator has blocked may not, so that charging it refuses it.
+// operator has blocked, or whose key is invalid, may not, so that charging it refuses it.
 func (g *SessionGuard) IsFree(ctx context.Context, weir *client.Client, errand Errand, c *subjects.Check) bool {
 	if errand == "" || !g.count(errand, c) {
 		return false
 	}
 	decision, err := weir.Peek(ctx, *c)
-	return err == nil && (decision.Reason != subjects.Blocked || decision.Rule != "")
+	return err == nil && decision.Reason != subjects.InvalidKey && (decision.Reason != subjects.Blocked || decision.Rule != "")
 }
 
 func (g *SessionGuard) count(errand Errand, c *subjects.Check) bool {

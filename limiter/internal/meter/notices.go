@@ -7,9 +7,11 @@ import (
 	"math"
 	"math/bits"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
+	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/metering"
 	"github.com/weir/weir/internal/policy"
@@ -111,6 +113,10 @@ func (n *notices) add(r reached, task *engine.Task, gate *policy.Gate, used int6
 	at, key := task.DecidedAt(), engine.MeteredKey(gate.Rule, task.Call)
 	start, _ := task.Policy.PeriodOf(gate, at)
 	included, _ := gate.Rule.IncludedFor(gate.Tier)
+	keyName := ""
+	if strings.HasPrefix(key.Principal, check.APIKey) {
+		keyName = task.Call.Issued.Name
+	}
 	n.due = append(n.due, dueNotice{
 		reached: r, metered: gate.Rule.Meter, owner: key.Tenant, markExpiresMS: markExpiry(gate, r.endMS),
 		record: metering.Record{
@@ -118,7 +124,7 @@ func (n *notices) add(r reached, task *engine.Task, gate *policy.Gate, used int6
 			Notices: []metering.Notice{{PeriodMS: start.UnixMilli(), Threshold: r.threshold}},
 		},
 		event: events.Event{
-			Type: events.Quota, Time: at.UTC(), Tenant: key.Tenant, Principal: key.Principal, Detail: key.Detail, Rule: key.Rule, Unit: key.Unit,
+			Type: events.Quota, Time: at.UTC(), Tenant: key.Tenant, Principal: key.Principal, KeyName: keyName, Detail: key.Detail, Rule: key.Rule, Unit: key.Unit,
 			Threshold: float64(r.threshold) * 100 / wholeShare, Used: used, Limit: task.Adaptation(gate).Usual, Included: included, Reset: (r.endMS + 999) / 1000,
 		},
 	})

@@ -58,7 +58,7 @@ func (r *Reporter) reportDecision(task *engine.Task, d *subjects.Decision) {
 func eventOf(kind events.Type, request *check.Request) events.Event {
 	event := events.Event{
 		Type: kind, Resource: request.Resource, Service: request.Service,
-		Tenant: request.Tenant, User: request.User, Principal: request.PrincipalLabel(),
+		Tenant: request.Tenant, User: request.User, Principal: request.PrincipalLabel(), KeyName: request.Issued.Name,
 	}
 	if kind == events.Hit {
 		event.From = request.IP

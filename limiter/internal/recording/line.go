@@ -29,6 +29,7 @@ func (r *Recordings) line(c call, text []byte) ([]byte, error) {
 		return nil, err
 	}
 	request := settlement.Reserved
+	r.engine.Identify(r.engine.Policy(), request) // A simulation does not know the issued keys.
 	line := admin.RecordedCall{Time: c.time.UTC().Truncate(time.Microsecond), TenantTier: r.operatorsTier(request.Tenant, c.time)}
 	if c.kind == store.Check {
 		line.Check, err = json.Marshal(withoutSecrets(request))

@@ -24,6 +24,9 @@ func (s *service) adminHandlers() []admin.Handler {
 	currentPager := s.cachedPager()
 	handlers := []admin.Handler{
 		admin.Grant.HandledBy(s.grant),
+		admin.CreateKey.HandledBy(s.createKey),
+		admin.ListKeys.HandledBy(s.listKeys),
+		admin.RevokeKey.HandledBy(s.revokeKey),
 		admin.ResetCounters.HandledBy(s.reset),
 		admin.RecordCalls.HandledInParts(s.sendRecording),
 		admin.ExplainCheck.HandledBy(func(ctx context.Context, r admin.Explain) (admin.Explained, error) {

@@ -24,7 +24,9 @@ func (s *service) explain(ctx context.Context, p *policy.Policy, r admin.Explain
 	if err != nil {
 		return explained, err
 	}
-	explained.Explanation, err = p.Explain(request, r.Lease, s.Overrides, s.Engine.Now())
+	identified := *request // The engine must get the check as it was sent.
+	s.Engine.Identify(p, &identified)
+	explained.Explanation, err = p.Explain(&identified, r.Lease, s.Overrides, s.Engine.Now())
 	if err != nil || r.Lease {
 		return explained, err
 	}

@@ -28,6 +28,7 @@ const billedHeader = "Weir-Billed"
 func (s *service) subscribePeers(add func(*nats.Subscription, error)) {
 	add(s.peers(peerSettle).Listen(func(msg *nats.Msg) { s.settleLocally(pipeline.Settle, msg) }))
 	add(s.peers(peerVoid).Listen(func(msg *nats.Msg) { s.settleLocally(pipeline.Void, msg) }))
+	add(rpc.Handle(s.NATS, peerKeys+subjects.Escape(s.Replica), s.catchUpWithKeys))
 	add(rpc.Handle(s.NATS, peerReset+subjects.Escape(s.Replica), func(ctx context.Context, r admin.Reset) (struct{}, error) {
 		_, _, err := s.resetCounters(ctx, r, true)
 		return struct{}{}, err

@@ -22,6 +22,7 @@ import (
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/keys"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/limiter/internal/engine"
@@ -53,6 +54,7 @@ type Config struct {
 	NATS      *nats.Conn
 	Engine    *engine.Engine
 	Overrides *overrides.Live
+	Keys      *keys.Live
 	Events    *events.Publisher
 	Meter     *meter.Meter
 	Logger    *zap.Logger

@@ -8,6 +8,9 @@ export function explain(check: Check, decision: Decision): string {
   if (reason === "overloaded" || reason === "store_unavailable") {
     return `The service is unavailable. ${whenToRetry(decision)}`;
   }
+  if (reason === "invalid_key") {
+    return "The API key is not valid. Waiting will not help; tell the user.";
+  }
   if (reason === "forbidden") {
     return explainForbidden(check, decision);
   }

@@ -41,13 +41,13 @@ export class SessionLimiter {
     }
   }
 
-  /** Nothing is free for a caller whom an operator has blocked. */
+  /** Nothing is free for a caller whom an operator has blocked, or whose key is invalid. */
   async #isFree(errand: string | undefined, check: Check): Promise<boolean> {
     if (!errand || !this.#count(errand + callerOf(check))) {
       return false;
     }
     const { reason, rule } = await this.weir.peek(check);
-    return reason !== "blocked" || Boolean(rule);
+    return reason !== "invalid_key" && (reason !== "blocked" || Boolean(rule));
   }
 
   #count(key: string): boolean {

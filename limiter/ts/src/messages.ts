@@ -35,7 +35,14 @@ export interface Check {
 }
 
 export type Reason =
-  "limited" | "blocked" | "forbidden" | "not_in_plan" | "over_capacity" | "store_unavailable" | "overloaded";
+  | "limited"
+  | "blocked"
+  | "forbidden"
+  | "invalid_key"
+  | "not_in_plan"
+  | "over_capacity"
+  | "store_unavailable"
+  | "overloaded";
 
 /** Answers a check. `rule`, `limit`, `remaining` and `reset` are absent when no rule counted it. */
 export interface Decision {
@@ -67,6 +74,8 @@ export interface Decision {
   gates?: Gate[];
   /** Describes `rule`. It is set on a refusal, if the check asked for `detail`. */
   about?: RuleSummary;
+  /** Set if the check asked for `headers` or `detail`, and its `api_key` is one that Weir issued. */
+  key?: { id: string; tenant?: string; user?: string };
 }
 
 /** Says what a rule counts, so that a refusal can be explained to whoever made the call. */

@@ -15,7 +15,7 @@ export interface Connection {
 }
 
 /** `unavailable` also stands for a request that Weir did not answer. */
-export type ErrorCode = "bad_request" | "too_large" | "unknown_id" | "queue_full" | "unavailable";
+export type ErrorCode = "bad_request" | "too_large" | "unknown_id" | "queue_full" | "invalid_key" | "unavailable";
 
 /** Says why a request could not be judged. A refusal is a decision, not an error. */
 export class WeirError extends Error {

@@ -2,7 +2,6 @@ package broadcast
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"time"
 
@@ -11,6 +10,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
@@ -38,7 +38,7 @@ func (s *Service) answer(ctx context.Context, msg *nats.Msg) {
 // accept charges the publisher and stores the job, unless the same broadcast was accepted before. It asks
 // JetStream about that and not the limiter, which remembers no id for a degraded or bypassed decision.
 func (s *Service) accept(ctx context.Context, data []byte) (decision subjects.Decision, err error) {
-	b, err := parse(data)
+	b, err := parse(data, func(publisher *check.Request) (string, error) { return s.tenantOfKey(ctx, publisher) })
 	if err != nil {
 		return decision, err
 	}
@@ -77,6 +77,16 @@ func (s *Service) accept(ctx context.Context, data []byte) (decision subjects.De
 	}
 }
 
+// tenantOfKey asks a limiter whose the publisher's key is. It returns "" for a key that Weir did not issue.
+func (s *Service) tenantOfKey(ctx context.Context, publisher *check.Request) (string, error) {
+	peek := subjects.Check{Resource: publisher.Resource, APIKey: publisher.APIKey, Detail: true}
+	decision, err := askLimiter[subjects.Decision](ctx, s.Store.NATS, subjects.PeekSubject, peek)
+	if err != nil || decision.Key == nil {
+		return "", err
+	}
+	return decision.Key.Tenant, nil
+}
+
 func (a admission) asDuplicate() subjects.Decision {
 	a.Decision.Duplicate = true
 	return a.Decision
@@ -109,10 +119,10 @@ func (s *Service) refundCharge(ctx context.Context, b *validBroadcast, cause err
 	return decision, rpc.Errorf(subjects.Unavailable, "JetStream refused the broadcast, so nothing was sent and %s: %v", refund, cause)
 }
 
-func askLimiter[Reply any](ctx context.Context, nc *nats.Conn, subject string, check map[string]json.RawMessage) (Reply, error) {
+func askLimiter[Reply any](ctx context.Context, nc *nats.Conn, subject string, request any) (Reply, error) {
 	ctx, cancel := context.WithTimeout(ctx, limiterTimeout)
 	defer cancel()
-	reply, err := rpc.Call[Reply](ctx, nc, subject, check)
+	reply, err := rpc.Call[Reply](ctx, nc, subject, request)
 	if errors.Is(err, nats.ErrNoResponders) {
 		err = errors.New("no limiter answers, so nothing was charged or sent; is that role running?")
 	}

@@ -24,7 +24,7 @@ func TestStoredFormOfABroadcast(t *testing.T) {
 
 // With another key, a resend across an upgrade would be charged and delivered again.
 func TestReleasesAgreeOnABroadcastsKey(t *testing.T) {
-	b, err := parse([]byte(`{"check":{"resource":"r","tenant":"t","user":"u","id":"1"},"recipients":["b","a"],"payload":{"z": 1, "a": "é"}}`))
+	b, err := parse([]byte(`{"check":{"resource":"r","tenant":"t","user":"u","id":"1"},"recipients":["b","a"],"payload":{"z": 1, "a": "é"}}`), nil)
 	testenv.Must(t, err)
 	if want := "22be57c6651e86bf99d5878a8d415d65"; b.key != want {
 		t.Errorf("the key is %s, want %s", b.key, want)
@@ -41,7 +41,7 @@ func TestDifferentBroadcastsHaveDifferentKeys(t *testing.T) {
 		`{"check":{"resource":"r","tenant":"t","user":"v","id":"1"},"recipients":["a","bc"],"payload":9007199254740992}`,
 		`{"check":{"resource":"r","tenant":"s","user":"u","id":"1"},"recipients":["a","bc"],"payload":9007199254740992}`,
 	} {
-		b, err := parse([]byte(request))
+		b, err := parse([]byte(request), nil)
 		testenv.Must(t, err)
 		if other, taken := seen[b.key]; taken {
 			t.Errorf("one key for\n%s\n%s", other, request)
@@ -55,7 +55,7 @@ func FuzzParse(f *testing.F) {
 	f.Add([]byte(`{"check":{"resource":"r","tenant":1,"id":"i","cost":0,"units":{"a":1}},"recipients":["a",2],"payload":{"b":[1],"a":"\n"}}`))
 	f.Add([]byte(`{"check":[],"recipients":[null],"payload":null}`))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		b, err := parse(data)
+		b, err := parse(data, nil)
 		if err != nil {
 			if _, coded := errors.AsType[*subjects.Error](err); !coded {
 				t.Fatalf("an error without a code: %v", err)

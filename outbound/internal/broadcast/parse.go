@@ -38,7 +38,8 @@ type validBroadcast struct {
 	charge map[string]json.RawMessage
 }
 
-func parse(data []byte) (*validBroadcast, error) {
+// parse calls tenantOfKey for a check that has an API key in place of a tenant.
+func parse(data []byte, tenantOfKey func(*check.Request) (string, error)) (*validBroadcast, error) {
 	r, err := rpc.Decode[request](data)
 	if err != nil {
 		return nil, err
@@ -49,6 +50,11 @@ func parse(data []byte) (*validBroadcast, error) {
 	publisher, err := check.Parse(r.Check)
 	if fault, ok := errors.AsType[*subjects.Error](err); ok {
 		return nil, rpc.Errorf(fault.Code, "in the check, %s", fault.Message)
+	}
+	if publisher.Tenant == "" && publisher.APIKey != "" {
+		if publisher.Tenant, err = tenantOfKey(publisher); err != nil {
+			return nil, err
+		}
 	}
 	recipients, recipientsErr := distinct(r.Recipients)
 	if err := cmp.Or(rpc.ID(publisher.ID).Required("check.id"), rpc.ID(publisher.Tenant).Required("check.tenant"),

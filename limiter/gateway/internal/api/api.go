@@ -74,6 +74,7 @@ const (
 
 var statusOf = map[subjects.Code]int{
 	subjects.BadRequest:  http.StatusBadRequest,
+	subjects.KeyRefused:  http.StatusUnauthorized,
 	subjects.UnknownID:   http.StatusNotFound,
 	subjects.TooLarge:    http.StatusRequestEntityTooLarge,
 	subjects.QueueFull:   http.StatusTooManyRequests,

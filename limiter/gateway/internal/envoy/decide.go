@@ -83,7 +83,7 @@ func (s *Server) decideInTime(ctx context.Context, due time.Time, weir *client.C
 		return decisions
 	case <-late:
 		s.cfg.Unreachable(errTooLate)
-		return withoutLimiter(p, len(checks))
+		return withoutLimiter(p, checks)
 	}
 }
 
@@ -113,7 +113,7 @@ func (s *Server) decide(ctx context.Context, weir *client.Client, p *policy.Poli
 	decisions, err := s.askTogether(ctx, checks, terms)
 	if err != nil {
 		s.cfg.Unreachable(err)
-		return withoutLimiter(p, len(checks))
+		return withoutLimiter(p, checks)
 	}
 	if slices.ContainsFunc(decisions, func(d subjects.Decision) bool { return !d.Allowed }) {
 		s.chargeOwnHits(ctx, checks, decisions)
@@ -183,7 +183,9 @@ func (s *Server) noteRejection(err error) {
 	}
 }
 
-// withoutLimiter decides as on_unreachable says.
-func withoutLimiter(p *policy.Policy, count int) []subjects.Decision {
-	return slices.Repeat([]subjects.Decision{{Allowed: p.Gateway.OnUnreachable != policy.FailClosed, Degraded: true}}, count)
+// withoutLimiter decides as on_unreachable says, but passes no key that might have to be rejected.
+func withoutLimiter(p *policy.Policy, checks []descriptorCheck) []subjects.Decision {
+	closed := p.Gateway.OnUnreachable == policy.FailClosed ||
+		(p.Gateway.RejectsUnknownKeys() && slices.ContainsFunc(checks, func(c descriptorCheck) bool { return c.APIKey != "" }))
+	return slices.Repeat([]subjects.Decision{{Allowed: !closed, Degraded: true}}, len(checks))
 }
