@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log"
 	"net"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -75,14 +76,13 @@ func (f TLSFlags) Config(logger *zap.Logger, metrics prometheus.Registerer) (*tl
 	}, nil
 }
 
-// WrapTLS makes a listener speak TLS, unless config is nil. It offers only HTTP/1.1, because the gateway
-// bounds what a client may hold by its connections, and relays a stream by taking its connection over.
-func WrapTLS(listener net.Listener, config *tls.Config) net.Listener {
+// WrapTLS makes a listener speak TLS, unless config is nil. It offers the preferred protocols, and then HTTP/1.1.
+func WrapTLS(listener net.Listener, config *tls.Config, preferred ...string) net.Listener {
 	if config == nil {
 		return listener
 	}
 	config = config.Clone()
-	config.NextProtos = []string{"http/1.1"}
+	config.NextProtos = slices.Concat(preferred, []string{"http/1.1"})
 	return tls.NewListener(listener, config)
 }
 

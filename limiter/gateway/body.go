@@ -189,7 +189,9 @@ func (a *admission) readUntil(body *heldBody, limit int, enough func(piece []byt
 }
 
 func (a *admission) rejectUnread(status int, detail string) bool {
-	a.w.Header().Set("Connection", "close") // Otherwise net/http would wait for the rest of the body.
+	if a.r.ProtoMajor == 1 {
+		a.w.Header().Set("Connection", "close") // Otherwise net/http would wait for the rest of the body.
+	}
 	return a.reject(status, detail)
 }
 

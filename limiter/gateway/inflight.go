@@ -3,13 +3,17 @@ package gateway
 import (
 	"io"
 	"net/http"
+	"time"
 
+	"github.com/weir/weir/limiter/internal/advice"
 	"github.com/weir/weir/limiter/internal/route"
 	"github.com/weir/weir/subjects"
 )
 
 // This file holds requests to the concurrency rules. A place is the lease of a request that is not a stream. It is
 // asked for only if such a rule may apply, and losing it does not cut the request off.
+
+const placeRetryAfter = time.Second
 
 // takeLeaseFor takes a stream's lease, or any other request's place.
 func (a *admission) takeLeaseFor(match route.Match) bool {
@@ -34,7 +38,14 @@ func (a *admission) askForPlace(check subjects.Check) (subjects.Decision, error)
 		return subjects.Decision{}, err
 	}
 	a.places = append(a.places, place)
-	return place.Decision, nil
+	decision := place.Decision
+	if decision.Reason == subjects.Limited {
+		// The limiter's wait is until a lease would expire, but a request ends long before that.
+		now := a.Now()
+		decision.RetryAfterMS, decision.Reset = placeRetryAfter.Milliseconds(), now.Add(placeRetryAfter).Unix()
+		decision.Headers = advice.Headers(&decision, advice.Quota{Concurrent: true}, now)
+	}
+	return decision, nil
 }
 
 // releasePlaces may be called again.

@@ -113,7 +113,7 @@ func (a *admission) forward(edit func(*http.Response) error) {
 		httpcall.Problem(a.w, status, detail)
 	}
 	request := a.reportingLoad(&options)
-	a.upstream.Forward(a.w, request, options)
+	a.upstream.Forward(a.writerForApp(), request, options)
 }
 
 // reportingLoad makes an exchange report how the app answers, if the policy asks for that. It returns the

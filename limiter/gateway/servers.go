@@ -68,7 +68,7 @@ func (g *gateway) openServers() ([]server, error) {
 }
 
 func (g *gateway) proxyServer(listener *listen.Listener) server {
-	return g.httpServer(listener, withSpans("weir proxy", g.followsAtProxy, http.HandlerFunc(g.serveProxy)))
+	return g.httpServer(listener, withSpans("weir proxy", g.followsAtProxy, http.HandlerFunc(g.serveProxy)), true)
 }
 
 func (g *gateway) apiServer(listener *listen.Listener) server {
@@ -88,23 +88,34 @@ func (g *gateway) apiServer(listener *listen.Listener) server {
 		default:
 			httpAPI.ServeHTTP(w, r)
 		}
-	})))
+	})), false)
 }
 
-func (g *gateway) httpServer(listener *listen.Listener, handler http.Handler) server {
+func (g *gateway) httpServer(listener *listen.Listener, handler http.Handler, speaksHTTP2 bool) server {
 	s := &http.Server{
 		ReadHeaderTimeout: g.Bounds.Header, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes, ErrorLog: httpserver.ErrorLog(g.Logger),
 		ConnState:   listener.Track,
 		BaseContext: func(net.Listener) context.Context { return g.background },
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if speaksHTTP2 && r.ProtoMajor > 1 {
+				g.serveHTTP2(listener, handler, w, r)
+				return
+			}
 			if r.ContentLength != 0 {
 				r = withSteadyBody(w, r, g.Bounds.Stall)
 			}
 			handler.ServeHTTP(w, r)
 		}),
 	}
+	var preferred []string
+	if speaksHTTP2 {
+		preferred, s.Protocols, s.HTTP2 = []string{"h2"}, new(http.Protocols), new(http2Settings)
+		s.Protocols.SetHTTP1(true)
+		s.Protocols.SetHTTP2(true)
+		s.Protocols.SetUnencryptedHTTP2(true)
+	}
 	return server{
-		serve: func() error { return s.Serve(httpserver.WrapTLS(listener, g.TLS)) },
+		serve: func() error { return s.Serve(httpserver.WrapTLS(listener, g.TLS, preferred...)) },
 		stop: func(ctx context.Context) {
 			_ = s.Shutdown(ctx) // If it runs out of time, Drain closes what is left.
 			listener.Drain(ctx)

@@ -19,6 +19,7 @@ type caddyLine struct {
 	// Logger tells the access log from the error log, which describes a failed request a second time.
 	Logger  string `json:"logger"`
 	User    string `json:"user_id"`
+	Status  int    `json:"status"`
 	Request struct {
 		// Caddy has had three fields for the client. The first is the newest, and heeds its trusted proxies.
 		ClientIP   string              `json:"client_ip"`
@@ -44,7 +45,7 @@ func parseCaddy(text []byte) (entry logEntry, err error) {
 		time:   caddyTime(string(line.Time)).Add(-caddyDuration(string(line.Duration))),
 		client: cmp.Or(request.ClientIP, request.RemoteIP, request.RemoteAddr), user: line.User, allHeaders: request.Headers != nil,
 	}
-	entry.Method, entry.Host, entry.Target = request.Method, request.Host, request.URI
+	entry.Method, entry.Host, entry.Target, entry.Status = request.Method, request.Host, request.URI, line.Status
 	for name, values := range request.Headers {
 		for _, value := range values {
 			entry.setHeader(name, value)

@@ -50,6 +50,8 @@ func (p *combinedParser) parse(line []byte) (entry logEntry, err error) {
 		return entry, errNoRequest
 	}
 	entry.Method, entry.Target = method, strings.TrimSpace(target)
+	status, _, _ := bytes.Cut(bytes.TrimSpace(rest), []byte(" "))
+	entry.Status, _ = strconv.Atoi(string(status)) // Traefik writes a dash if there is none.
 	entry.setHeader("X-Forwarded-For", forwardedFor(rest))
 	return entry, nil
 }

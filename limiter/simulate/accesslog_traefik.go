@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"errors"
+	"strconv"
 	"time"
 
 	"github.com/go-json-experiment/json/jsontext"
@@ -34,6 +35,8 @@ func (p *traefikParser) parse(line []byte) (entry logEntry, err error) {
 			entry.Method = unquoted(value)
 		case "RequestHost":
 			entry.Host = unquoted(value)
+		case "DownstreamStatus":
+			entry.Status, _ = strconv.Atoi(string(value)) // Without one, a route's count is left out.
 		case "RequestPath":
 			entry.Target = unquoted(value)
 		default:

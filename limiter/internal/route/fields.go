@@ -23,12 +23,18 @@ var (
 	errUnseen = errors.New("cannot be seen")
 )
 
+// statusClientLeft is what nginx and Traefik log for a request whose client did not wait for the answer.
+const statusClientLeft = 499
+
 // fill gives a match the fields and the units that its route names. The paths are the readings that fit the route.
 func (m *Match) fill(request Request, paths []string) error {
-	if request.Proxied && len(m.Route.Count) > 0 {
+	if len(m.Route.Count) > 0 && (request.Proxied || request.Status != 0) {
 		m.Check.Units = map[string]int64{}
-		for unit := range m.Route.Count {
-			m.Check.Units[unit] = 1
+		for unit, statuses := range m.Route.Count {
+			m.Check.Units[unit] = 0 // This still asks whether any is left.
+			if request.Proxied || request.Status == statusClientLeft || statuses.Has(request.Status) {
+				m.Check.Units[unit] = 1
+			}
 		}
 	}
 	if len(m.Route.Fields) == 0 {
@@ -189,7 +195,7 @@ func agree(value, second string, secondErr error) error {
 	switch {
 	case errors.Is(secondErr, errMissing):
 		return nil
-	case secondErr == nil && second != value:
+	case secondErr == nil && strings.TrimSpace(second) != strings.TrimSpace(value):
 		return errRepeated
 	}
 	return secondErr

@@ -38,6 +38,8 @@ type Request struct {
 	SomeHeaders bool
 	// Proxied says that the body can be read, and that the app's answer will be seen.
 	Proxied bool
+	// Status is the answer that a logged request got. It is 0 if that is not known.
+	Status int
 	// Body returns the whole body, each time that it is called. It is nil if there is none to be read.
 	Body func() ([]byte, error)
 }

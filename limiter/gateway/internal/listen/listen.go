@@ -78,12 +78,9 @@ func (l *Listener) Accept() (net.Conn, error) {
 		if err != nil {
 			return nil, err
 		}
-		peer := Peer(accepted.RemoteAddr().String())
-		c, isProxy := &conn{Conn: accepted, listener: l}, l.bounds.IsProxy(peer)
-		if isProxy {
-			c.owner = fair.Named(accepted.RemoteAddr().String()) // With its port, each connection counts as a client.
-		} else {
-			c.owner = fair.Named(check.ClientNetwork(peer).String())
+		owner, isProxy := l.ownerOf(accepted.RemoteAddr().String())
+		c := &conn{Conn: accepted, listener: l, owner: owner}
+		if !isProxy {
 			c.idleSince.Store(time.Now().UnixNano()) // On a gRPC port it stays idle, since only proxies are served there.
 		}
 		givesWay := l.add(c, isProxy)
@@ -96,25 +93,57 @@ func (l *Listener) Accept() (net.Conn, error) {
 	}
 }
 
+func (l *Listener) ownerOf(hostPort string) (owner fair.Owner, isProxy bool) {
+	peer := Peer(hostPort)
+	if l.bounds.IsProxy(peer) {
+		return fair.Named(hostPort), true // With its port, each connection counts as a client.
+	}
+	return fair.Named(check.ClientNetwork(peer).String()), false
+}
+
+// BeginStream counts a request in HTTP/2 as one more connection of its client, until end is called. It takes as
+// much memory as one, and may take another to the app.
+func (l *Listener) BeginStream(remoteAddr string) (end func(), ok bool) {
+	owner, isProxy := l.ownerOf(remoteAddr)
+	l.mu.Lock()
+	idle, ok := l.takeShare(owner, isProxy)
+	l.mu.Unlock()
+	if idle != nil {
+		idle.Conn.Close()
+	}
+	return func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.shares.Release(owner, 1)
+	}, ok
+}
+
 // add returns the connection that must be closed, if any. That is c itself if there is no room for it.
 func (l *Listener) add(c *conn, isProxy bool) *conn {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.shares.Take(c.owner, 1) {
-		l.open[c] = struct{}{}
-		return nil
-	}
-	// A client that has more than most may only replace its own.
-	onlyOwn := !isProxy && l.shares.AboveAverage(c.owner)
-	idle := l.longIdle(func(other *conn) bool { return !onlyOwn || other.owner == c.owner })
-	if idle == nil {
+	idle, ok := l.takeShare(c.owner, isProxy)
+	if !ok {
 		l.dropped++
 		return c
 	}
-	delete(l.open, idle)
-	l.shares.Move(idle.owner, c.owner, 1)
 	l.open[c] = struct{}{}
 	return idle
+}
+
+// takeShare may take the share of an idle connection, which the caller must then close.
+func (l *Listener) takeShare(owner fair.Owner, isProxy bool) (idle *conn, ok bool) {
+	if l.shares.Take(owner, 1) {
+		return nil, true
+	}
+	// A client that has more than most may only replace its own.
+	onlyOwn := !isProxy && l.shares.AboveAverage(owner)
+	if idle = l.longIdle(func(other *conn) bool { return !onlyOwn || other.owner == owner }); idle == nil {
+		return nil, false
+	}
+	delete(l.open, idle)
+	l.shares.Move(idle.owner, owner, 1)
+	return idle, true
 }
 
 // longIdle returns the longest idle of a random sample of the connections, or nil if none of those is.

@@ -3,6 +3,7 @@ package upstream
 import (
 	"cmp"
 	"errors"
+	"net"
 	"net/http"
 	"net/http/httputil"
 	"net/url"
@@ -156,7 +157,10 @@ func (e *exchange) fail(_ http.ResponseWriter, r *http.Request, err error) {
 		// The fault is the client's, so it says nothing about the app's health.
 		e.Undelivered(WhyUnreadable(r))
 	default:
-		e.upstream.recordFailure(err)
+		// On a socket, the client chose HTTP/2. An app that does not speak it is not down.
+		if dial, failed := errors.AsType[*net.OpError](err); e.upstream.socket == "" || !IsGRPC(r) || (failed && dial.Op == "dial") {
+			e.upstream.recordFailure(err)
+		}
 		e.Undelivered(http.StatusBadGateway, "the app behind the gateway did not answer")
 	}
 }
