@@ -21,6 +21,10 @@ type RuleUsage struct {
 	// Reset is in Unix seconds: the end of the window, or when the bucket is full again. It is zero
 	// for a limit on leases, and for a rule that is not in the plan.
 	Reset int64 `json:"reset,omitempty"`
+	// Waiting is how many calls, or units, have a turn that is still to come, under a rule with a wait.
+	// NextTurnMS is how long one more would have to wait. Used includes what is waiting.
+	Waiting    int64 `json:"waiting,omitempty"`
+	NextTurnMS int64 `json:"next_turn_ms,omitempty"`
 	// Granted is the part of Limit that grants have added, until Reset.
 	Granted int64 `json:"granted,omitempty"`
 	// Included is how much the plan's price includes, if it says. Use past that is overage.

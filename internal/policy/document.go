@@ -66,6 +66,7 @@ type RuleDocument struct {
 	Algorithm      Algorithm         `json:"algorithm"`
 	Burst          *int64            `json:"burst,omitempty"`
 	Queue          *int64            `json:"queue,omitempty" yaml:"queue,omitzero"`
+	Wait           string            `json:"wait,omitempty"`
 	TTL            string            `json:"ttl,omitempty"`
 	Unit           string            `json:"unit,omitempty"`
 	Block          string            `json:"block,omitempty"`
@@ -167,6 +168,9 @@ func (r *Rule) document() RuleDocument {
 	d.Included, d.Meter = r.Included, r.Meter
 	for _, share := range r.Notify {
 		d.Notify = append(d.Notify, formatShare(share))
+	}
+	if r.Wait > 0 {
+		d.Wait = FormatDuration(r.Wait)
 	}
 	if r.Block > 0 {
 		d.Block = FormatDuration(r.Block)

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -12,6 +13,7 @@ import (
 
 const (
 	defaultLeaseTTL = time.Minute
+	maxWait         = 24 * time.Hour
 	// smallLimit is the largest limit at which a sliding window's estimate is noticeably unfair.
 	smallLimit = 10
 	// maxLeakyCompared is how many of the leaky buckets before it each one is compared with, to warn
@@ -111,7 +113,7 @@ func (r *fileReader) readRules(n *node) {
 			}
 			return nil
 		})
-		if rule.Algorithm == LeakyBucket && !rule.Shadow {
+		if rule.Algorithm == LeakyBucket && rule.Wait == 0 && !rule.Shadow {
 			if at := slices.IndexFunc(leaky, rule.mayOverlap); at >= 0 {
 				r.warnAt(item.line, "may apply together with the leaky bucket %q; the longer delay then holds, "+
 					"so the other's calls are not evenly spaced", leaky[at].Name)
@@ -145,6 +147,7 @@ func (r *fileReader) readRule(name string, item *node) (rule *Rule, disabled boo
 		"algorithm":        into(r, &rule.Algorithm, parseAlgorithm),
 		"burst":            capacityReader("burst", 1),
 		"queue":            capacityReader("queue", 0),
+		"wait":             into(r, &rule.Wait, parseWait),
 		"ttl":              into(r, &rule.TTL, parsePositiveDuration),
 		"unit":             into(r, &rule.Unit, parseName),
 		"block":            into(r, &rule.Block, ParseDuration),
@@ -164,11 +167,18 @@ func (r *fileReader) readRule(name string, item *node) (rule *Rule, disabled boo
 	if lines["scale"] == 0 {
 		rule.Scale = len(rule.Per) > 0 && !rule.countsBy(ipField, subnetField, nodeField)
 	}
+	if lines["wait"] != 0 {
+		rule.OnStoreFailure = cmp.Or(rule.OnStoreFailure, FailLocal)
+		if lines["algorithm"] == 0 {
+			rule.Algorithm = LeakyBucket
+		}
+	}
 	rule.Limited = lines["limit"] != 0
 	if !disabled {
 		r.checkDollars(rule, dollars, lines)
 		r.checkRule(rule, item.line, lines, r.faults[before:])
 		r.checkCooldown(rule, lines["cooldown"])
+		r.checkWait(rule, lines)
 	}
 	return rule, disabled
 }
@@ -223,6 +233,26 @@ func (r *fileReader) checkRule(rule *Rule, line int, lines map[string]int, fault
 		longest := rule.Limit.Window + rule.Limit.Window/time.Duration(count)
 		r.warnAt(lines["limit"], "%s with sliding_window can mean a wait of %s; \"algorithm: sliding_log\" is exact",
 			rule.Limit, FormatDuration(longest.Round(time.Millisecond)))
+	}
+}
+
+func parseWait(text string) (time.Duration, error) {
+	wait, err := parsePositiveDuration(text)
+	if err == nil && (wait < time.Millisecond || wait > maxWait) {
+		err = fmt.Errorf("%s is not between 1ms and %s", text, FormatDuration(maxWait))
+	}
+	return wait, err
+}
+
+func (r *fileReader) checkWait(rule *Rule, lines map[string]int) {
+	switch line := lines["wait"]; {
+	case line == 0 || rule.Algorithm == "":
+	case !rule.IsBucket():
+		r.faultAt(line, "wait: belongs to algorithm %s or %s, not %s", LeakyBucket, TokenBucket, rule.Algorithm)
+	case lines["queue"] != 0 && rule.Algorithm == LeakyBucket:
+		r.faultAt(lines["queue"], "queue: does not go with wait, which already says how long the queue may be")
+	case !rule.Limited && len(rule.Require) > 0:
+		r.faultAt(line, "wait: needs a limit, such as 80/second")
 	}
 }
 

@@ -188,7 +188,7 @@ func (p *Policy) setLimit(gate *Gate, r *Resolution, settings TenantSettings, no
 	if rule.Capacity != nil && limit.Count > 0 {
 		gate.Capacity = tier.Scale(*rule.Capacity)
 	}
-	if rule.Algorithm == LeakyBucket && limit.Count > 0 {
+	if rule.Algorithm == LeakyBucket && rule.Wait == 0 && limit.Count > 0 {
 		gate.Capacity++ // The queue counts the calls that wait, and one more goes ahead at once.
 	}
 }

@@ -50,6 +50,8 @@ type Rule struct {
 	Algorithm Algorithm
 	// Capacity is a token bucket's burst or a leaky bucket's queue. If nil, it is the limit.
 	Capacity *int64
+	// Wait, if set, is how far ahead a bucket gives turns to the calls that are over its limit.
+	Wait time.Duration
 	// TTL is how long a lease lasts unless it is renewed.
 	TTL time.Duration
 	// Unit names the entry of a check's units that is charged instead of its cost.
@@ -133,6 +135,9 @@ func (r *Rule) FormerCounter(call Call) (key string) {
 func (r *Rule) counterBy(valueOf func(*Field, Call) string, call Call) (key, lacking string) {
 	var scratch [256]byte
 	framed := check.AppendFramed(check.AppendFramed(scratch[:0], string(r.Algorithm)), r.Unit)
+	if r.Wait > 0 {
+		framed = check.AppendFramed(framed, "wait") // Its counter is a timetable, not a level.
+	}
 	for i := range r.Per {
 		field := &r.Per[i]
 		name, value := field.Name, valueOf(field, call)

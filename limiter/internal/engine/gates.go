@@ -34,7 +34,7 @@ func quotaOf(gate *policy.Gate, p *policy.Policy) store.Quota {
 	rule, limit := gate.Rule, gate.Limit
 	q := store.Quota{
 		Algorithm: storeAlgorithm(rule.Algorithm), Shadow: rule.Shadow, BlockMS: rule.Block.Milliseconds(),
-		Limit: limit.Count, Capacity: gate.Capacity, Calendar: p.Calendar(gate), Metered: rule.Meter,
+		Limit: limit.Count, Capacity: gate.Capacity, Calendar: p.Calendar(gate), Metered: rule.Meter, MaxWaitMS: rule.Wait.Milliseconds(),
 		WindowMS: cmp.Or(limit.Window, rule.Limit.Window, rule.TTL).Milliseconds(), // A limit of 0 needs no window.
 	}
 	if limit.Unlimited {

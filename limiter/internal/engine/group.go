@@ -74,6 +74,8 @@ func (g *Group) joinedOp(members []*Task) (op store.Op, places map[string]int) {
 		case gate.Shadow:
 		case g.terms.Spent:
 			gate.Capacity, gate.BlockMS = store.UnlimitedCapacity, 0
+		case g.terms.MaxDelay > 0 && gate.GivesTurns():
+			gate.MaxWaitMS = min(gate.MaxWaitMS, max(1, g.terms.MaxDelay.Milliseconds()))
 		case g.terms.MaxDelay > 0 && gate.Algorithm == store.LeakyBucket:
 			// The queue is cut to the calls that drain in that time, so a call that cannot wait takes no turn.
 			ahead := float64(g.terms.MaxDelay.Milliseconds()) * float64(gate.Limit) / float64(gate.WindowMS)

@@ -59,6 +59,9 @@ func ResetCovers(rule *policy.Rule, onlyRule string) bool {
 func resetOp(rule *policy.Rule, key, tenant string, ownLimits []policy.Limit) store.Op {
 	// A reset counts nothing, so any valid quota will do. The store need only know if it holds leases.
 	gate := store.Gate{Key: key, Tenant: CounterTenant(rule, tenant), Quota: store.Quota{Algorithm: store.FixedWindow, WindowMS: 1}}
+	if rule.Wait > 0 {
+		gate.Algorithm, gate.MaxWaitMS = store.LeakyBucket, 1
+	}
 	if rule.Algorithm == policy.Concurrency {
 		gate.Algorithm = store.Leases
 	}

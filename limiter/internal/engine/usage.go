@@ -74,6 +74,7 @@ func usageOf(gate *policy.Gate, state store.Usage) subjects.RuleUsage {
 	rule := gate.Rule
 	usage := subjects.RuleUsage{
 		Rule: rule.Name, Unit: rule.Unit, Used: state.Used, Granted: gate.Granted, NotInPlan: gate.Limit.NotInPlan, Shadow: rule.Shadow,
+		Waiting: state.Waiting, NextTurnMS: state.TurnInMS,
 	}
 	if !gate.Limit.Unlimited {
 		usage.Limit, usage.Remaining = new(gate.Limit.Count), new(state.Remaining)

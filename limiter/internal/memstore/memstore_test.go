@@ -17,6 +17,8 @@ func TestSuite(t *testing.T) { storetest.Run(t, memstore.New(1000)) }
 
 func TestNeverAdmitsTooMuch(t *testing.T) { storetest.NeverAdmitsTooMuch(t, memstore.New(1000)) }
 
+func TestGivesTurns(t *testing.T) { storetest.GivesTurns(t, memstore.New(1e6)) }
+
 func apply(t *testing.T, s *memstore.Store, at time.Duration, op store.Op, key string, q store.Quota) store.Result {
 	q.Capacity, q.WindowMS = q.Limit, time.Minute.Milliseconds()
 	op.Gates = []store.Gate{{Key: key, Amount: 1, Quota: q}}

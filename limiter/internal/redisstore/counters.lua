@@ -63,10 +63,10 @@ if now == 0 or book then
   if now == 0 then now = clock end
 end
 
-local quotas = {}
+local quotas, anyWaits = {}, false
 for i = 1, quotaCount do
-  local algorithm, shadow, limit, window, capacity, block, calendar, before, start, finish, after, spare, cycleDay
-  algorithm, shadow, limit, window, capacity, block, calendar, position = read('<BBI6I6I6I6B', batch, position)
+  local algorithm, shadow, limit, window, capacity, block, wait, calendar, before, start, finish, after, spare, cycleDay
+  algorithm, shadow, limit, window, capacity, block, wait, calendar, position = read('<BBI6I6I6I6I6B', batch, position)
   if calendar == 1 then -- The sender gives three days or months around its own clock.
     before, start, finish, after, spare, cycleDay, position = read('<I6I6I6I6I6B', batch, position)
     if now < before or now >= after then return redis.error_reply('CLOCKS the clocks of Weir and Redis are a day apart') end
@@ -74,6 +74,7 @@ for i = 1, quotaCount do
   end
   quotas[i] = {algorithm = algorithm, shadow = shadow == 1, limit = limit, window = window, capacity = capacity,
     block = block, start = start, keepUntil = finish and finish + spare, schedule = window + (cycleDay or 0)}
+  if wait > 0 then quotas[i].wait, anyWaits = wait, true end
 end
 
 -- Divides a * b by c exactly, although Lua's numbers are exact only up to 2^53.
@@ -96,6 +97,8 @@ local function mulDiv(a, b, c)
   end
   return quotient, remainder
 end
+
+local turns = anyWaits and timetables(mulDiv)
 
 local function minus(q, whole, fraction, lessWhole, lessFraction)
   whole, fraction = whole - lessWhole, fraction - lessFraction
@@ -195,6 +198,9 @@ local function newView(key, q)
     if carry > 0 then load, fraction = mulDiv(carry, window - at % window, window) end
   elseif algorithm == LOG then
     entries, used = openLog(key, version == VERSION and value or '', used, at - window)
+  elseif q.wait then -- ENTRIES is the timetable. ROOM says only what could ever fit, and findTurn decides the rest.
+    entries = turns.open(q, version == VERSION and value or '', COUNTER_SIZE + 1, storedAt, used, at)
+    used, carry, load = entries.total, 0, -entries.total
   else
     used, carry = minus(q, used, min(carry, window - 1), mulDiv(at - storedAt, q.limit, window))
     fraction = carry
@@ -216,6 +222,10 @@ local function encode(v)
   elseif q.algorithm == LOG then
     local log = v[ENTRIES]
     value = value .. log.text:sub(log.first, log.last) .. log.tail -- This copies once less than entriesOf.
+  elseif q.wait then
+    local timetable
+    timetable, idleAt = turns.encode(v[ENTRIES])
+    value = value .. timetable
   else
     idleAt = at + timeToDrain(q, used, carry)
   end
@@ -243,6 +253,12 @@ local function add(v, amount)
   if used == 0 and v[CARRY] == 0 then v[GENERATION] = generation end
   v[USED], v[ROOM], v[CHANGED] = used + amount, v[ROOM] - amount, true
   if v[QUOTA].algorithm == LOG and amount > 0 then append(v, amount) end
+end
+
+local function bookTurn(v, at, ownTurn, amount)
+  if v[USED] == 0 then v[GENERATION] = generation end
+  turns.book(v[ENTRIES], at, ownTurn, amount)
+  v[USED], v[CHANGED] = v[ENTRIES].total, true
 end
 
 -- These are for the book: the checks that were repeats, and the charges that other operations replaced or saved.
@@ -387,6 +403,9 @@ local function refund(v, charged, chargedAt, amount)
     elseif chargedAt >= start - q.window then
       v[CARRY] = max(0, v[CARRY] - amount)
     end
+  elseif q.wait then
+    turns.refund(v[ENTRIES], charged, chargedAt, amount)
+    v[USED] = v[ENTRIES].total
   elseif q.algorithm == TOKEN then
     local whole, fraction = minus(q, charged, 0, mulDiv(max(0, at - chargedAt), q.limit, q.window))
     if whole >= amount then whole, fraction = amount, 0 end
@@ -421,6 +440,41 @@ end
 -- or for 1 if the amount is 0.
 local gateKey, gateAmount, gateTag, gateOpen = {}, {}, {}, {}
 
+-- These hold, for an open gate that gives turns, its own next turn and the one that the call is to take.
+local gateOwnTurn, gateTurn = {}, {}
+
+-- Closes each gate whose next turn is too late, and finds a turn that suits the others, as agreeOnTurn does in
+-- Go. Returns whether the check is still admitted.
+local function findTurn(gateCount, admitted)
+  local turn, patience, enforced = now, 0, {}
+  for i = 1, gateCount do
+    local v = views[gateKey[i]]
+    local q = v[QUOTA]
+    gateOwnTurn[i] = q.wait and gateOpen[i] and turns.nextTurn(v[ENTRIES], max(gateAmount[i], 1), now + q.wait)
+    gateTurn[i] = gateOwnTurn[i]
+    if q.wait and not gateTurn[i] then
+      gateOpen[i], admitted = false, admitted and q.shadow
+    elseif q.wait and not q.shadow then
+      turn, patience, enforced[#enforced + 1] = max(turn, gateTurn[i]), max(patience, q.wait), i
+    elseif q.algorithm == LEAKY and not q.shadow then
+      turn = max(turn, v[AT] + timeToDrain(q, v[USED], v[CARRY]))
+    end
+  end
+  local moved = admitted
+  while moved do
+    moved = false
+    for _, i in ipairs(enforced) do
+      if gateTurn[i] < turn then gateTurn[i] = turns.roomFrom(views[gateKey[i]][ENTRIES], turn, max(gateAmount[i], 1)) end
+      if gateTurn[i] > turn and gateTurn[i] > now + patience then
+        gateOpen[i] = false
+        return false
+      end
+      turn, moved = gateTurn[i], moved or gateTurn[i] > turn
+    end
+  end
+  return admitted
+end
+
 local function startBlocks(gateCount)
   for i = 1, gateCount do
     local v = views[gateKey[i]]
@@ -439,7 +493,10 @@ local function chargeWithReceipt(gateCount)
   for i = 1, gateCount do
     if gateOpen[i] then
       local v, amount, at, itsGeneration = views[gateKey[i]], gateAmount[i], 0, 0
-      if amount > 0 then
+      if amount > 0 and turns and v[QUOTA].wait then
+        bookTurn(v, gateTurn[i], gateOwnTurn[i], amount)
+        at, itsGeneration = gateTurn[i], v[GENERATION]
+      elseif amount > 0 then
         at = v[AT] + (v[QUOTA].algorithm == LEAKY and timeToDrain(v[QUOTA], v[USED], v[CARRY]) or 0)
         add(v, amount)
         itsGeneration = v[GENERATION]
@@ -465,7 +522,9 @@ local function adjust(op, gateCount, charges, expires)
     local tag, charged, chargedAt, itsGeneration = read(CHARGE, charges, first)
     local key, amount = gateKey[gateOfTag[tag]], gateAmount[gateOfTag[tag]]
     local v = views[key]
-    if v and amount > charged then
+    if v and amount > charged and v[QUOTA].wait then
+      bookTurn(v, chargedAt, now, amount - charged)
+    elseif v and amount > charged then
       add(v, min(amount - charged, MAX_VALUE - 1 - v[USED]))
     elseif v and amount < charged and v[GENERATION] == itsGeneration and v[USED] + v[CARRY] > 0 then
       refund(v, charged, chargedAt, charged - amount)
@@ -478,7 +537,7 @@ local refusals = {}
 for op = 1, opCount do
   local kind, id, keep, gateCount, given
   kind, id, keep, gateCount, given, position = read(OPERATION, batch, position)
-  local admitted, allOpen = true, true
+  local admitted, allOpen, waits = true, true, false
   for i = 1, gateCount do
     local key, quota, amount
     key, quota, amount, gateTag[i], position = read(GATE, batch, position)
@@ -497,8 +556,9 @@ for op = 1, opCount do
         summary.shortfall = max(summary.shortfall, v[USED] + max(amount, 1) - q.capacity)
       end
     end
-    gateKey[i], gateAmount[i], gateOpen[i] = key, amount, open
+    gateKey[i], gateAmount[i], gateOpen[i], waits = key, amount, open, waits or turns and q.wait
   end
+  if waits and (kind == CHECK or kind == START_BLOCKS) then admitted, allOpen = findTurn(gateCount, admitted), false end
   if kind ~= CHECK then generation = (generation + 1) % 2 ^ 24 end -- The replay in Go does the same.
   local expires, settled, charges
   if id > 0 then expires, settled, charges = receiptOf(id) end
@@ -509,6 +569,8 @@ for op = 1, opCount do
       refusals[#refusals + 1] = pack('<I3', op)
     elseif id > 0 then
       saveReceipt(id, now + keep, 0, chargeWithReceipt(gateCount))
+    elseif waits then
+      chargeWithReceipt(gateCount)
     else
       for i = 1, gateCount do
         if gateOpen[i] and gateAmount[i] > 0 then add(views[gateKey[i]], gateAmount[i]) end

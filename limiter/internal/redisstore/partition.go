@@ -315,6 +315,8 @@ func opsForOneScript(ops []store.Op) int {
 			switch {
 			case gate.Algorithm == store.Leases:
 				work += leaseWork - 1
+			case gate.GivesTurns():
+				work += 4 * leaseWork // It reads a window of its timetable.
 			case gate.Algorithm != store.SlidingLog || gate.Capacity < logEntriesPerUnit:
 			case op.Kind != store.Check || openLogs[gate.Key] != gate.Quota:
 				// Only Redis knows how long the log is, so it is taken to be full. Further checks under

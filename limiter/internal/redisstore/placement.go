@@ -35,7 +35,13 @@ func newPlacement(name, mode string, partitions int) (placement, error) {
 	return placement{partitions: partitions, spread: name == Spread}, nil
 }
 
-func (p placement) ofGate(gate *store.Gate) int { return p.ofKey(gate.Key, gate.Tenant) }
+// ofGate puts every timetable in one partition, since one script has to find a turn that suits all of a call's rules.
+func (p placement) ofGate(gate *store.Gate) int {
+	if gate.GivesTurns() {
+		return 0
+	}
+	return p.ofKey(gate.Key, gate.Tenant)
+}
 
 func (p placement) ofReceipt(op *store.Op) int { return p.ofKey(op.ID, op.ReceiptTenant) }
 

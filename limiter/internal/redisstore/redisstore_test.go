@@ -52,6 +52,7 @@ func TestSingle(t *testing.T) {
 	s := open(t, server.URL, Single, 1)
 	storetest.Run(t, s)
 	t.Run("agrees with the memory store", func(t *testing.T) { storetest.Agree(t, memstore.New(1e6), s, 8) })
+	t.Run("gives turns", func(t *testing.T) { storetest.GivesTurns(t, s) })
 	t.Run("never admits too much", func(t *testing.T) { storetest.NeverAdmitsTooMuch(t, s) })
 	t.Run("every key has the prefix and a TTL", func(t *testing.T) {
 		keys := server.Client.Keys(t.Context(), "*").Val()

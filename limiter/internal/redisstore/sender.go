@@ -19,7 +19,10 @@ import (
 //go:embed counters.lua
 var countersSource string
 
-var countersScript = redis.NewScript(countersSource)
+//go:embed turns.lua
+var turnsSource string
+
+var countersScript = redis.NewScript(turnsSource + countersSource)
 
 var (
 	errBadReply = errors.New("the script's reply does not match its batch")
@@ -158,7 +161,7 @@ func (s *sender) pack(at time.Time, generation uint32, ops []store.Op) {
 				s.inheritances = s.inheritances.number(3, int64(index)).number(3, int64(s.keys.indexOf(cmp.Or(separate.From, gate.Key))))
 				s.inheritances = s.inheritances.number(6, separate.InheritUntil).number(6, separate.InheritWindowMS)
 			}
-			s.keyIndexes = append(s.keyIndexes, index)
+			s.keyIndexes, s.onlyTotalsMatter = append(s.keyIndexes, index), s.onlyTotalsMatter && !gate.GivesTurns()
 			s.addToTotal(index, quota, gate.Amount)
 			s.packedOps = s.packedOps.number(3, int64(index)).number(3, quota).number(6, gate.Amount).number(6, tag)
 		}
@@ -227,7 +230,8 @@ func (s *sender) numberOf(q *store.Quota, at time.Time) int64 {
 	}
 	s.quotas[*q] = int64(len(s.quotas) + 1)
 	s.packedQuotas = append(s.packedQuotas, byte(q.Algorithm)).flag(q.Shadow)
-	s.packedQuotas = s.packedQuotas.number(6, q.Limit).number(6, q.WindowMS).number(6, q.Capacity).number(6, q.BlockMS).flag(q.Calendar.Zone != nil)
+	s.packedQuotas = s.packedQuotas.number(6, q.Limit).number(6, q.WindowMS).number(6, q.Capacity).number(6, q.BlockMS)
+	s.packedQuotas = s.packedQuotas.number(6, q.MaxWaitMS).flag(q.Calendar.Zone != nil)
 	if q.Calendar.Zone != nil {
 		// Lua knows no time zones, so it is sent the bounds of the windows. It gets three windows,
 		// because the clock of Redis may be on the other side of midnight from ours.

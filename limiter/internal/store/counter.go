@@ -19,7 +19,7 @@ type Counter struct {
 	// fraction of a token that it lacks besides Used, in units of 1/WindowMS.
 	Carry        int64
 	BlockedUntil int64
-	// Log holds a sliding log's entries, oldest first.
+	// Log holds a sliding log's entries, oldest first, or the timetable of a bucket that gives turns.
 	Log []LogEntry
 }
 
@@ -46,6 +46,10 @@ func (c Counter) asOf(q *Quota, now int64) Counter {
 // advance brings the counter to a moment, and takes out what has left its window or drained from its
 // bucket. A moment before the counter's own is taken as that, so a clock that jumps back frees nothing.
 func (c *Counter) advance(q *Quota, now int64) {
+	if q.GivesTurns() {
+		c.timetable(q, now).saveTo(c)
+		return
+	}
 	now = max(now, c.At)
 	switch q.Algorithm {
 	case FixedWindow, SlidingWindow:
@@ -138,6 +142,9 @@ func (c *Counter) timeToFit(q *Quota, level int64) int64 {
 
 // resetAt is when the window ends, the log is empty or the bucket is full again.
 func (c *Counter) resetAt(q *Quota) int64 {
+	if q.GivesTurns() && len(c.Log) > 0 {
+		return c.Log[len(c.Log)-1].At + q.windowWithMarginMS()
+	}
 	switch q.Algorithm {
 	case FixedWindow, SlidingWindow:
 		_, end := q.WindowAt(c.At)
@@ -184,8 +191,14 @@ func (c *Counter) add(q *Quota, amount int64, generation uint32) {
 }
 
 // refund gives back up to amount of a charge, as far as the counter still holds it. A leaky bucket
-// gives nothing back, since later calls have already been told when their turns come.
+// without a timetable gives nothing back, since it cannot tell which turns are free.
 func (c *Counter) refund(q *Quota, charge Charge, amount int64) {
+	if q.GivesTurns() {
+		table := c.timetable(q, c.At)
+		table.refund(charge, amount)
+		table.saveTo(c)
+		return
+	}
 	switch q.Algorithm {
 	case FixedWindow, SlidingWindow:
 		if start, _ := q.WindowAt(c.At); charge.At >= start {

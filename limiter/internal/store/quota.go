@@ -34,6 +34,8 @@ type Quota struct {
 	Capacity int64
 	// BlockMS is how long the gate goes on refusing once it has refused.
 	BlockMS int64
+	// MaxWaitMS, if set, makes a bucket give turns up to that far ahead. A leaky bucket's Capacity is then its limit.
+	MaxWaitMS int64
 	// Calendar makes fixed windows follow days or months.
 	Calendar calendar.Calendar
 }

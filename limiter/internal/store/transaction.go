@@ -51,16 +51,21 @@ func (t *Transaction) check(op *Op, duplicate bool, result *Result) {
 	if duplicate {
 		charged = ChargesByTag(t.Receipt.Charges)
 	}
+	takesTurn := false
 	for i := range op.Gates {
 		gate, usage := &op.Gates[i], &result.Usage[i]
+		takesTurn = takesTurn || gate.GivesTurns()
 		*usage = t.Counters[i].Judge(gate, t.Now)
 		if duplicate {
 			usage.Allowed, usage.Blocked, usage.WaitMS = true, false, 0
-			if charge, found := charged[gate.Tag()]; found && gate.Algorithm == LeakyBucket {
+			if charge, found := charged[gate.Tag()]; found && (gate.Algorithm == LeakyBucket || gate.GivesTurns()) {
 				usage.DelayMS = max(0, charge.At-t.Now)
 			}
 		}
 		result.OK = result.OK && (usage.Allowed || gate.Shadow)
+	}
+	if takesTurn && result.OK && !duplicate {
+		result.OK = t.agreeOnTurn(op.Gates, result.Usage)
 	}
 	if duplicate || op.Kind == Peek {
 		return
@@ -80,25 +85,33 @@ func (t *Transaction) check(op *Op, duplicate bool, result *Result) {
 }
 
 // Judge says how the counter would answer the gate now, without changing it.
-func (c *Counter) Judge(gate *Gate, now int64) Usage {
+func (c *Counter) Judge(gate *Gate, now int64) (usage Usage) {
+	if gate.GivesTurns() {
+		usage = c.timetable(&gate.Quota, now).judge(gate, now)
+	} else {
+		c.judgeRoom(gate, now, &usage)
+	}
+	usage.Generation = c.Generation
+	if gate.BlockMS > 0 && c.BlockedUntil > now && !gate.NeverFits() {
+		usage.Allowed, usage.Blocked, usage.Remaining = false, true, 0
+		usage.WaitMS = max(usage.WaitMS, c.BlockedUntil-now)
+	}
+	return usage
+}
+
+func (c *Counter) judgeRoom(gate *Gate, now int64, usage *Usage) {
 	q := &gate.Quota
 	current := c.asOf(q, now)
 	load, highestLoad := current.load(q), gate.Capacity-gate.roomNeeded()
-	usage := Usage{Allowed: load <= highestLoad, Used: load, Remaining: max(0, gate.Capacity-load), ResetAt: current.resetAt(q)}
-	usage.Generation = c.Generation
+	usage.Allowed, usage.Used, usage.Remaining, usage.ResetAt = load <= highestLoad, load, max(0, gate.Capacity-load), current.resetAt(q)
 	if gate.NeverFits() {
-		return usage
+		return
 	}
 	if !usage.Allowed {
 		usage.WaitMS = current.At - now + current.timeToFit(q, highestLoad)
 	} else if q.Algorithm == LeakyBucket {
 		usage.DelayMS = usage.ResetAt - now
 	}
-	if gate.BlockMS > 0 && c.BlockedUntil > now {
-		usage.Allowed, usage.Blocked, usage.Remaining = false, true, 0
-		usage.WaitMS = max(usage.WaitMS, c.BlockedUntil-now)
-	}
-	return usage
 }
 
 // startBlock makes a gate that has just refused go on refusing, if its rule has a block. A block that is
@@ -114,6 +127,10 @@ func (t *Transaction) startBlock(counter *Counter, gate *Gate, usage *Usage) {
 
 func (t *Transaction) charge(counter *Counter, gate *Gate, usage *Usage) {
 	if gate.Amount == 0 {
+		return
+	}
+	if gate.GivesTurns() {
+		t.takeTurn(counter, gate, usage)
 		return
 	}
 	counter.advance(&gate.Quota, t.Now)
@@ -158,6 +175,8 @@ func (t *Transaction) adjust(gates []Gate, charges []Charge) []Usage {
 		charge, found := byTag[gate.Tag()]
 		switch {
 		case !found:
+		case gate.Amount > charge.Amount && gate.GivesTurns():
+			counter.book(&gate.Quota, t, charge.At, t.Now, gate.Amount-charge.Amount)
 		case gate.Amount > charge.Amount:
 			counter.advance(&gate.Quota, t.Now)
 			counter.add(&gate.Quota, gate.Amount-charge.Amount, t.Generation)

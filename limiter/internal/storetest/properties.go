@@ -89,6 +89,11 @@ func Agree(t *testing.T, reference, other store.Store, maxBatch int) {
 	for seed := range uint64(60) {
 		s := newScenario(seed)
 		s.gates[0].Shadow, s.twoTiers = seed%3 == 0, seed%2 == 0
+		for i := range s.gates {
+			if g := &s.gates[i]; seed%4 < 2 && (g.Algorithm >= store.TokenBucket || i == 1) {
+				g.Algorithm, g.MaxWaitMS = max(g.Algorithm, store.TokenBucket), pick(s, g.WindowMS/2, g.WindowMS*3)
+			}
+		}
 		for step := range 60 {
 			s.passTime()
 			if g := &s.gates[s.IntN(len(s.gates))]; s.IntN(15) == 0 && g.Limit < 1000 {
