@@ -71,6 +71,12 @@ func TestAHundredGuessesInParallelGetFiveTriesAndASuccessCostsNothing(t *testing
 	sendWith(t, otherHost(t), "POST", d.proxy+"/login", guess, asJSON).expect(401, remaining(4))
 }
 
+func TestAForbiddenRequestCarriesTheRulesActionToo(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "rules: [{name: known, require: {user: '*'}, per: [user], limit: 9/hour, action: challenge}]", nil)
+	get(t, d.proxy).expect(403, `"action":"challenge"`)
+}
+
 func TestAGuessCountsIfItsClientHangsUp(t *testing.T) {
 	t.Parallel()
 	arrived := make(chan struct{}, 1)

@@ -100,6 +100,31 @@ var samples = map[string][][2]string{
 	},
 }
 
+func TestALineFillsTheFieldsThatItShowsAndCountsByItsStatus(t *testing.T) {
+	p := parsePolicy(t, `
+gateway:
+  routes:
+    - path: /{org}/
+      fields: {tenant: path.org, attrs.page: query.page, user: header.X-User, account: body.email}
+      count: {served: 2xx}`)
+	for _, c := range []struct{ format, line, want string }{
+		{"combined", `192.0.2.7 - -` + when + `"POST /acme/?page=2 HTTP/1.1" 200 5`, "acme 2 map[served:1]"},
+		{"combined", `192.0.2.7 - -` + when + `"POST /acme/?page=2 HTTP/1.1" 500 5`, "acme 2 map[served:0]"},
+		{"combined", `192.0.2.7 - -` + when + `"POST /acme/?page=2 HTTP/1.1" 499`, "acme 2 map[served:1]"},
+		{"traefik-json", strings.Replace(traefik, "/export?a", "/a/?page", 1) + `"ClientHost":"192.0.2.7","request_X-User":"ada","DownstreamStatus":204}`, "a 1 ada map[served:1]"},
+		{"caddy-json", `{"ts":1799055000,"status":404,` + strings.Replace(caddy, `"/"`, `"/a/?page=3"`, 1) + `}}`, "a 3 map[served:0]"},
+	} {
+		convert, err := newConverter(c.format, p, nil)
+		testenv.Must(t, err)
+		call, err := convert([]byte(c.line))
+		testenv.Must(t, err)
+		made := call.Draft[0]
+		if got := fmt.Sprintln(made.Tenant, made.Attrs["page"], made.User, made.Account, made.Units); !slices.Equal(strings.Fields(got), strings.Fields(c.want)) {
+			t.Errorf("%s: got %s", c.line, got)
+		}
+	}
+}
+
 func TestLinesAsServersWriteThem(t *testing.T) {
 	for format, lines := range samples {
 		convert, err := newConverter(format, parsePolicy(t, routes), nil)

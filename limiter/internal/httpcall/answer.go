@@ -82,17 +82,18 @@ func remainingIn(header http.Header) (least int64, stated bool) {
 // Refuse writes the headers, status and body of a refusal.
 func Refuse(w http.ResponseWriter, decision *subjects.Decision) {
 	SetHeaders(w.Header(), decision)
+	refuse := func(status int, detail string) { write(w, status, problem{Detail: detail, Action: decision.Action}) }
 	switch decision.Reason {
 	case subjects.InvalidKey:
 		Unauthorized(w, "invalid API key")
 	case subjects.Forbidden:
-		Problem(w, http.StatusForbidden, cmp.Or(decision.Message, "forbidden"))
+		refuse(http.StatusForbidden, cmp.Or(decision.Message, "forbidden"))
 	case subjects.NotInPlan:
-		Problem(w, http.StatusForbidden, "not included in your plan")
+		refuse(http.StatusForbidden, "not included in your plan")
 	case subjects.Overloaded, subjects.StoreUnavailable:
-		Problem(w, http.StatusServiceUnavailable, Unavailable)
+		refuse(http.StatusServiceUnavailable, Unavailable)
 	default:
-		write(w, http.StatusTooManyRequests, problem{Detail: "rate limit exceeded; slow down", Action: decision.Action})
+		refuse(http.StatusTooManyRequests, "rate limit exceeded; slow down")
 	}
 }
 
