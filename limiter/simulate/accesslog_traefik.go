@@ -19,7 +19,7 @@ type traefikParser struct {
 
 func (p *traefikParser) parse(line []byte) (entry logEntry, err error) {
 	var startUTC, startLocal, peer string
-	wellFormed := p.eachString(line, func(name []byte, value jsontext.Value) {
+	wellFormed := p.eachMember(line, func(name []byte, value jsontext.Value) {
 		switch string(name) {
 		case "StartUTC":
 			startUTC = unquoted(value)
@@ -58,8 +58,8 @@ func (p *traefikParser) parse(line []byte) (entry logEntry, err error) {
 	return entry, nil
 }
 
-// eachString visits each member whose value is a string, and says whether the line is one JSON object.
-func (p *traefikParser) eachString(line []byte, visit func(name []byte, value jsontext.Value)) bool {
+// eachMember visits each member whose value is a string or a number, and says whether the line is one JSON object.
+func (p *traefikParser) eachMember(line []byte, visit func(name []byte, value jsontext.Value)) bool {
 	p.line.Reset()
 	p.line.Write(line)
 	p.decoder.Reset(&p.line, asServersWrite)
@@ -78,7 +78,7 @@ func (p *traefikParser) eachString(line []byte, visit func(name []byte, value js
 		if err != nil {
 			return false
 		}
-		if value.Kind() == '"' {
+		if value.Kind() == '"' || value.Kind() == '0' {
 			visit(name, value)
 		}
 	}
