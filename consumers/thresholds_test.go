@@ -157,6 +157,19 @@ func TestTenantBudget(t *testing.T) {
 	d.await("resolved tenant_budget slovan")
 }
 
+func TestABudgetOfMoneyAlertsInDollars(t *testing.T) {
+	d := deploy(t, `
+rules: [{name: spend, per: [tenant], unit: microusd, limit: $2.50/day, algorithm: fixed_window}]
+alerts: {tenant_budget: {rule: spend, for: 1m}}`)
+	d.startLimiterAndAlerts()
+	d.send(1, subjects.Check{Resource: "r", Tenant: "slovan", Units: map[string]int64{subjects.MicroUSD: 2_250_000}}, 0)
+	d.awaitStatus("a budget of money", func(status admin.AlertStatus) bool {
+		return len(status.Budgets) == 1 && status.Budgets[0].Unit == subjects.MicroUSD
+	})
+	d.clock.Advance(time.Minute)
+	expectIn(t, d.await("firing tenant_budget slovan").Summary, "90% of rule spend ($2.50/1d)", "slovan spend '$5/1d'")
+}
+
 func TestStoreDownWithNoTraffic(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "")

@@ -35,6 +35,14 @@ func Dollars(microusd int64) string {
 	return fmt.Sprintf("%s$%d.%02d%s", sign, whole, millionths/1e4, strings.TrimRight(fmt.Sprintf("%04d", millionths%1e4), "0"))
 }
 
+// FormatWithUnit writes an amount together with its unit, which may be empty: "$0.50", "4000 tokens", "7".
+func FormatWithUnit(amount int64, unit string) string {
+	if unit == "" || unit == MicroUSD {
+		return FormatAmount(amount, unit)
+	}
+	return FormatAmount(amount, unit) + " " + unit
+}
+
 // FormatAmount writes an amount of a unit for people to read: [MicroUSD] as dollars, and any other as its number.
 func FormatAmount(amount int64, unit string) string {
 	if unit == MicroUSD {

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/subjects"
 )
 
@@ -62,6 +63,9 @@ func (p platform) checks() []activity {
 		{perSecond: 1, swing: 0.8, period: 17 * time.Second, do: p.check(visitor("198.51.100.", 1))}, // guessing passwords
 		{perSecond: 0.5, do: p.check(visitor("203.0.113.", 200))},                                    // blocked by on-call
 
+		{perSecond: 1, swing: 0.5, period: 21 * time.Second, do: p.askModel("coach-mini", member("slovan"))},
+		{perSecond: 1, do: p.askModel("coach-large", member("dukla"))}, // spends its month's budget
+
 		{perSecond: 25, do: p.reportSlowCourier},
 	}
 }
@@ -70,6 +74,21 @@ func (p platform) check(next func() subjects.Check) func(context.Context, int) e
 	return func(ctx context.Context, _ int) error {
 		_, err := p.limits.Check(ctx, next())
 		return err
+	}
+}
+
+// askModel reserves an estimate of a call's tokens and settles what it used, as an MCP server does. Weir prices them.
+func (p platform) askModel(model string, next func() subjects.Check) func(context.Context, int) error {
+	return func(ctx context.Context, _ int) error {
+		check := next()
+		check.Service, check.Operation, check.Resource = "coach-mcp", "read", "mcp.tool.ask_coach"
+		check.Attrs, check.Units = map[string]string{subjects.ModelAttr: model}, map[string]int64{subjects.InputTokens: 6000, subjects.OutputTokens: 2000}
+		reservation, err := p.limits.Reserve(ctx, check)
+		if err != nil {
+			return err
+		}
+		used := map[string]int64{subjects.InputTokens: 2000, subjects.CachedInputTokens: 4000, subjects.OutputTokens: 500 + rand.Int64N(1000)}
+		return reservation.Settle(ctx, client.Usage{Units: used})
 	}
 }
 

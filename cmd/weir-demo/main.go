@@ -87,10 +87,12 @@ func welcome(out io.Writer, weir app.Addresses) {
 Four sports clubs use the platform. Within a minute you will see a script of slovan's being refused,
 tatran using up its budget, a backlog of spartak's webhooks, and dead letters from dukla's receiver.
 An agent that ignores its waits gets a cooldown, and a slow courier-mcp has its limits lowered.
+dukla's calls to a model spend its budget of $1 a month, and are then refused.
 Click any name, or search for slovan, user:%[2]s or result-1.
 
-To shut the script out, in another terminal:
+To see what dukla has spent, and to shut the script out, in another terminal:
 
+  go run ./cmd/weir usage --tenant dukla%[3]s
   go run ./cmd/weir block add --user %[2]s --for 1m%[3]s
 
 Ctrl-C stops the demo and deletes its data.

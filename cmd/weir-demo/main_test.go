@@ -14,12 +14,14 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/limiter/client"
+	"github.com/weir/weir/subjects"
 )
 
 func TestTheDemoFillsTheDashboardAndLeavesNothing(t *testing.T) {
 	temp := t.TempDir()
 	t.Setenv("TMPDIR", temp)
-	var url string
+	var url, natsURL string
 	stop := testenv.Run(t, func(ctx context.Context, ready func()) error {
 		printed, out := io.Pipe()
 		defer out.Close()
@@ -27,6 +29,8 @@ func TestTheDemoFillsTheDashboardAndLeavesNothing(t *testing.T) {
 			for lines := bufio.NewScanner(printed); lines.Scan(); {
 				if line := strings.TrimSpace(lines.Text()); strings.HasPrefix(line, "http://") {
 					url = line
+				} else if _, address, found := strings.Cut(line, "--tenant dukla --nats "); found {
+					natsURL = address
 					ready()
 				}
 			}
@@ -51,6 +55,13 @@ func TestTheDemoFillsTheDashboardAndLeavesNothing(t *testing.T) {
 			t.Fatalf("never saw %q in %s", unseen, state)
 		}
 	}
+
+	limits, err := client.New(testenv.Connect(t, natsURL), client.Config{Timeout: testenv.Patience})
+	testenv.Must(t, err)
+	testenv.Eventually(t, "dukla to spend money", func() bool {
+		usage, err := limits.Usage(t.Context(), subjects.Check{Tenant: "dukla"})
+		return err == nil && slices.ContainsFunc(usage, func(u subjects.RuleUsage) bool { return u.Unit == subjects.MicroUSD && u.Used > 0 })
+	})
 
 	stop()
 	if left, err := os.ReadDir(temp); err != nil || len(left) > 0 {

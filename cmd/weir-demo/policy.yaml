@@ -5,7 +5,17 @@ tenants:
   spartak: {limits: {tenant-total: 1800/minute}}
   tatran: {limits: {tenant-total: 400/minute}}
   dukla: {limits: {tenant-total: 1500/minute}}
+prices: # dollars for a million tokens of two made-up models
+  "coach-*": {input: 3, cached_input: 0.3, output: 15}
+  coach-mini: {input: 0.25, output: 2}
 rules:
+  - name: ai-spend
+    per: [tenant]
+    unit: microusd
+    algorithm: fixed_window
+    limit: {default: $1/month, premium: $50/month}
+    meter: true
+    notify: [80%]
   - name: calls
     per: [tenant]
     algorithm: fixed_window

@@ -16,6 +16,7 @@ import (
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/internal/policy"
 )
 
 // operator holds the flags of a command that changes something. Its request must carry name() as
@@ -43,6 +44,11 @@ func (o *operator) change(ctx context.Context, term terminal, done string, act a
 	change, err := ask(ctx, &o.remote, act, request)
 	if err != nil {
 		return err
+	}
+	if strings.HasPrefix(change.Limit, "$") && request.Limit != "" {
+		if typed, _ := policy.ParseRuleLimit(request.Limit); !typed.Dollars { // The limiter has accepted it.
+			warnOfBareMoney(term, request.Limit)
+		}
 	}
 	return o.print(term, change, func() {
 		fmt.Fprintln(term.out, done+":", harmless(strings.TrimSpace(describeChange(change)+" "+describeEnd(change))))
@@ -160,7 +166,7 @@ type limitTarget struct {
 
 type limitSetCommand struct {
 	limitTarget `embed:""`
-	Limit       []string `arg:"" sep:"none" help:"Such as 4000/minute, unlimited or none."`
+	Limit       []string `arg:"" sep:"none" help:"Such as 4000/minute, '$20/month', unlimited or none."`
 	forFlag     `embed:""`
 	operator    `embed:""`
 }

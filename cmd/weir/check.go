@@ -34,30 +34,31 @@ func (c caller) check() subjects.Check {
 
 // checkFlags holds the arguments that describe a check.
 type checkFlags struct {
-	Resource  string           `arg:"" help:"What is being done, such as mcp.tool.send_message."`
-	Service   string           `group:"Call" help:"Service that is asking."`
-	Operation string           `group:"Call" help:"read, search, write, mutate or bulk."`
-	Cost      int64            `group:"Call" default:"1" help:"How many requests this counts as."`
-	Units     map[string]int64 `group:"Call" aliases:"unit" mapsep:"," placeholder:"NAME=N" help:"Other amounts, such as tokens=4000."`
-	Intent    string           `group:"Call" help:"What an AI agent says it is doing."`
-	ID        string           `group:"Call" name:"id" help:"Makes the check safe to send again."`
+	Resource  string                   `arg:"" help:"What is being done, such as mcp.tool.send_message."`
+	Service   string                   `group:"Call" help:"Service that is asking."`
+	Operation string                   `group:"Call" help:"read, search, write, mutate or bulk."`
+	Cost      int64                    `group:"Call" default:"1" help:"How many requests this counts as."`
+	Units     map[string]policy.Amount `group:"Call" aliases:"unit" mapsep:"," placeholder:"NAME=N" help:"Other amounts, such as tokens=4000 or 'microusd=$0.50'."`
+	Intent    string                   `group:"Call" help:"What an AI agent says it is doing."`
+	ID        string                   `group:"Call" name:"id" help:"Makes the check safe to send again."`
 
 	Caller caller   `embed:""`
 	Scopes []string `group:"Caller" aliases:"scope" help:"Token's scopes."`
 	Tier   string   `group:"Caller" help:"Caller's own tier."`
 }
 
-// wireCheck can carry a cost of zero, which [subjects.Check] leaves out.
+// wireCheck can carry a cost of zero, which [subjects.Check] leaves out, and dollars.
 type wireCheck struct {
 	subjects.Check
-	Cost int64 `json:"cost"`
+	Cost  int64                    `json:"cost"`
+	Units map[string]policy.Amount `json:"units,omitempty"`
 }
 
 func (f *checkFlags) check() wireCheck {
 	c := f.Caller.check()
-	c.Resource, c.Service, c.Operation, c.Units = f.Resource, f.Service, f.Operation, f.Units
+	c.Resource, c.Service, c.Operation = f.Resource, f.Service, f.Operation
 	c.Intent, c.ID, c.Scopes, c.Tier = f.Intent, f.ID, f.Scopes, f.Tier
-	return wireCheck{c, f.Cost}
+	return wireCheck{c, f.Cost, f.Units}
 }
 
 type checkCommand struct {
@@ -175,6 +176,8 @@ func describeCause(d *subjects.Decision) string {
 		return "no rule counts it"
 	case d.Reason == subjects.Blocked && d.Rule == "":
 		return "blocked by an operator"
+	case d.Message != "":
+		return fmt.Sprintf("%s by %s: %s", d.Reason, d.Rule, harmless(d.Message))
 	case counted:
 		return fmt.Sprintf("%s by %s (limit %d)", d.Reason, d.Rule, d.Limit)
 	default:

@@ -19,6 +19,7 @@ import (
 	"github.com/weir/weir/internal/policy"
 
 	"github.com/weir/weir/limiter/gateway"
+	"github.com/weir/weir/subjects"
 )
 
 type policyCommands struct {
@@ -215,7 +216,9 @@ func printExplanation(term terminal, e admin.Explained) {
 			applying = append(applying, []string{"", rule.Rule, rule.Why})
 		default:
 			how := string(rule.Algorithm)
-			if rule.Unit != "" {
+			if rule.Unit == subjects.MicroUSD {
+				how += ", this call costs " + subjects.Dollars(rule.Amount)
+			} else if rule.Unit != "" {
 				how += ", in " + rule.Unit
 			}
 			if rule.Shadow {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/limiter/simulate"
+	"github.com/weir/weir/subjects"
 )
 
 // shownCallers is how many callers of each list the text names. The JSON has more.
@@ -49,7 +50,11 @@ func printSimulatedRules(term terminal, rules []simulate.Rule, draft *policy.Pol
 		}
 		row := []string{rule.Rule, describeLimit(draft.Rule(rule.Rule)), grouped(rule.Checks), grouped(rule.Refused), callerCount(rule.Refusals)}
 		if use := rule.Use; use != nil {
-			row = append(row, grouped(use.Median), grouped(use.P99), grouped(use.Most))
+			amount := grouped
+			if draft.Rule(rule.Rule).Unit == subjects.MicroUSD {
+				amount = subjects.Dollars
+			}
+			row = append(row, amount(use.Median), amount(use.P99), amount(use.Most))
 		}
 		rows = append(rows, row)
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 	"time"
 
@@ -53,21 +52,22 @@ func (c *usageNowCommand) Run(ctx context.Context, term terminal) error {
 
 func usageRow(u subjects.RuleUsage) []string {
 	limit, left, resets := "unlimited", "-", "-"
+	amount := func(n int64) string { return subjects.FormatAmount(n, u.Unit) }
 	switch {
 	case u.NotInPlan:
 		limit = "not in plan"
 	case u.Limit != nil && u.Remaining != nil:
-		limit, left = strconv.FormatInt(*u.Limit, 10), strconv.FormatInt(*u.Remaining, 10)
+		limit, left = amount(*u.Limit), amount(*u.Remaining)
 	}
 	if u.Reset != 0 {
 		resets = formatReset(u.Reset)
 	}
 	var notes []string
 	if u.Granted > 0 {
-		notes = append(notes, fmt.Sprintf("%d granted", u.Granted))
+		notes = append(notes, amount(u.Granted)+" granted")
 	}
 	if u.Included != nil {
-		notes = append(notes, fmt.Sprintf("%d included", *u.Included))
+		notes = append(notes, amount(*u.Included)+" included")
 	}
 	if u.Shadow {
 		notes = append(notes, "shadow")
@@ -75,7 +75,7 @@ func usageRow(u subjects.RuleUsage) []string {
 	if len(notes) > 0 {
 		limit += " (" + strings.Join(notes, ", ") + ")"
 	}
-	return []string{u.Rule, strings.TrimSpace(fmt.Sprintf("%d %s", u.Used, u.Unit)), limit, left, resets}
+	return []string{u.Rule, subjects.FormatWithUnit(u.Used, u.Unit), limit, left, resets}
 }
 
 func formatReset(unixSeconds int64) string {
@@ -85,7 +85,7 @@ func formatReset(unixSeconds int64) string {
 type grantCommand struct {
 	Tenant   string `arg:"" help:"Tenant's id."`
 	Rule     string `arg:"" help:"A fixed_window rule that counts per tenant."`
-	Amount   string `arg:"" help:"How much to add, such as 5000 or 10k."`
+	Amount   string `arg:"" help:"How much to add, such as 5000, 10k or '$20'."`
 	ID       string `name:"id" help:"Makes the grant safe to send again, such as an order's number."`
 	operator `embed:""`
 }
@@ -98,17 +98,26 @@ func (c *grantCommand) Run(ctx context.Context, term terminal) error {
 	if err != nil {
 		return fmt.Errorf("amount: %w", err)
 	}
-	request := overrides.GrantRequest{Tenant: c.Tenant, Rule: c.Rule, Amount: amount.Count, ID: c.ID, By: c.name(), Reason: c.Reason}
+	request := overrides.GrantRequest{Tenant: c.Tenant, Rule: c.Rule, ID: c.ID, By: c.name(), Reason: c.Reason}
+	request.Amount = policy.Amount{Count: amount.Count, Dollars: amount.Dollars}
 	granted, err := ask(ctx, &c.remote, admin.Grant, request)
 	if err != nil {
 		return err
+	}
+	if granted.Unit == subjects.MicroUSD && !amount.Dollars {
+		warnOfBareMoney(term, c.Amount)
 	}
 	return c.print(term, granted, func() {
 		done := "Granted"
 		if granted.Duplicate {
 			done = "Already granted"
 		}
-		fmt.Fprintf(term.out, "%s: tenant %s has %d more under %s until %s\n",
-			done, harmless(granted.Tenant), granted.Granted, granted.Rule, formatReset(granted.Until.Unix()))
+		fmt.Fprintf(term.out, "%s: tenant %s has %s more under %s until %s\n",
+			done, harmless(granted.Tenant), subjects.FormatAmount(granted.Granted, granted.Unit), granted.Rule, formatReset(granted.Until.Unix()))
 	})
+}
+
+// warnOfBareMoney is for an amount of money without a dollar sign, which is what a shell leaves of $25 outside quotes.
+func warnOfBareMoney(term terminal, amount string) {
+	fmt.Fprintf(term.err, "weir: %q was read as millionths of a dollar; put dollars in single quotes, as in '$20'\n", amount)
 }

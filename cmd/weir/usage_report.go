@@ -9,12 +9,12 @@ import (
 	"io"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 	"unicode"
 
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/subjects"
 )
 
 type usageReportCommand struct {
@@ -83,13 +83,13 @@ func (c *usageReportCommand) request() (admin.ReportRequest, error) {
 // usageColumns names the cells that usageCells returns. Programs read the CSV, so a new column goes last.
 var usageColumns = []string{"tenant", "principal", "detail", "rule", "unit", "from", "to", "used", "included", "overage", "degraded", "key_name"}
 
-// usageCells returns a row's cells. The texts among them pass through protect.
-func usageCells(row *admin.UsageRow, protect func(string) string) []string {
+// usageCells returns a row's cells. The texts among them pass through protect, and the amounts are written as those of a unit.
+func usageCells(row *admin.UsageRow, protect func(string) string, unit string) []string {
 	optional := func(number *int64) string {
 		if number == nil {
 			return ""
 		}
-		return strconv.FormatInt(*number, 10)
+		return subjects.FormatAmount(*number, unit)
 	}
 	degraded := ""
 	if row.Degraded != 0 {
@@ -105,7 +105,11 @@ func usageCells(row *admin.UsageRow, protect func(string) string) []string {
 func usageTable(rows []admin.UsageRow) [][]string {
 	all := make([][]string, len(rows))
 	for i := range rows {
-		all[i] = usageCells(&rows[i], func(text string) string { return text })
+		row := rows[i]
+		if row.Unit == subjects.MicroUSD {
+			row.Unit = "" // The dollar sign says it.
+		}
+		all[i] = usageCells(&row, func(text string) string { return text }, rows[i].Unit)
 	}
 	table := make([][]string, 1+len(rows))
 	for column, name := range usageColumns {
@@ -123,7 +127,7 @@ func usageTable(rows []admin.UsageRow) [][]string {
 func writeUsageCSV(to io.Writer, rows []admin.UsageRow) error {
 	records := [][]string{usageColumns}
 	for i := range rows {
-		records = append(records, usageCells(&rows[i], spreadsheetText))
+		records = append(records, usageCells(&rows[i], spreadsheetText, "")) // Money stays whole microusd.
 	}
 	return csv.NewWriter(to).WriteAll(records)
 }

@@ -38,6 +38,7 @@ type budgetDetector struct {
 // budgetLevel is how full a tenant's counter was at its latest event.
 type budgetLevel struct {
 	used, limit int64
+	unit        string
 	ruleWindow  time.Duration
 	reportedAt  time.Time
 	// activeSince is when the tenant's present run of events began, and aboveSince is when its
@@ -78,6 +79,7 @@ func (d *budgetDetector) observe(event *events.Event, now time.Time) {
 		level.aboveSince = at
 	}
 	level.used, level.limit, level.ruleWindow, level.reportedAt = event.Used, event.Limit, ruleWindow, at
+	level.unit = event.Unit
 }
 
 func (d *budgetDetector) breaching(now time.Time) tenantBySubject {
@@ -122,7 +124,9 @@ func (d *budgetDetector) fullest(now time.Time) []admin.Budget {
 	top := []admin.Budget{}
 	for tenant, sum := range d.bySubject {
 		if level := &sum.detail; !level.expired(now) {
-			budget := admin.Budget{Tenant: tenant, Rule: d.rule, Used: level.used, Limit: level.limit, Share: level.share(), Average: d.judgedShare(sum, now)}
+			budget := admin.Budget{
+				Tenant: tenant, Rule: d.rule, Unit: level.unit, Used: level.used, Limit: level.limit, Share: level.share(), Average: d.judgedShare(sum, now),
+			}
 			top = insertBounded(top, budget, admin.MaxBudgets, func(a, b admin.Budget) int {
 				return cmp.Or(cmp.Compare(b.Share, a.Share), cmp.Compare(a.Tenant, b.Tenant))
 			})

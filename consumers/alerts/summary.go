@@ -14,6 +14,7 @@ import (
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/roster"
+	"github.com/weir/weir/subjects"
 )
 
 // This file writes the summary of each alert. Every summary of a firing alert ends with a command,
@@ -62,9 +63,12 @@ func budgetSummary(a *admin.Alert, over time.Duration, level *budgetLevel) strin
 	if strings.HasPrefix(a.Tenant, "-") {
 		command += "-- " // Otherwise the tenant would be read as a flag.
 	}
-	return fmt.Sprintf("Tenant %s used %d%% of rule %s (%d/%s) over %s. To give it room: %s%s %s %d/%s",
-		displayed(a.Tenant), a.Count, a.Rule, level.limit, duration(level.ruleWindow), duration(over),
-		command, shellWord(a.Tenant), a.Rule, min(2*level.limit, policy.MaxLimit), duration(level.ruleWindow))
+	limit := func(amount int64) string {
+		return subjects.FormatAmount(amount, level.unit) + "/" + duration(level.ruleWindow)
+	}
+	return fmt.Sprintf("Tenant %s used %d%% of rule %s (%s) over %s. To give it room: %s%s %s %s",
+		displayed(a.Tenant), a.Count, a.Rule, limit(level.limit), duration(over),
+		command, shellWord(a.Tenant), a.Rule, shellWord(limit(min(2*level.limit, policy.MaxLimit))))
 }
 
 func storeSummary(a *admin.Alert, age time.Duration, cause string) string {

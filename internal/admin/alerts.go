@@ -106,6 +106,7 @@ type Principal struct {
 type Budget struct {
 	Tenant string `json:"tenant"`
 	Rule   string `json:"rule"`
+	Unit   string `json:"unit,omitempty"`
 	Used   int64  `json:"used"`
 	Limit  int64  `json:"limit"`
 	// Share is Used over Limit: 0.8 for 80%.

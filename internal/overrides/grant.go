@@ -25,9 +25,9 @@ const (
 
 // GrantRequest adds to a tenant's quota until its period ends.
 type GrantRequest struct {
-	Tenant string `json:"tenant"`
-	Rule   string `json:"rule"`
-	Amount int64  `json:"amount"`
+	Tenant string        `json:"tenant"`
+	Rule   string        `json:"rule"`
+	Amount policy.Amount `json:"amount"`
 	// ID makes the request safe to send again.
 	ID     string `json:"id,omitempty"`
 	By     string `json:"by,omitempty"`
@@ -39,6 +39,8 @@ type Granted struct {
 	Tenant string `json:"tenant"`
 	Rule   string `json:"rule"`
 	Amount int64  `json:"amount"`
+	// Unit is what the rule counts. It is empty for a rule that counts calls.
+	Unit string `json:"unit,omitempty"`
 	// Granted is the sum of the grants of the running period, which ends at Until.
 	Granted int64     `json:"granted"`
 	Until   time.Time `json:"until"`
@@ -57,7 +59,7 @@ func (r *GrantRequest) validate(p *policy.Policy) error {
 		return rpc.BadRequest("tenant: is required")
 	case r.Rule == "":
 		return rpc.BadRequest("rule: is required")
-	case r.Amount < 1 || r.Amount > policy.MaxLimit:
+	case r.Amount.Count < 1 || r.Amount.Count > policy.MaxLimit:
 		return rpc.BadRequest("amount: must be a whole number from 1 to 10^12")
 	}
 	if err := p.CheckRule(r.Rule); err != nil {
@@ -65,6 +67,9 @@ func (r *GrantRequest) validate(p *policy.Policy) error {
 	}
 	if !p.Rule(r.Rule).TakesGrants() {
 		return rpc.BadRequest(`rule: %q takes no grant, which needs "algorithm: fixed_window" and "per: [tenant]"`, r.Rule)
+	}
+	if err := p.Rule(r.Rule).CheckDollars(); err != nil && r.Amount.Dollars {
+		return rpc.BadRequest("amount: %v", err)
 	}
 	return nil
 }
@@ -80,24 +85,25 @@ func (s *Set) Grants(tenant, rule string, now time.Time) []policy.Grant {
 // Grant stores a grant, unless its id is known. It returns once the grant is in force on this replica.
 func (l *Live) Grant(ctx context.Context, p *policy.Policy, r GrantRequest) (Granted, error) {
 	r.Rule = check.Name(r.Rule)
-	reply := Granted{Tenant: r.Tenant, Rule: r.Rule, Amount: r.Amount}
+	reply := Granted{Tenant: r.Tenant, Rule: r.Rule, Amount: r.Amount.Count}
 	if err := r.validate(p); err != nil {
 		return reply, err
 	}
+	reply.Unit = p.Rule(r.Rule).Unit
 	about := Change{Kind: grant, Setting: Setting{Tenant: r.Tenant, Rule: r.Rule}}
 	if err := l.checkRoom(about); err != nil {
 		return reply, err
 	}
 	// A grant without an id is given one, so that it is found again if NATS stores it and does not say so.
 	digest := sha256.Sum256([]byte(cmp.Or(r.ID, rand.Text())))
-	added := policy.Grant{Amount: r.Amount, ID: base64.RawURLEncoding.EncodeToString(digest[:12])}
+	added := policy.Grant{Amount: r.Amount.Count, ID: base64.RawURLEncoding.EncodeToString(digest[:12])}
 	err := l.act(ctx, about, func(d *draft) (verdict, error) {
 		start, end := p.Period(p.Rule(r.Rule), r.Tenant, l, d.Since)
 		if !d.inDoubt {
 			added.At = d.Since
 		}
 		isOwnWork := d.inDoubt && slices.ContainsFunc(d.Grants, func(g policy.Grant) bool { return g.ID == added.ID && g.At.Equal(added.At) })
-		known, err := d.addGrant(added, start)
+		known, err := d.addGrant(added, reply.Unit, start)
 		reply.Duplicate, reply.Granted, reply.Until = known && !isOwnWork, policy.GrantedSince(d.Grants, start), end
 		if known {
 			return leave, nil
@@ -111,10 +117,10 @@ func (l *Live) Grant(ctx context.Context, p *policy.Policy, r GrantRequest) (Gra
 
 // addGrant adds a grant unless it is a duplicate. To make room it drops the oldest, if that one is
 // from before the running period.
-func (e *entry) addGrant(added policy.Grant, periodStart time.Time) (duplicate bool, err error) {
+func (e *entry) addGrant(added policy.Grant, unit string, periodStart time.Time) (duplicate bool, err error) {
 	if at := slices.IndexFunc(e.Grants, func(g policy.Grant) bool { return g.ID != "" && g.ID == added.ID }); at >= 0 {
 		if earlier := e.Grants[at].Amount; earlier != added.Amount {
-			return false, rpc.BadRequest("id: was used for a grant of %d; give another grant another id", earlier)
+			return false, rpc.BadRequest("id: was used for a grant of %s; give another grant another id", subjects.FormatAmount(earlier, unit))
 		}
 		return true, nil
 	}

@@ -124,6 +124,8 @@ func (r Request) Change(kind Kind, p *policy.Policy, now time.Time) (Change, err
 		if err != nil {
 			return change, rpc.BadRequest("limit: %.300v", err)
 		}
+		rule := p.Rule(change.Rule) // It is nil for a queue.
+		limit.Dollars = rule != nil && rule.Unit == subjects.MicroUSD
 		change.Limit = limit.String()
 	}
 	return change, nil

@@ -63,7 +63,7 @@ func TestAWriteThatIsNotAnsweredHappensOnceAndSucceeds(t *testing.T) {
 			return ctx
 		}
 		for i, id := range []string{"", "order-1"} {
-			granted, err := live.Grant(unanswered(), quotaPolicy(t), GrantRequest{Tenant: "acme", Rule: "calls", Amount: 50, ID: id})
+			granted, err := live.Grant(unanswered(), quotaPolicy(t), GrantRequest{Tenant: "acme", Rule: "calls", Amount: policy.Amount{Count: 50}, ID: id})
 			if err != nil || granted.Duplicate || granted.Granted != int64(50*(i+1)) {
 				t.Errorf("the grant with the id %q: %+v, %v", id, granted, err)
 			}

@@ -1,6 +1,9 @@
 package policy
 
 import (
+	"cmp"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -35,16 +38,38 @@ func (a Amount) String() string {
 	return strconv.FormatInt(a.Count, 10)
 }
 
+// UnmarshalText reads the value of a flag.
+func (a *Amount) UnmarshalText(text []byte) (err error) {
+	*a, err = ParseAmount(string(text))
+	return err
+}
+
+// MarshalJSON writes dollars as text, and any other amount as a number.
+func (a Amount) MarshalJSON() ([]byte, error) {
+	if a.Dollars {
+		return json.Marshal(a.String())
+	}
+	return json.Marshal(a.Count)
+}
+
+// UnmarshalJSON reads a whole number, or a text that [ParseAmount] does.
+func (a *Amount) UnmarshalJSON(data []byte) error {
+	var text string
+	if *a = (Amount{}); json.Unmarshal(data, &a.Count) == nil {
+		return nil
+	}
+	if json.Unmarshal(data, &text) != nil {
+		return errors.New(`must be a whole number, or a text such as "$20"`)
+	}
+	return a.UnmarshalText([]byte(text))
+}
+
 // CheckDollars returns an error unless the rule's amounts can be written as dollars.
 func (r *Rule) CheckDollars() error {
 	if r.Unit == subjects.MicroUSD {
 		return nil
 	}
-	counted := r.Unit
-	if counted == "" {
-		counted = "calls"
-	}
-	return fmt.Errorf(`rule %q counts %s, not dollars; those need "unit: %s"`, r.Name, counted, subjects.MicroUSD)
+	return fmt.Errorf(`rule %q counts %s, not dollars; those need "unit: %s"`, r.Name, cmp.Or(r.Unit, "calls"), subjects.MicroUSD)
 }
 
 // dollarKeys holds the keys of a rule under which the file has written dollars.

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/subjects"
 )
 
 // This file describes, as data, what each door can put in a check. reach.go holds the rules up against it.
@@ -87,10 +88,19 @@ func (v values) filled() bool { return len(v.listed)+len(v.prefixes) > 0 || v.di
 
 func (s *profile) of(field string) values {
 	v, listed := s.fields[field]
+	if unit, isUnit := strings.CutPrefix(field, "units."); isUnit && !listed && check.IsModelUnit(unit) && s.reportsTokens() {
+		return perhaps // The limiter works it out, or a settlement brings it.
+	}
 	if family, _, dotted := strings.Cut(field, "."); dotted && !listed {
 		return s.fields[family+".*"]
 	}
 	return v
+}
+
+// reportsTokens says whether the profile lists a kind of token, or their sum.
+func (s *profile) reportsTokens() bool {
+	filled := func(unit string) bool { return s.fields["units."+unit].filled() }
+	return filled(subjects.Tokens) || slices.ContainsFunc(check.TokenKinds[:], filled)
 }
 
 // with returns a copy of the profile, in which some fields have other values.

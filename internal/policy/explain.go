@@ -29,6 +29,8 @@ type RuleExplanation struct {
 	Per       []string  `json:"per"`
 	Unit      string    `json:"unit,omitempty"`
 	Shadow    bool      `json:"shadow,omitempty"`
+	// Amount is how much of Unit the check is charged.
+	Amount int64 `json:"amount,omitempty"`
 	// Why says why the rule does not apply, or why it forbids the check.
 	Why string `json:"why,omitempty"`
 	// Note says, in a running service, that the limit is lowered or that the counter is in a cooldown.
@@ -60,6 +62,9 @@ func (p *Policy) Explain(request *check.Request, lease bool, settings TenantSett
 	for _, gate := range r.Gates {
 		explained := &e.Rules[gate.Rule.position]
 		explained.Applies, explained.Limit, explained.Why = true, gate.Limit.String(), ""
+		if gate.Rule.Unit != "" {
+			explained.Amount = gate.Amount
+		}
 		if gate.Limit.NotInPlan {
 			explained.Why = "not in the plan of tier " + gate.Tier
 		}

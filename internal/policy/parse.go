@@ -36,8 +36,8 @@ type fileReader struct {
 type ownLines struct {
 	ruleLines map[*Rule]int
 	// changedPresetRules has the line on which each of the preset's rules is replaced or disabled.
-	changedPresetRules            map[string]int
-	budgetAlertLine, cycleDayLine int
+	changedPresetRules                        map[string]int
+	budgetAlertLine, cycleDayLine, pricesLine int
 }
 
 func newOwnLines() ownLines {
@@ -160,6 +160,7 @@ func (r *fileReader) finish() {
 	}
 	r.warnOfUncoveredTiers()
 	r.warnOfUnusedCycleDay()
+	r.warnOfUnusedPrices()
 	r.warnOfUnusedVariable()
 	p.ownRuleLines = r.ruleLines
 }

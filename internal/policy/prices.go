@@ -76,7 +76,13 @@ func (r *fileReader) readPrices(n *node) {
 		}
 		r.inSection(model, func() { byName[model] = r.readPrice(model, e) })
 	})
-	r.policy.prices = newPriceList(byName)
+	r.policy.prices, r.pricesLine = newPriceList(byName), n.line
+}
+
+func (r *fileReader) warnOfUnusedPrices() {
+	if len(r.policy.prices.byName) > 0 && !slices.ContainsFunc(r.policy.Rules, func(rule *Rule) bool { return rule.Unit == subjects.MicroUSD }) {
+		r.warnAt(r.pricesLine, `prices: no rule counts money, which takes "unit: %s"`, subjects.MicroUSD)
+	}
 }
 
 // readPrice gives each kind of token that has no price of its own that of input, so that none is free by omission.

@@ -242,3 +242,25 @@ func TestAMultiplierIsExactOnLargeAmounts(t *testing.T) {
 		}
 	}
 }
+
+func TestPricesThatDoNothingAreWarnedOf(t *testing.T) {
+	got := warningsAt(t, "prices: {m: {input: 1}}\nrules: [{name: r, per: [user], unit: tokens, limit: 99/day}]")
+	if len(got) != 2 || !strings.Contains(got[0], "no price for output") || !strings.Contains(got[1], "no rule counts money") {
+		t.Errorf("%q", got)
+	}
+}
+
+func TestADoorThatReportsTokensMeetsRulesOfMoney(t *testing.T) {
+	door := &Door{Title: "it", profiles: func(*Policy, Setup) []profile {
+		return freeProfiles("attrs.model", "units."+subjects.InputTokens)
+	}}
+	if got := warningsAt(t, pricedPolicy, door); len(got) > 0 {
+		t.Errorf("%q", got)
+	}
+	if got := warningsAt(t, pricedRules, door); len(got) != 1 || !strings.Contains(got[0], "spend: forbids every call to a model") {
+		t.Errorf("without prices: %q", got)
+	}
+	if got := warningsAt(t, pricedRules, NATS); len(got) > 0 {
+		t.Errorf("a program can give microusd itself: %q", got)
+	}
+}

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/subjects"
 )
 
 // maxCompared bounds the bypasses and the other rules with which each rule is compared, since comparing
@@ -48,6 +49,8 @@ func (p *Policy) Review(setup Setup) Review {
 			review.IdlePresetRules = append(review.IdlePresetRules, IdleRule{rule.Name, why})
 		case why != "":
 			warnings = append(warnings, Fault{line, fmt.Sprintf("rules: %s: never counts through %s: %s", rule.Name, review.Where, why)})
+		case line != 0 && p.forbidsForWantOfPrices(rule, profiles):
+			warnings = append(warnings, Fault{line, fmt.Sprintf(`rules: %s: forbids every call to a model, since the policy has no "prices"`, rule.Name)})
 		case line != 0:
 			if way := p.wayRound(rule, profiles, holders); way != "" {
 				warnings = append(warnings, Fault{line, fmt.Sprintf("rules: %s: %s", rule.Name, way)})
@@ -56,6 +59,13 @@ func (p *Policy) Review(setup Setup) Review {
 	}
 	review.Warnings = warnings.sorted()
 	return review
+}
+
+// forbidsForWantOfPrices says that a rule counts money which neither the policy nor any caller can work out.
+func (p *Policy) forbidsForWantOfPrices(rule *Rule, profiles []profile) bool {
+	return rule.Unit == subjects.MicroUSD && len(p.prices.byName) == 0 && !slices.ContainsFunc(profiles, func(s profile) bool {
+		return s.fields["units.*"].filled() || s.fields["units."+subjects.MicroUSD].filled()
+	})
 }
 
 // stage is how far the checks of a profile get towards being counted by a rule.

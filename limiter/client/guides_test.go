@@ -23,7 +23,7 @@ func TestTheCodeInTheGuidesIsCompiled(t *testing.T) {
 	for _, source := range append(sources, "../limitertest/limitertest_test.go", "../ts/test/guides.ts") {
 		compiled += squeeze(read(source))
 	}
-	for _, guide := range []string{"clients", "guides/mcp-server", "guides/http-api", "guides/plain-nats"} {
+	for _, guide := range []string{"clients", "policy", "guides/mcp-server", "guides/http-api", "guides/plain-nats"} {
 		blocks := regexp.MustCompile("(?s)```(?:go|ts)\r?\n(.*?)```").FindAllStringSubmatch(read("../../docs/"+guide+".md"), -1)
 		if len(blocks) == 0 {
 			t.Errorf("%s has no code", guide)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/nats-io/nuid"
 
+	weircheck "github.com/weir/weir/internal/check"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/internal/mcpcall"
 	"github.com/weir/weir/subjects"
@@ -43,13 +44,15 @@ func newCall(weir *client.Client, log *slog.Logger, check subjects.Check, broadc
 // Report adds to what the running tool has used of a unit that its [Tool] reserves. The sum replaces
 // the reservation when the tool returns, even past the limit. Without a report the reservation
 // stands, unless the tool fails while its caller is still waiting: then it is refunded.
+//
+// A tool that has a Model, or reserves any tokens, can report every kind, such as [subjects.OutputTokens].
 func Report(ctx context.Context, unit string, amount int64) error {
 	r, ok := ctx.Value(roundKey{}).(*round)
 	if !ok {
 		return errors.New("mcplimit.Report: the context is not that of a limited tool call")
 	}
 	c := r.call
-	if _, reserved := c.check.Units[unit]; !reserved || c.broadcasts {
+	if !weircheck.CanSettle(c.check.Units, unit) || c.broadcasts {
 		return fmt.Errorf("mcplimit.Report: %s reserves no %q; list it in the tool's Units (0 is enough)", c.check.Resource, unit)
 	}
 	if amount < 0 {

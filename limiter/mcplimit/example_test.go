@@ -3,6 +3,7 @@ package mcplimit_test
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log"
 	"net/http"
@@ -29,6 +30,10 @@ type announcement struct {
 }
 
 func askModel(context.Context, string) (answer string, tokens int64) { return "Slovan", 1200 }
+
+func askCountingModel(context.Context, string) (answer string, input, output int64) {
+	return "Slovan", 1000, 200
+}
 
 func verifyToken(context.Context, string, *http.Request) (*auth.TokenInfo, error) {
 	return &auth.TokenInfo{UserID: "ada", Expiration: time.Now().Add(time.Hour)}, nil
@@ -176,4 +181,26 @@ func ExampleFromToken() {
 	identity := mcplimit.FromToken(&auth.TokenInfo{UserID: "ada", Extra: map[string]any{"tenant": "slovan"}})
 	fmt.Println(identity.User, identity.Tenant)
 	// Output: ada slovan
+}
+
+func ExampleReport_money() {
+	t, end := testenv.ForExample()
+	defer end()
+	service := limitertest.Start(t, `
+prices: {"gpt-5*": {input: 1.25, output: 10}}
+rules: [{name: spend, per: [user], unit: microusd, algorithm: fixed_window, limit: $20/month}]`)
+	server := newCourier()
+	tools := map[string]mcplimit.Tool{"ask": {Model: "gpt-5", Units: map[string]int64{"tokens": 4000}}}
+	server.AddReceivingMiddleware(mcplimit.Middleware(service.Client, mcplimit.Config{Tools: tools}))
+
+	mcp.AddTool(server, &mcp.Tool{Name: "ask"}, func(ctx context.Context, _ *mcp.CallToolRequest, in text) (*mcp.CallToolResult, text, error) {
+		answer, input, output := askCountingModel(ctx, in.Text)
+		return nil, text{answer}, errors.Join(mcplimit.Report(ctx, "input_tokens", input), mcplimit.Report(ctx, "output_tokens", output))
+	})
+
+	callTool(server, "ask", text{"Who won?"})
+	usage, err := service.Client.Usage(context.Background(), subjects.Check{User: "local"})
+	must(err)
+	fmt.Println(subjects.Dollars(usage[0].Used), "is spent")
+	// Output: $0.00325 is spent
 }

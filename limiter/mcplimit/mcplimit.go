@@ -19,6 +19,7 @@ import (
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
+	weircheck "github.com/weir/weir/internal/check"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/internal/httpcall"
 	"github.com/weir/weir/limiter/internal/mcpcall"
@@ -62,6 +63,8 @@ type Tool struct {
 	Operation string
 	// Units are reserved for each call, such as an estimate of its tokens. See [Report].
 	Units map[string]int64
+	// Model names the model that the tool calls, so that Weir can price the tokens which it reports.
+	Model string
 	// Measure gives the units that depend on a call's arguments, which are not yet validated.
 	Measure func(arguments json.RawMessage) map[string]int64
 	// Broadcasts leaves the charge to the tool's call of [Broadcast], so the tool runs before any
@@ -168,6 +171,9 @@ func (s *limitedServer) describe(ctx context.Context, request *mcp.CallToolReque
 		maps.Copy(units, tool.Measure(arguments))
 	}
 	check.Units = units
+	if tool.Model != "" {
+		setModel(&check, tool.Model)
+	}
 
 	if cmp.Or(check.APIKey, check.User, check.Token, check.Tenant, check.IP) == "" {
 		s.warnOfNoIdentity.Do(func() {
@@ -200,4 +206,14 @@ func wasMalformed(result mcp.Result, err error) bool {
 	}
 	toolResult, _ := result.(*mcp.CallToolResult)
 	return toolResult != nil && toolResult.GetError() != nil && strings.HasPrefix(toolResult.GetError().Error(), `validating "arguments"`)
+}
+
+// setModel names a check's model, and reserves 0 tokens unless it reserves some, so that the tool can report them.
+func setModel(c *subjects.Check, model string) {
+	attrs := map[string]string{} // Identify may give every call the same map.
+	maps.Copy(attrs, c.Attrs)
+	attrs[subjects.ModelAttr], c.Attrs = model, attrs
+	if !weircheck.HasTokens(c.Units) {
+		c.Units[subjects.Tokens] = 0
+	}
 }

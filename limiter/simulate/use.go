@@ -4,15 +4,13 @@ import (
 	"hash/maphash"
 	"maps"
 	"math"
-	"math/bits"
 	"slices"
 	"time"
 )
 
 const (
-	// exactBits is how many leading bits of an amount the percentiles keep. Amounts up to 65,536 are
-	// exact, and the number of distinct amounts is bounded.
-	exactBits = 16
+	// The percentiles keep five leading digits, so amounts below this are exact, and the number of distinct ones is bounded.
+	exactBelow = 100_000
 	// maxAmount keeps the sum of a window from overflowing.
 	maxAmount = 1 << 62
 )
@@ -57,8 +55,11 @@ func (u *use) closeUntil(now int64) {
 			continue
 		}
 		for _, amount := range amounts {
-			dropped := max(0, bits.Len64(uint64(amount))-exactBits)
-			u.closed[amount>>dropped<<dropped]++
+			step := int64(1)
+			for amount/step >= exactBelow {
+				step *= 10
+			}
+			u.closed[amount/step*step]++
 			u.windows, u.most = u.windows+1, max(u.most, amount)
 		}
 		delete(u.open, end)

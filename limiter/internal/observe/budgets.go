@@ -57,6 +57,7 @@ func (b *budgets) add(tenant string, gate *policy.Gate, change, used int64) {
 		b.byTenant[event.Tenant] = event
 	}
 	event.Rule, event.Limit, event.WindowMS = gate.Rule.Name, gate.Limit.Count, gate.Limit.Window.Milliseconds()
+	event.Unit = gate.Rule.Unit
 	event.Count += change
 	// Replicas report in any order. By the time of each reading, a reader can tell the level after a
 	// settlement from the level that another replica saw before it.

@@ -3,6 +3,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { Reservation, Weir } from "./client.js";
 import { explain } from "./mcp-explain.js";
 import type { Check, Decision, Id } from "./messages.js";
+import { canSettle } from "./units.js";
 import { hasCode, WeirError } from "./wire.js";
 
 /** The parts of a tool's result that matter here. */
@@ -84,7 +85,7 @@ export class ToolCall {
   }
 
   report(unit: string, amount: number): void {
-    if (this.broadcasts || !Object.hasOwn(this.check.units ?? {}, unit)) {
+    if (this.broadcasts || !canSettle(unit, this.check.units)) {
       throw new Error(`report: ${this.check.resource} reserves no "${unit}"; list it in its units (0 is enough)`);
     }
     if (!Number.isSafeInteger(amount) || amount < 0) {

@@ -7,6 +7,7 @@ import { declareIntent, type InputSchema, isAgent, type ToolList, takeIntent } f
 import { PausedCalls, type Round } from "./mcp-rounds.js";
 import { SessionLimiter } from "./mcp-session.js";
 import type { Check } from "./messages.js";
+import { hasTokens } from "./units.js";
 
 type ToolCallback = (...args: unknown[]) => unknown;
 type RequestHandler = (request: ToolRequest, context: object) => Promise<unknown>;
@@ -239,7 +240,7 @@ export class LimitedServer {
     context: object,
     intentArgument: string | undefined,
   ): Promise<Check> {
-    const { resource, operation, units } = this.options.tools?.[name] ?? {};
+    const { resource, operation, units, model } = this.options.tools?.[name] ?? {};
     const identity = await this.#describeCaller(context);
     const check: Check = {
       ...identity,
@@ -248,6 +249,10 @@ export class LimitedServer {
       intent: identity.intent ?? (readContext(context).metaIntent || intentArgument),
       units: { ...identity.units, ...(input && (typeof units === "function" ? units(input) : units)) },
     };
+    if (model && input) {
+      check.attrs = { ...check.attrs, model };
+      check.units = hasTokens(check.units) ? check.units : { ...check.units, tokens: 0 };
+    }
     if (!warnedOfNoIdentity && (check.api_key ?? check.user ?? check.token ?? check.tenant ?? check.ip) === undefined) {
       warnedOfNoIdentity = true;
       console.warn(

@@ -28,6 +28,8 @@ export interface ToolLimit {
   operation?: string;
   /** Reserved for each call, such as an estimate of its tokens. See `report`. */
   units?: Record<string, number> | ((args: Record<string, unknown>) => Record<string, number>);
+  /** The model that the tool calls, so that Weir can price the tokens which it reports. */
+  model?: string;
   /**
    * Leaves the charge to the tool's call of `broadcast`, so the tool runs before any check and should do
    * nothing else first. If it does not broadcast, it is charged as it returns.

@@ -24,6 +24,8 @@ rules:
   - {name: ip-anonymous, match: {authenticated: false}, per: [ip], limit: 3/day, algorithm: sliding_log}
   - {name: tenant-total, per: [tenant], limit: 10000/day, algorithm: sliding_log}
   - {name: ai-tokens, per: [principal], limit: 50000/day, algorithm: sliding_log, unit: tokens}
+  - {name: spend, match: {resource: mcp.tool.advise}, per: [principal], limit: $1/day, algorithm: sliding_log, unit: microusd}
+prices: {coach: {input: 2, output: 10}}
 `);
 after(stop);
 
@@ -31,6 +33,7 @@ const options: LimitOptions = {
   service: "courier-mcp",
   tools: {
     summarise: { units: { tokens: 4000 } },
+    advise: { model: "coach" },
     announce: { broadcasts: true },
     export: { resource: "data-export", operation: "read" },
     import: { units: (args) => ({ tokens: Number(args.size) }) },
@@ -51,6 +54,11 @@ function courier(server: McpServer): McpServer {
     report(context, "tokens", used);
     report(context, "tokens", 1);
     return text("summary");
+  });
+  server.registerTool("advise", { inputSchema: {} }, (_, context) => {
+    report(context, "input_tokens", 50_000);
+    report(context, "output_tokens", 100_000);
+    return text("advice");
   });
   server.registerTool("announce", { inputSchema: { to: z.array(z.string()) } }, async ({ to }, context) =>
     text(`told ${await broadcast(context, to, { news: "won" })}`),
@@ -165,6 +173,13 @@ for (const version of [1, 2]) {
       await call(client, "import", { size: 900 });
       assert.equal(await left(), 49_000);
       assert.match((await call(client, "import", { size: 50_001 })).said, /ask for less/);
+    });
+
+    test("the tokens that a tool reports are priced by its model", async (t) => {
+      const user = `spender-${version}`;
+      await call(await connect(t, version, user), "advise");
+      const usage = await weir.usage({ user });
+      assert.equal(usage.find(({ rule }) => rule === "spend")?.used, 1_100_000);
     });
 
     test("an anonymous caller is limited by address", async (t) => {

@@ -80,6 +80,7 @@ func withAdminRoutes(text []byte) ([]byte, error) {
 var ownEncodings = map[reflect.Type]*jsonschema.Schema{
 	reflect.TypeFor[json.RawMessage]():       {Type: "object"},
 	reflect.TypeFor[subjects.Decision]():     {Type: "object", Ref: "#/components/schemas/Decision"},
+	reflect.TypeFor[policy.Amount]():         {Types: []string{"integer", "string"}},
 	reflect.TypeFor[policy.LimitDocument]():  {Types: []string{"string", "object"}},
 	reflect.TypeFor[policy.ConditionsList](): {Types: []string{"object", "array"}},
 }
