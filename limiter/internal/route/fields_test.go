@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"testing"
 
@@ -62,7 +63,7 @@ const adasPart = "name=\"email\"\r\n\r\nada"
 var (
 	plainRequests = [][]string{
 		{"/body", `{"email": " ada ", "email_again": "x", "friend": {"email": "x"}, "a": 1, "a": 2}`, asJSON + "; charset=UTF-8"},
-		{"/body", `{"\u0065mail": "\u0061da", "password": "50%;a&b=%"}`, "Content-Type: application/vnd.api+json"},
+		{"/body", `{"\u0065mail": "\u0061da", "password": "50%;email=a&b=%"}`, "Content-Type: application/vnd.api+json"},
 		{"/body", `{"email": "ada"}`, "Content-Type: text/plain;charset=UTF-8"},
 		{"/body", `{"email": "ada"}`, asForm},
 		{"/body?email=ada&next=/", "password=a;b%&%65mail=+%61da", asForm + "; charset=ISO-8859-1", "Content-Encoding: identity"},
@@ -185,4 +186,23 @@ func FuzzABodyHasOneAccount(f *testing.F) {
 			}
 		}
 	})
+}
+
+func BenchmarkAFieldInALargeBody(b *testing.B) {
+	const size = 1 << 20
+	table := tableWithFields(b)
+	for name, r := range map[string][2]string{
+		"plain":   {`{"email":"ada","a":"` + strings.Repeat("x", size) + `"}`, asJSON},
+		"members": {`{"email":"ada"` + strings.Repeat(`,"e":1`, size/6) + `}`, asJSON},
+		"pairs":   {"email=ada" + strings.Repeat("&e=", size/3), asForm},
+		"parts":   {parts(append(slices.Repeat([]string{"name=e\r\n\r\n"}, size/50), adasPart)...), asParts},
+	} {
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				if got, err := accountOf(b, table, "/body", r[0], r[1]); got != "ada" {
+					b.Fatal(got, err)
+				}
+			}
+		})
+	}
 }

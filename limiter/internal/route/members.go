@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"unicode"
+	"unicode/utf8"
 
 	"github.com/go-json-experiment/json/jsontext"
 )
@@ -38,30 +39,23 @@ func newMember(name string) member {
 // resembles says whether some parser takes a written name for the wanted one. Go ignores case, PHP drops spaces
 // and stops at a NUL, and several read email[] and email[0] as email.
 func resembles(written, wanted string) bool {
-	var matched bool
-	left := []rune(strings.Map(letterOf, wanted))
+	left := strings.TrimFunc(wanted, isNoLetter)
 	for _, r := range written {
-		switch letter := letterOf(r); {
-		case matched && (r == '[' || r == 0):
+		next, size := utf8.DecodeRuneInString(left)
+		switch {
+		case left == "" && (r == '[' || r == 0):
 			return true
-		case letter < 0:
-		case matched || len(left) == 0 || letter != left[0]:
+		case isNoLetter(r):
+		case left == "" || unicode.ToLower(unicode.ToUpper(r)) != unicode.ToLower(unicode.ToUpper(next)):
 			return false
 		default:
-			left = left[1:]
-			matched = len(left) == 0
+			left = strings.TrimLeftFunc(left[size:], isNoLetter)
 		}
 	}
-	return matched || written == wanted
+	return left == ""
 }
 
-// letterOf gives a letter or a digit without its case, and -1 for anything else.
-func letterOf(r rune) rune {
-	if !unicode.IsLetter(r) && !unicode.IsNumber(r) {
-		return -1
-	}
-	return unicode.ToLower(unicode.ToUpper(r))
-}
+func isNoLetter(r rune) bool { return !unicode.IsLetter(r) && !unicode.IsNumber(r) }
 
 // sighting collects the places at which a form names a member.
 type sighting struct {
@@ -96,27 +90,38 @@ func (s *sighting) result() (string, error) {
 
 // inForm reads a query, or a body that is written like one.
 func (m member) inForm(form string) (string, error) {
-	seen := sighting{member: m}
 	for pair := range strings.SplitSeq(form, "&") {
 		// Older parsers also end a pair at a semicolon.
 		for piece := range strings.SplitSeq(pair, ";") {
-			written, encoded, hasValue := strings.Cut(piece, "=")
-			name := decode(strings.ReplaceAll(written, "+", " "))
-			if hasValue && (name == charsetMember && !strings.EqualFold(encoded, "utf-8") || wideEscape.MatchString(written)) {
+			switch written, encoded, hasValue := strings.Cut(piece, "="); {
+			case !hasValue:
+			case formName(written) == charsetMember && !strings.EqualFold(encoded, "utf-8"), strings.Contains(written, "%") && wideEscape.MatchString(written):
 				return "", errors.New("must be in a form that is encoded as UTF-8")
+			case len(piece) < len(pair) && resembles(formName(written), m.name):
+				return "", errors.New("is beside a semicolon that is not escaped")
 			}
-			if !resembles(name, m.name) || (!hasValue && name != m.name) {
-				continue
-			}
+		}
+	}
+	return m.amongPairs(form)
+}
+
+// amongPairs finds what a parser of forms would in any text, also in one that is not meant as a form.
+func (m member) amongPairs(text string) (string, error) {
+	seen := sighting{member: m}
+	for pair := range strings.SplitSeq(text, "&") {
+		written, encoded, hasValue := strings.Cut(pair, "=")
+		if name := formName(written); name == m.name || (hasValue && resembles(name, m.name)) {
 			value, err := url.QueryUnescape(encoded)
-			if err != nil || piece != pair {
-				return "", errors.New("has a malformed escape, or is beside a semicolon that is not escaped")
+			if err != nil {
+				return "", errors.New("has a malformed escape")
 			}
 			seen.add(name, value)
 		}
 	}
 	return seen.result()
 }
+
+func formName(written string) string { return decode(strings.ReplaceAll(written, "+", " ")) }
 
 // wideEscape matches a name with an escape such as %u0065, which some servers decode.
 var wideEscape = regexp.MustCompile(`^[\w%]*%[uU][[:xdigit:]]{4}[\w%]*$`)
@@ -132,7 +137,7 @@ func (m member) inBody(r Request) (string, error) {
 		return "", err
 	}
 	var value string
-	asForm, formErr := m.inForm(string(body))
+	text := string(body)
 	_, afterBrace, _ := bytes.Cut(body, []byte("{")) // A browser escapes any brace in a form.
 	switch {
 	case mediaType == multipartType:
@@ -140,7 +145,7 @@ func (m member) inBody(r Request) (string, error) {
 	case strings.HasSuffix(mediaType, "json"), bytes.Contains(afterBrace, []byte(":")):
 		value, err = m.inJSON(body)
 	default:
-		value, err = asForm, formErr
+		value, err = m.inForm(text)
 	}
 	if err != nil {
 		return "", err
@@ -148,7 +153,8 @@ func (m member) inBody(r Request) (string, error) {
 	if !isReadableAs(value, parameters["charset"]) {
 		return "", errors.New("must be in UTF-8")
 	}
-	return value, agree(value, asForm, formErr)
+	asForm, err := m.amongPairs(text)
+	return value, agree(value, asForm, err)
 }
 
 // isReadableAs says whether a character set gives the same text as UTF-8 does.
