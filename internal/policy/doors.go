@@ -178,7 +178,9 @@ func httpCallers(p *Policy, setup Setup) []profile {
 }
 
 func forwardAuthProfiles(p *Policy, setup Setup) []profile {
-	return httpProfiles(p, setup, func(_ *Route, request profile) []profile { return []profile{request} })
+	return httpProfiles(p, setup, func(route *Route, request profile) []profile {
+		return []profile{route.withFields(request, InBody)}
+	})
 }
 
 func proxyProfiles(p *Policy, setup Setup) []profile {
@@ -213,6 +215,28 @@ func (r *Route) requestFields() map[string]values {
 	return r.fieldsOver(only(resource), operation)
 }
 
+// withFields adds what the route's fields take from a request, except from the part that the door does not see.
+func (r *Route) withFields(request profile, unseen string) profile {
+	for field, source := range r.Fields {
+		if part, _ := source.Split(); part == unseen {
+			continue
+		}
+		tier := request.of(tierField)
+		filled := map[string]values{field: anything}
+		switch field {
+		case check.User:
+			filled[signedInField], filled[principalField] = only("true"), anything
+			tier.listed = []string{DefaultTier}
+			filled[tierField] = tier
+		case tenantField, tierField:
+			tier.prefixes = anything.prefixes
+			filled[tierField] = tier
+		}
+		request = request.with(filled)
+	}
+	return request
+}
+
 // fieldsOver returns the fields that a charge decides, given the defaults.
 func (c Charge) fieldsOver(resource, operation values) map[string]values {
 	if c.Resource != "" {
@@ -226,10 +250,12 @@ func (c Charge) fieldsOver(resource, operation values) map[string]values {
 
 // proxiedProfiles returns the checks that the proxy makes of a request, whose body and end it sees.
 func (r *Route) proxiedProfiles(request profile) []profile {
-	profiles := []profile{request}
-	if r.Stream {
-		profiles = append(profiles, request.asLease())
+	request = r.withFields(request, "")
+	units := map[string]values{}
+	for unit := range r.Count {
+		units["units."+unit] = only("1")
 	}
+	profiles := []profile{request.with(units), request.asLease()}
 	if !r.MCP {
 		return profiles
 	}
@@ -239,7 +265,7 @@ func (r *Route) proxiedProfiles(request profile) []profile {
 		charge.Service = cmp.Or(charge.Service, r.Service)
 		fields := charge.fieldsOver(resource, only("read", "write", "mutate"))
 		fields["intent"] = perhaps
-		profiles = append(profiles, request.with(fields))
+		profiles = append(profiles, request.with(fields), request.with(fields).asLease())
 	}
 	addTool(Charge{}, values{prefixes: []string{toolPrefix}})
 	for _, name := range slices.Sorted(maps.Keys(r.Tools)) {

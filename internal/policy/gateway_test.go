@@ -32,7 +32,8 @@ func TestTheGatewaySectionIsTidiedAndWrittenOutAgain(t *testing.T) {
 	const want = `{"trusted_proxies":["10.0.0.0/8","2001:db8::1/128"],"address_header":"Cf-Connecting-Ip","on_unreachable":"closed",` +
 		`"cors_origins":["https://app.example"],"jwt":{"jwks":"https://id.example/jwks.json","issuer":"https://id.example",` +
 		`"claims":{"user":"sub","tenant":"org_id"}},"api_key_header":"X-Api-Key","routes":[` +
-		`{"path":"POST /datasets/{id}/classify","resource":"classify","cost":5},{"path":"/events","stream":true},` +
+		`{"path":"POST /datasets/{id}/classify","resource":"classify","cost":5,"upstream":"http://app:3000/v1",` +
+		`"fields":{"attrs.set":"path.id","user":"header.X-User"},"count":{"served":["2xx","304"]}},{"path":"/events","stream":true},` +
 		`{"path":"/mcp","mcp":true,"tools":{"Search":{"operation":"read"}}},{"path":"/health","resource":"health","only_get":true}]}`
 	parsed := gatewayPolicy(t, string(text))
 	asJSON, _ := json.Marshal(parsed.Document())
@@ -46,23 +47,35 @@ func TestTheGatewaySectionIsTidiedAndWrittenOutAgain(t *testing.T) {
 
 func TestAWrongGatewaySectionNamesTheCause(t *testing.T) {
 	for section, want := range map[string]string{
-		"trusted_proxies: [proxy]":                       "neither an IP address nor a CIDR",
-		"address_header: X Real IP":                      "not the name of a header",
-		"on_unreachable: local":                          `unknown value "local"`,
-		"cors_origins: [app.example]":                    "neither an origin",
-		"jwt: {secret: hunter2}":                         "--jwt-secret",
-		"jwt: {jwks: 'ftp://id.example'}":                "http or https",
-		"jwt: {claims: {usr: sub}}":                      `unknown key "usr"`,
-		"routes: [{resource: a}]":                        "needs a path",
-		"routes: [{path: api/x}]":                        "needs a slash",
-		"routes: [{path: /api/*}]":                       "ends in a slash",
-		"routes: [{path: '/users/:id'}]":                 "{name}",
-		"routes: [{path: '/a/{x'}]":                      "bad wildcard",
-		"routes: [{path: /a}, {path: /a}]":               "given twice",
-		"routes: [{path: '/a/{x}'}, {path: '/{y}/b'}]":   `pattern "/{y}/b" conflicts with pattern "/a/{x}":`,
-		"routes: [{path: /a, cost: 0}]":                  "must be from 1",
-		"routes: [{path: /a, tools: {search: {}}}]":      `needs "mcp: true"`,
-		"routes: [{path: /a, mcp: true, stream: true }]": "does not go with mcp",
+		"trusted_proxies: [proxy]":                                         "neither an IP address nor a CIDR",
+		"address_header: X Real IP":                                        "not the name of a header",
+		"on_unreachable: local":                                            `unknown value "local"`,
+		"cors_origins: [app.example]":                                      "neither an origin",
+		"jwt: {secret: hunter2}":                                           "--jwt-secret",
+		"jwt: {jwks: 'ftp://id.example'}":                                  "http or https",
+		"jwt: {claims: {usr: sub}}":                                        `unknown key "usr"`,
+		"routes: {path: /, upstream: 'ftp://a'}":                           "http, https, h2c or unix",
+		"routes: {path: /, upstream: 'unix://app.sock'}":                   "three slashes",
+		"routes: {path: /, upstream: 'http://u:p@a'}":                      "no user name",
+		"routes: {path: /, fields: {acount: body.a}}":                      "account",
+		"routes: {path: /, fields: {account: email}}":                      "must be header.NAME",
+		"routes: {path: /, fields: {account: path.a}}":                     "has no {a}",
+		"routes: {path: /, fields: {ip: header.a}}":                        "address_header",
+		"routes: {path: /, fields: {attrs.credential: query.a}}":           "no request may",
+		"{routes: {path: /, fields: {user: header.k}}, api_key_header: K}": "holds a secret",
+		"routes: {path: /, count: {a: [4x]}}":                              "neither a status",
+		"routes: {path: /, count: {a: }}":                                  "needs the statuses",
+		"routes: {path: /, count: {a: 200}, mcp: true}":                    "does not go with mcp",
+		"routes: [{resource: a}]":                                          "needs a path",
+		"routes: [{path: api/x}]":                                          "needs a slash",
+		"routes: [{path: /api/*}]":                                         "ends in a slash",
+		"routes: [{path: '/users/:id'}]":                                   "{name}",
+		"routes: [{path: '/a/{x'}]":                                        "bad wildcard",
+		"routes: [{path: /a}, {path: /a}]":                                 "given twice",
+		"routes: [{path: '/a/{x}'}, {path: '/{y}/b'}]":                     `pattern "/{y}/b" conflicts with pattern "/a/{x}":`,
+		"routes: [{path: /a, cost: 0}]":                                    "must be from 1",
+		"routes: [{path: /a, tools: {search: {}}}]":                        `needs "mcp: true"`,
+		"routes: [{path: /a, mcp: true, stream: true }]":                   "does not go with mcp",
 	} {
 		_, err := policy.Parse([]byte("gateway:\n  " + section))
 		if err == nil || !strings.HasPrefix(err.Error(), "line 2: gateway: ") || !strings.Contains(err.Error(), want) {

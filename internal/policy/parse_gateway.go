@@ -97,7 +97,7 @@ func (r *fileReader) readRoutes(n *node) {
 			r.warnAt(n.line, "the preset's route %q is left out, since it overlaps one of these and neither is the more specific", route.Path)
 		}
 	}
-	r.policy.Gateway.Routes = routes
+	r.policy.Gateway.Routes, r.policy.ownRouteLines = routes, firstLine
 }
 
 // onEachHost returns the preset's routes, and a copy of them for each host that the file's own routes name.

@@ -46,6 +46,8 @@ type Policy struct {
 	prices, formerPrices priceList
 	// ownRuleLines has the line of each rule that the file itself gives, and none of its preset's.
 	ownRuleLines map[*Rule]int
+	// ownRouteLines is the same for routes, by their paths.
+	ownRouteLines map[string]int
 	// setsUpGateway says that the file itself has a gateway section.
 	setsUpGateway bool
 }

@@ -57,6 +57,7 @@ func (p *Policy) Review(setup Setup) Review {
 			}
 		}
 	}
+	warnings = append(warnings, p.reviewRoutes(setup.Doors)...)
 	review.Warnings = warnings.sorted()
 	return review
 }
@@ -164,7 +165,7 @@ func (p *Policy) whyNeverCounts(rule *Rule, profiles []profile) string {
 		if rule.Algorithm != Concurrency {
 			return "what it matches is only ever a lease, which meets concurrency rules alone"
 		}
-		return `nothing that it matches holds a lease; of the gateway's doors only the proxy does, on a route with "stream: true"`
+		return "nothing that it matches holds a lease; of the gateway's doors only the proxy does"
 	case lackingUnit:
 		return fmt.Sprintf("it counts the unit %s, which no check that it matches reports", rule.Unit)
 	case lackingField:
@@ -189,16 +190,19 @@ func whyUnmatched(match AnyOf, profiles []profile) string {
 	return "no check has all that its match asks for"
 }
 
+const fromFields = "a route's fields, and from a body only at the proxy"
+
 // gatewaySettings names the setting by which the proxy and forward auth fill a field.
 var gatewaySettings = map[string]string{
-	"resource": "a route", "service": "a route", "operation": "a route",
+	"resource": "a route", "service": "a route", "operation": "a route", "account": fromFields, "attrs": fromFields,
 	check.User: "gateway.jwt or an issued key", check.APIKey: "gateway.api_key_header", principalField: "gateway.jwt or gateway.api_key_header",
 	tenantField: "gateway.jwt.claims.tenant or an issued key", tierField: "gateway.jwt.claims.tier or an issued key", scopesField: "gateway.jwt.claims.scopes or an issued key",
 }
 
 func hintFor(field string, profiles []profile) string {
 	overHTTP := slices.ContainsFunc(profiles, func(s profile) bool { return s.unverified != "" })
-	if setting := gatewaySettings[field]; setting != "" && overHTTP {
+	family, _, _ := strings.Cut(field, ".")
+	if setting := gatewaySettings[family]; setting != "" && overHTTP {
 		return "; that comes from " + setting
 	}
 	return ""

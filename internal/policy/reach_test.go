@@ -31,13 +31,13 @@ func TestTheTableOfDoorsInTheDocsIsTrue(t *testing.T) {
 		"Counts per `api_key`":                            {"per: api_key, limit: 99/m", "api_key_header: X-Key"},
 		"Counts per `tenant`":                             {"per: tenant, limit: 99/m", claims},
 		"Counts per `token`":                              {"per: token, limit: 99/m", ""},
-		"Counts per `account`":                            {"per: account, limit: 99/m", ""},
-		"Counts per an attribute of your own":             {"per: attrs.org, limit: 99/m", ""},
+		"Counts per `account`":                            {"per: account, limit: 99/m", "routes: {path: /x, fields: {account: query.a}}"},
+		"Counts per an attribute of your own":             {"per: attrs.org, limit: 99/m", "routes: {path: /x, fields: {attrs.org: header.a}}"},
 		"Matches `scopes`":                                {"per: [], limit: 99/m, match: {scopes: admin}", claims},
 		"Matches a `resource` or a `service` of your own": {"per: [], limit: 99/m, match: {resource: export, service: files}", "routes: " + route},
 		"Matches an MCP tool":                             {"per: [], limit: 99/m, match: {resource: mcp.tool.send}", "routes: {path: /mcp, mcp: true}"},
-		"Counts a `unit`":                                 {"per: [], limit: 99/m, unit: tokens", ""},
-		"Limits `concurrency`":                            {"per: [], limit: 99, algorithm: concurrency", "routes: {path: /s, stream: true}"},
+		"Counts a `unit`":                                 {"per: [], limit: 99/m, unit: served", "routes: {path: /x, count: {served: 2xx}}"},
+		"Limits `concurrency`":                            {"per: [], limit: 99, algorithm: concurrency", ""},
 	}
 	page, err := os.ReadFile("../../docs/policy.md")
 	if err != nil {
@@ -118,6 +118,34 @@ gateway:
 	}
 	if got := warningsAt(t, "rules: [{name: a, limit: 99/m, per: account}]", Proxy, Envoy); got != nil {
 		t.Errorf("a rule that counts at one of the doors: %q", got)
+	}
+}
+
+func TestWhatForwardAuthCannotDoOfARouteIsNamed(t *testing.T) {
+	const text = `
+rules:
+  - {name: a, limit: 99/m, per: account}
+  - {name: b, limit: 99/m, per: [tenant, user], unit: failures, match: {authenticated: true}}
+  - {name: c, limit: 99, per: ip, algorithm: concurrency}
+gateway:
+  routes:
+    - {path: /login, upstream: app, fields: {account: body.email, user: header.U, tenant: query.t}, count: {failures: 401, faliures: 403}}`
+	const route, misspelt = "gateway: routes: /login: ", `gateway: routes: /login: count: no rule has "unit: faliures"`
+	for door, want := range map[*Door][]string{
+		Proxy: {misspelt},
+		ForwardAuth: {
+			"rules: a: never counts through forward auth: it counts per account, which no check that it matches has; that comes from " + fromFields,
+			"rules: b: never counts through forward auth: it counts the unit failures, which no check that it matches reports",
+			"rules: c: never counts through forward auth: nothing that it matches holds a lease; of the gateway's doors only the proxy does",
+			route + "fields: forward auth does not see the body, so account stays empty; that needs the proxy",
+			route + "count: forward auth does not see the app's answer, so nothing is counted; that needs the proxy",
+			route + "upstream: forward auth passes no request on; that needs the proxy",
+			misspelt,
+		},
+	} {
+		if diff := cmp.Diff(want, warningsAt(t, text, door)); diff != "" {
+			t.Errorf("%s: %s", door.Name, diff)
+		}
 	}
 }
 

@@ -136,9 +136,12 @@ func (r *fileReader) checkFields(route *Route, line int) {
 		if segment, _ := route.Wildcard(name); part == InPath && segment == 0 && route.Path != "" {
 			r.faultAt(line, "fields: %s: the path %q has no {%s}", field, route.Path, name)
 		}
-		if part == InHeader && (name == "Authorization" || name == "Cookie") {
-			r.faultAt(line, "fields: %s: the header %s holds a secret, which would show in events; use gateway.jwt or gateway.api_key_header", field, name)
-		}
+		r.checkLater(line, func() error {
+			if part == InHeader && slices.Contains([]string{"Authorization", "Cookie", r.policy.Gateway.APIKeyHeader}, name) {
+				return fmt.Errorf("fields: %s: the header %s holds a secret, which would show in events; count per user or api_key", field, name)
+			}
+			return nil
+		})
 	}
 }
 
@@ -179,4 +182,36 @@ func (r *fileReader) readCount(n *node) map[string]Statuses {
 		r.faultAt(n.line, "%d units is more than the %d allowed", len(counted), maxRouteEntries)
 	}
 	return counted
+}
+
+// reviewRoutes warns of the keys of a route that do nothing: those that need the proxy where there is only forward
+// auth, and a unit that no rule counts.
+func (p *Policy) reviewRoutes(doors []*Door) (warnings []Fault) {
+	onlyAuth := slices.Contains(doors, ForwardAuth) && !slices.Contains(doors, Proxy)
+	counted := map[string]bool{}
+	for _, rule := range p.Rules {
+		counted[rule.Unit] = true
+	}
+	for _, route := range p.Gateway.Routes {
+		warn := func(format string, args ...any) {
+			warnings = append(warnings, Fault{p.ownRouteLines[route.Path], "gateway: routes: " + route.Path + ": " + fmt.Sprintf(format, args...)})
+		}
+		for _, field := range slices.Sorted(maps.Keys(route.Fields)) {
+			if part, _ := route.Fields[field].Split(); part == InBody && onlyAuth {
+				warn("fields: forward auth does not see the body, so %s stays empty; that needs the proxy", field)
+			}
+		}
+		if len(route.Count) > 0 && onlyAuth {
+			warn("count: forward auth does not see the app's answer, so nothing is counted; that needs the proxy")
+		}
+		if route.Upstream != "" && onlyAuth {
+			warn("upstream: forward auth passes no request on; that needs the proxy")
+		}
+		for _, unit := range slices.Sorted(maps.Keys(route.Count)) {
+			if !counted[unit] {
+				warn(`count: no rule has "unit: %s"`, unit)
+			}
+		}
+	}
+	return warnings
 }

@@ -9,7 +9,8 @@ gateway:
     issuer: https://id.example
     claims: {tenant: org_id}
   routes:
-    - {path: "post  /datasets/{id}/classify", resource: classify, cost: 5}
+    - {path: "post  /datasets/{id}/classify", resource: classify, cost: 5, upstream: "App:3000/v1/",
+       fields: {User: Header.x-user, attrs.set: path.id}, count: {Served: [2XX, 304]}}
     - {path: /events, stream: true}
     - {path: /mcp, mcp: true, tools: {Search: {operation: read}}}
     - {path: /static/, disabled: true}
