@@ -1,16 +1,14 @@
 package limiter_test
 
 import (
-	"encoding/json"
 	"fmt"
 	"sync"
 	"sync/atomic"
 	"testing"
 
-	"github.com/nats-io/nats.go"
-
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/subjects"
 )
 
@@ -21,13 +19,12 @@ rules:
   - {name: user, match: {resource: user}, per: [user], limit: 5/day, algorithm: fixed_window}
   - {name: all, match: {resource: all}, per: [tenant], limit: 20/day, algorithm: fixed_window, meter: true}`, onRedis(testenv.StartRedis(t).URL))
 	d.addReplica()
-	admitted := func(terms check.Group, batch string) bool {
-		msg := &nats.Msg{Subject: subjects.BatchSubject, Data: []byte(batch), Header: nats.Header{check.GroupHeader: {terms.String()}}}
-		reply, err := d.nc.RequestMsg(msg, testenv.Patience)
-		var decisions []subjects.Decision
-		if err != nil || json.Unmarshal(reply.Data, &decisions) != nil {
-			t.Errorf("got %v, %v", reply, err)
-			return false
+	weir, err := client.New(d.nc, client.Config{Timeout: testenv.Patience})
+	testenv.Must(t, err)
+	admitted := func(terms check.Group, checks ...subjects.Check) bool {
+		decisions, err := weir.CheckGroup(t.Context(), terms, checks)
+		if err != nil {
+			t.Error(err)
 		}
 		return decisions[0].Allowed && decisions[len(decisions)-1].Allowed
 	}
@@ -35,13 +32,13 @@ rules:
 	var callers sync.WaitGroup
 	for i := range 200 { // Four users can just use up the tenant's limit, and only if no refusal is charged.
 		callers.Go(func() {
-			if admitted(check.Group{}, fmt.Sprintf(`[{"resource": "user", "user": "u%d"}, {"resource": "all", "tenant": "acme"}]`, i%4)) {
+			if admitted(check.Group{}, subjects.Check{Resource: "user", User: fmt.Sprint("u", i%4), Cost: 1}, subjects.Check{Resource: "all", Tenant: "acme", Cost: 1}) {
 				total.Add(1)
 			}
 		})
 	}
 	callers.Wait()
-	if !admitted(check.Group{Spent: true}, `[{"resource": "all", "tenant": "acme", "cost": 100}]`) {
+	if !admitted(check.Group{Spent: true}, subjects.Check{Resource: "all", Tenant: "acme", Cost: 100}) {
 		t.Error("what was spent is refused")
 	}
 	if used := d.decide("peek", `{"resource": "all", "tenant": "acme", "detail": true}`).Gates[0].Used; total.Load() != 20 || used != 120 {

@@ -12,6 +12,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/weir/weir/internal/bus/direct"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/keys"
 	"github.com/weir/weir/internal/overrides"
@@ -32,6 +33,8 @@ type Config struct {
 	Tick time.Duration
 	// Dir is the folder in which a limiter without Redis keeps its counts. If it is empty, they end with Run.
 	Dir string
+	// Serving, if set, is given the way in for a gateway in this process, before Ready is called.
+	Serving func(direct.Limiter)
 }
 
 // Redis says how to reach Redis or Valkey.

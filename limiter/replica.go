@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/bus/direct"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/keys"
 	"github.com/weir/weir/internal/overrides"
@@ -31,6 +32,13 @@ type replica struct {
 	events   *events.Publisher
 	beats    *role.Heart
 	askPeers admin.AskPeers
+}
+
+func (r *replica) ready(way direct.Limiter) {
+	if r.cfg.Serving != nil {
+		r.cfg.Serving(way)
+	}
+	r.cfg.Ready()
 }
 
 // serve starts the pipeline's observers and the engine, and answers requests until ctx ends.
@@ -79,7 +87,7 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 		Engine: decider, Meter: usage, Guard: guard, AskPeers: r.askPeers,
 		Observers: []pipeline.Observer{counts, reporter, usage, cooldowns, adapter, newOverloadObserver(r.beats)},
 		NATS:      cfg.NATS, Overrides: r.live, Keys: r.keys, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics,
-		Replica: r.name, StoreStatus: r.counters.status, Tallies: counts.Tallies, Ready: cfg.Ready,
+		Replica: r.name, StoreStatus: r.counters.status, Tallies: counts.Tallies, Ready: r.ready,
 		Adaptations: adapter.Status, CooldownsInForce: cooldowns.InForce,
 	})
 }

@@ -12,8 +12,6 @@ import (
 
 	"github.com/weir/weir/internal/suggest"
 	"github.com/weir/weir/subjects"
-
-	"github.com/weir/weir/internal/compact"
 )
 
 // Bounds on a check's values.
@@ -23,6 +21,8 @@ const (
 	MaxIDBytes = 128
 	// MaxAmount bounds a cost, and the amount of a unit.
 	MaxAmount = 1e12
+
+	maxSettlementBytes = 2 * subjects.MaxCheckBytes
 
 	maxIntentBytes = 64
 	maxScopes      = 64
@@ -232,24 +232,24 @@ type Settlement struct {
 
 // ParseSettlement reads a settle request. Its error is a [*subjects.Error].
 func ParseSettlement(data []byte) (Settlement, error) {
-	const maxBytes = 2 * subjects.MaxCheckBytes
-	if len(data) > maxBytes {
-		return Settlement{}, tooLarge("settle", len(data), maxBytes)
+	if len(data) > maxSettlementBytes {
+		return Settlement{}, tooLarge("settle", len(data), maxSettlementBytes)
 	}
 	var (
 		reserved string
-		cost     int64
-		hasCost  bool
+		cost     *int64
 		units    map[string]int64
 	)
 	err := read(data, func(r *reader) {
-		reserved, hasCost, units = "null", false, nil
+		reserved, cost, units = "null", nil, nil
 		r.members("settle", func(name string) {
 			switch name {
 			case "check":
 				reserved = r.raw()
 			case "cost":
-				cost, hasCost = r.amount(name)
+				if amount, present := r.amount(name); present {
+					cost = &amount
+				}
 			case "units":
 				units = entries(r, name, r.amount)
 			default:
@@ -267,55 +267,21 @@ func ParseSettlement(data []byte) (Settlement, error) {
 	if err != nil {
 		return Settlement{}, err
 	}
-	actual := *request
-	if hasCost {
-		actual.Cost = cost
+	return settlementOf(request, cost, units)
+}
+
+func settlementOf(reserved *Request, cost *int64, units map[string]int64) (_ Settlement, err error) {
+	actual := *reserved
+	if cost != nil {
+		actual.Cost = *cost
 	}
-	actual.Units, err = settledUnits(request.Units, units)
-	return Settlement{request, &actual, units}, err
+	actual.Units, err = settledUnits(reserved.Units, units)
+	return Settlement{reserved, &actual, units}, err
 }
 
 func tooLarge(what string, size, maxBytes int) error {
 	return &subjects.Error{
 		Code:    subjects.TooLarge,
 		Message: fmt.Sprintf("%s: %d bytes is more than the %d allowed", what, size, maxBytes),
-	}
-}
-
-// ParseAnyForm is [Parse] for a check that may be in the compact form. It gives the same request, or the
-// same error, as the check's JSON would.
-func ParseAnyForm(text []byte) (*Request, error) {
-	if !compact.Is(text) {
-		return Parse(text)
-	}
-	c := spareRequests.Get().(*Request)
-	*c = Request{Check: subjects.Check{Cost: 1}}
-	if !compact.ReadCheck(text, &c.Check) {
-		return nil, &subjects.Error{Code: subjects.BadRequest, Message: "check: is neither JSON nor in the compact form"}
-	}
-	r := readers.Get().(*reader)
-	defer readers.Put(r)
-	r.err = nil
-	c.Account, c.Tier = Name(c.Account), Name(c.Tier)
-	r.bounded("intent", c.Intent, maxIntentBytes) // The form is too short for any other value to pass its bound.
-	r.finishCheck(c)
-	if r.err != nil {
-		return nil, r.err
-	}
-	return c, nil
-}
-
-// SplitAnyForm is [SplitBatch] for a batch that may be in the compact form.
-func SplitAnyForm(text []byte) ([][]byte, error) {
-	if !compact.Is(text) {
-		return SplitBatch(text)
-	}
-	switch checks, ok := compact.Parts(text, subjects.MaxBatch+1); {
-	case !ok:
-		return nil, &subjects.Error{Code: subjects.BadRequest, Message: "batch: is neither JSON nor in the compact form"}
-	case len(checks) > subjects.MaxBatch:
-		return nil, errTooManyChecks
-	default:
-		return checks, nil
 	}
 }

@@ -1,74 +1,144 @@
 // Package compact is the binary form in which the Go client and the limiter exchange batches. It costs
-// both far less than JSON does.
+// both far less than JSON does, as BenchmarkForms in package client shows.
 //
-// A batch and its reply are each a list: the marker, and then every part after its length as a varint.
-// A part is one check or one decision. The usual ones are compact, and start with the marker too. Any
-// other part is JSON, so a field that is added to the messages needs no compact form.
+// Every message starts with a byte that says what it is. A number is a varint, and a text or a part
+// follows its length. A batch and its reply are each a list of parts, and any part may be JSON instead.
 package compact
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"unicode/utf8"
+)
 
-// marker is a byte with which no JSON can start.
-const marker = 0x01
+// kind is the first byte of a message. No JSON starts with one. A change of form takes new values, so that a
+// program of another release is refused and not misread.
+type kind = byte
+
+const (
+	list kind = iota + 2
+	check
+	group
+	settlement
+	decision
+	settled
+)
 
 // MaxPartOverhead is the most bytes that a list adds to one of its parts.
 const MaxPartOverhead = binary.MaxVarintLen32
 
-// Is says whether a list or a part is compact, and not JSON.
-func Is(text []byte) bool { return len(text) > 0 && text[0] == marker }
+// Is says whether a message is compact, and not JSON.
+func Is(text []byte) bool { return len(text) > 0 && list <= text[0] && text[0] <= settled }
+
+func is(k kind, text []byte) bool { return len(text) > 0 && text[0] == k }
 
 // StartList appends an empty list.
-func StartList(to []byte) []byte { return append(to, marker) }
+func StartList(to []byte) []byte { return append(to, list) }
 
 // AppendPart adds a part to the list that to ends in.
 func AppendPart(to, part []byte) []byte { return appendSized(to, part) }
 
 // Parts returns up to most of a list's parts. It reports false if the list is malformed before their end.
-func Parts(list []byte, most int) (parts [][]byte, ok bool) {
-	const usualPartBytes = 32
-	r := newReader(list)
-	parts = make([][]byte, 0, min(most, 1+len(list)/usualPartBytes))
-	for len(r.rest) > 0 && len(parts) < most {
-		parts = append(parts, r.sized())
+func Parts(text []byte, most int) (parts [][]byte, ok bool) {
+	if !is(list, text) {
+		return nil, false
 	}
-	return parts, !r.failed
+	const usualPartBytes = 48
+	parts = make([][]byte, 0, min(most, 1+len(text)/usualPartBytes))
+	for text = text[1:]; len(text) > 0 && len(parts) < most; {
+		size, start := binary.Uvarint(text)
+		if start <= 0 || size > uint64(len(text)-start) {
+			return nil, false
+		}
+		end := start + int(size)
+		parts, text = append(parts, text[start:end:end]), text[end:]
+	}
+	return parts, true
 }
 
 func appendSized[T string | []byte](to []byte, value T) []byte {
 	return append(binary.AppendUvarint(to, uint64(len(value))), value...)
 }
 
-// reader takes values from the front of a list or a part. Once it has failed, they are all empty.
-type reader struct {
-	rest   []byte
-	failed bool
+func appendNumbers(to []byte, numbers ...int64) []byte {
+	for _, number := range numbers {
+		to = binary.AppendUvarint(to, uint64(number))
+	}
+	return to
 }
 
-func newReader(text []byte) reader {
-	if !Is(text) {
+// appendFlags appends up to eight flags as one byte.
+func appendFlags(to []byte, flags ...bool) []byte {
+	var bits byte
+	for i, set := range flags {
+		if set {
+			bits |= 1 << i
+		}
+	}
+	return append(to, bits)
+}
+
+// reader takes values from the front of a message. Once it has failed, they are all empty.
+type reader struct {
+	// rest is what is left of one copy of the message, which all its texts share.
+	rest   string
+	failed bool
+	// longest is the length of the longest text so far.
+	longest int
+}
+
+func newReader(k kind, text []byte) reader {
+	if !is(k, text) {
 		return reader{failed: true}
 	}
-	return reader{rest: text[1:]}
+	return reader{rest: string(text[1:])}
 }
 
-func (r *reader) number() uint64 {
-	number, size := binary.Uvarint(r.rest)
-	if size <= 0 {
-		*r = reader{failed: true}
+func (r *reader) finished() bool { return !r.failed && r.rest == "" }
+
+func (r *reader) byte() (b byte) {
+	if r.rest == "" {
+		r.failed = true
 		return 0
 	}
-	r.rest = r.rest[size:]
-	return number
+	b, r.rest = r.rest[0], r.rest[1:]
+	return b
 }
 
-func (r *reader) sized() (value []byte) {
-	size := r.number()
-	if size > uint64(len(r.rest)) {
-		*r = reader{failed: true}
-		return nil
+func (r *reader) flags(into ...*bool) {
+	bits := r.byte()
+	for i, flag := range into {
+		*flag = bits&(1<<i) != 0
 	}
-	value, r.rest = r.rest[:size], r.rest[size:]
-	return value
 }
 
-func (r *reader) finished() bool { return !r.failed && len(r.rest) == 0 }
+func (r *reader) number() (number int64) {
+	for shift := 0; ; shift += 7 {
+		b := r.byte()
+		if number |= int64(b&0x7f) << shift; b < 0x80 {
+			return number
+		}
+	}
+}
+
+// count reads how many things follow. Each takes a byte at least, so it is never more than the bytes that are left.
+func (r *reader) count() int {
+	count := r.number()
+	if uint64(count) > uint64(len(r.rest)) {
+		r.rest, r.failed = "", true
+		return 0
+	}
+	return int(count)
+}
+
+// text replaces each byte that is not UTF-8 by U+FFFD, as an encoder of JSON does.
+func (r *reader) text() (text string) {
+	size := r.count()
+	if size == 0 {
+		return ""
+	}
+	if text, r.rest = r.rest[:size], r.rest[size:]; !utf8.ValidString(text) {
+		text = string([]rune(text))
+	}
+	r.longest = max(r.longest, len(text))
+	return text
+}

@@ -1,107 +1,127 @@
 package compact_test
 
 import (
+	"encoding/json"
 	"reflect"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/google/go-cmp/cmp"
+
 	"github.com/weir/weir/internal/compact"
 	"github.com/weir/weir/subjects"
 )
 
-func TestTheFormIsTheOneThatOtherReleasesRead(t *testing.T) {
-	check, _ := compact.AppendCheck(nil, &subjects.Check{
-		Resource: "r", Service: "s", Operation: "o", User: "é", Token: "k", APIKey: "a", Tenant: "t",
-		Node: "n", IP: "i", Account: "c", Tier: "e", Intent: "x", ID: "d", Headers: true,
-	})
-	decision, _ := compact.AppendDecision(nil, &subjects.Decision{Allowed: true, Rule: "ip", Resource: "r", Limit: 300, Remaining: 2, Reset: 3})
-	got := compact.AppendPart(compact.AppendPart(compact.AppendPart(compact.StartList(nil), check), decision), []byte("{}"))
-	const want = "\x01" + "\x1d\x01\x01\x01r\x01s\x01o\x02é\x01k\x01a\x01t\x01n\x01i\x01c\x01e\x01x\x01d" +
-		"\x0a\x01\xac\x02\x02\x03\x02ip\x01r" + "\x02{}"
-	if string(got) != want {
-		t.Errorf("got %q, want %q", got, want)
-	}
-}
-
-// withEachFieldSet returns copies of a message, each with another field changed. A field that is added
-// to the message is therefore tested too.
-func withEachFieldSet[T any](message T, text string) (all []T) {
-	for field := range reflect.TypeFor[T]().Fields() {
-		changed := message
-		switch value := reflect.ValueOf(&changed).Elem().FieldByIndex(field.Index); value.Kind() {
-		case reflect.String:
-			value.SetString(text)
-		case reflect.Bool:
-			value.SetBool(!value.Bool())
-		case reflect.Slice:
-			value.Set(reflect.MakeSlice(field.Type, 1, 1))
-		case reflect.Map:
-			value.Set(reflect.MakeMap(field.Type))
-			value.SetMapIndex(reflect.ValueOf("name"), reflect.Zero(field.Type.Elem()))
-		case reflect.Pointer:
-			value.Set(reflect.New(field.Type.Elem()))
-		default:
-			value.SetInt(-7)
+// eachChange changes each field in turn, and calls visit while it is changed. It goes into lists and pointers
+// too, so any field that is added to a message is tested.
+func eachChange(value reflect.Value, text string, visit func()) {
+	before := reflect.ValueOf(value.Interface())
+	defer value.Set(before)
+	switch value.Kind() {
+	case reflect.Struct:
+		for i := range value.NumField() {
+			eachChange(value.Field(i), text, visit)
 		}
-		all = append(all, changed)
+		return
+	case reflect.Slice:
+		value.Set(reflect.MakeSlice(value.Type(), 2, 2))
+		eachChange(value.Index(1), text, visit)
+	case reflect.Pointer:
+		value.Set(reflect.New(value.Type().Elem()))
+		eachChange(value.Elem(), text, visit)
+	case reflect.Map:
+		value.Set(reflect.MakeMap(value.Type()))
+		entry := reflect.New(value.Type().Elem()).Elem()
+		eachChange(entry, text, func() { value.SetMapIndex(reflect.ValueOf(text), entry) })
+	case reflect.String:
+		value.SetString(text)
+	case reflect.Bool:
+		value.SetBool(!value.Bool())
+	default:
+		value.SetInt(-7)
 	}
-	return all
+	visit()
 }
 
-func FuzzWhatHasACompactFormComesBackWhole(f *testing.F) {
-	for _, text := range []string{"ada", "\x01\x00é", "\xff", "\xc3", strings.Repeat("x", 127), strings.Repeat("x", 128)} {
+// throughJSON is what a message would be after it had travelled as JSON.
+func throughJSON[T any](t *testing.T, message T) (got T) {
+	text, _ := json.Marshal(message)
+	if err := json.Unmarshal(text, &got); err != nil {
+		t.Fatal(err)
+	}
+	return got
+}
+
+func FuzzNoFieldIsLost(f *testing.F) {
+	for _, text := range []string{"ada", "\x01\x00é<", "\xff\xe2\x82", strings.Repeat("x", 128)} {
 		f.Add(text)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		for _, check := range withEachFieldSet(subjects.Check{Resource: "r"}, text) {
-			var got subjects.Check
-			part, ok := compact.AppendCheck([]byte("before"), &check)
-			if part = part[len("before"):]; ok != (len(part) > 0) || (ok && (!compact.ReadCheck(part, &got) || !reflect.DeepEqual(got, check))) {
-				t.Errorf("%+v came back from %q as %+v", check, part, got)
+		settlement := subjects.Settle{Check: subjects.Check{Resource: "r", Cost: 2}}
+		eachChange(reflect.ValueOf(&settlement).Elem(), text, func() {
+			var got, viaJSON subjects.Settle
+			var check subjects.Check
+			written := compact.AppendSettlement(nil, &settlement)
+			_, ok := compact.ReadSettlement(written, &got)
+			_, checkOK := compact.ReadCheck(compact.AppendCheck(nil, &settlement.Check), &check)
+			err := json.Unmarshal(compact.AsJSON(written), &viaJSON)
+			want := throughJSON(t, settlement)
+			if diff := cmp.Diff(want, got) + cmp.Diff(want, viaJSON) + cmp.Diff(want.Check, check); diff != "" || !ok || !checkOK || err != nil {
+				t.Errorf("%v, %v, %v: %s", ok, checkOK, err, diff)
 			}
-		}
-		var decisions compact.DecisionReader
-		for _, decision := range withEachFieldSet(subjects.Decision{Allowed: true, Rule: "ip", Resource: "r", Reset: 1}, text) {
+		})
+		decision, headers := subjects.Decision{Allowed: true, Rule: "ip", Resource: "r", Reset: 1}, compact.HeaderFacts{Wanted: true, Unit: "u", Window: 2, Now: 3}
+		eachChange(reflect.ValueOf(&decision).Elem(), text, func() {
+			written, ok := compact.AppendDecision(nil, &decision, headers)
+			if !ok {
+				return
+			}
 			var got subjects.Decision
-			if part, ok := compact.AppendDecision(nil, &decision); ok && (!decisions.Read(part, &got) || !reflect.DeepEqual(got, decision)) {
-				t.Errorf("%+v came back from %q as %+v", decision, part, got)
+			gotHeaders, ok := compact.ReadDecision(written, &got)
+			if diff := cmp.Diff(throughJSON(t, decision), got) + cmp.Diff(headers, gotHeaders); diff != "" || !ok {
+				t.Errorf("carry the field, or leave its decisions to JSON: %s", diff)
 			}
-		}
+		})
 	})
+}
+
+func readAsEachKind(text []byte) (anyOK bool) {
+	_, isCheck := compact.ReadCheck(text, new(subjects.Check))
+	_, isSettlement := compact.ReadSettlement(text, new(subjects.Settle))
+	_, isDecision := compact.ReadDecision(text, new(subjects.Decision))
+	_, members, _ := compact.ReadGroup(text, 3)
+	parts, _ := compact.Parts(text, 3)
+	return isCheck || isSettlement || isDecision || len(members)+len(parts) > 0
+}
+
+func messages() [][]byte {
+	check := subjects.Check{Resource: "r", ID: "id", Scopes: []string{"a"}, Attrs: map[string]string{"a": "b"}, Units: map[string]int64{"t": 300}}
+	decision, _ := compact.AppendDecision(nil, &subjects.Decision{Gates: []subjects.Gate{{Rule: "ip"}}}, compact.HeaderFacts{Wanted: true})
+	return [][]byte{
+		compact.AppendCheck(nil, &check), compact.AppendSettlement(nil, &subjects.Settle{Check: check, Cost: new(int64(0))}), decision,
+		compact.AppendGroup(nil, compact.Terms{MaxDelay: 1000}, []subjects.Check{check}), compact.AppendPart(compact.StartList(nil), decision),
+	}
 }
 
 func FuzzReadingAnyBytes(f *testing.F) {
-	check, _ := compact.AppendCheck(nil, &subjects.Check{Resource: "r", User: "é"})
-	for _, seed := range []string{"", "\x01", "\x01\x05ab", "\x01\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01", "\x01\x00\x01\xc3\xa9", string(check)} {
-		f.Add([]byte(seed))
+	for _, message := range messages() {
+		f.Add(message)
+		f.Add(slices.Concat(message[:2], []byte("\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01")))
 	}
 	f.Fuzz(func(t *testing.T, text []byte) {
-		if parts, _ := compact.Parts(text, 3); len(parts) > 3 {
-			t.Errorf("got %d parts", len(parts))
-		}
-		new(compact.DecisionReader).Read(text, new(subjects.Decision))
-		var check subjects.Check
-		if compact.ReadCheck(text, &check) {
-			if again, _ := compact.AppendCheck(nil, &check); !slices.Equal(again, text) {
-				t.Errorf("%q was read as %+v, which is written as %q", text, check, again)
-			}
+		if readAsEachKind(text) && (!compact.Is(text) || json.Valid(text)) {
+			t.Errorf("%q was read, and could be taken for JSON", text)
 		}
 	})
 }
 
-func TestACutPartOrListIsMalformed(t *testing.T) {
-	check, _ := compact.AppendCheck(nil, &subjects.Check{Resource: "r", ID: "id"})
-	decision, _ := compact.AppendDecision(nil, &subjects.Decision{Allowed: true, Resource: "r", Reset: 1})
-	for size := range check {
-		_, listOK := compact.Parts(compact.AppendPart(compact.StartList(nil), check)[:2+size], 9)
-		if listOK || compact.ReadCheck(check[:size], new(subjects.Check)) {
-			t.Errorf("%d bytes of a check were read", size)
-		}
-	}
-	for size := range decision {
-		if new(compact.DecisionReader).Read(decision[:size], new(subjects.Decision)) {
-			t.Errorf("%d bytes of a decision were read", size)
+func TestACutMessageIsMalformed(t *testing.T) {
+	for _, message := range messages() {
+		for size := range len(message) + 1 {
+			if readAsEachKind(message[:size]) != (size == len(message)) {
+				t.Errorf("%d bytes of %q", size, message)
+			}
 		}
 	}
 }

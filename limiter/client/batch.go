@@ -18,14 +18,13 @@ const (
 	holdBackDivisor = 20
 )
 
-// batcher lets concurrent checks share a message. Under a light load, a check is sent at once. Under a
+// batcher lets concurrent checks share a message, and another does so for settlements. Under a light load, a check is sent at once. Under a
 // heavy one, it is held back until others have joined it or the batches before it have been answered.
 //
 // A batch is also sent when it is full, or has been held back for a twentieth of the time-out. So at
 // most 1000 checks wait here, and waiting here never takes enough of their time to make them fail open.
 type batcher struct {
-	sender  sender
-	timeout time.Duration
+	sender
 
 	mu sync.Mutex
 	// open is the batch that new checks join. It is nil until one arrives.
@@ -43,46 +42,60 @@ type batch struct {
 	ctx    context.Context
 	finish context.CancelFunc
 
-	checks []*pendingCheck
+	checks []*pending
 	// started says that a goroutine is on its way to send the batch.
 	started       bool
 	holdBackTimer *time.Timer
 }
 
-// pendingCheck is a check whose caller is waiting for the reply.
-type pendingCheck struct {
+// pending is a check, a group of checks or a settlement whose caller is waiting.
+type pending struct {
 	ctx context.Context
-	// request is compact if the check has that form, and otherwise JSON.
-	request []byte
-	reply   outcome[*checkReply]
-	// decoded is what reply points to, so that the two are used again together.
-	decoded checkReply
+	// text is the request in the compact form, and size is how many replies it gets.
+	text []byte
+	size int
+	// mustBeSent keeps the request in its batch even if ctx has ended.
+	mustBeSent bool
+	replies    outcome[[][]byte]
 }
 
-// spareChecks lets a check use the memory of an earlier one, which spares the caller's garbage collector.
-var spareChecks = sync.Pool{New: func() any { return new(pendingCheck) }}
+// sparePendings lets a request use the memory of an earlier one, which spares the caller's garbage collector.
+var sparePendings = sync.Pool{New: func() any { return new(pending) }}
 
-// ask sends one check, and returns Weir's decision.
-func (b *batcher) ask(ctx context.Context, request *subjects.Check) (subjects.Decision, error) {
-	if err := ctx.Err(); err != nil {
-		return subjects.Decision{}, err
+// newPending returns a request with an empty text.
+func newPending(ctx context.Context) *pending {
+	request := sparePendings.Get().(*pending)
+	*request = pending{ctx: ctx, text: request.text[:0], size: 1}
+	return request
+}
+
+func (p *pending) isGivenUp() bool { return !p.mustBeSent && p.ctx.Err() != nil }
+
+// ask sends a request, which the caller must not use again, and returns its replies. The caller reads them,
+// so that a batch's are read on many processors.
+func (b *batcher) ask(request *pending) (replies [][]byte, err error) {
+	ctx := request.ctx
+	switch {
+	case request.isGivenUp():
+		return nil, ctx.Err()
+	case b.isDirect(b.together): // There is no message to share, and the limiter's queue makes the batches.
+		replies, err = b.sendTogether(ctx, []*pending{request})
+	default:
+		select {
+		case <-b.join(request).ctx.Done():
+			replies, err = request.replies.get()
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
 	}
-	check := spareChecks.Get().(*pendingCheck)
-	*check = pendingCheck{ctx: ctx, request: appendAnyForm(check.request[:0], request)}
-	select {
-	case <-b.join(check).ctx.Done():
-	case <-ctx.Done():
-		return subjects.Decision{}, ctx.Err()
+	if err == nil { // After a time-out, the batch's sender may still be using the request.
+		sparePendings.Put(request)
 	}
-	decision, err := decisionOf(check.reply.get())
-	if err == nil { // After a time-out, the batch's sender may still be using the check.
-		spareChecks.Put(check)
-	}
-	return decision, err
+	return replies, err
 }
 
 // join adds a check to the open batch, makes sure that the batch will be sent, and returns it.
-func (b *batcher) join(check *pendingCheck) *batch {
+func (b *batcher) join(check *pending) *batch {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.open == nil {
@@ -140,8 +153,8 @@ func (b *batcher) closeAndSend(started *batch) {
 	}
 	b.mu.Unlock()
 
-	stillWanted := slices.DeleteFunc(started.checks, func(check *pendingCheck) bool { return check.ctx.Err() != nil })
-	b.sender.send(started.ctx, stillWanted)
+	stillWanted := slices.DeleteFunc(started.checks, (*pending).isGivenUp)
+	b.send(started.ctx, stillWanted)
 
 	b.mu.Lock()
 	b.inFlight--

@@ -36,7 +36,7 @@ func startFakeWeir(t testing.TB, nc *nats.Conn) *fakeWeir {
 		}
 		for _, request := range requests {
 			var asked subjects.Check
-			if !compact.ReadCheck(request, &asked) {
+			if _, ok := compact.ReadCheck(request, &asked); !ok {
 				if err := json.Unmarshal(request, &asked); err != nil {
 					t.Error(err)
 				}

@@ -19,7 +19,9 @@ import (
 
 	"github.com/nats-io/nats.go"
 
+	"github.com/weir/weir/internal/bus/direct"
 	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/compact"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/limiter/internal/advice"
 	"github.com/weir/weir/subjects"
@@ -44,17 +46,19 @@ type Config struct {
 	// Attempts is how many refusals without an exact retry time [Client.Wait] takes before it gives
 	// up. The default is 6.
 	Attempts int
+	// Limiter is for Weir's own gateway, which asks the limiter of its process without NATS. Leave it nil.
+	Limiter direct.Limiter
 }
 
 // Client is safe for concurrent use, and needs no closing. Use one for the whole process, because it
 // sends concurrent checks in one message.
 type Client struct {
-	nc        *nats.Conn
-	cfg       Config
-	batcher   batcher
-	sleep     func(context.Context, time.Duration) error
-	load      *loadCollector
-	afterFunc func(time.Duration, func()) *time.Timer
+	link
+	cfg                 Config
+	checks, settlements batcher
+	sleep               func(context.Context, time.Duration) error
+	load                *loadCollector
+	afterFunc           func(time.Duration, func()) *time.Timer
 }
 
 // New makes a client on a connection, which stays the caller's to close. Connect with
@@ -73,9 +77,12 @@ func New(nc *nats.Conn, cfg Config) (*Client, error) {
 	if cfg.OnUnreachable == nil {
 		cfg.OnUnreachable = occasionalWarning(cfg.FailClosed)
 	}
+	way := link{nc: nc, limiter: cfg.Limiter, timeout: cfg.Timeout}
 	return &Client{
-		nc: nc, cfg: cfg, batcher: batcher{sender: sender{nc: nc}, timeout: cfg.Timeout},
-		load: newLoadCollector(nc), sleep: retry.Sleep, afterFunc: time.AfterFunc,
+		link: way, cfg: cfg,
+		checks:      batcher{sender: sender{way, subjects.CheckSubject, subjects.BatchSubject}},
+		settlements: batcher{sender: sender{way, subjects.SettleSubject, subjects.SettleSubject}},
+		load:        newLoadCollector(nc), sleep: retry.Sleep, afterFunc: time.AfterFunc,
 	}, nil
 }
 
@@ -85,7 +92,13 @@ func (c *Client) Conn() *nats.Conn { return c.nc }
 // Check charges a call if every rule admits it. If the decision has a DelayMS, go ahead after that
 // wait. A check whose context ends after it was sent may still be charged.
 func (c *Client) Check(ctx context.Context, check subjects.Check) (subjects.Decision, error) {
-	decision, err := c.batcher.ask(ctx, &check)
+	request := newPending(ctx)
+	request.text = compact.AppendCheck(request.text, &check)
+	var decision subjects.Decision
+	replies, err := c.checks.ask(request)
+	if err == nil {
+		err = readDecision(replies[0], &decision)
+	}
 	if errors.Is(err, ErrUnreachable) {
 		return c.decideWithoutWeir(&check, err)
 	}
@@ -140,8 +153,7 @@ func (c *Client) decide(check *subjects.Check, reply *checkReply, err error) (su
 }
 
 func (c *Client) decideWithoutWeir(request *subjects.Check, cause error) (subjects.Decision, error) {
-	// This is the parser that Weir uses, so an outage lets no malformed check through.
-	if _, err := check.Parse(encode(request)); err != nil {
+	if err := validate(request); err != nil {
 		return subjects.Decision{}, err
 	}
 	c.cfg.OnUnreachable(cause)
@@ -155,6 +167,15 @@ func (c *Client) decideWithoutWeir(request *subjects.Check, cause error) (subjec
 	}
 	return decision, nil
 }
+
+// validate uses Weir's own parser, so that an outage lets no malformed check through.
+func validate(request *subjects.Check) error {
+	_, err := check.ParseAnyForm(compact.AppendCheck(nil, request))
+	return err
+}
+
+// encode writes a check as JSON.
+func encode(c *subjects.Check) []byte { return compact.AsJSON(compact.AppendCheck(nil, c)) }
 
 // occasionalWarning is the default for [Config.OnUnreachable].
 func occasionalWarning(failClosed bool) func(error) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/weir/weir/internal/compact"
 	"github.com/weir/weir/subjects"
 )
 
@@ -11,31 +12,41 @@ const BatchesInFlight = maxBatchesInFlight
 
 // Waiting counts the checks that have not been sent yet.
 func (c *Client) Waiting() int {
-	c.batcher.mu.Lock()
-	defer c.batcher.mu.Unlock()
-	if c.batcher.open == nil {
+	c.checks.mu.Lock()
+	defer c.checks.mu.Unlock()
+	if c.checks.open == nil {
 		return 0
 	}
-	return len(c.batcher.open.checks)
+	return len(c.checks.open.checks)
 }
 
 // NotePeak makes the client behave as if that many checks had just been waiting at once.
 func (c *Client) NotePeak(checks int) {
-	c.batcher.mu.Lock()
-	defer c.batcher.mu.Unlock()
-	c.batcher.recentPeak = checks
+	c.checks.mu.Lock()
+	defer c.checks.mu.Unlock()
+	c.checks.recentPeak = checks
+}
+
+// HoldSettlementsUntil makes the client behave as if a batch of settlements were in flight, with many more to come.
+func (c *Client) HoldSettlementsUntil(count int) {
+	c.settlements.mu.Lock()
+	defer c.settlements.mu.Unlock()
+	c.settlements.inFlight, c.settlements.recentPeak = 1, count*maxBatchesInFlight
 }
 
 // CheckTogether sends the checks as one batch, in their order.
 func (c *Client) CheckTogether(ctx context.Context, checks ...subjects.Check) (decisions []subjects.Decision, errs []error) {
-	var pending []*pendingCheck
+	var requests []*pending
 	for _, check := range checks {
-		pending = append(pending, &pendingCheck{ctx: ctx, request: appendAnyForm(nil, &check)})
+		requests = append(requests, &pending{ctx: ctx, text: compact.AppendCheck(nil, &check), size: 1})
 	}
-	c.batcher.sender.send(ctx, pending)
-	for _, check := range pending {
-		decision, err := decisionOf(check.reply.get())
-		decisions, errs = append(decisions, decision), append(errs, err)
+	c.checks.send(ctx, requests)
+	decisions, errs = make([]subjects.Decision, len(checks)), make([]error, len(checks))
+	for i, request := range requests {
+		var replies [][]byte
+		if replies, errs[i] = request.replies.get(); errs[i] == nil {
+			errs[i] = readDecision(replies[0], &decisions[i])
+		}
 	}
 	return decisions, errs
 }

@@ -3,9 +3,12 @@ package client
 import (
 	"bytes"
 	"errors"
+	"time"
 
 	fast "github.com/go-json-experiment/json"
 
+	"github.com/weir/weir/internal/compact"
+	"github.com/weir/weir/limiter/internal/advice"
 	"github.com/weir/weir/subjects"
 )
 
@@ -35,6 +38,23 @@ func decisionOf(reply *checkReply, err error) (subjects.Decision, error) {
 	return subjects.Decision(reply.decisionFields), nil
 }
 
+// readDecision reads the reply to one check, in either form, into an empty decision.
+func readDecision(reply []byte, into *subjects.Decision) (err error) {
+	if !compact.Is(reply) {
+		*into, err = decisionOf(decode[*checkReply](reply, nil))
+		return err
+	}
+	headers, ok := compact.ReadDecision(reply, into)
+	if !ok {
+		*into = subjects.Decision{}
+		return errNotFromWeir
+	}
+	if headers.Wanted {
+		into.Headers = advice.Headers(into, advice.Quota{Unit: headers.Unit, Window: headers.Window}, time.Unix(headers.Now, 0))
+	}
+	return nil
+}
+
 // decode takes the results of a request, and parses its reply. An error is passed on as it is.
 func decode[T any](reply []byte, err error) (T, error) {
 	var value T
@@ -46,7 +66,7 @@ func decode[T any](reply []byte, err error) (T, error) {
 
 // replyError returns the error that a reply carries, if any.
 func replyError(reply []byte) error {
-	if !bytes.Contains(reply, []byte(`"error"`)) { // This spares most replies from being parsed twice.
+	if compact.Is(reply) || !bytes.Contains(reply, []byte(`"error"`)) { // This spares most replies from being parsed twice.
 		return nil
 	}
 	if failure, _ := decode[subjects.ErrorReply](reply, nil); failure.Error != nil {

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
+	"github.com/weir/weir/internal/bus/direct"
 	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/subjects"
 )
@@ -35,18 +37,31 @@ func (o *outcome[T]) get() (value T, err error) {
 	return o.value, o.err
 }
 
-// request sends one message, and waits for its reply or the time-out. It sends from another goroutine,
-// because on a stalled socket NATS blocks a publisher whatever its context says.
-func (c *Client) request(ctx context.Context, subject string, data []byte, timeout time.Duration) ([]byte, error) {
-	limited, finish := context.WithTimeout(ctx, timeout)
-	defer finish()
+// link is the way to Weir.
+type link struct {
+	nc *nats.Conn
+	// limiter is nil unless the client is a gateway's, and shares its process with one.
+	limiter direct.Limiter
+	timeout time.Duration
+}
+
+func (l *link) isDirect(subject string) bool { return l.limiter != nil && l.limiter.Serves(subject) }
+
+// request sends one message, and waits for its reply or the time-out. Over NATS it sends from another
+// goroutine, because on a stalled socket NATS blocks a publisher whatever its context says.
+func (l *link) request(ctx context.Context, subject string, data []byte, timeout time.Duration) ([]byte, error) {
 	var header nats.Header
 	if subject != subjects.LeaseRenewSubject { // Renewals would go on adding to a trace for hours.
 		header = trace.Header(ctx)
 	}
+	if l.isDirect(subject) && ctx.Err() == nil {
+		return l.directly(ctx, subject, data, header)
+	}
+	limited, finish := context.WithTimeout(ctx, timeout)
+	defer finish()
 	var sent outcome[[]byte]
 	go func() {
-		sent.set(exchange(limited, c.nc, subject, data, header))
+		sent.set(l.overNATS(limited, subject, data, header))
 		finish()
 	}()
 	<-limited.Done()
@@ -57,15 +72,24 @@ func (c *Client) request(ctx context.Context, subject string, data []byte, timeo
 	return reply, err
 }
 
-// exchange sends a request and returns its reply. Its error is a [*subjects.Error] or wraps [ErrUnreachable].
-func exchange(ctx context.Context, nc *nats.Conn, subject string, data []byte, header nats.Header) ([]byte, error) {
+// directly is [link.overNATS] for the limiter of this process. Its error may also be that of ctx.
+func (l *link) directly(ctx context.Context, subject string, data []byte, header nats.Header) ([]byte, error) {
+	reply, err := direct.Ask(ctx, l.limiter, subject, data, header, l.timeout)
+	if errors.Is(err, nats.ErrTimeout) {
+		return nil, unreachable(err)
+	}
+	return reply, cmp.Or(err, replyError(reply))
+}
+
+// overNATS sends a request and returns its reply. Its error is a [*subjects.Error] or wraps [ErrUnreachable].
+func (l *link) overNATS(ctx context.Context, subject string, data []byte, header nats.Header) ([]byte, error) {
 	// While it is disconnected, NATS keeps a message and delivers it later, which would charge a call
 	// that is long over. Only a message that gives something back is still of use by then.
 	givesBack := subject == subjects.SettleSubject || subject == subjects.LeaseReleaseSubject
-	if status := nc.Status(); status != nats.CONNECTED && !givesBack {
+	if status := l.nc.Status(); status != nats.CONNECTED && !givesBack {
 		return nil, unreachable(fmt.Errorf("the NATS connection is %v", status))
 	}
-	msg, err := trace.Send(ctx, nc, subject, data, header)
+	msg, err := trace.Send(ctx, l.nc, subject, data, header)
 	switch {
 	case errors.Is(err, nats.ErrMaxPayload):
 		message := fmt.Sprintf("the request of %d bytes is past the max_payload of NATS", len(data))

@@ -7,6 +7,7 @@ import (
 
 	"github.com/nats-io/nuid"
 
+	"github.com/weir/weir/internal/compact"
 	"github.com/weir/weir/subjects"
 )
 
@@ -45,8 +46,12 @@ func (r *Reservation) Settle(ctx context.Context, used Usage) error {
 	if !r.Decision.Allowed {
 		return nil
 	}
-	request := marshal(subjects.Settle{Check: r.check, Cost: used.Cost, Units: used.Units})
-	_, err := r.client.request(context.WithoutCancel(ctx), subjects.SettleSubject, request, r.client.cfg.Timeout)
+	request := newPending(context.WithoutCancel(ctx))
+	request.text = compact.AppendSettlement(request.text, &subjects.Settle{Check: r.check, Cost: used.Cost, Units: used.Units})
+	replies, err := r.client.settlements.ask(request)
+	if err == nil {
+		err = replyError(replies[0])
+	}
 	// Weir does not know a check that it never counted, and then there is nothing to correct.
 	uncounted := r.Decision.Degraded || r.Decision.Reset == 0
 	if uncounted && hasCode(err, subjects.UnknownID) {

@@ -21,6 +21,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/bus/direct"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/limiter/gateway/internal/listen"
 	"github.com/weir/weir/limiter/gateway/internal/upstream"
@@ -65,6 +66,8 @@ func (f *Flags) CheckTogether() error {
 type Config struct {
 	Flags
 	role.Env
+	// Limiter, if set, is the limiter of this process. It is asked without NATS, and must outlast Run.
+	Limiter direct.Limiter
 	// TLS, if set, is spoken on every port.
 	TLS *tls.Config
 	// Listening, if set, is told each entry's address before Ready is called.

@@ -16,6 +16,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/bus/direct"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
@@ -54,8 +55,12 @@ func deploy(t *testing.T, policy string, app http.HandlerFunc, configure ...func
 	}))
 	t.Cleanup(d.app.Close)
 	limiterConn := d.nats.Connect()
+	var local direct.Limiter
 	d.stopLimiter = testenv.Run(t, func(ctx context.Context, ready func()) error {
-		return limiter.Run(ctx, limiter.Config{Env: role.Env{NATS: limiterConn, Policy: []byte(policy), Now: d.clock.Now, Ready: ready}})
+		return limiter.Run(ctx, limiter.Config{
+			Env:     role.Env{NATS: limiterConn, Policy: []byte(policy), Now: d.clock.Now, Ready: ready},
+			Serving: func(way direct.Limiter) { local = way },
+		})
 	})
 	const anyPort = "127.0.0.1:0"
 	cfg := gateway.Config{
@@ -68,6 +73,9 @@ func deploy(t *testing.T, policy string, app http.HandlerFunc, configure ...func
 	}
 	for _, change := range configure {
 		change(&cfg)
+	}
+	if cfg.Limiter != nil {
+		cfg.Limiter = local
 	}
 	d.stopGateway = testenv.Run(t, func(ctx context.Context, ready func()) error {
 		cfg.Ready = ready

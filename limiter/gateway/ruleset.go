@@ -46,7 +46,7 @@ func (g *gateway) adopt(text []byte) error {
 	}
 	next := &ruleset{policy: p, routes: route.NewTable(p)}
 	next.client, err = client.New(g.NATS, client.Config{
-		Timeout: g.Bounds.Check, FailClosed: p.Gateway.OnUnreachable == policy.FailClosed, OnUnreachable: g.limiterUnreachable,
+		Limiter: g.Limiter, Timeout: g.Bounds.Check, FailClosed: p.Gateway.OnUnreachable == policy.FailClosed, OnUnreachable: g.limiterUnreachable,
 	})
 	if err != nil {
 		return err

@@ -76,7 +76,7 @@ func (g *gateway) apiServer(listener *listen.Listener) server {
 		g.Logger.Warn("the HTTP API is off: --gateway is not a loopback address, so it needs --gateway-token. Forward auth works without it")
 	}
 	httpAPI := api.New(api.Config{
-		NATS: g.NATS, Client: func() *client.Client { return g.current.Load().client },
+		NATS: g.NATS, Limiter: g.Limiter, Client: func() *client.Client { return g.current.Load().client },
 		Token: g.Token, AdminToken: strings.TrimSpace(g.AdminToken), Loopback: listener.IsLoopback(), Count: g.counts.counter(admin.API),
 	})
 	return g.httpServer(listener, withSpans("weir gateway", followsAtAPI, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -136,9 +136,9 @@ func (g *gateway) grpcServer(listener *listen.Listener) server {
 			rules := g.current.Load()
 			return rules.client, rules.policy
 		},
-		NATS: g.NATS, Timeout: g.Bounds.Check, Unreachable: g.limiterUnreachable,
-		MayAsk: func(peer netip.Addr) bool { return g.current.Load().mayAsk(peer) },
-		Now:    g.Now, Logger: g.Logger, Count: g.counts.counter(admin.GRPC),
+		Unreachable: g.limiterUnreachable,
+		MayAsk:      func(peer netip.Addr) bool { return g.current.Load().mayAsk(peer) },
+		Now:         g.Now, Logger: g.Logger, Count: g.counts.counter(admin.GRPC),
 	}, options...)
 	return server{serve: func() error { return s.Serve(listener) }, stop: s.Stop}
 }

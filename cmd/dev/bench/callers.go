@@ -7,6 +7,8 @@ import (
 	"encoding/json"
 	"io"
 	"net/http"
+	"net/rpc"
+	"runtime"
 	"strconv"
 	"strings"
 
@@ -29,6 +31,45 @@ func viaRequest(_ *comparison, s stack) loadgen.Target {
 }
 
 func viaClient(_ *comparison, s stack) loadgen.Target { return loadgen.Client(s.client) }
+
+// viaJSONBatches sends the checks that are waiting as one array, as callers in other languages do.
+func viaJSONBatches(c *comparison, s stack) loadgen.Target {
+	type call struct {
+		check   subjects.Check
+		outcome chan loadgen.Outcome
+	}
+	waiting := make(chan call, loadgen.InFlight)
+	const batchesInFlight, maxChecks = 3, 128
+	for range batchesInFlight {
+		go func() {
+			for first := range waiting {
+				runtime.Gosched() // This lets the other callers join.
+				calls, checks := []call{first}, []subjects.Check{first.check}
+				for more := true; more && len(calls) < maxChecks; {
+					select {
+					case next := <-waiting:
+						calls, checks = append(calls, next), append(checks, next.check)
+					default:
+						more = false
+					}
+				}
+				decisions, err := rpc.Call[[]subjects.Decision](c.ctx, s.nc, subjects.BatchSubject, checks)
+				for i, answered := range calls {
+					if err != nil {
+						answered.outcome <- loadgen.Failed
+					} else {
+						answered.outcome <- loadgen.OutcomeOf(decisions[i])
+					}
+				}
+			}
+		}()
+	}
+	return func(_ context.Context, check subjects.Check) loadgen.Outcome {
+		outcome := make(chan loadgen.Outcome, 1)
+		waiting <- call{check, outcome}
+		return <-outcome
+	}
+}
 
 func throughAPI(_ *comparison, s stack) loadgen.Target { return viaAPI(s.api) }
 

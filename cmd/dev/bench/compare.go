@@ -12,6 +12,8 @@ import (
 
 	"github.com/weir/weir/cmd/internal/loadgen"
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/compact"
+	"github.com/weir/weir/subjects"
 )
 
 // path is one way of answering a workload, with its result in each round.
@@ -56,11 +58,16 @@ func (c *comparison) comparePaths() error {
 		}
 		p := c.newPath(spec, c.weir, c.stacks)
 		paths = append(paths, p)
-		if c.against != "" && spec.peer == nil {
-			p.against = c.newPath(spec, c.against, c.otherStacks)
-			p.against.key, p.against.name = "", p.name+" (-against)"
-			paths = append(paths, p.against)
+		if c.against == "" || spec.peer != nil {
+			continue
 		}
+		other := c.newPath(spec, c.against, c.otherStacks)
+		if c.err == nil && spec.compact && !c.otherStacks[spec.policy].readsCompact() {
+			fmt.Printf("%s is not run on -against, which does not read this client's batches.\n", p.name)
+			continue
+		}
+		other.key, other.name = "", p.name+" (-against)"
+		p.against, paths = other, append(paths, other)
 	}
 	if c.err != nil {
 		return c.err
@@ -98,6 +105,11 @@ func (c *comparison) newPath(spec pathSpec, program string, started map[string]s
 		c.counterBytes = cmp.Or(c.counterBytes, c.visit(s, crowd, crowd.Identities)/countersEach)
 	}
 	return p
+}
+
+func (s stack) readsCompact() bool {
+	reply, err := s.nc.Request(subjects.BatchSubject, compact.StartList(nil), 10*time.Second)
+	return err == nil && compact.Is(reply.Data)
 }
 
 // startWeir opens the gateway's doors too, if the policy has a section for them.

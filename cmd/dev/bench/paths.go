@@ -17,22 +17,24 @@ type pathSpec struct {
 	// A path of Weir's names the policy that it runs, and the door that is called.
 	policy string
 	door   func(*comparison, stack) loadgen.Target
+	// compact says that the door is the Go client, whose batches a program of another release may not read.
+	compact bool
 	// Any other path has a peer, which starts its servers.
 	peer func(*comparison) (loadgen.Target, servers)
 }
 
 // pathSpecs is in the order of a round, which keeps the paths that are compared close together.
 var pathSpecs = []pathSpec{
-	{key: "middleware", name: "Mixed load, middleware", workload: mixed, policy: "platform", door: viaMiddleware},
-	{key: "mixed", name: "Mixed load, Go client", workload: mixed, policy: "platform", door: viaClientAsMixed},
+	{key: "middleware", name: "Mixed load, middleware", workload: mixed, policy: "platform", door: viaMiddleware, compact: true},
+	{key: "mixed", name: "Mixed load, Go client", workload: mixed, policy: "platform", door: viaClientAsMixed, compact: true},
 	{key: "echo", name: "NATS echo", workload: loadgen.Standard, peer: (*comparison).echo},
-	{key: "ids", name: "Platform with ids, Go client", workload: loadgen.Platform, policy: "platform", door: viaClient},
+	{key: "ids", name: "Platform with ids, JSON batches", workload: loadgen.Platform, policy: "platform", door: viaJSONBatches},
 	{key: "flood", name: "Flood on refused keys", workload: loadgen.Flood, policy: "standard", door: viaRequest},
 	{key: "rules", name: "1,000 rules", workload: loadgen.Standard, policy: "rules", door: viaRequest},
 	{key: "identities", name: "A million identities", workload: crowd, policy: "crowd", door: viaRequest},
 	{key: "metered", name: "Metered", workload: loadgen.Standard, policy: "metered", door: viaRequest},
 	{key: "plain", name: "Three gates, request-reply", workload: loadgen.Standard, policy: "standard", door: viaRequest},
-	{key: "client", name: "Three gates, Go client", workload: loadgen.Standard, policy: "standard", door: viaClient},
+	{key: "client", name: "Three gates, Go client", workload: loadgen.Standard, policy: "standard", door: viaClient, compact: true},
 	{key: "gubernator", name: "Gubernator", workload: loadgen.Standard, peer: (*comparison).gubernator},
 	{key: "redis_rate", name: "redis_rate", workload: loadgen.Standard, peer: (*comparison).redisRate},
 	{key: "lone-echo", name: "NATS echo, one at a time", workload: loadgen.Standard, alone: true, peer: (*comparison).echo},

@@ -16,6 +16,7 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/broker"
+	"github.com/weir/weir/internal/bus/direct"
 	"github.com/weir/weir/internal/bus/streams"
 )
 
@@ -52,6 +53,7 @@ type service struct {
 	http      *httpServer
 	embedded  *broker.Broker // nil with --nats
 	addresses Addresses
+	limiter   direct.Limiter // nil without the limiter role
 	// failed receives the error of each role that ends before it is asked to.
 	failed chan error
 	// stops has a function for each started part. They are called in reverse order.

@@ -15,7 +15,7 @@ const gatewayRole = "gateway"
 
 func runGateway(ctx context.Context, env roleEnv) error {
 	return gateway.Run(ctx, gateway.Config{
-		Flags: env.Config.Gateway, TLS: env.TLS,
+		Flags: env.Config.Gateway, TLS: env.TLS, Limiter: *env.Limiter,
 		Env:       env.Env,
 		Listening: func(addresses map[admin.Entry]string) { env.Addresses.Gateway = addresses },
 	})

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/weir/weir/internal/bus/direct"
 	"github.com/weir/weir/limiter"
 )
 
@@ -18,7 +19,7 @@ func runLimiter(ctx context.Context, env roleEnv) error {
 		return err
 	}
 	return limiter.Run(ctx, limiter.Config{
-		Env: env.Env, Tick: env.Tick,
+		Env: env.Env, Tick: env.Tick, Serving: func(way direct.Limiter) { *env.Limiter = way },
 		Redis: limiter.Redis{
 			URL: cfg.Redis, Mode: cfg.RedisMode, Partitions: cfg.RedisPartitions, Placement: cfg.RedisPlacement,
 			Prefix: cfg.RedisPrefix, TLS: tlsConfig, Timeout: cfg.StoreTimeout,

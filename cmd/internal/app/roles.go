@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/bus/broker"
+	"github.com/weir/weir/internal/bus/direct"
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/internal/role"
@@ -57,6 +58,8 @@ type roleEnv struct {
 	TLS *tls.Config
 	// Addresses is where a role that listens says so, before it calls Ready.
 	Addresses *Addresses
+	// Limiter is where the limiter leaves its way in, before it calls Ready. The gateway starts later, and finds it.
+	Limiter *direct.Limiter
 	// Tick is the host's.
 	Tick time.Duration
 }
@@ -81,7 +84,7 @@ func (s *service) startRole(ctx context.Context, status *roleStatus) error {
 			NATS: nc, JS: streams.New(nc, s.cfg.Access.Domain, s.budget), Policy: s.policy.text, PolicyUpdates: s.policy.subscribe(), Replicas: s.cfg.Replicas,
 			Logger: log, Metrics: s.metrics, Now: s.host.Now, Ready: func() { close(started) }, Health: status.setHealth,
 		},
-		Config: &s.cfg, TLS: s.tls, Addresses: &s.addresses,
+		Config: &s.cfg, TLS: s.tls, Addresses: &s.addresses, Limiter: &s.limiter,
 	}
 	// The role does not end with ctx, because the service stops its roles one at a time.
 	running, cancel := context.WithCancel(context.WithoutCancel(ctx))

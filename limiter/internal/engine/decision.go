@@ -25,6 +25,15 @@ func (t *Task) Usage() []store.Usage { return t.result.Usage }
 // Decision answers a check, a peek or an acquire. For a refusal that is given again from memory, age is
 // how long ago the store gave it, and the wait is shorter by that much.
 func (t *Task) Decision(age time.Duration) subjects.Decision {
+	d, quota := t.DecisionWithoutHeaders(age)
+	if t.Call.Headers {
+		d.Headers = advice.Headers(&d, quota, t.DecidedAt().Add(age))
+	}
+	return d
+}
+
+// DecisionWithoutHeaders is [Task.Decision] for a caller that writes the headers itself, from the quota.
+func (t *Task) DecisionWithoutHeaders(age time.Duration) (subjects.Decision, advice.Quota) {
 	request, now := t.Call.Request, t.result.Now+age.Milliseconds()
 	d := subjects.Decision{
 		Allowed: t.refusal == "" && t.result.OK, Reason: t.refusal, Resource: request.Resource,
@@ -54,16 +63,13 @@ func (t *Task) Decision(age time.Duration) subjects.Decision {
 		}
 	}
 	t.addFromEveryGate(&d)
-	if request.Headers {
-		d.Headers = advice.Headers(&d, quota, time.UnixMilli(now))
-	}
 	if request.Headers || request.Detail {
 		d.Key = keyOf(request)
 	}
 	if request.Detail && !d.Allowed {
 		d.About = t.summary()
 	}
-	return d
+	return d, quota
 }
 
 // addFromEveryGate fills in the fields of a decision to which any gate can contribute.
@@ -72,6 +78,9 @@ func (t *Task) addFromEveryGate(d *subjects.Decision) {
 		if rule.Shadow {
 			d.Shadow = append(d.Shadow, rule.Name)
 		}
+	}
+	if t.Call.Detail {
+		d.Gates = slices.Grow(d.Gates, len(t.Gates))
 	}
 	var ttl time.Duration
 	for i := range t.Gates {
@@ -176,13 +185,14 @@ func (t *Task) RefusalHoldsFor() time.Duration {
 	return time.Duration(holdsMS) * time.Millisecond
 }
 
-var errOverloaded = &subjects.Error{Code: subjects.Unavailable, Message: "Weir is overloaded; send it again"}
+// ErrOverloaded answers a request that was shed, and has no decision to say so in.
+var ErrOverloaded = &subjects.Error{Code: subjects.Unavailable, Message: "Weir is overloaded; send it again"}
 
 // Settled answers a settlement or a void.
 func (t *Task) Settled() (subjects.Settled, error) {
 	switch {
 	case t.refusal == subjects.Overloaded:
-		return subjects.Settled{}, errOverloaded
+		return subjects.Settled{}, ErrOverloaded
 	case !t.result.OK && !t.Degraded:
 		return subjects.Settled{}, &subjects.Error{
 			Code:    subjects.UnknownID,
@@ -195,7 +205,7 @@ func (t *Task) Settled() (subjects.Settled, error) {
 // Held answers a lease's renewal or release.
 func (t *Task) Held() (subjects.Held, error) {
 	if t.refusal == subjects.Overloaded {
-		return subjects.Held{}, errOverloaded
+		return subjects.Held{}, ErrOverloaded
 	}
 	return subjects.Held{Held: t.refusal == "" && (t.result.OK || t.Degraded), Degraded: t.Degraded}, nil
 }

@@ -48,7 +48,7 @@ func (q *UsageQuery) Reply() (subjects.UsageReply, error) {
 	reply := subjects.UsageReply{Usage: []subjects.RuleUsage{}, Key: keyOf(q.Counters.Call.Request)}
 	switch {
 	case q.Counters.refusal == subjects.Overloaded, q.Leases.refusal == subjects.Overloaded:
-		return reply, errOverloaded
+		return reply, ErrOverloaded
 	case q.Counters.Degraded, q.Leases.Degraded:
 		return reply, &subjects.Error{Code: subjects.Unavailable, Message: "the store of counters is failing; send it again"}
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/compact"
 	"github.com/weir/weir/internal/trace"
+	"github.com/weir/weir/limiter/internal/advice"
 	"github.com/weir/weir/limiter/internal/engine"
 	"github.com/weir/weir/limiter/internal/store"
 	"github.com/weir/weir/subjects"
@@ -33,7 +34,7 @@ type Outcome struct {
 	// Err is the error that the caller was sent, if any.
 	Err error
 	// Decision is the answer to a check, a peek or an acquire, and is nil for anything else. It tells
-	// of duplicates, bypasses, shedding and degraded answers too.
+	// of duplicates, bypasses, shedding and degraded answers too. It has no Headers.
 	Decision *subjects.Decision
 	// Remembered says that the refusal was answered from memory, without asking the store.
 	Remembered bool
@@ -45,6 +46,8 @@ type Outcome struct {
 
 	// decision is what Decision points to, so that telling observers allocates nothing.
 	decision subjects.Decision
+	// part is room for the reply to one item of a compact batch.
+	part []byte
 }
 
 // IsAttempt says whether the outcome is the decision on a check or an acquire. Those are the
@@ -64,79 +67,95 @@ func (p *Pipeline) conclude(text []byte, j *job) []byte {
 	}
 	outcome, _ := outcomes.Get().(*Outcome)
 	defer outcomes.Put(outcome)
-	outcome.Trace, outcome.Index = j.trace, 0
+	outcome.Trace = j.trace
 	if !j.isBatch {
-		return p.concludeItem(text, j, outcome)
+		return p.concludeItem(text, &j.items[0], outcome, false)
 	}
-	if j.group != nil {
-		j.group.Conclude()
+	for _, group := range j.groups {
+		group.Conclude()
 	}
 	if j.compactReply {
 		text = compact.StartList(text)
-		part := make([]byte, 0, 512)
-		for outcome.Index = range j.items {
-			part = p.concludeItem(part[:0], j, outcome)
-			text = compact.AppendPart(text, part)
+		for i := range j.items {
+			outcome.part = p.concludeItem(outcome.part[:0], &j.items[i], outcome, true)
+			text = compact.AppendPart(text, outcome.part)
 		}
 		return text
 	}
 	text = append(text, '[')
-	for outcome.Index = range j.items {
-		if outcome.Index > 0 {
+	for i := range j.items {
+		if i > 0 {
 			text = append(text, ',')
 		}
-		text = p.concludeItem(text, j, outcome)
+		text = p.concludeItem(text, &j.items[i], outcome, false)
 	}
 	return append(text, ']')
 }
 
-// concludeItem tells the observers about the item that the outcome's Index names, and appends its reply to text.
-func (p *Pipeline) concludeItem(text []byte, j *job, outcome *Outcome) []byte {
-	it := &j.items[outcome.Index]
-	var reply []byte
-	outcome.Text, outcome.Task, outcome.Err = it.text, it.task, it.err
+// concludeItem tells the observers about an item, and appends its reply to text.
+func (p *Pipeline) concludeItem(text []byte, it *item, outcome *Outcome, mayBeCompact bool) []byte {
+	outcome.Text, outcome.Task, outcome.Err, outcome.Index = it.text, it.task, it.err, it.part
 	outcome.Decision, outcome.Remembered, outcome.Age = nil, it.remembered, it.age
 	if it.err == nil {
 		switch it.task.Kind {
 		case store.Settle, store.Void:
-			reply, outcome.Err = encode(it.task.Settled())
+			text, outcome.Err = appendSettled(text, it.task, mayBeCompact)
 		case store.Renew, store.Release:
-			reply, outcome.Err = encode(it.task.Held())
+			text, outcome.Err = appendHeld(text, it.task)
 		default:
-			outcome.decision = it.task.Decision(it.age)
+			var quota advice.Quota
+			outcome.decision, quota = it.task.DecisionWithoutHeaders(it.age)
 			outcome.Decision = &outcome.decision
+			text = appendDecision(text, it, outcome.Decision, quota, mayBeCompact)
 		}
 	}
 	for _, observer := range p.cfg.Observers {
 		observer.Observe(outcome)
 	}
-	switch {
-	case outcome.Err != nil:
+	if outcome.Err != nil {
 		return append(text, rpc.EncodeError(outcome.Err)...)
-	case outcome.Decision == nil:
-		return append(text, reply...)
 	}
-	if outcome.Decision.Allowed { // A refusal's task may live on in the refusal cache.
+	if outcome.Decision == nil || outcome.Decision.Allowed { // A refusal's task may live on in the refusal cache.
 		it.task.Call.Recycle()
 		it.task.Recycle()
 		it.task = nil
 	}
-	return appendDecision(text, outcome.Decision, j.compactReply)
+	return text
 }
 
-func appendDecision(text []byte, decision *subjects.Decision, mayBeCompact bool) []byte {
+func appendDecision(text []byte, it *item, decision *subjects.Decision, quota advice.Quota, mayBeCompact bool) []byte {
+	now := it.task.DecidedAt().Add(it.age)
 	if mayBeCompact {
-		if text, ok := compact.AppendDecision(text, decision); ok {
+		headers := compact.HeaderFacts{Wanted: it.task.Call.Headers, Unit: quota.Unit, Window: quota.Window, Now: now.Unix()}
+		if text, ok := compact.AppendDecision(text, decision, headers); ok {
 			return text
 		}
 	}
-	encoded, _ := decision.MarshalJSON() // It cannot fail.
+	whole := *decision
+	if it.task.Call.Headers {
+		whole.Headers = advice.Headers(decision, quota, now)
+	}
+	encoded, _ := whole.MarshalJSON() // It cannot fail.
 	return append(text, encoded...)
 }
 
-func encode[T subjects.Settled | subjects.Held](reply T, err error) ([]byte, error) {
-	if err != nil {
-		return nil, err
+func appendSettled(text []byte, task *engine.Task, mayBeCompact bool) ([]byte, error) {
+	settled, err := task.Settled()
+	if err == nil && mayBeCompact {
+		return compact.AppendSettled(text, settled), nil
 	}
-	return json.Marshal(reply)
+	return appendJSON(text, settled, err)
+}
+
+func appendHeld(text []byte, task *engine.Task) ([]byte, error) {
+	held, err := task.Held()
+	return appendJSON(text, held, err)
+}
+
+func appendJSON[T subjects.Settled | subjects.Held](text []byte, reply T, err error) ([]byte, error) {
+	if err != nil {
+		return text, err
+	}
+	encoded, err := json.Marshal(reply)
+	return append(text, encoded...), err
 }

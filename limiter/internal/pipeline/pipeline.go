@@ -166,7 +166,11 @@ func (p *Pipeline) answer(jobs []*job) {
 		j.reply = (*replies)[start:]
 	}
 	for _, j := range jobs {
-		p.cfg.Reply(j.replyTo, j.reply)
+		if j.deliver != nil {
+			j.deliver(j.reply)
+		} else {
+			p.cfg.Reply(j.replyTo, j.reply)
+		}
 		p.latency.Observe(time.Since(j.received).Seconds())
 	}
 }

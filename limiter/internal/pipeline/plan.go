@@ -1,7 +1,10 @@
 package pipeline
 
 import (
+	"bytes"
 	"encoding/json"
+	"math"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -33,9 +36,10 @@ type Kind uint8
 // The kinds of request.
 const (
 	Check Kind = iota
-	// Batch is a JSON array of checks, or a compact list of them.
+	// Batch is a JSON array of checks, or a compact list of checks and groups.
 	Batch
 	Peek
+	// Settle is one settlement, or an array or a compact list of them.
 	Settle
 	Acquire
 	Renew
@@ -58,10 +62,10 @@ type Request struct {
 	Kind Kind
 	// Text is the request's JSON, or its compact form.
 	Text []byte
-	// Group, if set, makes the checks of a Batch one group.
-	Group *check.Group
 	// ReplyTo is passed to [Config.Reply] with the reply.
 	ReplyTo string
+	// Reply, if set, takes the place of [Config.Reply] for a caller in this process. That reply may have any size.
+	Reply func(reply []byte)
 	// Overdue says that a Check or a Batch has already waited too long to be read.
 	Overdue bool
 	// Trace is passed to the observers. It is nil unless the request is traced.
@@ -71,6 +75,7 @@ type Request struct {
 // job is a request on its way through the pipeline.
 type job struct {
 	replyTo  string
+	deliver  func([]byte)
 	received time.Time
 	trace    *trace.Request
 	isBatch  bool
@@ -84,8 +89,8 @@ type job struct {
 	reply []byte
 	// usage is set for a question about usage, whose tasks are the items.
 	usage *engine.UsageQuery
-	// group is set for a batch that is charged all or none.
-	group *engine.Group
+	// groups are the sets of items that are charged all or none.
+	groups []*engine.Group
 }
 
 // leaveQueue notes that one queue is done with the job, and says whether that was the last.
@@ -94,6 +99,8 @@ func (j *job) leaveQueue() bool { return j.unfinishedQueues.Add(-1) == 0 }
 // item is one check or other operation of a job. It has either a task or an error.
 type item struct {
 	text []byte
+	// part is the item's place in its batch. The members of a group share one.
+	part int
 	task *engine.Task
 	err  error
 	// queue is where the item waits. It is nil for an item that needs no store, or several partitions.
@@ -119,23 +126,18 @@ func weight(task *engine.Task) int {
 }
 
 func (p *Pipeline) plan(request Request) *job {
-	j := &job{replyTo: request.ReplyTo, received: time.Now(), trace: request.Trace}
+	j := &job{replyTo: request.ReplyTo, deliver: request.Reply, received: time.Now(), trace: request.Trace}
 	j.items = j.only[:]
-	switch request.Kind {
-	case Check:
+	switch kind := request.Kind; {
+	case kind == Check:
 		j.only[0] = p.planCheck(request.Text, request.Overdue, false)
-	case Batch:
-		compactReply := compact.Is(request.Text)
-		items, err := p.planBatch(request, compactReply)
-		if err != nil {
-			j.only[0] = item{text: request.Text, err: err}
+	case kind == Batch, kind == Settle && isList(request.Text):
+		if err := p.planBatch(j, request); err != nil {
+			j.items, j.groups, j.only[0] = j.only[:], nil, item{text: request.Text, err: err}
 		} else {
-			j.items, j.isBatch, j.compactReply = items, true, compactReply
-			if request.Group != nil {
-				j.group = p.join(items, *request.Group)
-			}
+			j.isBatch, j.compactReply = true, compact.Is(request.Text)
 		}
-	case Usage:
+	case kind == Usage:
 		p.planUsage(j, request.Text)
 	default:
 		task, err := PlanTask(p.cfg.Engine, request.Kind, request.Text)
@@ -147,7 +149,7 @@ func (p *Pipeline) plan(request Request) *job {
 // PlanTask parses and plans a request of any kind but Batch and Usage, without running it.
 func PlanTask(e *engine.Engine, kind Kind, text []byte) (*engine.Task, error) {
 	if kind == Settle {
-		settlement, err := check.ParseSettlement(text)
+		settlement, err := check.ParseSettlementInAnyForm(text)
 		if err != nil {
 			return nil, err
 		}
@@ -167,34 +169,91 @@ func PlanTask(e *engine.Engine, kind Kind, text []byte) (*engine.Task, error) {
 	return task, err
 }
 
-func (p *Pipeline) planBatch(request Request, compactReply bool) ([]item, error) {
-	checks, err := check.SplitAnyForm(request.Text)
+func isList(text []byte) bool {
+	return compact.Is(text) || bytes.HasPrefix(bytes.TrimSpace(text), []byte("["))
+}
+
+// planBatch gives the job an item for each check or settlement of the request.
+func (p *Pipeline) planBatch(j *job, request Request) error {
+	parts, err := check.SplitAnyForm(request.Text)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	items := make([]item, len(checks))
-	replyBytes, maxReplyBytes, gates := len("[]"), p.cfg.MaxReplyBytes(), 0
+	j.items = slices.Grow(j.only[:0], len(parts))
+	replyBytes, maxReplyBytes, gates := len("[]"), p.maxReplyBytes(j), 0
+	for index, text := range parts {
+		first, mustShed := len(j.items), gates >= maxBatchGates
+		switch {
+		case request.Kind == Settle:
+			j.items = append(j.items, p.planSettlement(text, mustShed))
+		case compact.IsGroup(text):
+			room := subjects.MaxBatch - first - (len(parts) - index - 1)
+			if err := p.planGroup(j, text, room, request.Overdue, maxBatchGates-gates); err != nil {
+				return err
+			}
+		default:
+			j.items = append(j.items, p.planCheck(text, request.Overdue, mustShed))
+		}
+		for i := first; i < len(j.items); i++ {
+			it := &j.items[i]
+			if it.part = index; it.err == nil {
+				gates += len(it.task.Gates)
+			}
+			if replyBytes += it.maxReplyBytes(); int64(replyBytes) > maxReplyBytes {
+				return rpc.Errorf(subjects.TooLarge, "batch: its reply might not fit the max_payload of NATS; send at most %d of these checks at once", i)
+			}
+		}
+	}
+	return nil
+}
+
+func (p *Pipeline) maxReplyBytes(j *job) int64 {
+	if j.deliver != nil {
+		return math.MaxInt64
+	}
+	return p.cfg.MaxReplyBytes()
+}
+
+// maxReplyBytes is more than the item adds to its batch's reply. No compact reply is longer than its JSON.
+func (it *item) maxReplyBytes() int {
+	if it.err != nil {
+		return compact.MaxPartOverhead + len(rpc.EncodeError(it.err))
+	}
+	return compact.MaxPartOverhead + it.task.MaxReplyBytes()
+}
+
+func (p *Pipeline) planSettlement(text []byte, mustShed bool) item {
+	if mustShed {
+		return item{text: text, err: engine.ErrOverloaded}
+	}
+	task, err := PlanTask(p.cfg.Engine, Settle, text)
+	return item{text: text, task: task, err: err}
+}
+
+// planGroup gives the job an item for each check of a group. Once they have spareGates, the rest are shed.
+func (p *Pipeline) planGroup(j *job, text []byte, room int, overdue bool, spareGates int) error {
+	terms, checks, err := check.SplitGroup(text, room)
+	if err != nil {
+		return err
+	}
+	if len(checks) == 1 && terms == (check.Group{}) { // This is any other check, and its refusal can be remembered.
+		j.items = append(j.items, p.planCheck(checks[0], overdue, spareGates <= 0))
+		return nil
+	}
+	j.items = slices.Grow(j.items, len(checks))
+	tasks := make([]*engine.Task, len(checks))
 	for i, text := range checks {
-		it := &items[i]
-		if it.text = text; request.Group == nil {
-			*it = p.planCheck(text, request.Overdue, gates >= maxBatchGates)
-		} else { // A remembered refusal may not hold under the group's terms.
-			p.planAfresh(it, request.Overdue, gates >= maxBatchGates)
+		it := item{text: text}
+		if p.planAfresh(&it, overdue, spareGates <= 0); it.err == nil && it.task.Call.ID != "" {
+			it.task, it.err = nil, rpc.BadRequest("id: a check in a group cannot have one")
 		}
-		if it.err != nil {
-			replyBytes += len(rpc.EncodeError(it.err)) + len(",")
-		} else {
-			replyBytes += it.task.MaxReplyBytes()
-			gates += len(it.task.Gates)
+		if it.err == nil {
+			tasks[i], spareGates = it.task, spareGates-len(it.task.Gates)
 		}
-		if compactReply { // No compact decision is longer than its JSON.
-			replyBytes += compact.MaxPartOverhead
-		}
-		if int64(replyBytes) > maxReplyBytes {
-			return nil, rpc.Errorf(subjects.TooLarge, "batch: its reply might not fit the max_payload of NATS; send at most %d of these checks at once", i)
-		}
+		j.items = append(j.items, it)
 	}
-	return items, nil
+	j.groups = append(j.groups, p.cfg.Engine.Join(tasks, terms))
+	return nil
 }
 
 // planCheck looks in the refusal cache before it parses, since that is what makes a flood cheap.
@@ -220,20 +279,6 @@ func (p *Pipeline) planAfresh(it *item, overdue, mustShed bool) {
 	default:
 		it.task, it.err = p.cfg.Engine.Plan(store.Check, request)
 	}
-}
-
-func (p *Pipeline) join(items []item, terms check.Group) *engine.Group {
-	tasks := make([]*engine.Task, len(items))
-	for i := range items {
-		it := &items[i]
-		if it.err == nil && it.task.Call.ID != "" {
-			it.task, it.err = nil, rpc.BadRequest("id: a check in a group cannot have one")
-		}
-		if it.err == nil {
-			tasks[i] = it.task
-		}
-	}
-	return p.cfg.Engine.Join(tasks, terms)
 }
 
 func (p *Pipeline) spareOverdue(request *check.Request) bool {
@@ -263,7 +308,7 @@ func (p *Pipeline) usageReply(j *job) []byte {
 		return rpc.EncodeError(err)
 	}
 	reply, _ := json.Marshal(usage) // Plain fields always encode.
-	if int64(len(reply)) > p.cfg.MaxReplyBytes() {
+	if int64(len(reply)) > p.maxReplyBytes(j) {
 		return rpc.EncodeError(rpc.Errorf(subjects.TooLarge, "the usage of %d rules does not fit the max_payload of NATS", len(usage.Usage)))
 	}
 	return reply

@@ -45,7 +45,7 @@ func (r *Recordings) line(c call, text []byte) ([]byte, error) {
 // parse reads any call as a settlement. That of a void has real amounts of zero, and that of a check has none.
 func parse(kind store.Kind, text []byte) (check.Settlement, error) {
 	if kind == store.Settle {
-		return check.ParseSettlement(text)
+		return check.ParseSettlementInAnyForm(text)
 	}
 	request, err := check.ParseAnyForm(text)
 	if err != nil || kind == store.Check {

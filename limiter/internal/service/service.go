@@ -19,8 +19,8 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/bus/direct"
 	"github.com/weir/weir/internal/bus/rpc"
-	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/keys"
 	"github.com/weir/weir/internal/overrides"
@@ -71,8 +71,8 @@ type Config struct {
 	Tallies          func() map[string]admin.Tally
 	Adaptations      func() []admin.Adaptation
 	CooldownsInForce func() int
-	// Ready is called once requests are being answered.
-	Ready func()
+	// Ready is called once requests are being answered, with the way in for callers in this process.
+	Ready func(direct.Limiter)
 }
 
 type service struct {
@@ -100,7 +100,7 @@ func Run(ctx context.Context, cfg Config) error {
 	var watchers sync.WaitGroup
 	subs, err := s.subscribe(watching, &watchers)
 	if err == nil {
-		cfg.Ready()
+		cfg.Ready(s)
 		<-ctx.Done()
 	}
 	stopWatching()
@@ -133,7 +133,6 @@ func (s *service) subscribe(ctx context.Context, watchers *sync.WaitGroup) ([]*n
 		sub, err := s.NATS.QueueSubscribe(subject, rpc.QueueGroup, func(msg *nats.Msg) {
 			s.pipeline.Submit(pipeline.Request{
 				Kind: kind, Text: msg.Data, ReplyTo: msg.Reply, Overdue: unread.nextIsOverdue(), Trace: trace.Receive(msg),
-				Group: check.ParseGroup(msg.Header.Get(check.GroupHeader)),
 			})
 		})
 		add(sub, err)
@@ -151,6 +150,19 @@ func (s *service) subscribe(ctx context.Context, watchers *sync.WaitGroup) ([]*n
 		return subs, err
 	}
 	return subs, s.NATS.Flush()
+}
+
+// Serves implements [direct.Limiter].
+func (s *service) Serves(subject string) bool {
+	_, served := requestKinds[subject]
+	return served
+}
+
+// Submit implements [direct.Limiter].
+func (s *service) Submit(subject string, data []byte, header nats.Header, reply func([]byte)) {
+	s.pipeline.Submit(pipeline.Request{
+		Kind: requestKinds[subject], Text: data, Reply: reply, Trace: trace.Receive(&nats.Msg{Subject: subject, Header: header}),
+	})
 }
 
 // publish does nothing without a subject, which is the case for a request that wants no reply.

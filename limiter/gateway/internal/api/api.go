@@ -21,6 +21,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/bus/direct"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/compact"
@@ -88,6 +89,8 @@ var statusOf = map[subjects.Code]int{
 // Config is what the API needs.
 type Config struct {
 	NATS *nats.Conn
+	// Limiter is nil unless this process has one.
+	Limiter direct.Limiter
 	// Client returns the client of the policy in force.
 	Client func() *client.Client
 	// Token is the bearer token. Without it the API works only if Loopback says that its port is.
@@ -197,9 +200,6 @@ func (a *API) check(ctx context.Context, e endpoint, body []byte) ([]byte, error
 	if request.Cost == 0 {
 		return a.request(ctx, e, body) // The client would take a cost of 0 for the default of 1.
 	}
-	if request.Cost == 1 {
-		request.Cost = 0 // The client encodes a check faster when it can leave the cost out.
-	}
 	if request.Addr.Is6() {
 		request.IP = request.Addr.String() // Parsing has put the address's /64 here.
 	}
@@ -212,6 +212,18 @@ func (a *API) check(ctx context.Context, e endpoint, body []byte) ([]byte, error
 
 // request passes the body on as it is, and leaves it to the role that answers to judge it.
 func (a *API) request(ctx context.Context, e endpoint, body []byte) ([]byte, error) {
+	reply, err := a.exchange(ctx, e, body)
+	var failure subjects.ErrorReply
+	if bytes.HasPrefix(reply, []byte(`{"error"`)) && json.Unmarshal(reply, &failure) == nil && failure.Error != nil {
+		return nil, failure.Error
+	}
+	return reply, err
+}
+
+func (a *API) exchange(ctx context.Context, e endpoint, body []byte) ([]byte, error) {
+	if a.cfg.Limiter != nil && a.cfg.Limiter.Serves(e.subject) {
+		return direct.Ask(ctx, a.cfg.Limiter, e.subject, body, trace.Header(ctx), e.timeout)
+	}
 	if !a.cfg.NATS.IsConnected() {
 		// NATS would keep the message, and send it long after the caller was told that it failed.
 		return nil, errors.New("the gateway is not connected to NATS")
@@ -227,10 +239,6 @@ func (a *API) request(ctx context.Context, e endpoint, body []byte) ([]byte, err
 	}
 	if err != nil {
 		return nil, fmt.Errorf("nothing answered on %s: %w", e.subject, err)
-	}
-	var failure subjects.ErrorReply
-	if bytes.HasPrefix(msg.Data, []byte(`{"error"`)) && json.Unmarshal(msg.Data, &failure) == nil && failure.Error != nil {
-		return nil, failure.Error
 	}
 	return msg.Data, nil
 }

@@ -2,52 +2,48 @@ package envoy
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"slices"
 	"time"
 
 	rls "github.com/envoyproxy/go-control-plane/envoy/service/ratelimit/v3"
-	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/subjects"
 )
 
-// descriptorCheck is the check for one descriptor.
-type descriptorCheck struct {
-	subjects.Check
-	// Hits is the check's cost. Unlike Cost it is sent when it is 0, which asks whether any room is left.
-	Hits int64 `json:"cost"`
-	// ownHits says that the descriptor gave the hits, and not the request. Proxies report what has been
-	// used in that way, such as the tokens of a reply.
-	ownHits bool
+// question is a request of Envoy's, as a check for each descriptor. A Cost of 0 asks whether any room is left.
+type question struct {
+	checks []subjects.Check
+	// reported lists the checks whose descriptor gave hits of its own. Proxies report what has been used in
+	// that way, such as the tokens of a reply.
+	reported []int
 }
 
-func (s *Server) checksOf(request *rls.RateLimitRequest) []descriptorCheck {
-	checks := make([]descriptorCheck, len(request.GetDescriptors()))
+func (s *Server) questionOf(request *rls.RateLimitRequest) question {
+	q := question{checks: make([]subjects.Check, len(request.GetDescriptors()))}
 	for i, descriptor := range request.GetDescriptors() {
 		if descriptor.GetLimit() != nil {
 			s.warnOfOverride.Do(func() {
 				s.cfg.Logger.Warn("a descriptor has a limit of its own, which is ignored: limits come from the policy")
 			})
 		}
-		c := &checks[i]
-		c.Check, c.Hits = checkOf(request.GetDomain(), descriptor.GetEntries()), int64(max(1, request.GetHitsAddend()))
+		c := &q.checks[i]
+		*c = checkOf(request.GetDomain(), descriptor.GetEntries())
 		// A tenant can have a window of its own, which only the decision's headers tell.
 		c.Headers = c.Tenant != ""
-		if own := descriptor.GetHitsAddend(); own != nil {
-			c.Hits, c.ownHits = int64(min(own.GetValue(), check.MaxAmount)), true
-		}
-		if descriptor.GetIsNegativeHits() {
-			c.Hits = 0
+		switch own := descriptor.GetHitsAddend(); {
+		case descriptor.GetIsNegativeHits():
+		case own == nil:
+			c.Cost = int64(max(1, request.GetHitsAddend()))
+		case own.GetValue() > 0:
+			c.Cost, q.reported = int64(min(own.GetValue(), check.MaxAmount)), append(q.reported, i)
 		}
 	}
-	return checks
+	return q
 }
 
 // answerBy is when the reply must leave, or the zero time if the caller has no deadline. Past its deadline
@@ -60,30 +56,33 @@ func answerBy(ctx context.Context) time.Time {
 	return deadline.Add(-time.Until(deadline) / 4)
 }
 
-var (
-	errTooLate     = errors.New("no answer came within the time that Envoy waits; raise its timeout")
-	errNotFromWeir = errors.New("something else answered; does a stream cover Weir's subjects?")
-)
+var errTooLate = errors.New("no answer came within the time that Envoy waits; raise its timeout")
 
 // decideInTime returns a decision for each check by the due time. The limiter's work is not cancelled
 // with the call, because a request that Envoy has let through still has to be counted.
-func (s *Server) decideInTime(ctx context.Context, due time.Time, weir *client.Client, p *policy.Policy, checks []descriptorCheck) []subjects.Decision {
+func (s *Server) decideInTime(ctx context.Context, due time.Time, weir *client.Client, p *policy.Policy, q question) []subjects.Decision {
 	var terms check.Group
-	var late <-chan time.Time
-	if !due.IsZero() {
-		late = time.After(time.Until(due))
-		if s.canDelay(p) {
-			terms.MaxDelay = max(1, time.Until(due)/2) // The other half is for asking.
-		}
+	uncancelled := context.WithoutCancel(ctx)
+	if due.IsZero() {
+		return s.decide(uncancelled, weir, p, q, terms)
 	}
+	if s.canDelay(p) {
+		terms.MaxDelay = max(1, time.Until(due)/2) // The other half is for asking.
+	}
+	untilDue, cancel := context.WithDeadline(uncancelled, due)
+	defer cancel()
+	if len(q.reported) == 0 {
+		return s.decide(untilDue, weir, p, q, terms)
+	}
+	// What was reported must be charged after a refusal, however late that comes.
 	decided := make(chan []subjects.Decision, 1)
-	go func() { decided <- s.decide(context.WithoutCancel(ctx), weir, p, checks, terms) }()
+	go func(terms check.Group) { decided <- s.decide(uncancelled, weir, p, q, terms) }(terms)
 	select {
 	case decisions := <-decided:
 		return decisions
-	case <-late:
+	case <-untilDue.Done():
 		s.cfg.Unreachable(errTooLate)
-		return withoutLimiter(p, checks)
+		return withoutLimiter(p, q.checks)
 	}
 }
 
@@ -104,88 +103,42 @@ func (s *Server) canDelay(p *policy.Policy) bool {
 
 // decide charges all the checks or none, except that a descriptor's own hits are always charged. It refuses
 // what cannot be judged, because an error would make Envoy let the request through.
-func (s *Server) decide(ctx context.Context, weir *client.Client, p *policy.Policy, checks []descriptorCheck, terms check.Group) []subjects.Decision {
-	if only := checks[0]; len(checks) == 1 && only.Hits == 1 && !only.ownHits && terms.MaxDelay == 0 {
-		decision, err := weir.Check(ctx, only.Check) // It can share a message with the checks of other requests.
-		s.noteRejection(err)
-		return []subjects.Decision{decision}
+func (s *Server) decide(ctx context.Context, weir *client.Client, p *policy.Policy, q question, terms check.Group) []subjects.Decision {
+	decisions, err := weir.CheckGroup(ctx, terms, q.checks)
+	if !s.wasAnswered(err) {
+		return withoutLimiter(p, q.checks)
 	}
-	decisions, err := s.askTogether(ctx, checks, terms)
-	if err != nil {
-		s.cfg.Unreachable(err)
-		return withoutLimiter(p, checks)
+	if !slices.ContainsFunc(decisions, func(d subjects.Decision) bool { return !d.Allowed }) {
+		return decisions
 	}
-	if slices.ContainsFunc(decisions, func(d subjects.Decision) bool { return !d.Allowed }) {
-		s.chargeOwnHits(ctx, checks, decisions)
+	// Each goes alone, so that one which the limiter rejects or blocks does not spare the others.
+	for _, i := range q.reported {
+		if _, err := weir.CheckGroup(ctx, check.Group{Spent: true}, q.checks[i:i+1]); !s.wasAnswered(err) {
+			break
+		}
+		decisions[i].Remaining = max(0, decisions[i].Remaining-q.checks[i].Cost)
 	}
 	return decisions
 }
 
-// chargeOwnHits charges what the descriptors of a refused request report as used.
-func (s *Server) chargeOwnHits(ctx context.Context, checks []descriptorCheck, decisions []subjects.Decision) {
-	// Each goes alone, so that one which the limiter rejects or blocks does not spare the others.
-	for i := range checks {
-		if !checks[i].ownHits || checks[i].Hits == 0 {
-			continue
-		}
-		if _, err := s.askTogether(ctx, checks[i:i+1], check.Group{Spent: true}); err != nil {
-			s.cfg.Unreachable(err)
-			return
-		}
-		decisions[i].Remaining = max(0, decisions[i].Remaining-checks[i].Hits)
-	}
-}
-
-// askTogether sends the checks as one group. Its error means that no limiter answered.
-func (s *Server) askTogether(ctx context.Context, checks []descriptorCheck, terms check.Group) ([]subjects.Decision, error) {
-	if !s.cfg.NATS.IsConnected() { // NATS would keep the message, and charge a request that is long over.
-		return nil, nats.ErrDisconnected
-	}
-	ctx, cancel := context.WithTimeout(ctx, s.cfg.Timeout)
-	defer cancel()
-	msg := nats.NewMsg(subjects.BatchSubject)
-	msg.Data, _ = json.Marshal(checks) // Strings and numbers always encode.
-	msg.Header.Set(check.GroupHeader, terms.String())
-	if parent := trace.ParentOf(ctx); parent != "" {
-		msg.Header.Set(trace.HeaderName, parent)
-	}
-	decisions := make([]subjects.Decision, len(checks))
-	reply, err := s.cfg.NATS.RequestMsgWithContext(ctx, msg)
-	if errors.Is(err, nats.ErrMaxPayload) {
-		s.noteRejection(err)
-		return decisions, nil
-	} else if err != nil {
-		return nil, err
-	}
-	var parts []json.RawMessage
-	if json.Unmarshal(reply.Data, &parts) != nil { // An error for the whole batch is one for each check.
-		parts = slices.Repeat([]json.RawMessage{reply.Data}, len(checks))
-	}
-	if len(parts) != len(checks) {
-		return nil, errNotFromWeir
-	}
-	for i, part := range parts {
-		if json.Unmarshal(part, &decisions[i]) == nil && (decisions[i].Allowed || decisions[i].Reason != "") {
-			continue
-		}
-		var failure subjects.ErrorReply
-		if json.Unmarshal(part, &failure) != nil || failure.Error == nil {
-			return nil, errNotFromWeir
-		}
-		s.noteRejection(failure.Error)
-	}
-	return decisions, nil
-}
-
-func (s *Server) noteRejection(err error) {
-	if err != nil {
+// wasAnswered reports the error of a group, and says whether its decisions stand. They do if a check was rejected.
+func (s *Server) wasAnswered(err error) bool {
+	switch {
+	case errors.Is(err, client.ErrUnreachable):
+		s.cfg.Unreachable(err)
+		return false
+	case errors.Is(err, context.DeadlineExceeded):
+		s.cfg.Unreachable(errTooLate)
+		return false
+	case err != nil:
 		s.warnOfRejection.Do(func() { s.cfg.Logger.Warn("refusing a descriptor that cannot be judged", zap.Error(err)) })
 	}
+	return true
 }
 
 // withoutLimiter decides as on_unreachable says, but passes no key that might have to be rejected.
-func withoutLimiter(p *policy.Policy, checks []descriptorCheck) []subjects.Decision {
+func withoutLimiter(p *policy.Policy, checks []subjects.Check) []subjects.Decision {
 	closed := p.Gateway.OnUnreachable == policy.FailClosed ||
-		(p.Gateway.RejectsUnknownKeys() && slices.ContainsFunc(checks, func(c descriptorCheck) bool { return c.APIKey != "" }))
+		(p.Gateway.RejectsUnknownKeys() && slices.ContainsFunc(checks, func(c subjects.Check) bool { return c.APIKey != "" }))
 	return slices.Repeat([]subjects.Decision{{Allowed: !closed, Degraded: true}}, len(checks))
 }

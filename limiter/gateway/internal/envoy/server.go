@@ -10,7 +10,6 @@ import (
 	"time"
 
 	rls "github.com/envoyproxy/go-control-plane/envoy/service/ratelimit/v3"
-	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 	"google.golang.org/grpc"
@@ -42,9 +41,6 @@ const (
 type Config struct {
 	// Current returns the policy in force, and its client.
 	Current func() (*client.Client, *policy.Policy)
-	// NATS carries the checks of a request that the client cannot send, which wait for up to Timeout.
-	NATS    *nats.Conn
-	Timeout time.Duration
 	// Unreachable is told of each request that no limiter answered.
 	Unreachable func(error)
 	MayAsk      func(peer netip.Addr) bool
@@ -104,7 +100,7 @@ func (s *Server) ShouldRateLimit(ctx context.Context, request *rls.RateLimitRequ
 	}
 	weir, inForce := s.cfg.Current()
 	due := answerBy(ctx)
-	decisions := s.decideInTime(ctx, due, weir, inForce, s.checksOf(request))
+	decisions := s.decideInTime(ctx, due, weir, inForce, s.questionOf(request))
 	if err := waitForDelay(ctx, due, decisions); err != nil {
 		s.cfg.Count(admin.Failed)
 		return nil, status.FromContextError(err).Err()
