@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"io"
 	"net/http"
-	"net/rpc"
 	"runtime"
 	"strconv"
 	"strings"
@@ -20,6 +19,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/weir/weir/cmd/internal/loadgen"
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/subjects"
 )
 
