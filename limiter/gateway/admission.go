@@ -26,6 +26,7 @@ type admission struct {
 	// count records the request's outcome. It is called once, when that is known.
 	count func(admin.Outcome)
 
+	caller caller
 	// shown is the decision that the response's headers describe.
 	shown subjects.Decision
 	// lease is held while the response is open. It is nil for anything but a stream.
@@ -52,10 +53,11 @@ func (a *admission) match(request route.Request, address string) (route.Match, b
 	var matches []route.Match
 	if err == nil {
 		caller.IP, caller.Headers = address, true
-		matches, err = a.rules.routes.Match(request, caller)
+		a.caller.check = caller
+		matches, err = a.matchRoutes(request)
 	}
 	switch {
-	case a.answered: // The body could not be read.
+	case a.answered: // The body could not be read, or the key is not valid.
 		return route.Match{}, false
 	case errors.Is(err, route.ErrPathTooLong):
 		return route.Match{}, a.reject(http.StatusRequestURITooLong, err.Error())
@@ -106,6 +108,7 @@ func (a *admission) accept(decision *subjects.Decision, err error) bool {
 		httpcall.Refuse(a.w, decision)
 		return false
 	}
+	a.caller.learn(decision)
 	a.show(decision)
 	return true
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/httpserver"
 	"github.com/weir/weir/limiter/gateway/internal/listen"
+	"github.com/weir/weir/limiter/gateway/internal/upstream"
 	"github.com/weir/weir/limiter/internal/httpcall"
 	"github.com/weir/weir/limiter/internal/route"
 )
@@ -36,6 +37,7 @@ func (g *gateway) serveForwardAuth(w http.ResponseWriter, r *http.Request) {
 	}
 	a.count(admin.OutcomeOf(&a.shown))
 	httpcall.SetHeaders(w.Header(), &a.shown)
+	upstream.SetOwner(w.Header(), a.caller.key)
 	a.exposeHeaders(w.Header())
 }
 
@@ -56,6 +58,12 @@ func mayBeFromWebPage(r *http.Request) bool {
 // describedRequest reads the request that a proxy asks about. A proxy sets one pair of headers and passes on
 // the other if its client sent that, so two pairs that differ are an error.
 func describedRequest(header http.Header) (route.Request, error) {
+	for name := range header {
+		// A proxy replaces a client's Weir-Tenant with Weir's, but would pass Weir_Tenant on, which some apps read alike.
+		if upstream.IsOwnerHeader(name) && !strings.Contains(name, "-") {
+			return route.Request{}, errors.New("the header " + name + " is Weir's to set")
+		}
+	}
 	var described []route.Request
 	if methods, targets := header["X-Forwarded-Method"], header["X-Forwarded-Uri"]; len(methods) == 1 && len(targets) == 1 {
 		described = append(described, route.Request{Method: methods[0], Host: header.Get("X-Forwarded-Host"), Target: targets[0], Header: header})

@@ -25,6 +25,7 @@ import (
 	"github.com/go-jose/go-jose/v4"
 	"github.com/golang-jwt/jwt/v5"
 	"github.com/modelcontextprotocol/go-sdk/mcp"
+	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/role"
@@ -92,7 +93,7 @@ func (g *guide) save(name, text string) {
 }
 
 // serve runs the two roles that a `weir serve` command of the guide needs, with a clock that stands still.
-func (g *guide) serve(command string, more ...string) {
+func (g *guide) serve(command string, more ...string) *nats.Conn {
 	var flags struct {
 		Gateway       gateway.Flags `embed:""`
 		Preset, Redis string
@@ -115,6 +116,7 @@ func (g *guide) serve(command string, more ...string) {
 		settings := role.Env{NATS: gatewayConn, Policy: flags.Policy, Now: g.clock.Now, Ready: ready}
 		return gateway.Run(ctx, gateway.Config{Flags: flags.Gateway, Env: settings})
 	})
+	return server.Connect()
 }
 
 func (g *guide) expectOutput(has string, interpreter ...string) {

@@ -194,7 +194,7 @@ func (m *mcpRequest) admit(check subjects.Check) bool {
 }
 
 // chargeCall passes a tool call on, or answers it with a result that the model can read. It returns
-// false only if the client has gone.
+// false only if the client has gone, or its key is not valid.
 func (m *mcpRequest) chargeCall(message *mcpwire.Message) bool {
 	call, check := message.Call, m.describeCall(message)
 	admitted := admittedCall{Call: mcpcall.NewCall(m.NATS, &check, call.Tool, call.Arguments)}
@@ -211,10 +211,10 @@ func (m *mcpRequest) chargeCall(message *mcpwire.Message) bool {
 			m.answer(message, mcpcall.ErrorResult(mcpcall.CannotCheck(rejection), nil, version))
 			return true
 		}
-		if err != nil {
-			return m.fail(err)
+		if err != nil || decision.Reason == subjects.InvalidKey {
+			return m.accept(&decision, err)
 		}
-		if !decision.Allowed {
+		if m.caller.learn(&decision); !decision.Allowed {
 			m.shown = decision
 			m.answer(message, mcpcall.ErrorResult(mcpcall.Explain(&check, &decision), &decision, version))
 			return true

@@ -79,6 +79,9 @@ func (m *mcpRequest) dependsOnTraits(check subjects.Check) bool {
 
 // listTools asks in the session, and with the credentials, of the call. If that fails, what is known stands.
 func (m *mcpRequest) listTools(call *mcpwire.Message) {
+	if refusal, err := m.peekAtKey(); refusal != nil || err != nil {
+		return
+	}
 	ctx, cancel := context.WithTimeout(m.r.Context(), listTimeout)
 	defer cancel()
 	cursor := ""

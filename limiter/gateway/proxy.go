@@ -41,6 +41,8 @@ func (g *gateway) serveProxy(w http.ResponseWriter, r *http.Request) {
 		a.passOn(body, body.data)
 	}
 	switch {
+	case match.Route.Usage:
+		a.serveUsage()
 	case a.upstream == nil:
 		a.reject(http.StatusNotFound, "no route with an upstream fits this request")
 	case match.Route.MCP:
@@ -86,11 +88,14 @@ func (a *admission) servePlain(match route.Match) {
 
 // forwarding says what the app is told of the request's way to it.
 func (a *admission) forwarding() upstream.Options {
-	return upstream.Options{FromProxy: a.rules.trusts(listen.Peer(a.r.RemoteAddr)), AddressHeader: a.rules.policy.Gateway.AddressHeader}
+	return upstream.Options{FromProxy: a.rules.trusts(listen.Peer(a.r.RemoteAddr)), AddressHeader: a.rules.policy.Gateway.AddressHeader, Key: a.caller.key}
 }
 
 // forward passes an admitted request on. If edit is set, it may change the app's response.
 func (a *admission) forward(edit func(*http.Response) error) {
+	if !a.vetKey() {
+		return
+	}
 	a.count(admin.OutcomeOf(&a.shown))
 	options := a.forwarding()
 	options.Lease, options.BodyInMemory = a.lease, a.bodyInMemory

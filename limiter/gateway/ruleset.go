@@ -47,6 +47,7 @@ func (g *gateway) adopt(text []byte) error {
 	next := &ruleset{policy: p, routes: route.NewTable(p)}
 	next.client, err = client.New(g.NATS, client.Config{
 		Limiter: g.Limiter, Timeout: g.Bounds.Check, FailClosed: p.Gateway.OnUnreachable == policy.FailClosed, OnUnreachable: g.limiterUnreachable,
+		FailClosedForKeys: p.Gateway.RejectsUnknownKeys(),
 	})
 	if err != nil {
 		return err

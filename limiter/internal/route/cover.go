@@ -17,6 +17,7 @@ import (
 type candidate struct {
 	Match
 	policy.Resolution
+	policy *policy.Policy
 }
 
 // withoutCovered drops each match that would charge nothing beyond what another charges. So an odd
@@ -78,7 +79,7 @@ func (t *Table) resolve(match Match) (candidate, error) {
 		leased, _ := t.policy.Resolve(request, true, new(overrides.Set), time.Time{}) // It fails only where the first does.
 		resolution.Gates, resolution.Unmet = append(resolution.Gates, leased.Gates...), append(resolution.Unmet, leased.Unmet...)
 	}
-	return candidate{match, resolution}, err
+	return candidate{match, resolution, t.policy}, err
 }
 
 // hasAllThatIsFilledIn says whether a match has the fields that another took from the request, and counts its units alike.
@@ -108,6 +109,9 @@ func (c candidate) covers(other candidate) bool {
 	}
 	if c.Bypass != nil && other.Bypass == nil {
 		return false // A bypass also lets a caller past an operator's block.
+	}
+	if other.Bypass == nil && c.policy.KeyMayTellApart(c.Call.Request, other.Call.Request) {
+		return false
 	}
 	for _, rule := range other.Unmet {
 		if !slices.Contains(c.Unmet, rule) {

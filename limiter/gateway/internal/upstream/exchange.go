@@ -39,6 +39,7 @@ func (e *exchange) rewrite(r *httputil.ProxyRequest) {
 	}
 	r.Out.Header[loopHeader] = append(r.Out.Header[loopHeader], target.mark)
 	e.dropForwardingAliases(r.Out.Header)
+	SetOwner(r.Out.Header, e.Key)
 	if e.FromProxy {
 		r.Out.Header["X-Forwarded-For"] = r.In.Header["X-Forwarded-For"]
 	} else {

@@ -16,6 +16,7 @@ import (
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/secreturl"
 	"github.com/weir/weir/limiter/client"
+	"github.com/weir/weir/subjects"
 )
 
 const (
@@ -72,6 +73,8 @@ type Options struct {
 	// Anyone else's are replaced, and their AddressHeader is removed.
 	FromProxy     bool
 	AddressHeader string
+	// Key is the request's issued key, if it has one.
+	Key *subjects.Key
 	// BodyInMemory says that the request's body has been read from the client already.
 	BodyInMemory bool
 	// Lease, if set, is released when the response has ended. Losing it ends the response.
