@@ -19,7 +19,7 @@ type servers struct {
 // processorTime is the time of the caller, NATS, the service and Redis, in that order.
 type processorTime [4]time.Duration
 
-const redisProcess = 3
+const natsProcess, serviceProcess, redisProcess = 1, 2, 3
 
 func (s servers) timeSoFar() processorTime {
 	return processorTime{timeOf(os.Getpid()), timeOf(s.nats), timeOf(s.service), timeOf(s.redis)}

@@ -51,6 +51,7 @@ func programFlag(into *string, name, usage string) {
 // trials are the measurements that are no rate of checks, by the names that -only takes.
 var trials = map[string]func(*comparison) error{
 	"streams":  (*comparison).reportStreams,
+	"keys":     (*comparison).compareKeys,
 	"adaptive": (*comparison).compareAdaptive,
 }
 

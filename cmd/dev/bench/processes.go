@@ -163,6 +163,12 @@ func (l *lab) startNATS(s *stack) {
 func (l *lab) startStack(program, policy string, flags ...string) (s stack) {
 	s.redis, s.servers.redis = l.startRedis()
 	l.startNATS(&s)
+	l.serveOn(&s, program, policy, flags...)
+	return s
+}
+
+// serveOn starts the Weir of a stack that has its NATS and its Redis, and waits until it answers.
+func (l *lab) serveOn(s *stack, program, policy string, flags ...string) {
 	name := l.newName()
 	l.write(name+".yaml", policy)
 	s.servers.service = l.start(program, append([]string{
@@ -173,7 +179,6 @@ func (l *lab) startStack(program, policy string, flags ...string) (s stack) {
 	if l.err == nil {
 		s.client, l.err = client.New(s.nc, client.Config{})
 	}
-	return s
 }
 
 // peakMemory is the most memory that the stack's Weir has held, in MB. Only Linux tells.
