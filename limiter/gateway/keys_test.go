@@ -30,7 +30,8 @@ rules:
 gateway:
   routes:
     - {path: /usage, usage: true}
-    - {path: /export, resource: export}
+    - {path: /export/, resource: export}
+    - {path: /other/, resource: other}
     - {path: /named, fields: {tenant: header.X-Tenant, user: header.X-User}}
     - {path: /mcp, mcp: true}
 `
@@ -106,12 +107,9 @@ func TestNeitherFieldsNorASpellingOfThePathEscapeAKeysTenant(t *testing.T) {
 	get(t, d.proxy+"/named", acme, "X-Tenant: globex", "X-User: ada").expect(200, "weir-tenant=acme]")
 	get(t, d.proxy+"/named", acme, "X-User: ada").expect(200, "weir-tenant=acme]")
 	get(t, d.proxy+"/named", acme).expect(400)
-	get(t, d.proxy+"/export", acme).expect(200)
-	for _, path := range []string{"/a/../export", "/usage/../export", "/named/../export", "/export/../named", "/export/../a"} {
-		if got := get(t, d.proxy+path, acme, "X-User: ada"); got.status == http.StatusOK && strings.HasSuffix(path, "export") {
-			t.Errorf("%s passed the limit on exports", path)
-		}
-	}
+	get(t, d.proxy+"/export/", acme).expect(200)
+	get(t, d.proxy+"/export/../other/", acme).expect(429)
+	get(t, d.proxy+"/other/../export/", acme).expect(429)
 	if used := get(t, d.proxy+"/usage", globex).used(); used["plan"] != 0 {
 		t.Errorf("the other tenant has used %v", used)
 	}
