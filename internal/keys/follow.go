@@ -78,7 +78,7 @@ func (l *Live) Find(apiKey string) (key check.IssuedKey, hash string) {
 		var text [2 * sha256.Size]byte // A copy on the stack saves an allocation.
 		copy(text[:], apiKey)
 		if _, err := hex.Decode(digest[:], text[:]); err == nil {
-			if found := t.byDigest(&digest); found != "" {
+			if _, found := t.find(&t.digests, digest[:]); found != "" {
 				return found.issued(), strings.ToLower(apiKey)
 			}
 		}
@@ -88,7 +88,7 @@ func (l *Live) Find(apiKey string) (key check.IssuedKey, hash string) {
 	}
 	var scratch [check.MaxValueBytes]byte
 	digest = sha256.Sum256(append(scratch[:0], apiKey...))
-	if found := t.byDigest(&digest); found != "" {
+	if _, found := t.find(&t.digests, digest[:]); found != "" {
 		return found.issued(), hex.EncodeToString(digest[:])
 	}
 	return key, ""

@@ -1,7 +1,7 @@
 // Package keys issues API keys, and tells a limiter whose a key is.
 //
 // A key is stored only as its SHA-256. A stream holds a log of every creation and revocation (stored.go),
-// and each limiter reads it into memory (table.go, follow.go), so a check never waits for NATS.
+// and each limiter reads it into memory (follow.go, table.go), so a check never waits for NATS.
 package keys
 
 import (
@@ -188,11 +188,11 @@ func (l *Live) List(ctx context.Context, r admin.KeysRequest, maxBytes int) (adm
 		return admin.Keys{}, rpc.Errorf(subjects.TooLarge, "ids: are up to %d", admin.MaxKeysInPage)
 	}
 	t, page := l.table.Load(), admin.Keys{Keys: []admin.Key{}}
-	after, found := t.placeOfID(r.After)
-	if r.After != "" && !found {
+	after, _ := t.find(&t.ids, []byte(r.After))
+	if r.After != "" && after == 0 {
 		return page, rpc.BadRequest("after: must be the next of an earlier page")
 	}
-	for record := range t.recordsAfter(after, r.IDs) {
+	for record := range t.recordsAfter(after, []byte(cmp.Or(r.Tenant, r.User)), r.IDs) {
 		if issued := record.issued(); cmp.Or(r.Tenant, issued.Tenant) != issued.Tenant || cmp.Or(r.User, issued.User) != issued.User {
 			continue
 		}

@@ -23,7 +23,11 @@ func Stream(replicas int) jetstream.StreamConfig {
 	})
 }
 
-const formatVersion = 1
+const (
+	formatVersion = 1
+	// maxEntryBytes is more than any valid entry takes, and less than a record can hold.
+	maxEntryBytes = 32 << 10
+)
 
 // Entry is one message of the log: the creation of the key that has a SHA256, or the revocation of the key
 // whose id is in Revokes. Of several that say the same of one key, the first stands. Times are in Unix milliseconds.
@@ -56,6 +60,8 @@ func decode(text []byte) (e Entry, err error) {
 	switch {
 	case e.Version > formatVersion:
 		return e, fmt.Errorf("format %d: %w", e.Version, errLaterFormat)
+	case len(text) > maxEntryBytes:
+		return e, errors.New("it is too large")
 	case err == nil && (e.Version < 1 || e.At <= 0 || check.IsKeyDigest(e.SHA256) == (e.Revokes != "")):
 		return e, errors.New("it neither creates nor revokes a key")
 	}

@@ -1,0 +1,3 @@
+package keys
+
+func allocate(size int) (block []byte, free func()) { return make([]byte, size), func() {} }
