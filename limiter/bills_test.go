@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -19,7 +21,8 @@ import (
 const billingPolicy = `
 rules:
   - {name: ai, per: [tenant], unit: tokens, algorithm: fixed_window, limit: 1000M/month, meter: true}
-  - {name: each, per: [tenant, user], unit: tokens, algorithm: fixed_window, limit: 1000M/month}`
+  - {name: each, per: [tenant, user], unit: tokens, algorithm: fixed_window, limit: 1000M/month}
+  - {name: strict, match: {resource: strict}, per: [tenant], limit: 1000/hour, on_store_failure: closed}`
 
 // billing is a real process, which can be killed, with the NATS and the Redis that outlive it.
 type billing struct {
@@ -35,14 +38,21 @@ func startBilling(t *testing.T, program string, redisFlags ...string) *billing {
 	testenv.Must(t, os.WriteFile(policy, []byte(billingPolicy), 0o600))
 	b := &billing{t: t, nc: server.Connect(), program: program}
 	b.args = append([]string{
-		"serve", "--roles=limiter,usage", "--nats", server.URL, "--policy", policy, "--http=127.0.0.1:0", "--data", t.TempDir(), "--store-timeout=10s",
+		"serve", "--roles=limiter,usage", "--nats", server.URL, "--policy", policy, "--http=127.0.0.1:0", "--data", t.TempDir(),
 	}, redisFlags...)
+	if !slices.Contains(redisFlags, "--store-timeout") {
+		b.args = append(b.args, "--store-timeout", "10s")
+	}
 	b.start()
 	return b
 }
 
 func (b *billing) start() {
 	b.process = testenv.Start(b.t, b.program, b.args...)
+	b.awaitRedis()
+}
+
+func (b *billing) awaitRedis() {
 	testenv.Eventually(b.t, "a limiter that has its Redis", func() bool {
 		var decision subjects.Decision
 		return b.ask("peek", reservation("nobody", 0, 1), &decision) && decision.Allowed && !decision.Degraded
@@ -128,6 +138,28 @@ func (b *billing) survivesKills() {
 	b.expectBill("busy", 100*calls.Load())
 }
 
+// survivesALateScript holds a script back until its limiter has given up, and then lets Redis run it.
+func (b *billing) survivesALateScript(link *testenv.Link) {
+	call := func(resource, tenant, id string) string {
+		return fmt.Sprintf(`{"resource":%q,"tenant":%q,"id":%q,"units":{"tokens":900}}`, resource, tenant, id)
+	}
+	repeated := []string{call("strict", "refused-and-repeated", "1"), call("x", "admitted-and-repeated", "1")}
+	b.insist("check", reservation("refused", 1, 100))
+	link.Stall()
+	late := "[" + strings.Join(append(repeated, call("strict", "refused", ""), call("x", "admitted", "")), ",") + "]"
+	_, err := b.nc.Request(subjects.BatchSubject, []byte(late), testenv.Patience)
+	testenv.Must(b.t, err)
+	link.Resume()
+	b.awaitRedis()
+	for _, check := range repeated {
+		b.insist("check", check)
+		b.insist("settle", settle(check, `"units":{"tokens":100}`))
+	}
+	for tenant, want := range map[string]int64{"refused-and-repeated": 100, "admitted-and-repeated": 100, "refused": 100, "admitted": 900} {
+		b.expectBill(tenant, want)
+	}
+}
+
 func TestBillsAndQuotasOutliveProcesses(t *testing.T) {
 	t.Parallel()
 	program := testenv.BuildWeir(t)
@@ -141,6 +173,10 @@ func TestBillsAndQuotasOutliveProcesses(t *testing.T) {
 		"killed limiters on a cluster": func(t *testing.T) {
 			url := testenv.StartRedisCluster(t)[0].URL
 			startBilling(t, program, "--redis-mode=cluster", "--redis-partitions=16", "--redis", url).survivesKills()
+		},
+		"a script that runs too late": func(t *testing.T) {
+			link := testenv.StartLink(t, testenv.StartRedis(t).Address)
+			startBilling(t, program, "--redis", "redis://"+link.Address, "--store-timeout", "500ms").survivesALateScript(link)
 		},
 		"an old snapshot, and every process killed": func(t *testing.T) {
 			redis := testenv.StartRedis(t, "--dir", t.TempDir())

@@ -333,11 +333,11 @@ func (l *timeline) loseRedis() {
 	for _, a := range l.accounts {
 		l.check(a, false)
 	}
-	l.awaitReport()
 	l.redis.Start()
 	for _, a := range l.accounts {
 		l.expectRedis(a)
 	}
+	l.awaitReport() // A check that Redis may have seen is billed only once Redis answers again.
 	if l.IntN(2) == 0 {
 		l.reset(l.accounts[0])
 	}

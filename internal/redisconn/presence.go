@@ -31,7 +31,8 @@ local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 if ARGV[1] then
   redis.call('ZADD', KEYS[1], now + ARGV[2], ARGV[1])
-  redis.call('ZREMRANGEBYSCORE', KEYS[1], 0, now)
+  local lapsed = redis.call('ZCOUNT', KEYS[1], 0, now)
+  if lapsed > 0 then redis.call('ZREMRANGEBYRANK', KEYS[1], 0, lapsed - 1) end
   redis.call('PEXPIRE', KEYS[1], 60000)
 end
 return redis.call('ZRANGE', KEYS[1], now + 1, '+inf', 'BYSCORE')`

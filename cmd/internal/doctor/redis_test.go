@@ -95,10 +95,10 @@ func TestTheDoctorsScriptNamesAKeyAsServerlessRedisRequires(t *testing.T) {
 	var keys []string
 	for _, command := range commands {
 		if command.Args[0] == "eval" {
-			keys = append(keys, command.Args[2:4]...)
+			keys = slices.Insert(keys, 0, command.Args[2:4]...) // The log has the latest first.
 		}
 	}
-	if want := []string{"1", redisconn.DefaultPrefix + "doctor"}; !slices.Equal(keys, want) {
+	if want := []string{"1", redisconn.DefaultPrefix + "doctor", "1", redisconn.DefaultPrefix + "_limiters"}; !slices.Equal(keys, want) {
 		t.Errorf("the scripts named %q, want %q", keys, want)
 	}
 }

@@ -65,6 +65,7 @@ func (e *Engine) Run(ctx context.Context, tasks []*Task) {
 			task.Shed()
 		case result.Err != nil:
 			task.Degraded, task.denied = true, errors.Is(result.Err, store.ErrDenied)
+			task.Doubts = store.DoubtsIn(result.Err)
 			local = append(local, task)
 		case task.isSettlement() && !result.OK && e.Local != e.Store:
 			// Its check may have been admitted during an outage that has since ended.

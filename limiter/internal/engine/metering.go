@@ -63,6 +63,9 @@ func (t *Task) AppendUse(to []store.Use) []store.Use {
 	return to
 }
 
+// IsRefused says that the task is a check that was not admitted.
+func (t *Task) IsRefused() bool { return t.Kind == store.Check && (t.refusal != "" || !t.result.OK) }
+
 // AppendClaimedUse appends what a settlement that found no receipt in the store would change, if it is right
 // about its check.
 func (t *Task) AppendClaimedUse(to []store.Use) []store.Use {

@@ -24,6 +24,8 @@ type Task struct {
 	Policy *policy.Policy
 	// Degraded says that the task was decided without the store.
 	Degraded bool
+	// Doubts is set if the store may have carried out a degraded task all the same.
+	Doubts []*store.Doubt
 
 	planned time.Time
 	// refusal is a reason to refuse that does not depend on any counter, such as an operator's block

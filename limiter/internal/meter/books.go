@@ -45,6 +45,8 @@ type book struct {
 	lastNumber int64
 	// pages are not sealed yet. The last is the present one, unless it is in a closed book.
 	pages []*page
+	// turned are earlier pages, of which the first is held.
+	turned []*page
 	// held has the book's names under which the store may hold pages.
 	held map[string]heldPages
 }
@@ -59,6 +61,8 @@ type page struct {
 	table   *table
 	writers sync.WaitGroup
 	bytes   atomic.Int64
+	// holds counts the calls that the store has left in doubt.
+	holds atomic.Int32
 }
 
 // newBooks gives the pages tables like the meter's own, which divide its space as the pipeline's queues do.
@@ -117,10 +121,19 @@ func (p *page) Done(uses []store.Use, bytes int, err error) {
 	}
 }
 
+// Hold implements [store.Page].
+func (p *page) Hold() { p.holds.Add(1) }
+
+// Release implements [store.Page].
+func (p *page) Release(uses []store.Use) {
+	p.table.addUse(uses, false)
+	p.holds.Add(-1)
+}
+
 func (all *books) tables() (tables []*table) {
 	for _, b := range all.byPartition {
 		b.mu.Lock()
-		for _, p := range b.pages {
+		for _, p := range slices.Concat(b.turned, b.pages) {
 			tables = append(tables, p.table)
 		}
 		b.mu.Unlock()
@@ -128,14 +141,22 @@ func (all *books) tables() (tables []*table) {
 	return tables
 }
 
-// turn returns the pages so far, once the store has answered every call that writes on them.
-func (b *book) turn() (pages []*page) {
+// turn returns the pages so far, once every call that writes on them has ended. Unless it is to give up on
+// them, it keeps back a page that is held, and those after it. Only one turn runs at a time.
+func (b *book) turn(giveUp bool) []*page {
 	b.mu.Lock()
-	pages, b.pages = b.pages, nil
+	b.turned, b.pages = append(b.turned, b.pages...), nil
+	pages := b.turned
 	b.mu.Unlock()
-	for _, p := range pages {
-		p.writers.Wait()
+	for i, p := range pages {
+		if p.writers.Wait(); p.holds.Load() > 0 && !giveUp {
+			pages = pages[:i]
+			break
+		}
 	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.turned = slices.Clone(b.turned[len(pages):])
 	return pages
 }
 

@@ -4,6 +4,7 @@ import (
 	"hash/maphash"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/limiter/internal/engine"
@@ -16,6 +17,8 @@ const rememberedIDs = 65_536
 // idMemory stands in for the store's receipts where a check or its settlement was decided without the store.
 type idMemory struct {
 	seed maphash.Seed
+	// degradedUntil is when the last id of a check that was admitted without the store expires, in Unix milliseconds.
+	degradedUntil atomic.Int64
 
 	mu   sync.Mutex
 	seen *events.Recent[idEvent]
@@ -33,6 +36,7 @@ type idStep uint8
 
 const (
 	admittedWithoutStore idStep = iota
+	admittedInStoreToo
 	settledWithoutStore
 	settledInStore
 	voided
@@ -55,17 +59,29 @@ func (ids *idMemory) eventOf(task *engine.Task, step idStep) idEvent {
 	return idEvent{maphash.String(ids.seed, name), task.DecidedAt().UnixMilli() / max(keepMS, 1), step}
 }
 
+// mayRepeatDegraded spares an ordinary check the search for its id.
+func (ids *idMemory) mayRepeatDegraded(task *engine.Task) bool {
+	return task.DecidedAt().UnixMilli() < ids.degradedUntil.Load()
+}
+
 // isRepeat remembers a task that changes metered use, and says whether it repeats an earlier one in a way
 // that the store could not tell, because one of the two was decided without it.
 func (ids *idMemory) isRepeat(task *engine.Task) (repeat bool) {
-	if name, _ := task.Receipt(); name == "" || (task.Kind == store.Check && !task.Degraded) {
+	name, keepMS := task.Receipt()
+	if name == "" || (task.Kind == store.Check && !task.Degraded && !ids.mayRepeatDegraded(task)) {
 		return false
 	}
 	ids.mu.Lock()
 	defer ids.mu.Unlock()
 	var step idStep
 	switch {
+	case task.Kind == store.Check && !task.Degraded:
+		if repeat = ids.has(task, admittedWithoutStore) && !ids.has(task, admittedInStoreToo, voided); repeat {
+			ids.seen.Add(ids.eventOf(task, admittedInStoreToo))
+		}
+		return repeat
 	case task.Kind == store.Check: // A void frees its id for another check.
+		ids.degradedUntil.Store(max(ids.degradedUntil.Load(), task.DecidedAt().UnixMilli()+keepMS))
 		step, repeat = admittedWithoutStore, ids.has(task, admittedWithoutStore) && !ids.has(task, voided)
 	case task.Kind == store.Void:
 		step = voided

@@ -122,7 +122,7 @@ func (m *Meter) Observe(outcome *pipeline.Outcome) {
 		return
 	}
 	// A shared store has told its use already.
-	if onPage := m.books.shared != nil && !task.Degraded; !onPage || task.Kind == store.Settle {
+	if onPage := m.books.shared != nil && !task.Degraded; !onPage || task.Kind == store.Settle || m.ids.mayRepeatDegraded(task) {
 		m.record(task, onPage)
 	}
 	m.notices.observe(task)
@@ -134,13 +134,13 @@ func (m *Meter) record(task *engine.Task, onPage bool) {
 	switch repeat := len(uses) > 0 && m.ids.isRepeat(task); {
 	case len(uses) == 0 && !task.Degraded:
 		m.SettledElsewhere(task, false) // This replica may be the one that admitted the check.
-	case !repeat && !onPage && len(uses) > 0:
+	case repeat && onPage: // The page has it, so what was billed without the store is taken back.
+		m.table.addUse(negated(uses), true)
+	case repeat, onPage:
+	case len(task.Doubts) > 0:
+		m.outbox.doubtful.add(task, uses)
+	default:
 		m.table.addUse(uses, task.Degraded)
-	case repeat && onPage: // The page has the settlement, so the one that was taken on trust is taken back.
-		for i := range uses {
-			uses[i].Amount = -uses[i].Amount
-		}
-		m.table.addUse(uses, true)
 	}
 }
 

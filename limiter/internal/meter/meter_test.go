@@ -176,6 +176,14 @@ func TestACheckAdmittedInAnOutageIsBilledOnceAndCanBeSettledAfterIt(t *testing.T
 	f.expect(map[string][2]int64{"t///ai": {-70, -70}})
 }
 
+func TestARepeatAfterAnOutageIsBilledOnce(t *testing.T) {
+	f := newFixture(t, "rules: [{name: calls, per: [tenant], limit: 100/hour, meter: true}]", usualTableBounds)
+	for _, f.store.down = range []bool{true, false, false} {
+		f.run(pipeline.Check, `{"resource":"x","tenant":"t","id":"1"}`)
+	}
+	f.expect(map[string][2]int64{"t///calls": {1, 1}})
+}
+
 func TestAFullTableKeepsEveryTotalAndTheQuietTenantsDetail(t *testing.T) {
 	bounds := tableBounds{sealAt: 10, mostForOne: 30, capacity: 40}
 	f := newFixture(t, "rules: [{name: calls, per: [tenant, user], limit: 20/hour, meter: true}]", bounds)

@@ -37,6 +37,7 @@ type outbox struct {
 	*Config
 	table    *table
 	books    *books
+	doubtful doubtfulTasks
 	maxBytes int
 	sender   string
 	sealed   chan struct{}
@@ -47,6 +48,8 @@ type outbox struct {
 	// sealing is held while batches are made, which keeps their numbers in order.
 	sealing    sync.Mutex
 	lastNumber int64
+	// draining says that the replica is stopping, and cannot wait for the store to end its doubts.
+	draining bool
 
 	mu      sync.Mutex
 	waiting []sealedBatch
@@ -89,7 +92,7 @@ func (o *outbox) size() int {
 func (o *outbox) unpublishedFor() time.Duration {
 	o.sealing.Lock()
 	defer o.sealing.Unlock()
-	var oldest time.Time
+	oldest := o.doubtful.oldest()
 	for _, t := range o.tables() {
 		if first := t.oldest(); !first.IsZero() && (oldest.IsZero() || first.Before(oldest)) {
 			oldest = first
@@ -97,7 +100,7 @@ func (o *outbox) unpublishedFor() time.Duration {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if len(o.waiting) > 0 {
+	if len(o.waiting) > 0 && (oldest.IsZero() || o.waiting[0].oldest.Before(oldest)) {
 		oldest = o.waiting[0].oldest
 	}
 	if oldest.IsZero() {
@@ -174,8 +177,9 @@ func (o *outbox) tables() []*table { return append(o.books.tables(), o.table) }
 func (o *outbox) seal() {
 	o.sealing.Lock()
 	defer o.sealing.Unlock()
+	o.doubtful.bill(o.table, o.draining)
 	for _, b := range o.books.byPartition {
-		for _, page := range b.turn() {
+		for _, page := range b.turn(o.draining) {
 			o.enqueue(page.book, page.number, page.table, func() { b.notePublished(page) })
 		}
 	}
@@ -240,6 +244,9 @@ func (o *outbox) keepPublishing(ctx context.Context) {
 
 // drain publishes all that is left, once keepSealing and keepPublishing have returned.
 func (o *outbox) drain(ctx context.Context) error {
+	o.sealing.Lock()
+	o.draining = true
+	o.sealing.Unlock()
 	o.seal()
 	defer o.seal() // This takes what was published off the disk.
 	return o.publishAll(ctx)

@@ -41,6 +41,10 @@ func (p *onePage) Done(uses []store.Use, _ int, err error) {
 	}
 }
 
+func (p *onePage) Hold() {}
+
+func (p *onePage) Release(uses []store.Use) { p.Done(uses, 0, nil) }
+
 func keepBook(s *Store) *onePage {
 	page := &onePage{book: "book", number: 1}
 	s.KeepBooks(page)
@@ -113,6 +117,29 @@ func TestTheBooksHoldWhatTheirOwnerWasToldAndWhatTheCallersWereAdmitted(t *testi
 		}
 		if left := adoptAll(t, s); len(left) > 0 {
 			t.Errorf("%s: %d uses were not forgotten", name, len(left))
+		}
+	}
+}
+
+func TestABatchInDoubtIsBilledIfItRanAndOtherwiseNeverRuns(t *testing.T) {
+	t.Parallel()
+	s, ctx := open(t, testenv.StartRedis(t).URL, Single, 1), t.Context()
+	s.stopProbing()
+	p, page := s.partitions[0], keepBook(s)
+	for i, ran := range []bool{false, true} {
+		from, ops := newSender(keyPrefix, ""), []store.Op{billed(checkOp(10, "rule:a"))}
+		if from.pack(testenv.Epoch, ops); ran {
+			_, err := from.apply(ctx, p.client, testenv.Epoch, ops, "book", 1)
+			testenv.Must(t, err)
+		}
+		doubt := store.DoubtsIn(p.doubt(from, page, ops, errBadReply).results()[0].Err)[0]
+		testenv.Must(t, p.endDoubts(ctx))
+		from.sequence--
+		if _, err := from.apply(ctx, p.client, testenv.Epoch, ops, "book", 1); (err == nil) != ran {
+			t.Errorf("ran %v; arriving after its doubt has ended: %v", ran, err)
+		}
+		if late := doubt.Outcome(); len(late.Counters) != i || len(late.Uses) != i || !reflect.DeepEqual(adoptAll(t, s), page.told) {
+			t.Errorf("ran %v: the outcome is %+v, and the page has %+v", ran, late, page.told)
 		}
 	}
 }
@@ -232,12 +259,12 @@ func TestChecksStandIfTheLeasesAfterThemFail(t *testing.T) {
 func TestTheScriptsWordHoldsWhereTheReplayDiffers(t *testing.T) {
 	full, roomy := checkOp(1, "rule:full"), checkOp(10, "rule:roomy")
 	ops, s, now := []store.Op{roomy, full, roomy}, newSender(keyPrefix, ""), testenv.Epoch.UnixMilli()
-	s.pack(testenv.Epoch, 0, ops)
+	s.pack(testenv.Epoch, ops)
 	counter := func(used int64) string {
 		return string(packed{formatVersion}.number(3, 0).number(6, now).number(6, used).number(6, 0).number(6, 0))
 	}
 	refusesTheFirst := string(packed{}.number(6, 1).number(6, now).number(3, 1).number(3, 0).number(3, 1))
-	results, err := s.replay(refusesTheFirst+counter(5)+counter(1), 0, ops)
+	results, err := s.replay(refusesTheFirst+counter(5)+counter(1), ops)
 	testenv.Must(t, err)
 	if !errors.Is(results[0].Err, errDisputed) || !results[1].OK || results[1].Usage[0].Remaining != 0 || results[2].Usage[0].Used != 6 {
 		t.Errorf("got %+v", results)

@@ -309,7 +309,7 @@ local function commit(refusals)
 
   -- Nothing that can fail comes after the first write. A Redis that is read-only or out of memory refuses
   -- a script's first write and no later one, so the batch happens whole or not at all.
-  call('SET', keys[1], reply, 'PX', '60000')
+  call('SET', keys[1], reply, 'PX', book and '86400000' or '60000') -- A bill may hang on it until an outage ends.
   if entry then
     call('ZADD', books, string.format('%d', clock), bookName)
     call('ZADD', book, page, entry)

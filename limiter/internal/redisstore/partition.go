@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -50,6 +51,9 @@ type partition struct {
 
 	// openPage is nil until the store keeps books.
 	openPage atomic.Pointer[func() store.Page]
+	// doubtful holds the metered batches that Redis has not answered, oldest first.
+	doubtsMu sync.Mutex
+	doubtful []*doubtfulBatch
 	// inspecting guards what this process last saw in the partition's mark.
 	inspecting              sync.Mutex
 	seenIncident, seenLooks string
@@ -108,9 +112,14 @@ func (p *partition) attempt(ctx context.Context, at time.Time, ops []store.Op, r
 			return err
 		})
 	}
-	switch {
+	switch doubtful, inDoubt := errors.AsType[*doubtfulBatch](err); {
 	case err == nil:
 		return results
+	case inDoubt:
+		if ctx.Err() == nil {
+			_ = p.beginOutage(doubtful.error)
+		}
+		return doubtful.results()
 	case ctx.Err() != nil: // A caller that gave up says nothing about Redis.
 	case len(ops) == 0 || !isFaultOfScript(err):
 		err = p.beginOutage(err)
@@ -172,15 +181,24 @@ func (p *partition) returnSender(s *sender) {
 
 func (p *partition) runCounters(ctx context.Context, at time.Time, ops []store.Op) ([]store.Result, error) {
 	s, openPage, billed := p.takeSender(), p.openPage.Load(), false
-	defer p.returnSender(s)
 	for i := 0; i < len(ops) && openPage != nil && !billed; i++ {
 		billed = isBilled(&ops[i])
 	}
 	if !billed {
-		return s.apply(ctx, p.client, at, ops, nil)
+		defer p.returnSender(s)
+		return s.apply(ctx, p.client, at, ops, "", 0)
 	}
 	for { // The page after a closed one is in a new book.
-		if results, err := s.apply(ctx, p.client, at, ops, (*openPage)()); !errors.Is(err, store.ErrBookClosed) {
+		page := (*openPage)()
+		book, number := page.Name()
+		results, err := s.apply(ctx, p.client, at, ops, book, number)
+		if _, unanswered := errors.AsType[unansweredError](err); unanswered {
+			defer page.Done(nil, len(s.entry.text), err)
+			return nil, p.doubt(s, page, ops, err)
+		}
+		page.Done(s.usesOf(ops, results), len(s.entry.text), err)
+		if !errors.Is(err, store.ErrBookClosed) {
+			p.returnSender(s)
 			return results, err
 		}
 	}
@@ -196,16 +214,23 @@ func (p *partition) runLeases(ctx context.Context, at time.Time, ops []store.Op)
 var slotMovingErrors = []string{"TRYAGAIN", "ASK", "MOVED"}
 
 // runScript runs a script, and sends it again after a broken connection or while its slot is moving.
-// All the scripts are safe to repeat.
+// All the scripts are safe to repeat. The error is an [unansweredError] if any try may have reached Redis unanswered.
 func runScript(ctx context.Context, client redis.Scripter, script *redis.Script, keys []string, args ...any) *redis.Cmd {
 	const reconnects, migrationPause = 2, 5 * time.Millisecond
-	for broken := 0; ; {
+	for broken, inDoubt := 0, false; ; {
 		cmd := script.Run(ctx, client, keys, args...)
-		_, answered := errors.AsType[redis.Error](cmd.Err())
-		switch {
-		case cmd.Err() == nil, ctx.Err() != nil:
+		err := cmd.Err()
+		if err == nil || redis.HasErrorPrefix(err, "CLOSED") { // The script says so only of a batch that has not run.
 			return cmd
-		case slices.ContainsFunc(slotMovingErrors, func(prefix string) bool { return redis.HasErrorPrefix(cmd.Err(), prefix) }):
+		}
+		_, answered := errors.AsType[redis.Error](err)
+		if inDoubt = inDoubt || (!answered && mayHaveBeenSent(client, err)); inDoubt {
+			cmd.SetErr(unansweredError{err})
+		}
+		switch {
+		case ctx.Err() != nil:
+			return cmd
+		case slices.ContainsFunc(slotMovingErrors, func(prefix string) bool { return redis.HasErrorPrefix(err, prefix) }):
 			time.Sleep(migrationPause)
 		case answered, broken == reconnects:
 			return cmd
@@ -213,6 +238,12 @@ func runScript(ctx context.Context, client redis.Scripter, script *redis.Script,
 			broken++
 		}
 	}
+}
+
+// mayHaveBeenSent rules out only a refused connection. A cluster's client hides its earlier tries behind one.
+func mayHaveBeenSent(client redis.Scripter, err error) bool {
+	_, isCluster := client.(*redis.ClusterClient)
+	return isCluster || !errors.Is(err, syscall.ECONNREFUSED)
 }
 
 // beginOutage returns the error that operations are to fail with.
@@ -257,6 +288,9 @@ func (p *partition) probe(ctx context.Context) {
 	before := p.outage.Load()
 	err := p.roundTrip(ctx, func(ctx context.Context) error {
 		if err := p.checkPermissions(ctx); err != nil {
+			return err
+		}
+		if err := p.endDoubts(ctx); err != nil {
 			return err
 		}
 		_, err := p.runCounters(ctx, time.Time{}, nil)

@@ -126,10 +126,10 @@ func TestABatchThatArrivesAfterItsSuccessorDoesNothing(t *testing.T) {
 	t.Parallel()
 	server, l, ops := testenv.StartRedis(t), newSender(keyPrefix, ""), []store.Op{checkOp(10, "rule:a")}
 	l.sequence = 5
-	_, err := l.apply(t.Context(), server.Client, testenv.Epoch, ops, nil)
+	_, err := l.apply(t.Context(), server.Client, testenv.Epoch, ops, "", 0)
 	testenv.Must(t, err)
 	l.sequence = 3
-	if _, err := l.apply(t.Context(), server.Client, testenv.Epoch, ops, nil); err == nil {
+	if _, err := l.apply(t.Context(), server.Client, testenv.Epoch, ops, "", 0); err == nil {
 		t.Error("the late batch ran")
 	}
 	if left := one(t, open(t, server.URL, Single, 1), testenv.Epoch, ops[0]).Usage[0].Remaining; left != 8 {

@@ -39,6 +39,8 @@ type sender struct {
 
 	// The remaining fields describe the batch at hand. Their memory is used again for the next.
 	keys keyList
+	// generation marks each counter that the batch starts from empty, as [store.Counter] explains.
+	generation uint32
 	// quotas gives each distinct quota its number, counted from 1, so that it is sent only once.
 	quotas map[store.Quota]int64
 	// firstQuotas holds the first few in order. Most batches have no more, and a search beats hashing.
@@ -98,26 +100,15 @@ func (k *keyList) indexOf(key string) int {
 	return index
 }
 
-// apply runs operations on counters in one script. If it is given a page, it writes their use on it.
-func (s *sender) apply(ctx context.Context, client redis.Scripter, at time.Time, ops []store.Op, page store.Page) (results []store.Result, err error) {
-	// Each counter that the batch starts from empty gets this mark, as [store.Counter] explains.
-	generation := random.Uint32() & store.GenerationMask
-	s.pack(at, generation, ops)
+// apply runs operations on counters in one script. If it is given a book, it writes their use on that page of it.
+func (s *sender) apply(ctx context.Context, client redis.Scripter, at time.Time, ops []store.Op, book string, page int64) ([]store.Result, error) {
+	s.generation = random.Uint32() & store.GenerationMask
+	s.pack(at, ops)
 	keys, args := s.keys.names, []any{[]byte(s.argument), []byte(s.packTotals()), []byte(s.inheritances)}
-	if page != nil {
-		s.entry.text = s.entry.text[:0]
-		if book, number := page.Name(); book != "" {
-			s.draftEntry(number, ops)
-			keys = append(keys, s.keys.prefix+booksKey+s.keys.suffix, s.keys.prefix+bookPrefix+book+s.keys.suffix)
-			args = append(args, book, number, []byte(s.entry.text), []byte(s.entry.accountKeys))
-		}
-		defer func() {
-			s.uses = s.uses[:0]
-			for i := range results {
-				s.uses = store.AppendUse(s.uses, &ops[i], &results[i])
-			}
-			page.Done(s.uses, len(s.entry.text), err)
-		}()
+	if s.entry.text = s.entry.text[:0]; book != "" {
+		s.draftEntry(page, ops)
+		keys = append(keys, s.keys.prefix+booksKey+s.keys.suffix, s.keys.prefix+bookPrefix+book+s.keys.suffix)
+		args = append(args, book, page, []byte(s.entry.text), []byte(s.entry.accountKeys))
 	}
 	reply, err := runScript(ctx, client, countersScript, keys, args...).Text()
 	if redis.HasErrorPrefix(err, "CLOSED") {
@@ -125,11 +116,20 @@ func (s *sender) apply(ctx context.Context, client redis.Scripter, at time.Time,
 	} else if err != nil {
 		return nil, err
 	}
-	return s.replay(reply, generation, ops)
+	return s.replay(reply, ops)
+}
+
+// usesOf returns what a batch changed under metered gates, in memory that the next batch uses again.
+func (s *sender) usesOf(ops []store.Op, results []store.Result) []store.Use {
+	s.uses = s.uses[:0]
+	for i := range results {
+		s.uses = store.AppendUse(s.uses, &ops[i], &results[i])
+	}
+	return s.uses
 }
 
 // pack writes the script's keys and arguments. counters.lua reads the numbers in the same order.
-func (s *sender) pack(at time.Time, generation uint32, ops []store.Op) {
+func (s *sender) pack(at time.Time, ops []store.Op) {
 	s.sequence++
 	s.keys.reset()
 	s.keys.indexOf(s.key)
@@ -166,7 +166,7 @@ func (s *sender) pack(at time.Time, generation uint32, ops []store.Op) {
 			s.packedOps = s.packedOps.number(3, int64(index)).number(3, quota).number(6, gate.Amount).number(6, tag)
 		}
 	}
-	s.argument = s.argument[:0].number(6, s.sequence).number(6, unixMillis(at)).number(3, int64(generation))
+	s.argument = s.argument[:0].number(6, s.sequence).number(6, unixMillis(at)).number(3, int64(s.generation))
 	s.argument = s.argument.number(3, int64(len(s.quotas))).number(3, int64(len(ops))).number(3, ids)
 	s.argument = append(append(s.argument, s.packedQuotas...), s.packedOps...)
 }
@@ -253,7 +253,7 @@ func (s *sender) numberOf(q *store.Quota, at time.Time) int64 {
 // replay runs the batch again in Go, on what its keys held before the script ran. That yields every
 // remainder and wait, which Redis would otherwise have to spend its one thread on. The script also lists
 // the checks that it refused, and its word holds where the two differ.
-func (s *sender) replay(text string, generation uint32, ops []store.Op) ([]store.Result, error) {
+func (s *sender) replay(text string, ops []store.Op) ([]store.Result, error) {
 	reply, ok := readReply(text, s.valuesBefore[:0])
 	s.valuesBefore = reply.valuesBefore
 	if !ok || len(reply.valuesBefore) != len(s.keys.names)-1 {
@@ -264,7 +264,7 @@ func (s *sender) replay(text string, generation uint32, ops []store.Op) ([]store
 		s.counters = append(s.counters, readCounter(value))
 	}
 
-	transaction := store.Transaction{Now: reply.now, Generation: generation}
+	transaction := store.Transaction{Now: reply.now, Generation: s.generation}
 	receipts, keyIndexes := map[int]*store.Receipt{}, s.keyIndexes
 	results := make([]store.Result, len(ops))
 	for i := range ops {

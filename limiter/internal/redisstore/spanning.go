@@ -1,6 +1,7 @@
 package redisstore
 
 import (
+	"errors"
 	"hash/maphash"
 	"iter"
 	"slices"
@@ -254,7 +255,7 @@ func (s *spanningOp) step(op store.Op) (store.Result, []*part) {
 	whole := store.Result{OK: true, Usage: make([]store.Usage, len(op.Gates))}
 	for _, p := range parts {
 		if p.result.Err != nil {
-			whole.Err = p.result.Err
+			whole.Err = errors.Join(whole.Err, p.result.Err)
 		}
 		whole.OK, whole.Duplicate = whole.OK && p.result.OK, whole.Duplicate || p.result.Duplicate
 		whole.Now, whole.Charges = max(whole.Now, p.result.Now), append(whole.Charges, p.result.Charges...)

@@ -15,6 +15,7 @@ import (
 	"github.com/redis/go-redis/v9"
 	"go.uber.org/zap"
 
+	"github.com/weir/weir/internal/redisconn"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter/internal/memstore"
 	"github.com/weir/weir/limiter/internal/store"
@@ -199,7 +200,13 @@ func TestAnACLUserOverTLS(t *testing.T) {
 	t.Parallel()
 	cert, port := testenv.NewCertificate(t), testenv.FreePort(t)
 	testenv.StartRedis(t, slices.Concat(cert.RedisSettings(port), account, []string{"--requirepass", "root"})...)
-	storetest.Run(t, openSecurely(t, "rediss://weir:secret@127.0.0.1:"+port, Single, cert))
+	s := openSecurely(t, "rediss://weir:secret@127.0.0.1:"+port, Single, cert)
+	storetest.Run(t, s)
+	for lifetime, want := range map[time.Duration]int{time.Minute: 1, 0: 0} {
+		if present, err := s.Renew(t.Context(), redisconn.Presence{NATS: "n", Replica: "r"}, lifetime); err != nil || len(present) != want {
+			t.Errorf("renewed for %v, the list is %v: %v", lifetime, present, err)
+		}
+	}
 	if outage := openSecurely(t, "rediss://:root@127.0.0.1:"+port, Single, cert).Outage(); outage != nil {
 		t.Errorf("with a plain password: %v", outage.Err)
 	}

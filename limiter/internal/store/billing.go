@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 )
 
@@ -130,6 +131,55 @@ type Page interface {
 	Name() (book string, number int64)
 	// Done is told what one call to the store changed, about how many bytes that took there, and its error.
 	Done(uses []Use, bytes int, err error)
+	// Hold comes before the Done of a call that went unanswered. The store's copy of the page may have that
+	// call's use, so the page is not published until Release has been told what that was.
+	Hold()
+	Release(uses []Use)
+}
+
+// Doubt is the error of a metered operation that a [Shared] store was sent and did not answer. It may have
+// been carried out all the same, which the store finds out once it answers again.
+type Doubt struct {
+	Cause   error
+	outcome atomic.Pointer[LateOutcome]
+}
+
+// LateOutcome is what became of an operation that went unanswered. It is empty if the store did nothing.
+type LateOutcome struct {
+	// Counters are those under which the store has billed the operation, this time or an earlier one.
+	Counters []string
+	// Uses is what it billed this time.
+	Uses []Use
+}
+
+func (d *Doubt) Error() string { return d.Cause.Error() }
+
+func (d *Doubt) Unwrap() error { return d.Cause }
+
+// End is told the operation's real result.
+func (d *Doubt) End(op *Op, result *Result) {
+	late := &LateOutcome{Uses: AppendUse(nil, op, result)}
+	for _, gate := range op.BilledGates() {
+		if result.OK {
+			late.Counters = append(late.Counters, gate.CounterKey())
+		}
+	}
+	d.outcome.Store(late)
+}
+
+// Outcome is nil until the doubt has ended.
+func (d *Doubt) Outcome() *LateOutcome { return d.outcome.Load() }
+
+// DoubtsIn returns the doubts in an error, which joins several if its operation spans partitions.
+func DoubtsIn(err error) (doubts []*Doubt) {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		for _, part := range joined.Unwrap() {
+			doubts = append(doubts, DoubtsIn(part)...)
+		}
+	} else if doubt, ok := errors.AsType[*Doubt](err); ok {
+		doubts = append(doubts, doubt)
+	}
+	return doubts
 }
 
 // ErrBookClosed means that nothing was done, because another process has taken over the page's book.

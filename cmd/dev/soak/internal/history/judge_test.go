@@ -227,7 +227,7 @@ var changes = []struct {
 		find(h, "first").Attempts[0].Outcome = Unknown
 		meter(h, "quota", 3)
 	}},
-	{"a check that Redis charged too late is not billed", nil, func(h *History) {
+	{"a check that Redis charged too late is not billed", []string{"usage"}, func(h *History) {
 		find(h, "first").Attempts[0] = degraded(1000, Refused)
 		meter(h, "quota", 1)
 	}},

@@ -3,13 +3,12 @@ package history
 import (
 	"math"
 	"slices"
-	"strings"
 )
 
 // checkUsage holds that each user's metered total is the sum of its admissions and settlements. A kill excuses
 // nothing that Redis has kept: only use that Redis never had, or lost in a failover, can die with a process.
 func checkUsage(h *History, result *Result) {
-	bills := billing{failoversOf(h), unpublishedUseAtKills(h), h.Faults}
+	bills := billing{failoversOf(h), unpublishedUseAtKills(h)}
 	var certain, doubtful, exactUsers int64
 	for _, user := range usersOf(h) {
 		if !user.rule.Metered {
@@ -40,26 +39,15 @@ type billing struct {
 	redis failovers
 	// unpublished holds the times whose use a killed process had not published.
 	unpublished []Span
-	faults      []Fault
-}
-
-// mayHaveRunLate says that Redis may have charged the attempt after its limiter had given up waiting, which the
-// limiter does not bill. An attempt that a kill cut short has no such excuse.
-func (b billing) mayHaveRunLate(attempt Attempt) bool {
-	killed := slices.ContainsFunc(b.faults, func(fault Fault) bool {
-		return fault.Kind == Kill && strings.HasPrefix(fault.Part, "weir") && attempt.Overlaps(Span{fault.From, fault.From})
-	})
-	return (attempt.Degraded && !accepted(attempt)) || (unknown(attempt) && !killed)
 }
 
 // timesBilled bounds how often the attempts at one request are billed. Redis bills it once, and again each time that a
 // failover has made it forget. So does each process that accepts it without Redis, if the request is of a kind that it can.
 func (b billing) timesBilled(attempts []Attempt, acceptableWithoutRedis bool) (fewest, most int64) {
 	var byRedis int64
-	for i, attempt := range attempts {
+	for _, attempt := range attempts {
 		published := accepted(attempt) && !attempt.Duplicate && !slices.ContainsFunc(b.unpublished, attempt.Overlaps)
-		repeatsLateOne := attempt.Duplicate && slices.ContainsFunc(attempts[:i], b.mayHaveRunLate)
-		if published || (b.redis.acceptedForGood(attempt) && !repeatsLateOne) {
+		if published || b.redis.acceptedForGood(attempt) {
 			fewest = 1
 		}
 		if unknown(attempt) || attempt.Degraded {
