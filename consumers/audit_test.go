@@ -147,6 +147,9 @@ func TestAFolderThatCannotBeWrittenIsWaitedFor(t *testing.T) {
 	auditRole := d.startAudit(audit.Config{Dir: folder})
 	d.publishHits("a", "b")
 	auditRole.awaitMetric("weir_audit_sink_up 0")
+	if !regexp.MustCompile(`weir_consumer_lag_messages\{consumer="audit"\} [12]\n`).MatchString(auditRole.scrape()) {
+		t.Error("it shows no messages waiting")
+	}
 	if strings.Contains(auditRole.scrape(), `weir_consumer_lag_seconds{consumer="audit"} 0`+"\n") {
 		t.Error("it shows no lag")
 	}
@@ -154,6 +157,7 @@ func TestAFolderThatCannotBeWrittenIsWaitedFor(t *testing.T) {
 	d.expectIDs("a b")
 	auditRole.awaitMetric("weir_audit_sink_up 1")
 	auditRole.awaitMetric(`weir_consumer_lag_seconds{consumer="audit"} 0`)
+	auditRole.awaitMetric(`weir_consumer_lag_messages{consumer="audit"} 0`)
 }
 
 func TestASecondWriterOfAFolderWaitsItsTurn(t *testing.T) {

@@ -52,6 +52,7 @@ func TestLimitsFallWithLoadAndRiseWhenReportsStop(t *testing.T) {
 		d.expect("admin.explain", `{"check":`+adaSearch+`}`, `"limit":"250/minute"`, "lowered from 1000/minute by courier (factor 0.25): latency 2s is above 300ms")
 		d.expect("admin.status", "", `"factor":0.25`, `"cause":"latency 2s is above 300ms"`)
 		d.expectMetrics(`weir_adaptive_factor{name="courier",service="courier-mcp"} 0.25`)
+		testenv.AwaitMetric(t, d.metrics[0], 2000.0/300, "weir_adaptive_pressure", "courier", "latency")
 
 		d.reportUntil("", 1000)
 		if d.decide("check", adaSearch).Adapted {

@@ -133,7 +133,8 @@ func TestOnCallSeesAndLiftsTheCooldownOfAToken(t *testing.T) {
 		t.Fatalf("got %+v", listed)
 	}
 	d.expect("admin.status", "", `"cooldowns":1`)
-	d.expectMetrics("weir_cooldowns_in_force 1")
+	d.expectMetrics("weir_cooldowns_in_force 1", "weir_cooldown_overflows_total 0")
+	testenv.AwaitMetric(t, d.metrics[0], 1, "weir_cooldowns_total", "search")
 	lift := fmt.Sprintf(`{"counter":%q,"by":"ada","reason":"mended"}`, listed[0].Counter)
 	d.expect("admin.cooldown.lift", lift, `"rule":"search"`)
 	d.expect("admin.cooldown.lift", lift, "unknown_id")

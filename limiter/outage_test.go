@@ -109,6 +109,7 @@ func TestAfterOneTimeOutLaterChecksDoNotWaitForRedis(t *testing.T) {
 	if tried := link.Requests() - before; tried == 0 || tried > 50 { // The probes go on trying.
 		t.Errorf("Redis was tried %d times for 200 checks", tried)
 	}
+	testenv.AwaitMetric(t, d.metrics[0], 200, "weir_degraded_decisions_total")
 }
 
 func TestChecksThatWaitedBehindAHungRedisAreDegradedNotOverloaded(t *testing.T) {
@@ -160,6 +161,9 @@ func TestAFloodIsShedAndNeverLetThrough(t *testing.T) {
 	if first := <-replies; strings.Count(first, `"reason":"overloaded"`) != 1000 {
 		t.Errorf("with the queue full: %.200s", first)
 	}
+	if waiting, _ := testenv.Metric(d.metrics[0], "weir_queue_length"); waiting < 1000 {
+		t.Errorf("the metric shows %v checks in a full queue", waiting)
+	}
 	link.Resume()
 	callers.Wait()
 	close(replies)
@@ -171,6 +175,7 @@ func TestAFloodIsShedAndNeverLetThrough(t *testing.T) {
 	if answered != (batches-1)*1000 || admitted != 100 || strings.Contains(all.String(), degraded) {
 		t.Errorf("%d answered and %d admitted", answered, admitted)
 	}
+	testenv.AwaitMetric(t, d.metrics[0], 0, "weir_queue_length")
 }
 
 func TestAFloodFasterThanItCanBeReadIsShedButForBypasses(t *testing.T) {
@@ -211,6 +216,17 @@ func TestAMemoryFullOfRefusalsAnswersOverloaded(t *testing.T) {
 	d.admit(1, by("b", "r"))
 	d.expect("check", by("c", "r"), `"reason":"overloaded"`)
 	d.expect("check", by("a", "r"), `"reason":"limited"`)
+	testenv.AwaitMetric(t, d.metrics[0], 2, "weir_memory_counters")
+	testenv.AwaitMetric(t, d.metrics[0], 0, "weir_memory_evictions_total")
+}
+
+func TestAFullMemoryForgetsCountersThatRefuseNothing(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "rules: [{name: a, per: user, limit: 100/minute}]", func(d *deployment) { d.config.MemoryCounters = 2 })
+	for _, user := range []string{"a", "b", "c"} {
+		d.admit(1, by(user, "r"))
+	}
+	testenv.AwaitMetric(t, d.metrics[0], 1, "weir_memory_evictions_total")
 }
 
 func TestOnCallIsToldWhoFillsTheLimiter(t *testing.T) {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/testenv"
 )
 
 func TestEventsSayWhoWithoutSecrets(t *testing.T) {
@@ -34,6 +35,7 @@ rules:
 			d.send("check", "{"+fields+"}")
 		}
 	}
+	testenv.AwaitMetric(t, d.metrics[0], 3, "weir_shadow_hits_total", "trial")
 	secret, stolen := "token:"+check.Fingerprint("secret"), "token:"+check.Fingerprint("stolen")
 	for kind, want := range map[events.Type]map[events.Event]int64{
 		events.Hit: {
@@ -129,4 +131,5 @@ func TestLabelsStayBoundedWhateverCallersSend(t *testing.T) {
 	if series := strings.Count(d.scrape(), "\nweir_decisions_total{"); series != 53 {
 		t.Errorf("%d series", series)
 	}
+	testenv.AwaitMetric(t, d.metrics[0], 503, "weir_request_duration_seconds")
 }

@@ -113,7 +113,9 @@ func (s *testbed) reconfigure(name string, change func(*jetstream.StreamConfig))
 }
 
 func TestBroadcastTo500IsChargedOnce(t *testing.T) {
-	s := newBroadcastTestbed(t)
+	s := newTestbed(t)
+	s.startLimiter(limiter.Config{})
+	w := s.run(outbound.RunBroadcast, outbound.Config{})
 	b := toFans("b1", 500)
 	b.Recipients = append(b.Recipients, "fan7", "fan7")
 	before := s.remaining(coach)
@@ -133,6 +135,8 @@ func TestBroadcastTo500IsChargedOnce(t *testing.T) {
 	expectEqual(t, "the publisher's remaining", s.remaining(coach), before-1)
 	expectEqual(t, "a fan's remaining", s.remaining(subjects.Check{Resource: "broadcast.send", User: "fan7", Tenant: "slovan"}), before)
 	expectEqual(t, "the tenant's remaining", s.remaining(subjects.Check{Resource: "other", Tenant: "slovan"}), 9999)
+	testenv.AwaitMetric(t, w.metrics, 1, "weir_broadcasts_total", "admitted")
+	testenv.AwaitMetric(t, w.metrics, 500, "weir_notifications_total")
 }
 
 func TestBroadcastKeepsIDsAndPayloadAsWritten(t *testing.T) {

@@ -92,22 +92,8 @@ func (s *testbed) startWorker(lines ...string) *worker {
 	return s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(lines...)}})
 }
 
-// metric adds up the series of a counter or a gauge that have all the label values.
-func (w *worker) metric(name string, values ...string) (sum float64) {
-	families, _ := w.metrics.Gather()
-	for _, family := range families {
-		for _, series := range family.GetMetric() {
-			matched := 0
-			for _, label := range series.GetLabel() {
-				if slices.Contains(values, label.GetValue()) {
-					matched++
-				}
-			}
-			if family.GetName() == name && matched == len(values) {
-				sum += series.GetCounter().GetValue() + series.GetGauge().GetValue()
-			}
-		}
-	}
+func (w *worker) metric(name string, values ...string) float64 {
+	sum, _ := testenv.Metric(w.metrics, name, values...)
 	return sum
 }
 

@@ -141,6 +141,8 @@ func TestHugeResponseIsNotReadAndCountsOnce(t *testing.T) {
 		t.Errorf("the receiver could write %d MB", written.Load()>>20)
 	}
 	expectEqual(t, "attempts", []float64{w.metric("weir_webhook_attempts_total"), w.metric("weir_webhook_results_total", "delivered")}, []float64{1, 1})
+	testenv.AwaitMetric(t, w.metrics, 1, "weir_webhook_attempt_seconds", "webhooks")
+	testenv.AwaitMetric(t, w.metrics, 1, "weir_webhook_received_total", "queued")
 }
 
 func TestResponseThatNeverEndsHoldsUpNothing(t *testing.T) {

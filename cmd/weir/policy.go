@@ -150,6 +150,7 @@ func (c *policyShowCommand) Run(ctx context.Context, term terminal) error {
 	}
 	// A preset is shown as it was written, with its comments. Any other policy is written out in full.
 	if isPreset := !c.Live && c.Policy == ""; !isPreset && !c.JSON {
+		document.ShowDollars()
 		if text, err = yaml.MarshalWithOptions(document, yaml.IndentSequence(true)); err != nil {
 			return err
 		}

@@ -62,3 +62,14 @@ func TestServeWarnsOfItsOwnIdleRulesAndGivesThePresetsOneLine(t *testing.T) {
 		}
 	}
 }
+
+func TestAPolicyIsShownWithDollarsAndAsJSONWithWholeAmounts(t *testing.T) {
+	file := policyFile(t, `
+rules:
+  - {name: plan, per: [tenant], unit: microusd, algorithm: fixed_window, limit: 5M/month, included: $0.50}
+  - {name: pace, per: [user], unit: microusd, algorithm: token_bucket, limit: $2/hour, burst: $0.25}
+  - {name: line, per: [user], algorithm: leaky_bucket, limit: 20/hour, queue: 0}`)
+	shown := weir(t, "policy", "show", file)
+	shown.expect(t, 0, "limit: $5/month", "included: {default: $0.50}", "burst: $0.25", "queue: 0")
+	weir(t, "policy", "show", policyFile(t, shown.out), "--json").expect(t, 0, `"included":{"default":500000}`, `"burst":250000`, `"queue":0`)
+}

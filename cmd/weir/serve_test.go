@@ -71,6 +71,17 @@ func TestTheProgramAsAProcess(t *testing.T) {
 			}
 		})
 	}
+
+	t.Run("a flood through the client is refused", func(t *testing.T) {
+		_, suggested := start(t, "--roles=limiter", "--policy", policyFile(t, "rules: [{name: a, per: [principal], limit: 1/day, algorithm: sliding_log}]"))
+		flags := []string{"bench", "--json", "--rounds=1", "--duration=200ms", "--in-flight=4", "--flood", "--client", "--identities=2"}
+		output, _ := exec.Command(program, append(flags, suggested[slices.Index(suggested, "--nats"):]...)...).Output() // A slow machine has doubts.
+		var report benchReport
+		testenv.Must(t, json.Unmarshal(output, &report))
+		if admitted := float64(report.Weir.Checks) * (1 - report.Weir.Refused - report.Weir.Degraded); report.Weir.Checks == 0 || admitted > 2.5 {
+			t.Errorf("two identities got %s", output)
+		}
+	})
 }
 
 func TestAWrongReloadKeepsTheOldPolicy(t *testing.T) {

@@ -95,10 +95,11 @@ func TestEveryListenerSpeaksTLSAndFollowsTheCertificate(t *testing.T) {
 
 func TestWrongTLSAndStorageFlagsAreNamed(t *testing.T) {
 	for want, flags := range map[string][]string{
-		"go together":     {"--tls-cert=cert.pem"},
-		"no such file":    {"--tls-cert=missing.pem", "--tls-key=missing.pem"},
-		"at least 128MiB": {"--storage=2"},
-		"is not a size":   {"--storage=1,5GiB"},
+		"go together":        {"--tls-cert=cert.pem"},
+		"no such file":       {"--tls-cert=missing.pem", "--tls-key=missing.pem"},
+		"at least 128MiB":    {"--storage=2"},
+		"--audit-daily-size": {"--roles=audit", "--audit-daily-size=1kB"},
+		"is not a size":      {"--storage=1,5GiB"},
 	} {
 		weir(t, append([]string{"serve", "--listen=127.0.0.1:0", "--http=127.0.0.1:0", "--data", t.TempDir()}, flags...)...).expect(t, exitError, want)
 	}

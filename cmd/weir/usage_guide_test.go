@@ -202,3 +202,20 @@ func TestOneLostMasterOfAClusterIsRestoredAlone(t *testing.T) {
 		}
 	}
 }
+
+func TestMoneyThatWasSpentIsRestoredAfterRedisIsLost(t *testing.T) {
+	t.Parallel()
+	redis := testenv.StartRedis(t)
+	service := serve(t, app.Host{Now: new(testenv.Clock).Now, Tick: 100 * time.Millisecond}, "--redis", redis.URL, "--store-timeout=10s", "--roles=limiter,usage",
+		"--policy", policyFile(t, "rules: [{name: spend, per: [tenant], unit: microusd, algorithm: fixed_window, limit: $20/month, meter: true}]"))
+	run := func(line string) outcome { return weir(t, append(strings.Fields(line), "--nats", service.NATS)...) }
+	awaitMetric := func(line string) {
+		testenv.Eventually(t, line, func() bool { return strings.Contains(fetch(t, service.HTTP+"/metrics"), "\n"+line+"\n") })
+	}
+	run("check chat --tenant acme --units microusd=$7.50").expect(t, 0)
+	testenv.Eventually(t, "the report", func() bool { return strings.Contains(run("usage report --month 2027-01").out, "$7.50") })
+	awaitMetric("weir_usage_unpublished_seconds 0")
+	testenv.Must(t, redis.Client.FlushAll(t.Context()).Err())
+	awaitMetric("weir_usage_restored_total 1")
+	run("usage --tenant acme").expect(t, 0, "$7.50", "$12.50")
+}

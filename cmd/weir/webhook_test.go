@@ -56,12 +56,22 @@ func TestWebhookCommands(t *testing.T) {
 
 	webhook("queues").expect(t, 0, "No webhooks are waiting")
 	gone.Store(true)
-	send := []string{"send", receiver.URL, "--tenant", "slovan", "--id", "m1", "--payload", `{"a": "<b>"}`, "-H", "x-kind: goal, late"}
+	send := []string{"send", receiver.URL, "--tenant", "slovan", "--id", "m1", "--payload", `{"a": "<b>"}`, "--header", "x-kind: goal, late"}
 	webhook(send...).expect(t, 0, "queued m1")
 	webhook(append(send, "--json")...).expect(t, 0, `{"id":"m1","duplicate":true}`)
 	expectRequest(`goal, late|{"a": "<b>"}`)
 	await("1 final_status HTTP 410 Gone", "dead", "--tenant", "slovan")
+	webhook("send", receiver.URL, "--tenant", "slovan", "--id", "m0", "--body", "later").expect(t, 0)
+	expectRequest("|later")
+	await("m0", "dead")
+	if first := webhook("dead", "--limit=1").out; !strings.Contains(first, "m1") || strings.Contains(first, "m0") {
+		t.Errorf("the oldest dead letter is:\n%s", first)
+	}
 	gone.Store(false)
+	elsewhere := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { requests <- "elsewhere" }))
+	t.Cleanup(elsewhere.Close)
+	webhook("redeliver", "m0", "--tenant", "slovan", "--url", elsewhere.URL).expect(t, 0)
+	expectRequest("elsewhere")
 	webhook("replay").expect(t, exitError, "--all")
 	webhook("replay", "--id", "m2").expect(t, exitError, `no dead letter has the id "m2"`)
 	webhook("replay", "--id", "m1").expect(t, 0, "Replayed 1")

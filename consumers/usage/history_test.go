@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/base64"
+	"encoding/hex"
 	"encoding/json"
 	"fmt"
 	"math/rand/v2"
@@ -15,12 +16,14 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
+	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/metering"
+	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -378,4 +381,38 @@ func TestNoRowIsNegative(t *testing.T) {
 	if want := [][2]int64{{100, 0}, {25, 0}}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
+}
+
+func TestTheRoleMeasuresItsJournalItsHistoryAndWhatItCombined(t *testing.T) {
+	t.Parallel()
+	f, metrics := newFixture(t), prometheus.NewRegistry()
+	const callers = 24 * compactAtBatches
+	var crowd []metering.Record // Their names take more than one block holds.
+	for random := rand.NewChaCha8([32]byte{}); len(crowd) < callers; {
+		name := make([]byte, 250)
+		_, _ = random.Read(name) // It never fails.
+		if record := use("crowd", "user:"+hex.EncodeToString(name), day("2027-01-04"), 1); record.Shard() == 0 {
+			crowd = append(crowd, record)
+		}
+	}
+	testenv.Run(t, func(ctx context.Context, ready func()) error {
+		const policy = "rules: [{name: calls, per: [tenant, user], limit: unlimited, meter: true}]"
+		return Run(ctx, Config{role.Env{NATS: f.js.Conn(), Metrics: metrics, Policy: []byte(policy), Ready: ready}})
+	})
+	for i, batch := range slices.Collect(slices.Chunk(crowd, callers/compactAtBatches)) {
+		if i == compactAtBatches-1 {
+			testenv.AwaitMetric(t, metrics, float64(i), "weir_usage_journal_batches")
+		}
+		f.publish("a", int64(i+1), batch...)
+	}
+	testenv.AwaitMetric(t, metrics, 0, "weir_usage_journal_batches")
+	history, err := f.blocks.Info(t.Context())
+	testenv.Must(t, err)
+	testenv.AwaitMetric(t, metrics, float64(history.State.Bytes), "weir_usage_history_bytes")
+	rows, _ := f.rows(wholeJanuary, "2027-02-01")
+	others := slices.IndexFunc(rows, func(row admin.UsageRow) bool { return row.Principal == metering.Others })
+	if others < 0 {
+		t.Fatalf("all %d callers are named", len(rows))
+	}
+	testenv.AwaitMetric(t, metrics, float64(rows[others].Used), "weir_usage_combined_total")
 }

@@ -8,19 +8,20 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
-	"github.com/prometheus/client_golang/prometheus/testutil"
+	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 )
 
-func start(t *testing.T, nc *nats.Conn) *Publisher {
+func start(t *testing.T, nc *nats.Conn) (*Publisher, *prometheus.Registry) {
 	t.Helper()
-	env, err := role.Env{NATS: nc, Now: new(testenv.Clock).Now}.WithDefaults()
+	metrics := prometheus.NewRegistry()
+	env, err := role.Env{NATS: nc, Metrics: metrics, Now: new(testenv.Clock).Now}.WithDefaults()
 	testenv.Must(t, err)
 	p, err := Start(t.Context(), env, "test")
 	testenv.Must(t, err)
-	return p
+	return p, metrics
 }
 
 func stored(t *testing.T, nc *nats.Conn) (all []Event) {
@@ -41,7 +42,7 @@ func stored(t *testing.T, nc *nats.Conn) (all []Event) {
 func TestIdenticalHitsBecomeOneEventButChangesOfStateDoNot(t *testing.T) {
 	t.Parallel()
 	nc := testenv.StartNATS(t).Connect()
-	p := start(t, nc)
+	p, _ := start(t, nc)
 	p.stop() // Only Close publishes, so no tick divides a count.
 	<-p.stopped
 	for _, status := range []string{Down, Up, Down} {
@@ -63,16 +64,16 @@ func TestAnOutageLosesNothingEvenIfNATSComesBackEmpty(t *testing.T) {
 	t.Parallel()
 	server := testenv.StartNATS(t)
 	nc := server.Connect()
-	p := start(t, nc)
+	p, metrics := start(t, nc)
 	defer p.Close()
 	server.Stop()
 	const emitted = 300
 	for i := range emitted {
 		p.Emit(Event{Type: Hit, User: fmt.Sprint(i)})
 	}
-	testenv.Eventually(t, "the events to be buffered", func() bool { return p.outbox.waiting() == emitted })
+	testenv.AwaitMetric(t, metrics, emitted, "weir_events_buffered", "test")
 	server.RestartEmpty()
-	testenv.Eventually(t, "the buffer to drain", func() bool { return p.outbox.waiting() == 0 })
+	testenv.AwaitMetric(t, metrics, 0, "weir_events_buffered", "test")
 	if kept := len(stored(t, nc)); kept != emitted {
 		t.Errorf("%d of %d were stored", kept, emitted)
 	}
@@ -87,14 +88,15 @@ func TestAnEventThatNATSCanNeverTakeHoldsUpNoOther(t *testing.T) {
 	_, err := js.CreateStream(t.Context(), narrow)
 	testenv.Must(t, err)
 
-	p := start(t, nc)
+	p, metrics := start(t, nc)
 	p.Emit(Event{Type: Webhook, Error: strings.Repeat("x", 1000)})
 	p.Emit(Event{Type: Webhook, Error: strings.Repeat("x", int(nc.MaxPayload()))})
 	p.Emit(Event{Type: Admin, By: "eva"})
 	p.Close()
-	if all, dropped := stored(t, nc), testutil.ToFloat64(p.dropped); len(all) != 1 || all[0].By != "eva" || dropped != 2 {
-		t.Errorf("stored %v, and dropped %v", all, dropped)
+	if all := stored(t, nc); len(all) != 1 || all[0].By != "eva" {
+		t.Errorf("stored %v", all)
 	}
+	testenv.AwaitMetric(t, metrics, 2, "weir_events_dropped_total", "test")
 }
 
 func TestOnCallIsToldWhoFloods(t *testing.T) {
@@ -102,7 +104,8 @@ func TestOnCallIsToldWhoFloods(t *testing.T) {
 	nc := testenv.StartNATS(t).Connect()
 	heard, err := nc.SubscribeSync(role.HeartbeatSubject)
 	testenv.Must(t, err)
-	env := role.Env{NATS: nc}
+	metrics := prometheus.NewRegistry()
+	env := role.Env{NATS: nc, Metrics: metrics}
 	testenv.Must(t, env.Start("limiter"))
 	defer env.Heart.Stop()
 	p, err := Start(t.Context(), env, "limiter")
@@ -111,7 +114,7 @@ func TestOnCallIsToldWhoFloods(t *testing.T) {
 		p.Emit(Event{Type: Hit, Principal: "user:mallory", Resource: fmt.Sprint(i)})
 	}
 	p.Close()
-	if folded := testutil.ToFloat64(p.folded); folded < 800 {
+	if folded, _ := testenv.Metric(metrics, "weir_events_folded_total", "limiter"); folded < 800 {
 		t.Errorf("the metric shows %v folded", folded)
 	}
 	testenv.Eventually(t, "a heartbeat that names the flood's source", func() bool {

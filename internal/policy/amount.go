@@ -64,6 +64,24 @@ func (a *Amount) UnmarshalJSON(data []byte) error {
 	return a.UnmarshalText([]byte(text))
 }
 
+// MarshalYAML writes what [Amount.MarshalJSON] does.
+func (a Amount) MarshalYAML() ([]byte, error) { return []byte(a.String()), nil }
+
+// ShowDollars makes the document write each amount of money as dollars, for people to read.
+func (d *Document) ShowDollars() {
+	for _, rule := range d.Rules {
+		if rule.Unit != subjects.MicroUSD {
+			continue
+		}
+		for tier, amount := range rule.Included {
+			rule.Included[tier] = Amount{amount.Count, true}
+		}
+		if capacity := cmp.Or(rule.Burst, rule.Queue); capacity != nil {
+			capacity.Dollars = true
+		}
+	}
+}
+
 // CheckDollars returns an error unless the rule's amounts can be written as dollars.
 func (r *Rule) CheckDollars() error {
 	if r.Unit == subjects.MicroUSD {

@@ -60,12 +60,12 @@ type RuleDocument struct {
 	Require        Conditions        `json:"require,omitempty" yaml:"require,omitempty,flow"`
 	Per            []string          `json:"per" yaml:"per,flow"`
 	Limit          LimitDocument     `json:"limit,omitempty" yaml:"limit,omitempty,flow"`
-	Included       map[string]int64  `json:"included,omitempty" yaml:"included,omitempty,flow"`
+	Included       map[string]Amount `json:"included,omitempty" yaml:"included,omitempty,flow"`
 	Meter          bool              `json:"meter,omitempty"`
 	Notify         []string          `json:"notify,omitempty" yaml:"notify,omitempty,flow"`
 	Algorithm      Algorithm         `json:"algorithm"`
-	Burst          *int64            `json:"burst,omitempty"`
-	Queue          *int64            `json:"queue,omitempty" yaml:"queue,omitzero"`
+	Burst          *Amount           `json:"burst,omitempty"`
+	Queue          *Amount           `json:"queue,omitempty" yaml:"queue,omitzero"`
 	Wait           string            `json:"wait,omitempty"`
 	TTL            string            `json:"ttl,omitempty"`
 	Unit           string            `json:"unit,omitempty"`
@@ -165,7 +165,14 @@ func (r *Rule) document() RuleDocument {
 	if r.Limited {
 		d.Limit = r.limitDocument()
 	}
-	d.Included, d.Meter = r.Included, r.Meter
+	d.Included, d.Meter = map[string]Amount{}, r.Meter
+	for tier, count := range r.Included {
+		d.Included[tier] = Amount{Count: count}
+	}
+	var capacity *Amount
+	if r.Capacity != nil {
+		capacity = &Amount{Count: *r.Capacity}
+	}
 	for _, share := range r.Notify {
 		d.Notify = append(d.Notify, formatShare(share))
 	}
@@ -177,9 +184,9 @@ func (r *Rule) document() RuleDocument {
 	}
 	switch r.Algorithm {
 	case TokenBucket:
-		d.Burst = r.Capacity
+		d.Burst = capacity
 	case LeakyBucket:
-		d.Queue = r.Capacity
+		d.Queue = capacity
 	case Concurrency:
 		d.TTL = FormatDuration(r.TTL)
 	}

@@ -91,6 +91,12 @@ func (r *fileReader) readPrice(model string, e entry) *price {
 	for kind, key := range priceKeys {
 		readers[key] = into(r, &read[kind], check.ParseMillionths)
 	}
+	for _, part := range e.value.entries {
+		if part.value.shape == absent && strings.Trim(part.key, "0123456789") == "" {
+			r.faultAt(part.line, "%q stands alone, since a comma inside { } ends a value; write 1.25, not 1,25", part.key)
+			return read
+		}
+	}
 	lines := r.readKeys(e.value, readers)
 	switch {
 	case len(r.faults) > before:

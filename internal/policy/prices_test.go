@@ -264,3 +264,14 @@ func TestADoorThatReportsTokensMeetsRulesOfMoney(t *testing.T) {
 		t.Errorf("a program can give microusd itself: %q", got)
 	}
 }
+
+func TestAWrongPriceIsExplained(t *testing.T) {
+	for price, want := range map[string]string{
+		"{input: 1,25, output: 10}": "write 1.25, not 1,25", "{output: 10}": "such as {input: 1.25, output: 10}",
+		"{input: €3}": "not an amount of dollars", "{input: 0.0000001}": "six decimal places", "{input: 1, outptu: 2}": `did you mean "output"`,
+	} {
+		if _, err := Parse([]byte("prices: {m: " + price + "}")); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: %v, want %q", price, err, want)
+		}
+	}
+}

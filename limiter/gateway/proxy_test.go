@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -56,6 +57,10 @@ func TestTheProxyLimitsAndPutsTheHeadersOnEveryResponse(t *testing.T) {
 	if counts[admin.Allowed] != 4 || counts[admin.Refused] != 1 || counts[admin.Rejected] != 2 {
 		t.Errorf("the status counts %v", counts)
 	}
+	testenv.AwaitMetric(t, d.metrics, 4, "weir_gateway_requests_total", "proxy", "allowed")
+	testenv.AwaitMetric(t, d.metrics, 1, "weir_gateway_requests_total", "proxy", "refused")
+	testenv.AwaitMetric(t, d.metrics, 2, "weir_gateway_requests_total", "proxy", "rejected")
+	testenv.AwaitMetric(t, d.metrics, 1, "weir_gateway_jwks_up")
 }
 
 func TestMadeUpKeysAndForgedTokensBuyOnlyTheGuard(t *testing.T) {
@@ -69,6 +74,7 @@ func TestMadeUpKeysAndForgedTokensBuyOnlyTheGuard(t *testing.T) {
 	get(t, d.proxy+"/costly", "Authorization: Bearer "+forged).expect(200, "gateway.unverified")
 	get(t, d.proxy+"/a", "X-API-Key: one-more").expect(429, "gateway.unverified")
 	get(t, d.proxy+"/a", bearer(t, jwt.MapClaims{"sub": "ada"}), key).expect(200, remaining(59))
+	testenv.AwaitMetric(t, d.metrics, 1, "weir_gateway_tokens_rejected_total")
 }
 
 func TestTheAppGetsTheRequestAsItWasWritten(t *testing.T) {
@@ -168,6 +174,7 @@ func TestOnUnreachableDecidesWhenNoLimiterAnswers(t *testing.T) {
 	if status := d.status(); status.Unanswered != 4 || status.Requests[admin.Proxy][admin.Degraded] != 1 {
 		t.Errorf("the status is %+v", status)
 	}
+	testenv.AwaitMetric(t, d.metrics, 4, "weir_gateway_unanswered_total")
 }
 
 func TestAKeySetThatWasNeverReadIsReportedAndTheAppIsStillServed(t *testing.T) {
@@ -181,6 +188,7 @@ func TestAKeySetThatWasNeverReadIsReportedAndTheAppIsStillServed(t *testing.T) {
 	if keys := d.status().KeySet; keys.Up || !strings.Contains(keys.Error, "404") || strings.Contains(keys.Source, "hunter2") {
 		t.Errorf("the status says %+v", keys)
 	}
+	testenv.AwaitMetric(t, d.metrics, 0, "weir_gateway_jwks_up")
 	d.stopGateway() // It sends a last heartbeat.
 	testenv.Eventually(t, "a heartbeat with the problem", func() bool {
 		beat, err := beats.NextMsg(testenv.Patience)
@@ -379,4 +387,24 @@ func TestIdleConnectionsGiveWayToANewClient(t *testing.T) {
 		d.dial(d.proxy, "GET / HTTP/1.1\r\n")
 	}
 	sendWith(t, otherHost(t), "GET", d.proxy, "").expect(200)
+}
+
+func TestAConnectionWithoutRoomIsDroppedAndCounted(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, perAddress, func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }, func(cfg *gateway.Config) { cfg.Bounds.Connections = 8 })
+	const clients = 12
+	dropped := func() float64 {
+		count, _ := testenv.Metric(d.metrics, "weir_gateway_connections_dropped_total", "proxy")
+		return count
+	}
+	for i := range clients { // Each is busy before the next comes, so none can give way.
+		conn, err := net.Dial("tcp", strings.TrimPrefix(d.proxy, "http://"))
+		testenv.Must(t, err)
+		t.Cleanup(func() { conn.Close() })
+		_, _ = io.WriteString(conn, "GET / HTTP/1.1\r\nHost: a\r\n\r\n") // It may have been closed already.
+		testenv.Eventually(t, "the request to be served or dropped", func() bool { return float64(d.served.Load())+dropped() == float64(i+1) })
+	}
+	if dropped() < clients-8 {
+		t.Errorf("%v were dropped", dropped())
+	}
 }

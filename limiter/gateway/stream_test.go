@@ -58,6 +58,8 @@ func TestAStreamHoldsALeaseUntilEitherSideEndsIt(t *testing.T) {
 		response := open(t, http.DefaultClient, method, d.proxy+"/events/a", nil, key)
 		events := bufio.NewReader(response.Body)
 		expectLine(t, events, "first")
+		testenv.AwaitMetric(t, d.metrics, 1, "weir_gateway_streams")
+		testenv.AwaitMetric(t, d.metrics, 1, "weir_gateway_connections", "proxy")
 		get(t, d.proxy+"/events/b", key).expect(429, `"open"`)
 		for _, event := range []string{largeEvent, "small"} {
 			more <- event
