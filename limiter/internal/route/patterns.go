@@ -66,6 +66,8 @@ type patterns struct {
 	mux *http.ServeMux
 	// maxDepth is the greatest depth of any entry.
 	maxDepth int
+	// hostApps holds the upstream of each host that has one for all its requests.
+	hostApps map[string]string
 }
 
 // entry is what the mux holds for a route. It is a handler only because the mux wants one.
@@ -76,32 +78,49 @@ type entry struct {
 	depth int
 	// subtree says that the pattern also covers whatever is beneath it.
 	subtree bool
+	// method and host are empty if the pattern has none.
+	method, host string
+	// names says which of the path's segments are fixed.
+	names        []bool
+	onlyUpstream bool
 }
 
 // noName is a segment that only a wildcard matches.
 const noName = "\x00"
 
-func newPatterns() *patterns { return &patterns{mux: http.NewServeMux()} }
+func newPatterns() *patterns {
+	return &patterns{mux: http.NewServeMux(), hostApps: map[string]string{}}
+}
 
 func (p *patterns) add(method, path string, route *policy.Route) {
 	subtree := strings.HasSuffix(path, "/") || strings.HasSuffix(path, "...}")
 	depth := strings.Count(path, "/")
 	p.maxDepth = max(p.maxDepth, depth)
+	host, rest, _ := strings.Cut(path, "/")
+	if host != "" && rest == "" && method == "" && !route.OnlyGet {
+		p.hostApps[host] = route.Upstream
+	}
 	// The policy's own patterns are known to fit together. One that is made from them can clash, as
 	// when two differ only in case, and then the first stays.
-	_ = policy.AddPattern(p.mux, strings.TrimSpace(method+" "+path), &entry{route: route, depth: depth, subtree: subtree})
+	_ = policy.AddPattern(p.mux, strings.TrimSpace(method+" "+path), &entry{
+		route: route, depth: depth, subtree: subtree, method: method, host: host, names: namesIn(rest), onlyUpstream: saysOnlyUpstream(route),
+	})
 }
 
 // appendFits adds the route that the path fits, and the one that it fits for an app that ignores a
 // slash at the end. It adds no route twice.
 func (p *patterns) appendFits(routes []*policy.Route, method, host, path string, lowerCase bool) []*policy.Route {
 	add := func(found *entry) {
-		if !slices.Contains(routes, found.route) {
+		if found != nil && !slices.Contains(routes, found.route) {
 			routes = append(routes, found.route)
 		}
 	}
-	exact := p.find(method, host, path, lowerCase)
+	exact, also := p.findOnHost(method, host, path, lowerCase)
 	add(exact)
+	add(also)
+	if also != nil && also.subtree && (!exact.subtree || also.depth < exact.depth) {
+		exact = also // The wider of the two decides whether the other spelling is tried.
+	}
 	if !exact.subtree || path == "/" {
 		return routes
 	}
@@ -113,8 +132,11 @@ func (p *patterns) appendFits(routes []*policy.Route, method, host, path string,
 	if strings.Count(toggled, "/") > p.maxDepth {
 		return routes
 	}
-	if other := p.find(method, host, toggled, lowerCase); !other.subtree || other.depth > exact.depth {
-		add(other)
+	first, second := p.findOnHost(method, host, toggled, lowerCase)
+	for _, other := range [...]*entry{first, second} {
+		if other != nil && (!other.subtree || other.depth > exact.depth) {
+			add(other)
+		}
 	}
 	return routes
 }

@@ -28,6 +28,7 @@ var rewrites = [...]func(string) string{
 	mergeSlashes,
 	resolveDots,
 	dropParameters,
+	cutAtSemicolon,
 	dropEnding,
 }
 
@@ -138,6 +139,12 @@ func dropParameters(path string) string {
 		segments[i], _, _ = strings.Cut(segments[i], ";")
 	}
 	return strings.Join(segments, "/")
+}
+
+// cutAtSemicolon is for an app that takes the first ";" for the end of the path.
+func cutAtSemicolon(path string) string {
+	path, _, _ = strings.Cut(path, ";")
+	return path
 }
 
 // dropEnding removes what a server takes for a fragment, a query or the end of a C string, and any

@@ -64,7 +64,7 @@ func TestEverySpellingOfAPathIsChargedInFull(t *testing.T) {
 		},
 		"export write": {
 			"POST /export", "post /export", "POST /export/", "POST /EXPORT", "POST /%65xport", "POST //export", "POST /./export", "POST /export/.",
-			"POST /a/../export", "POST /static/../export", "POST /export;v=1", "POST /export#a", "POST /export%00", "POST /export%20",
+			"POST /a/../export", "POST /static/../export", "POST /export;v=1", "POST /export;v=1/a", "POST /export#a", "POST /export%00", "POST /export%20",
 			"POST /a//../../export", "POST /a//../export", "POST /%2565xport", `POST /\export`, "POST /export\xa0", "POST /export%85", "POST /export%1f",
 		},
 		"archive write":       {"POST /repos/a/Archive", "POST /repos/a/archive", "POST /repos/a%2Fb/Archive", "POST /repos/../Archive", "POST /repos//Archive"},
