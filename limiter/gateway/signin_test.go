@@ -182,3 +182,16 @@ func TestTheGuideGuardsTheSignInOfAnUnchangedPythonApp(t *testing.T) {
 		g.expectOutput(step, "sh", "-c")
 	}
 }
+
+func TestAHostDoesNotGetRoundASignInGuard(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, `
+rules: [{name: failures, per: [ip, account], limit: 1/15m, algorithm: sliding_log, unit: failures}]
+gateway:
+  routes:
+    - {path: "POST /login", fields: {account: body.email}, count: {failures: [200]}}
+    - {path: shop.example/, upstream: "unix://`+namedApp(t, "unix", "shop")+`"}`, nil)
+	send(t, "POST", d.proxy+"/login", guess, asJSON, "Host: shop.example").expect(200, "shop ")
+	send(t, "POST", d.proxy+"/login", guess, asJSON, "Host: shop.example").expect(429)
+	send(t, "POST", d.proxy+"/login", guess, asJSON).expect(429)
+}
