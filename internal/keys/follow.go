@@ -6,7 +6,6 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -73,25 +72,28 @@ func Follow(ctx context.Context, env role.Env) (*Live, error) {
 // as when Envoy passes a header on, the key itself.
 func (l *Live) Find(apiKey string) (key check.IssuedKey, hash string) {
 	t := l.table.Load()
-	var digest [sha256.Size]byte
-	if len(apiKey) == 2*sha256.Size {
-		var text [2 * sha256.Size]byte // A copy on the stack saves an allocation.
-		copy(text[:], apiKey)
-		if _, err := hex.Decode(digest[:], text[:]); err == nil {
-			if _, found := t.find(&t.digests, digest[:]); found != "" {
-				return found.issued(), strings.ToLower(apiKey)
-			}
-		}
-	}
 	if t.size() == 0 {
 		return key, ""
 	}
-	var scratch [check.MaxValueBytes]byte
-	digest = sha256.Sum256(append(scratch[:0], apiKey...))
-	if _, found := t.find(&t.digests, digest[:]); found != "" {
-		return found.issued(), hex.EncodeToString(digest[:])
+	var scratch [2 * sha256.Size]byte // Copies on the stack save allocations.
+	text, digest := append(scratch[:0], apiKey...), [sha256.Size]byte{}
+	var found record
+	if len(text) == len(scratch) {
+		if _, err := hex.Decode(digest[:], text); err == nil {
+			found = t.find(&t.digests, digest[:])
+		}
 	}
-	return key, ""
+	if found == "" {
+		digest = sha256.Sum256(text)
+		found = t.find(&t.digests, digest[:])
+	}
+	if found == "" {
+		return key, ""
+	}
+	if hex.Encode(scratch[:], digest[:]); string(scratch[:]) != apiKey {
+		apiKey = string(scratch[:])
+	}
+	return found.issued(), apiKey
 }
 
 // CatchUp returns once the copy has all that was stored before the call.

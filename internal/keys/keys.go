@@ -32,8 +32,9 @@ const (
 	randomBytes     = 20
 	shownCharacters = 4
 
-	// maxKeys bounds a limiter's memory. Revoked and expired keys count, since they must stay refused.
-	maxKeys = 5_000_000
+	// maxLogBytes bounds a limiter's memory, well within what a table can address. Revoked and expired keys count,
+	// since they must stay refused.
+	maxLogBytes = 1 << 30
 	// maxShareOfStream is how much of a bounded stream may be in use when a key is created. A revocation takes
 	// fewer bytes than a creation, so the rest is enough to revoke every key.
 	maxShareOfStream = 0.5
@@ -66,7 +67,7 @@ func (l *Live) Create(ctx context.Context, p *policy.Policy, r admin.CreateKeyRe
 	id := check.Fingerprint(wanted.SHA256)
 	key, exists := l.table.Load().byID(id)
 	if !exists {
-		if err := l.checkRoom(state); err != nil {
+		if err := checkRoom(state); err != nil {
 			return key, "", false, err
 		}
 		if key, err = l.store(ctx, wanted, id); err != nil {
@@ -80,10 +81,10 @@ func (l *Live) Create(ctx context.Context, p *policy.Policy, r admin.CreateKeyRe
 	return key, secret, !exists, nil
 }
 
-func (l *Live) checkRoom(stream *jetstream.StreamInfo) error {
+func checkRoom(stream *jetstream.StreamInfo) error {
 	switch size := float64(stream.Config.MaxBytes); {
-	case l.table.Load().size() >= maxKeys:
-		return rpc.Errorf(subjects.TooLarge, "%d keys have been issued, which is the most allowed", maxKeys)
+	case stream.State.Bytes >= maxLogBytes:
+		return rpc.Errorf(subjects.TooLarge, "the stream %s has %d bytes of keys, which is the most allowed", streams.Keys.Name, maxLogBytes)
 	case size > 0 && float64(stream.State.Bytes) >= maxShareOfStream*size:
 		return rpc.Errorf(subjects.TooLarge, "the rest of the stream %s is kept for revocations; raise its max_bytes", streams.Keys.Name)
 	}
@@ -188,7 +189,7 @@ func (l *Live) List(ctx context.Context, r admin.KeysRequest, maxBytes int) (adm
 		return admin.Keys{}, rpc.Errorf(subjects.TooLarge, "ids: are up to %d", admin.MaxKeysInPage)
 	}
 	t, page := l.table.Load(), admin.Keys{Keys: []admin.Key{}}
-	after, _ := t.find(&t.ids, []byte(r.After))
+	after := t.placeOf(r.After)
 	if r.After != "" && after == 0 {
 		return page, rpc.BadRequest("after: must be the next of an earlier page")
 	}

@@ -12,52 +12,55 @@ import (
 )
 
 // record is a key in one string, which takes a third of the memory of a struct, and of which its fields are
-// parts. It holds the SHA-256, the id, three times of six bytes each, and then
+// parts. It holds the SHA-256, the id, its place and three times in six bytes each, and then
 // texts, each after two bytes of length: tenant, user, name, tier, scopes and first characters.
 type record string
 
 // Where the parts of a record begin.
 const (
 	idAt      = sha256.Size
-	createdAt = idAt + check.FingerprintLength
-	expiresAt = createdAt + timeBytes
-	revokedAt = expiresAt + timeBytes
-	textsAt   = revokedAt + timeBytes
+	placeAt   = idAt + check.FingerprintLength
+	createdAt = placeAt + numberBytes
+	expiresAt = createdAt + numberBytes
+	revokedAt = expiresAt + numberBytes
+	textsAt   = revokedAt + numberBytes
 
-	timeBytes = 6
+	numberBytes = 6
 	// scopeSeparator is a control character, which no scope has.
 	scopeSeparator = "\n"
 )
 
-func recordOf(e *Entry) record {
+func recordOf(e *Entry, place int) record {
 	var scratch [256]byte
 	b, _ := hex.AppendDecode(scratch[:0], []byte(e.SHA256)) // An entry is checked when it is decoded.
 	b = append(b, check.Fingerprint(e.SHA256)...)
-	b = appendTime(appendTime(appendTime(b, e.At), e.Expires), 0)
+	for _, n := range [...]int64{int64(place), e.At, e.Expires, 0} {
+		b = appendNumber(b, n)
+	}
 	for _, text := range [...]string{e.Tenant, e.User, e.Name, e.Tier, strings.Join(e.Scopes, scopeSeparator), e.Start} {
 		b = append(binary.BigEndian.AppendUint16(b, uint16(len(text))), text...)
 	}
 	return record(b)
 }
 
-func appendTime(to []byte, ms int64) []byte {
-	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint16(to, uint16(ms>>32)), uint32(ms))
+func appendNumber(to []byte, n int64) []byte {
+	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint16(to, uint16(n>>32)), uint32(n))
 }
 
-func (r record) id() string { return string(r[idAt:createdAt]) }
+func (r record) id() string { return string(r[idAt:placeAt]) }
 
-func (r record) ms(at int) (ms int64) {
-	for _, b := range []byte(r[at : at+timeBytes]) {
-		ms = ms<<8 | int64(b)
+func (r record) number(at int) (n int64) {
+	for _, b := range []byte(r[at : at+numberBytes]) {
+		n = n<<8 | int64(b)
 	}
-	return ms
+	return n
 }
 
 func (r record) time(at int) time.Time {
-	if r.ms(at) == 0 {
+	if r.number(at) == 0 {
 		return time.Time{}
 	}
-	return time.UnixMilli(r.ms(at)).UTC()
+	return time.UnixMilli(r.number(at)).UTC()
 }
 
 func (r record) texts() (texts [6]string) {
@@ -72,7 +75,7 @@ func (r record) texts() (texts [6]string) {
 func (r record) issued() check.IssuedKey {
 	texts := r.texts()
 	key := check.IssuedKey{
-		ID: r.id(), Tenant: texts[0], User: texts[1], Name: texts[2], Tier: texts[3], ExpiresMS: r.ms(expiresAt), Revoked: r.ms(revokedAt) != 0,
+		ID: r.id(), Tenant: texts[0], User: texts[1], Name: texts[2], Tier: texts[3], ExpiresMS: r.number(expiresAt), Revoked: r.number(revokedAt) != 0,
 	}
 	if texts[4] != "" {
 		key.Scopes = strings.Split(texts[4], scopeSeparator)

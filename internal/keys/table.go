@@ -12,7 +12,7 @@ import (
 )
 
 // blockBytes is the size of the blocks in which records lie one after another.
-const blockBytes = 1 << 20
+const blockBytes = 1 << 16
 
 // table holds the keys in the order of the log, which is the same on every replica. A key's place in that order
 // is counted from 1. Any number of goroutines may read the table, while one applies entries.
@@ -27,48 +27,48 @@ type table struct {
 	digests, ids index
 }
 
-type span struct {
-	offset        uint32
-	block, length uint16
-}
+// span is where a record is, or has the length 0. In an index it also has some bits of a hash, so that a search
+// reads only the record that it finds. With a million keys, each such read misses the processor's caches.
+type span struct{ block, offset, length, hashBits uint16 }
 
 // index finds a key by the part of its record between two offsets. It is a hash table with linear probing, at
-// most half full, whose slots hold places. A map would take four times the memory.
+// most three quarters full. A map would take over twice the memory.
 type index struct {
 	from, to int
-	slots    []uint32
+	slots    []span
 }
 
 var seed = maphash.MakeSeed()
 
 func newTable() *table {
-	return &table{digests: index{0, idAt, make([]uint32, 16)}, ids: index{idAt, createdAt, make([]uint32, 16)}}
+	return &table{digests: index{0, idAt, make([]span, 16)}, ids: index{idAt, placeAt, make([]span, 16)}}
 }
 
-func (t *table) bytesAt(place int) []byte {
-	s := t.spans[place-1]
-	return t.blocks[s.block][s.offset:][:s.length]
-}
+func (t *table) bytesOf(s span) []byte { return t.blocks[s.block][s.offset:][:s.length] }
 
 // slot returns the slot of the key that has this part, or else the empty one where it belongs.
-func (t *table) slot(x *index, part []byte) *uint32 {
-	for hash, mask := maphash.Bytes(seed, part), uint64(len(x.slots)-1); ; hash++ {
-		if slot := &x.slots[hash&mask]; *slot == 0 || bytes.Equal(t.bytesAt(int(*slot))[x.from:x.to], part) {
-			return slot
+func (t *table) slot(x *index, part []byte) (slot *span, hashBits uint16) {
+	hash, mask := maphash.Bytes(seed, part), uint64(len(x.slots)-1)
+	for hashBits = uint16(hash >> 48); ; hash++ {
+		slot = &x.slots[hash&mask]
+		if slot.length == 0 || (slot.hashBits == hashBits && bytes.Equal(t.bytesOf(*slot)[x.from:x.to], part)) {
+			return slot, hashBits
 		}
 	}
 }
 
-func (t *table) enter(x *index, place int) {
-	*t.slot(x, t.bytesAt(place)[x.from:x.to]) = uint32(place)
+func (t *table) enter(x *index, s span) {
+	slot, hashBits := t.slot(x, t.bytesOf(s)[x.from:x.to])
+	s.hashBits = hashBits
+	*slot = s
 }
 
 // grown returns the index, or a larger one if it has no room for another key.
 func (t *table) grown(x index) index {
-	if 2*len(t.spans) >= len(x.slots) {
-		x.slots = make([]uint32, 2*len(x.slots))
-		for i := range t.spans {
-			t.enter(&x, i+1)
+	if 4*len(t.spans) >= 3*len(x.slots) {
+		x.slots = make([]span, 2*len(x.slots))
+		for _, s := range t.spans {
+			t.enter(&x, s)
 		}
 	}
 	return x
@@ -79,8 +79,8 @@ func (t *table) apply(e *Entry) {
 		t.revoke(e.Revokes, e.At)
 		return
 	}
-	added := recordOf(e)
-	if place, _ := t.find(&t.ids, []byte(added.id())); place != 0 {
+	added := recordOf(e, len(t.spans)+1)
+	if t.placeOf(added.id()) != 0 {
 		return
 	}
 	// Growing takes a while, so it is done before checks are locked out.
@@ -93,17 +93,17 @@ func (t *table) apply(e *Entry) {
 		runtime.AddCleanup(t, func(free func()) { free() }, free)
 		t.blocks, last = append(t.blocks, block[:0]), last+1
 	}
-	t.spans = append(spans, span{uint32(len(t.blocks[last])), uint16(last), uint16(len(added))})
-	t.blocks[last], t.digests, t.ids = append(t.blocks[last], added...), digests, ids
-	t.enter(&t.digests, len(t.spans))
-	t.enter(&t.ids, len(t.spans))
+	s := span{block: uint16(last), offset: uint16(len(t.blocks[last])), length: uint16(len(added))}
+	t.blocks[last], t.spans, t.digests, t.ids = append(t.blocks[last], added...), append(spans, s), digests, ids
+	t.enter(&t.digests, s)
+	t.enter(&t.ids, s)
 }
 
 func (t *table) revoke(id string, atMS int64) {
-	if place, r := t.find(&t.ids, []byte(id)); place != 0 && r.ms(revokedAt) == 0 {
+	if r := t.find(&t.ids, []byte(id)); r != "" && r.number(revokedAt) == 0 {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		copy(t.bytesAt(place)[revokedAt:], appendTime(nil, atMS))
+		copy(t.bytesOf(t.spans[r.number(placeAt)-1])[revokedAt:], appendNumber(nil, atMS))
 	}
 }
 
@@ -113,18 +113,26 @@ func (t *table) size() int {
 	return len(t.spans)
 }
 
-// find returns zero values if no key has the part.
-func (t *table) find(x *index, part []byte) (place int, r record) {
+// find returns "" if no key has the part.
+func (t *table) find(x *index, part []byte) record {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	if place = int(*t.slot(x, part)); place != 0 {
-		r = record(t.bytesAt(place))
+	if slot, _ := t.slot(x, part); slot.length > 0 {
+		return record(t.bytesOf(*slot))
 	}
-	return place, r
+	return ""
+}
+
+// placeOf returns 0 if no key has the id.
+func (t *table) placeOf(id string) int {
+	if r := t.find(&t.ids, []byte(id)); r != "" {
+		return int(r.number(placeAt))
+	}
+	return 0
 }
 
 func (t *table) byID(id string) (admin.Key, bool) {
-	if place, r := t.find(&t.ids, []byte(id)); place != 0 {
+	if r := t.find(&t.ids, []byte(id)); r != "" {
 		return r.key(), true
 	}
 	return admin.Key{}, false
@@ -134,7 +142,7 @@ func (t *table) byID(id string) (admin.Key, bool) {
 func (t *table) recordsAfter(after int, text []byte, ids []string) iter.Seq[record] {
 	var places []int
 	for _, id := range ids {
-		if place, _ := t.find(&t.ids, []byte(id)); place > after {
+		if place := t.placeOf(id); place > after {
 			places = append(places, place)
 		}
 	}
@@ -161,7 +169,7 @@ func (t *table) recordsAfter(after int, text []byte, ids []string) iter.Seq[reco
 func (t *table) containing(place int, text []byte) record {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	if found := t.bytesAt(place); bytes.Contains(found[textsAt:], text) {
+	if found := t.bytesOf(t.spans[place-1]); bytes.Contains(found[textsAt:], text) {
 		return record(found)
 	}
 	return ""
