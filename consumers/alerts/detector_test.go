@@ -8,11 +8,13 @@ import (
 	"os"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/roster"
@@ -118,6 +120,16 @@ func TestRefundsLeaveABudgetsAverage(t *testing.T) {
 		d.observeAt(elapsed, report)
 	}
 	expectBreaching(t, d.budgets, 30*time.Minute, "kept")
+}
+
+func TestAnAlertNamesAnIssuedKey(t *testing.T) {
+	d := platformDetectors(t, "")
+	alert := admin.Alert{Subject: "api_key:5c1e0f6a9b27d843"}
+	d.observeAt(0, events.Event{Type: events.Hit, Count: 5000, Principal: alert.Subject, KeyName: "production", Tenant: "acme"})
+	d.principals.describe(&alert, testenv.Epoch)
+	if alert.KeyName != "production" || !strings.HasPrefix(alert.Summary, alert.Subject+" (production) of tenant acme had") {
+		t.Errorf("got %+v", alert)
+	}
 }
 
 func TestASurgesAddressesMustAllBeRecent(t *testing.T) {

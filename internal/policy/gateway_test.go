@@ -50,6 +50,8 @@ func TestAWrongGatewaySectionNamesTheCause(t *testing.T) {
 		"trusted_proxies: [proxy]":                                         "neither an IP address nor a CIDR",
 		"address_header: X Real IP":                                        "not the name of a header",
 		"on_unreachable: local":                                            `unknown value "local"`,
+		"unknown_keys: refuse":                                             `unknown value "refuse"`,
+		"routes: {path: /u, usage: true, fields: {tenant: query.t}}":       "takes only a path",
 		"cors_origins: [app.example]":                                      "neither an origin",
 		"jwt: {secret: hunter2}":                                           "--jwt-secret",
 		"jwt: {jwks: 'ftp://id.example'}":                                  "http or https",

@@ -204,6 +204,9 @@ func (p *Policy) reviewRoutes(doors []*Door) (warnings []Fault) {
 		if len(route.Count) > 0 && onlyAuth {
 			warn("count: forward auth does not see the app's answer, so nothing is counted; that needs the proxy")
 		}
+		if route.Usage && onlyAuth {
+			warn("usage: forward auth answers no request itself, so the app gets these; that needs the proxy")
+		}
 		if route.Upstream != "" && onlyAuth {
 			warn("upstream: forward auth passes no request on; that needs the proxy")
 		}
