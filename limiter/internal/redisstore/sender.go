@@ -22,7 +22,10 @@ var countersSource string
 //go:embed turns.lua
 var turnsSource string
 
-var countersScript = redis.NewScript(turnsSource + countersSource)
+//go:embed batch.lua
+var batchSource string
+
+var countersScript = redis.NewScript(turnsSource + countersSource + batchSource)
 
 var (
 	errBadReply = errors.New("the script's reply does not match its batch")
@@ -52,14 +55,11 @@ type sender struct {
 	// inheritances lists the separate counters, each with the usual counter that it may start from.
 	// [store.SeparateCounter] explains both.
 	inheritances packed
-	totals       []total
-	// onlyTotalsMatter says that the batch holds nothing but checks, with each key under one quota and
-	// no id twice. If every key has room for its total, the script can admit them all at once.
-	onlyTotalsMatter bool
-	valuesBefore     []string
-	counters         []store.Counter
-	entry            entryDraft
-	uses             []store.Use
+	totals       totals
+	valuesBefore []string
+	counters     []store.Counter
+	entry        entryDraft
+	uses         []store.Use
 }
 
 func newSender(prefix, suffix string) *sender {
@@ -104,7 +104,7 @@ func (k *keyList) indexOf(key string) int {
 func (s *sender) apply(ctx context.Context, client redis.Scripter, at time.Time, ops []store.Op, book string, page int64) ([]store.Result, error) {
 	s.generation = random.Uint32() & store.GenerationMask
 	s.pack(at, ops)
-	keys, args := s.keys.names, []any{[]byte(s.argument), []byte(s.packTotals()), []byte(s.inheritances)}
+	keys, args := s.keys.names, []any{[]byte(s.argument), []byte(s.totals.pack(len(s.keys.names))), []byte(s.totals.links), []byte(s.inheritances)}
 	if s.entry.text = s.entry.text[:0]; book != "" {
 		s.draftEntry(page, ops)
 		keys = append(keys, s.keys.prefix+booksKey+s.keys.suffix, s.keys.prefix+bookPrefix+book+s.keys.suffix)
@@ -135,19 +135,20 @@ func (s *sender) pack(at time.Time, ops []store.Op) {
 	s.keys.indexOf(s.key)
 	clear(s.quotas)
 	s.firstQuotas = s.firstQuotas[:0]
-	s.keyIndexes, s.totals, s.onlyTotalsMatter = s.keyIndexes[:0], s.totals[:0], true
+	s.keyIndexes = s.keyIndexes[:0]
+	s.totals.reset()
 	s.packedQuotas, s.packedOps, s.inheritances = s.packedQuotas[:0], s.packedOps[:0], s.inheritances[:0]
 
-	var ids int64
+	var bareChecks int64 // The script need not look at a check without an id, unless it has a tight counter.
 	for i := range ops {
 		op, receipt := &ops[i], 0
 		if op.ID != "" {
 			receipt = s.keys.indexOf(receiptPrefix + op.ID)
-			s.addReceiptToTotals(receipt, op)
-			ids++
+			s.totals.addReceipt(receipt, i, op)
+		} else if op.Kind == store.Check {
+			bareChecks++
 		}
 		s.keyIndexes = append(s.keyIndexes, receipt)
-		s.onlyTotalsMatter = s.onlyTotalsMatter && op.Kind == store.Check
 		s.packedOps = append(s.packedOps, byte(op.Kind)).number(3, int64(receipt)).number(6, op.KeepMS)
 		s.packedOps = s.packedOps.number(2, int64(len(op.Gates))).charges(op.Charges)
 		for j := range op.Gates {
@@ -157,55 +158,17 @@ func (s *sender) pack(at time.Time, ops []store.Op) {
 			}
 			index, quota := s.keys.indexOf(gate.CounterKey()), s.numberOf(&gate.Quota, at)
 			if separate := gate.Separate; separate != nil {
-				s.onlyTotalsMatter = false
 				s.inheritances = s.inheritances.number(3, int64(index)).number(3, int64(s.keys.indexOf(cmp.Or(separate.From, gate.Key))))
 				s.inheritances = s.inheritances.number(6, separate.InheritUntil).number(6, separate.InheritWindowMS)
 			}
-			s.keyIndexes, s.onlyTotalsMatter = append(s.keyIndexes, index), s.onlyTotalsMatter && !gate.GivesTurns()
-			s.addToTotal(index, quota, gate.Amount)
-			s.packedOps = s.packedOps.number(3, int64(index)).number(3, quota).number(6, gate.Amount).number(6, tag)
+			s.keyIndexes = append(s.keyIndexes, index)
+			s.totals.addGate(index, i, op, gate, quota)
+			s.packedOps = s.packedOps.number(6, tag).number(6, gate.Amount).number(3, quota).number(3, int64(index))
 		}
 	}
 	s.argument = s.argument[:0].number(6, s.sequence).number(6, unixMillis(at)).number(3, int64(s.generation))
-	s.argument = s.argument.number(3, int64(len(s.quotas))).number(3, int64(len(ops))).number(3, ids)
+	s.argument = s.argument.number(3, int64(len(s.quotas))).number(3, int64(len(ops))).number(3, bareChecks)
 	s.argument = append(append(s.argument, s.packedQuotas...), s.packedOps...)
-}
-
-// total is all that a batch asks of one key.
-type total struct{ quota, amount int64 }
-
-func (s *sender) addToTotal(index int, quota, amount int64) {
-	if !s.onlyTotalsMatter {
-		return
-	}
-	if index-firstKeyIndex == len(s.totals) {
-		s.totals = append(s.totals, total{quota: quota})
-	}
-	sum := &s.totals[index-firstKeyIndex]
-	sum.amount += amount
-	s.onlyTotalsMatter = sum.quota == quota && amount > 0 && sum.amount < 1<<48
-}
-
-// addReceiptToTotals marks a receipt's key by a quota of 0. The batch cannot be admitted by its totals
-// if the id is repeated in it, or if the check has a leaky bucket: that receipt holds the time of the
-// call's turn, which depends on the order of the checks.
-func (s *sender) addReceiptToTotals(index int, op *store.Op) {
-	isLeaky := func(gate store.Gate) bool { return gate.Algorithm == store.LeakyBucket }
-	isNew := index-firstKeyIndex == len(s.totals)
-	s.onlyTotalsMatter = s.onlyTotalsMatter && isNew && !slices.ContainsFunc(op.Gates, isLeaky)
-	s.totals = append(s.totals, total{})
-}
-
-// packTotals returns nothing unless the script may admit the batch by its totals.
-func (s *sender) packTotals() packed {
-	if !s.onlyTotalsMatter {
-		return nil
-	}
-	totals := make(packed, 0, 9*len(s.totals)+8)
-	for _, sum := range s.totals {
-		totals = totals.number(3, sum.quota).number(6, sum.amount)
-	}
-	return totals
 }
 
 // unixMillis returns 0 for the zero time, which tells a script to use the clock of Redis.
@@ -277,10 +240,12 @@ func (s *sender) replay(text string, ops []store.Op) ([]store.Result, error) {
 			transaction.Counters = append(transaction.Counters, &s.counters[index-firstKeyIndex])
 		}
 		keyIndexes = keyIndexes[1+len(op.Gates):]
-		if op.Kind != store.Check { // It may leave a counter idle, whose next charge needs a new generation.
-			transaction.Generation = (transaction.Generation + 1) & store.GenerationMask
-		}
 		results[i] = transaction.Apply(op)
+		if op.Kind != store.Check { // It may have left a counter idle, whose next charge needs a new generation.
+			for _, counter := range transaction.Counters {
+				counter.GenerationOffset = uint32(i + 1)
+			}
+		}
 		next := reply.refusals
 		refused := next != "" && next.number(3) == int64(i+1)
 		if refused {

@@ -11,6 +11,9 @@ type Counter struct {
 	// Generation is replaced whenever an idle counter is charged. A refund is made only to the
 	// generation that was charged, so it cannot free what was counted after a reset.
 	Generation uint32
+	// GenerationOffset is added to the next generation, and is not stored. It lets a batch that has one generation
+	// start a counter from empty more than once.
+	GenerationOffset uint32
 	// At is the moment that Used, Carry and Log describe.
 	At int64
 	// Used is the amount in the current window, the sum of the log, or the whole tokens that a bucket lacks.
@@ -171,9 +174,13 @@ func (c *Counter) ExpiresAt(q *Quota) int64 {
 // Idle says that the counter holds nothing.
 func (c *Counter) Idle() bool { return c.Used == 0 && c.Carry == 0 }
 
+func (c *Counter) renew(generation uint32) {
+	c.Generation = (generation + c.GenerationOffset) & GenerationMask
+}
+
 func (c *Counter) add(q *Quota, amount int64, generation uint32) {
 	if c.Idle() {
-		c.Generation = generation
+		c.renew(generation)
 	}
 	amount = min(amount, maxValue-1-c.Used)
 	c.Used += amount

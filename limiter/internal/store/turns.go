@@ -298,7 +298,7 @@ func (t *Transaction) takeTurn(counter *Counter, gate *Gate, usage *Usage) {
 func (c *Counter) book(q *Quota, t *Transaction, at, ownTurn, amount int64) {
 	table := c.timetable(q, t.Now)
 	if len(table.bookings) == 0 {
-		c.Generation = t.Generation
+		c.renew(t.Generation)
 	}
 	table.book(max(at, table.now), max(ownTurn, table.now), amount)
 	table.saveTo(c)
