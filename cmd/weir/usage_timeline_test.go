@@ -390,7 +390,7 @@ func (l *timeline) expectPeriods() {
 	}
 	var wantCSV strings.Builder
 	testenv.Must(l.t, writeUsageCSV(&wantCSV, admin.TidyUsage(want)))
-	lastCell := regexp.MustCompile(`(?m),[^,]*$`) // The model does not follow which use was degraded.
+	lastCells := regexp.MustCompile(`(?m)(,[^,\n]*){2}$`) // The model does not follow which use was degraded.
 	var got string
 	defer func() {
 		if l.t.Failed() {
@@ -399,7 +399,7 @@ func (l *timeline) expectPeriods() {
 	}()
 	testenv.Eventually(l.t, "the periods", func() bool {
 		got = weir(l.t, "usage", "report", "--from=2027-01-01", "--to=2030-12-31", "--by=period", "--csv", "--nats", l.nats.URL).out
-		return lastCell.ReplaceAllString(got, "") == lastCell.ReplaceAllString(wantCSV.String(), "")
+		return lastCells.ReplaceAllString(got, "") == lastCells.ReplaceAllString(wantCSV.String(), "")
 	})
 }
 
