@@ -1,6 +1,10 @@
 -- The second half of the script that counters.lua begins: it charges the batch's totals, judges the operations
 -- that those leave open, and writes what has changed.
 
+-- A counter that only checks ask for, and that has room for all of them, is open to each whatever their order.
+-- It is charged its total at once, and this holds its generation. Every other counter is tight.
+local chargedWhole = {}
+
 -- These are for the book: the checks that were repeats, and the charges that other operations replaced or saved.
 local repeats, replaced = {}, {}
 
@@ -13,8 +17,8 @@ local function finishEntry(refusals)
   local generations = {}
   for i = 1, #accountKeys / 3 do
     local key = read('<I3', accountKeys, 3 * i - 2)
-    local v, value = views[key], stored[key] or ABSENT
-    generations[i] = v and pack('<I3', v[GENERATION]) or (#value >= COUNTER_SIZE and value or ABSENT):sub(2, 4)
+    local known, value = chargedWhole[key] or views[key] and views[key][GENERATION], stored[key] or ABSENT
+    generations[i] = known and pack('<I3', known) or (#value >= COUNTER_SIZE and value or ABSENT):sub(2, 4)
   end
   return entryStart .. pack('<I6', now) .. section(generations) .. section({concat(refusals), concat(repeats)}) .. section(replaced)
 end
@@ -74,16 +78,21 @@ local function saveReceipt(key, expires, settled, charges)
   values[key], lifetimes[key] = pack(RECEIPT, VERSION, expires, settled) .. charges, expires - now
 end
 
--- A counter that only checks ask for, and that has room for all of them, is open to each whatever their order.
--- It is charged its total at once, and this holds its generation. Every other counter is tight.
-local chargedWhole = {}
 -- Many counters reach the same amount, and making a string is slow.
 local patchFor = {}
 
 -- Returns the counter's generation, or nothing if it is tight.
 local function chargeTotal(key, q, total)
   local value = stored[key]
-  if value and #value == COUNTER_SIZE and q.algorithm <= SLIDING then
+  if not value and total <= q.capacity then -- New counters under one quota are alike, so one view serves them all.
+    if q.newTotal ~= total then
+      local v = newView(key, q)
+      add(v, total)
+      q.newTotal, q.newValue, q.newLifetime = total, encode(v)
+    end
+    values[key], lifetimes[key] = q.newValue, q.newLifetime
+    return generation
+  elseif value and #value == COUNTER_SIZE and q.algorithm <= SLIDING then
     -- A window that is in use, and has room even if the whole of the previous one counted, needs no view.
     local version, itsGeneration, storedAt, used, carry, blockOrWindow = read(COUNTER, value)
     if version == VERSION and blockOrWindow == q.schedule and used > 0 and storedAt <= now
@@ -340,7 +349,7 @@ end
 
 for key, amount in next, unspent do
   local quota, total = totalOf(key)
-  views[key], patches[key] = nil, nil
+  views[key], patches[key], values[key] = nil, nil, nil
   if total > amount then chargeTotal(key, quotas[quota], total - amount) end
 end
 return commit(refusals)
