@@ -2,6 +2,8 @@ package redisstore
 
 import (
 	"fmt"
+	"math/rand/v2"
+	"slices"
 	"strconv"
 	"testing"
 	"time"
@@ -27,6 +29,35 @@ func BenchmarkBatch(b *testing.B) {
 			b.ReportMetric((cpuSeconds(b, server)-before)*1e6/float64(b.N*size), "redis-µs/check")
 		})
 	}
+}
+
+// BenchmarkMixedBatch reports the same for checks of four gates, of which a fifth also reserve under two more and
+// are settled in the next batch, and one in a hundred is refused.
+func BenchmarkMixedBatch(b *testing.B) {
+	const size = 100
+	server, random := testenv.StartRedis(b), rand.New(rand.NewPCG(1, 2))
+	s, before := open(b, server.URL, Single, 1), cpuSeconds(b, server)
+	var settlements []store.Op
+	for b.Loop() {
+		ops := settlements
+		settlements = nil
+		for i := range size {
+			n := random.IntN(2000)
+			user, tenant := fmt.Sprintf(":%016d", n), fmt.Sprintf(":%016d", n%200)
+			op := checkOp(1e9, "ip"+user, "read"+user, "total"+tenant, "reads"+tenant, "tokens"+user, "all-tokens"+tenant)
+			if i%5 == 0 {
+				op.ID, op.KeepMS, op.Gates[4].Amount, op.Gates[5].Amount = fmt.Sprint(random.Uint64()), 60_000, 20, 20
+				settlement := store.Op{Kind: store.Settle, ID: op.ID, Gates: slices.Clone(op.Gates)}
+				settlement.Gates[4].Amount, settlement.Gates[5].Amount = 7, 7
+				settlements = append(settlements, settlement)
+			} else if op.Gates = op.Gates[:4]; i == 1 {
+				op.Gates = append(op.Gates, checkOp(1, "export").Gates...)
+			}
+			ops = append(ops, op)
+		}
+		testenv.Must(b, s.Apply(b.Context(), time.Time{}, ops)[0].Err)
+	}
+	b.ReportMetric((cpuSeconds(b, server)-before)*1e6/float64(b.N*size), "redis-µs/check")
 }
 
 // BenchmarkLongLog reports the processor time that Redis spends on a check of a log with 900 entries.
