@@ -1,7 +1,7 @@
 -- Applies one batch of operations to counters. It follows store.Transaction, but only as far as state
 -- changes. It returns what the keys held before, and Go replays the batch to get the remainders and waits.
 --
--- This half reads the batch and has the counters' arithmetic. batch.lua follows it.
+-- This part reads the batch, and charges a counter. batch.lua and judge.lua follow it.
 --
 -- KEYS[1] is the sender's key, and the rest are counters and receipts. ARGV holds the batch, its totals, their
 -- links and its inheritances, packed as sender.go says. Times are in milliseconds. Redis has one thread for
@@ -266,59 +266,4 @@ local function bookTurn(v, at, ownTurn, amount)
   if v[USED] == 0 then renew(v) end
   turns.book(v[ENTRIES], at, ownTurn, amount)
   v[USED], v[CHANGED] = v[ENTRIES].total, true
-end
-
--- Replaces a key's view. That is needed for another quota, and after a refund, which leaves ROOM wrong.
-local function rebuildView(key, q)
-  local old = views[key]
-  summaries[key] = false
-  if old[CHANGED] then values[key], lifetimes[key] = encode(old) end
-  views[key] = newView(key, q)
-  return views[key]
-end
-
-local function viewOf(key, q)
-  local v = views[key]
-  if v then return v[QUOTA] == q and v or rebuildView(key, q) end
-  views[key] = newView(key, q)
-  return views[key]
-end
-
-local function refund(v, charged, chargedAt, amount)
-  local q, at = v[QUOTA], v[AT]
-  v[CHANGED] = true
-  if q.algorithm <= SLIDING then
-    local start = q.start or at - at % q.window
-    if chargedAt >= start and amount < v[USED] and v[BLOCK_OR_WINDOW] <= now then -- The usual case keeps its view.
-      v[USED], v[ROOM] = v[USED] - amount, v[ROOM] + amount
-      return
-    elseif chargedAt >= start then
-      v[USED] = max(0, v[USED] - amount)
-    elseif chargedAt >= start - q.window then
-      v[CARRY] = max(0, v[CARRY] - amount)
-    end
-  elseif q.wait then
-    turns.refund(v[ENTRIES], charged, chargedAt, amount)
-    v[USED] = v[ENTRIES].total
-  elseif q.algorithm == TOKEN then
-    local whole, fraction = minus(q, charged, 0, mulDiv(max(0, at - chargedAt), q.limit, q.window))
-    if whole >= amount then whole, fraction = amount, 0 end
-    v[USED], v[CARRY] = minus(q, v[USED], v[CARRY], whole, fraction)
-  elseif q.algorithm == LOG and chargedAt + q.window > at then
-    -- A binary search finds the first entry at or after the charge, which is the one that holds it.
-    local entries = entriesOf(v[ENTRIES])
-    local before, atMost = 0, #entries / ENTRY_SIZE
-    while before < atMost do
-      local middle = floor((before + atMost) / 2)
-      if read(ENTRY, entries, middle * ENTRY_SIZE + 1) >= chargedAt then atMost = middle else before = middle + 1 end
-    end
-    local first = before * ENTRY_SIZE + 1
-    if first <= #entries then
-      local admitted, held = read(ENTRY, entries, first)
-      local rest = held > amount and pack(ENTRY, admitted, held - amount) or ''
-      v[USED] = v[USED] - min(amount, held)
-      v[ENTRIES] = {text = entries, first = 1, last = first - 1, tail = rest .. entries:sub(first + ENTRY_SIZE)}
-    end
-  end
-  rebuildView(v[KEY], q)
 end

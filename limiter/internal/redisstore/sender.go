@@ -25,7 +25,10 @@ var turnsSource string
 //go:embed batch.lua
 var batchSource string
 
-var countersScript = redis.NewScript(turnsSource + countersSource + batchSource)
+//go:embed judge.lua
+var judgeSource string
+
+var countersScript = redis.NewScript(turnsSource + countersSource + batchSource + judgeSource)
 
 var (
 	errBadReply = errors.New("the script's reply does not match its batch")

@@ -39,13 +39,13 @@ func ofTenant(tenant string, op store.Op) store.Op {
 	return op
 }
 
-// oneTenant is a store in which every key is one tenant's.
+// oneTenant is a store in which every key is one tenant's. Of three partitions, that tenant is in the one with the timetables.
 type oneTenant struct{ *Store }
 
 func (s oneTenant) Apply(ctx context.Context, at time.Time, ops []store.Op) []store.Result {
 	ops = slices.Clone(ops)
 	for i := range ops {
-		ops[i] = ofTenant("acme", ops[i])
+		ops[i] = ofTenant("initech", ops[i])
 	}
 	return s.Store.Apply(ctx, at, ops)
 }
