@@ -51,6 +51,8 @@ func explainForbidden(c *subjects.Check, d *subjects.Decision) string {
 	}
 	forbidden := "Forbidden by rule " + d.Rule
 	switch {
+	case d.Message != "":
+		return forbidden + ": " + d.Message + ". Waiting will not help; tell the user."
 	case d.About != nil && d.About.Requires == Intent:
 		return forbidden + ": the call must say what it is for. Call again " + howToGiveIntent
 	case d.About != nil && d.About.Requires != "":
@@ -74,7 +76,10 @@ func explainOverCapacity(c *subjects.Check, d *subjects.Decision) string {
 	}
 	asked := ""
 	if d.About != nil && d.About.Unit != "" {
-		asked = fmt.Sprintf(" It asks for %d %s, and the limit is %s.", c.Units[d.About.Unit], d.About.Unit, allowance(d))
+		asked = fmt.Sprintf(" The limit is %s.", allowance(d))
+		if amount, given := c.Units[d.About.Unit]; given {
+			asked = fmt.Sprintf(" It asks for %s, and the limit is %s.", subjects.FormatWithUnit(amount, d.About.Unit), allowance(d))
+		}
 	}
 	return fmt.Sprintf("The call asks for more than rule %s ever allows.%s Waiting will not help; ask for less.", d.Rule, asked)
 }
@@ -84,21 +89,21 @@ func whatIsSpent(c *subjects.Check, d *subjects.Decision) string {
 		return fmt.Sprintf("Rule %s allows %d, with %d left.", d.Rule, d.Limit, d.Remaining)
 	}
 	spent := fmt.Sprintf("Rule %s allows %s %s", d.Rule, whoShares(d.About.Per), allowance(d))
-	switch {
-	case d.Reason == subjects.Blocked:
+	if d.Reason == subjects.Blocked {
 		return spent + ", and blocks for a while after that."
-	case d.About.Unit != "":
-		return fmt.Sprintf("%s, with %d left; this call needs %d.", spent, d.Remaining, max(1, c.Units[d.About.Unit]))
-	default:
-		return fmt.Sprintf("%s, with %d left.", spent, d.Remaining)
 	}
+	spent += ", with " + subjects.FormatAmount(d.Remaining, d.About.Unit) + " left"
+	if amount, given := c.Units[d.About.Unit]; given { // The caller does not know an amount that the limiter worked out.
+		spent += "; this call needs " + subjects.FormatAmount(max(1, amount), d.About.Unit)
+	}
+	return spent + "."
 }
 
 // allowance is the limit in words, such as "60 calls per minute".
 func allowance(d *subjects.Decision) string {
 	amount := count(d.Limit, "call")
 	if d.About.Unit != "" {
-		amount = fmt.Sprintf("%d %s", d.Limit, d.About.Unit)
+		amount = subjects.FormatWithUnit(d.Limit, d.About.Unit)
 	}
 	if d.About.Period == "" {
 		return amount
@@ -127,7 +132,9 @@ func whatItCovers(rule *subjects.RuleSummary) string {
 	if rule.Covers != "" {
 		covers += " with " + rule.Covers
 	}
-	if rule.Unit != "" {
+	if rule.Unit == subjects.MicroUSD {
+		covers += " that costs money"
+	} else if rule.Unit != "" {
 		covers += " that uses " + rule.Unit
 	}
 	return covers + "."

@@ -1,6 +1,7 @@
 // The Go middleware writes the same texts. The tests of both read one file of examples.
 import { isAgent } from "./mcp-intent.js";
 import type { Check, Decision, RuleSummary } from "./messages.js";
+import { formatAmount, formatWithUnit } from "./units.js";
 
 /** Tells a model why its call was refused and what it can do about it. */
 export function explain(check: Check, decision: Decision): string {
@@ -34,11 +35,14 @@ export function explain(check: Check, decision: Decision): string {
   return [...sentences, whenToRetry(decision)].join(" ");
 }
 
-function explainForbidden(check: Check, { rule, about }: Decision): string {
+function explainForbidden(check: Check, { rule, about, message }: Decision): string {
   const howToGiveIntent = isAgent(check)
     ? 'with the argument "intent": a short code for your purpose, such as fix.typo.'
     : "with _meta.intent set to a short code for your purpose, such as fix.typo.";
   const forbidden = `Forbidden by rule ${rule}`;
+  if (message) {
+    return `${forbidden}: ${message}. Waiting will not help; tell the user.`;
+  }
   if (about?.requires === "intent") {
     return `${forbidden}: the call must say what it is for. Call again ${howToGiveIntent}`;
   }
@@ -59,10 +63,12 @@ function explainOverCapacity(check: Check, { rule, limit, about }: Decision): st
   if (limit === 0) {
     return `Rule ${rule} allows no such calls. Waiting will not help.`;
   }
-  const asked =
-    about?.unit && limit !== undefined
-      ? ` It asks for ${check.units?.[about.unit] ?? 0} ${about.unit}, and the limit is ${allowance(limit, about)}.`
-      : "";
+  let asked = "";
+  if (about?.unit && limit !== undefined) {
+    const amount = check.units?.[about.unit];
+    const opening = amount === undefined ? "The" : `It asks for ${formatWithUnit(amount, about.unit)}, and the`;
+    asked = ` ${opening} limit is ${allowance(limit, about)}.`;
+  }
   return `The call asks for more than rule ${rule} ever allows.${asked} Waiting will not help; ask for less.`;
 }
 
@@ -74,15 +80,14 @@ function whatIsSpent(check: Check, { reason, rule, limit = 0, remaining = 0, abo
   if (reason === "blocked") {
     return `${spent}, and blocks for a while after that.`;
   }
-  if (about.unit) {
-    return `${spent}, with ${remaining} left; this call needs ${check.units?.[about.unit] || 1}.`;
-  }
-  return `${spent}, with ${remaining} left.`;
+  const amount = about.unit ? check.units?.[about.unit] : undefined; // It is unknown if the limiter worked it out.
+  const needs = amount === undefined ? "" : `; this call needs ${formatAmount(amount || 1, about.unit)}`;
+  return `${spent}, with ${formatAmount(remaining, about.unit)} left${needs}.`;
 }
 
 /** The limit in words, such as "60 calls per minute". */
 function allowance(limit: number, { unit, period }: RuleSummary): string {
-  const amount = unit ? `${limit} ${unit}` : count(limit, "call");
+  const amount = unit ? formatWithUnit(limit, unit) : count(limit, "call");
   return period ? `${amount} per ${period}` : amount;
 }
 
@@ -103,7 +108,8 @@ function whoShares(per: readonly string[]): string {
 }
 
 function whatItCovers({ covers, unit }: RuleSummary): string {
-  return `It covers every call${covers ? ` with ${covers}` : ""}${unit ? ` that uses ${unit}` : ""}.`;
+  const counted = unit === "microusd" ? " that costs money" : ` that uses ${unit}`;
+  return `It covers every call${covers ? ` with ${covers}` : ""}${unit ? counted : ""}.`;
 }
 
 function whenToRetry({ retry_after_ms: waitMs }: Decision): string {
