@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"slices"
+
 	"github.com/weir/weir/internal/metering"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/limiter/internal/store"
@@ -33,6 +35,9 @@ type storelessUse struct {
 
 // noteMeteredGates is called before the gates that need the store are dropped.
 func (t *Task) noteMeteredGates() {
+	if t.Kind == store.Settle && slices.ContainsFunc(t.op.Gates, func(gate store.Gate) bool { return gate.Bill != "" }) {
+		t.unsentGates = slices.Clone(t.op.Gates)
+	}
 	for i := range t.Gates {
 		gate, amount := &t.op.Gates[i], t.Gates[i].Amount
 		if t.isSettlement() {
@@ -61,6 +66,11 @@ func (t *Task) AppendUse(to []store.Use) []store.Use {
 		}
 	}
 	return to
+}
+
+// UnsentOp returns what a degraded task would have asked the store. Only a metered settlement's has its gates.
+func (t *Task) UnsentOp() store.Op {
+	return store.Op{Kind: t.Kind, Tenant: t.op.Tenant, ID: t.op.ID, ReceiptTenant: t.op.ReceiptTenant, KeepMS: t.op.KeepMS, Gates: t.unsentGates}
 }
 
 // IsRefused says that the task is a check that was not admitted.

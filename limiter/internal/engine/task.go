@@ -41,8 +41,9 @@ type Task struct {
 	result store.Result
 	// group is nil unless the task is charged together with others.
 	group *Group
-	// storeless is empty unless the task was decided without the store.
-	storeless []storelessUse
+	// storeless and unsentGates are empty unless the task was decided without the store.
+	storeless   []storelessUse
+	unsentGates []store.Gate
 	// denied says that the store failed for lack of a permission.
 	denied bool
 	// cooldowns holds the end of each cooldown that the task meets, and adaptations each limit that was

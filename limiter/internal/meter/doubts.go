@@ -19,8 +19,8 @@ type doubtfulTasks struct {
 type doubtfulTask struct {
 	doubts []*store.Doubt
 	since  time.Time
-	// uses is what the task adds to the bill if the store did nothing.
-	uses []store.Use
+	// degradedBill is what the task is billed if the store did nothing.
+	*degradedBill
 	// refusedForGood marks a refused check without an id. One that has an id can be sent again, and is then
 	// admitted on the strength of what the store charged.
 	refusedForGood bool
@@ -30,7 +30,7 @@ func (d *doubtfulTasks) add(task *engine.Task, uses []store.Use) {
 	id, _ := task.Receipt()
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.tasks = append(d.tasks, doubtfulTask{task.Doubts, time.Now(), slices.Clone(uses), id == "" && task.IsRefused()})
+	d.tasks = append(d.tasks, doubtfulTask{task.Doubts, time.Now(), billOf(task, uses), id == "" && task.IsRefused()})
 }
 
 // oldest returns when the oldest task was decided, or the zero time if there is none.
@@ -44,7 +44,7 @@ func (d *doubtfulTasks) oldest() time.Time {
 }
 
 // bill adds to a table the tasks whose doubts have ended. With giveUp, the store is taken to have done nothing for the rest.
-func (d *doubtfulTasks) bill(t *table, giveUp bool) {
+func (d *doubtfulTasks) bill(t *table, billed *unconfirmed, giveUp bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.tasks = slices.DeleteFunc(d.tasks, func(task doubtfulTask) bool {
@@ -63,6 +63,7 @@ func (d *doubtfulTasks) bill(t *table, giveUp bool) {
 			}
 		}
 		t.addUse(task.uses, true)
+		billed.add(task.degradedBill)
 		return true
 	})
 }

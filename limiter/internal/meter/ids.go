@@ -4,7 +4,6 @@ import (
 	"hash/maphash"
 	"slices"
 	"sync"
-	"sync/atomic"
 
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/limiter/internal/engine"
@@ -17,8 +16,6 @@ const rememberedIDs = 65_536
 // idMemory stands in for the store's receipts where a check or its settlement was decided without the store.
 type idMemory struct {
 	seed maphash.Seed
-	// degradedUntil is when the last id of a check that was admitted without the store expires, in Unix milliseconds.
-	degradedUntil atomic.Int64
 
 	mu   sync.Mutex
 	seen *events.Recent[idEvent]
@@ -36,7 +33,6 @@ type idStep uint8
 
 const (
 	admittedWithoutStore idStep = iota
-	admittedInStoreToo
 	settledWithoutStore
 	settledInStore
 	voided
@@ -59,36 +55,24 @@ func (ids *idMemory) eventOf(task *engine.Task, step idStep) idEvent {
 	return idEvent{maphash.String(ids.seed, name), task.DecidedAt().UnixMilli() / max(keepMS, 1), step}
 }
 
-// mayRepeatDegraded spares an ordinary check the search for its id.
-func (ids *idMemory) mayRepeatDegraded(task *engine.Task) bool {
-	return task.DecidedAt().UnixMilli() < ids.degradedUntil.Load()
-}
-
-// isRepeat remembers a task that changes metered use, and says whether it repeats an earlier one in a way
-// that the store could not tell, because one of the two was decided without it.
+// isRepeat remembers a task that changes metered use, and says whether it repeats an earlier one and
+// was decided without the store, which could have told.
 func (ids *idMemory) isRepeat(task *engine.Task) (repeat bool) {
-	name, keepMS := task.Receipt()
-	if name == "" || (task.Kind == store.Check && !task.Degraded && !ids.mayRepeatDegraded(task)) {
+	if name, _ := task.Receipt(); name == "" || (task.Kind == store.Check && !task.Degraded) {
 		return false
 	}
 	ids.mu.Lock()
 	defer ids.mu.Unlock()
 	var step idStep
 	switch {
-	case task.Kind == store.Check && !task.Degraded:
-		if repeat = ids.has(task, admittedWithoutStore) && !ids.has(task, admittedInStoreToo, voided); repeat {
-			ids.seen.Add(ids.eventOf(task, admittedInStoreToo))
-		}
-		return repeat
 	case task.Kind == store.Check: // A void frees its id for another check.
-		ids.degradedUntil.Store(max(ids.degradedUntil.Load(), task.DecidedAt().UnixMilli()+keepMS))
 		step, repeat = admittedWithoutStore, ids.has(task, admittedWithoutStore) && !ids.has(task, voided)
 	case task.Kind == store.Void:
 		step = voided
 	case task.Degraded:
 		step, repeat = settledWithoutStore, ids.has(task, settledWithoutStore, settledInStore)
 	default:
-		step, repeat = settledInStore, ids.has(task, settledWithoutStore)
+		step = settledInStore
 	}
 	if !repeat {
 		ids.seen.Add(ids.eventOf(task, step))
@@ -110,6 +94,7 @@ func (ids *idMemory) settleOwn(task *engine.Task) bool {
 // SettledElsewhere is told of a settlement that another replica was asked for and found no receipt for, once
 // it has been run on this one's local counters. billed says that the other has taken it at its word.
 func (m *Meter) SettledElsewhere(task *engine.Task, billed bool) {
+	m.forgetVoided(task)
 	uses := task.AppendClaimedUse(nil)
 	switch {
 	case task.Kind != store.Settle || len(uses) == 0:

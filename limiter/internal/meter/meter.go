@@ -106,7 +106,7 @@ func Start(cfg Config) (*Meter, error) {
 	metrics.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "weir_usage_unpublished_seconds", Help: "Age of the oldest metered use that JetStream does not have yet.",
 	}, func() float64 { return m.outbox.unpublishedFor().Seconds() })
-	for _, work := range []func(context.Context){m.outbox.keepSealing, m.outbox.keepPublishing, m.keepAdopting, m.keepRestoring, m.keepReviewingTerms, m.keepNotifying} {
+	for _, work := range []func(context.Context){m.outbox.keepSealing, m.outbox.keepPublishing, m.keepAdopting, m.keepConfirming, m.keepRestoring, m.keepReviewingTerms, m.keepNotifying} {
 		m.running.Go(func() { work(ctx) })
 	}
 	for _, b := range m.books.byPartition {
@@ -121,8 +121,9 @@ func (m *Meter) Observe(outcome *pipeline.Outcome) {
 	if task == nil || outcome.Remembered || (!task.Degraded && !task.MayBeChargedElsewhere() && !concernsMeter(task.Gates)) {
 		return
 	}
+	m.forgetVoided(task)
 	// A shared store has told its use already.
-	if onPage := m.books.shared != nil && !task.Degraded; !onPage || task.Kind == store.Settle || m.ids.mayRepeatDegraded(task) {
+	if onPage := m.books.shared != nil && !task.Degraded; !onPage || task.Kind == store.Settle {
 		m.record(task, onPage)
 	}
 	m.notices.observe(task)
@@ -134,13 +135,14 @@ func (m *Meter) record(task *engine.Task, onPage bool) {
 	switch repeat := len(uses) > 0 && m.ids.isRepeat(task); {
 	case len(uses) == 0 && !task.Degraded:
 		m.SettledElsewhere(task, false) // This replica may be the one that admitted the check.
-	case repeat && onPage: // The page has it, so what was billed without the store is taken back.
-		m.table.addUse(negated(uses), true)
-	case repeat, onPage:
+	case onPage, repeat:
+	case !task.Degraded:
+		m.table.addUse(uses, false)
 	case len(task.Doubts) > 0:
 		m.outbox.doubtful.add(task, uses)
 	default:
-		m.table.addUse(uses, task.Degraded)
+		m.table.addUse(uses, true)
+		m.outbox.unconfirmed.add(billOf(task, uses))
 	}
 }
 

@@ -127,7 +127,7 @@ func TestASettlementThatIsSentAgainIsBilledOnce(t *testing.T) {
 	}{
 		"during an outage":           {[]bool{true, true, true}, -35},
 		"before an outage and in it": {[]bool{false, true, true}, 0},
-		"in an outage and after it":  {[]bool{true, false, false}, -35},
+		"in an outage and after it":  {[]bool{true, false, false}, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t, "rules: [{name: ai, per: [tenant], unit: tokens, limit: 100/hour, meter: true}]", usualTableBounds)
@@ -137,6 +137,7 @@ func TestASettlementThatIsSentAgainIsBilledOnce(t *testing.T) {
 				for _, down := range test.storeDown {
 					f.store.down = down
 					f.run(pipeline.Settle, settle)
+					f.confirm(t.Context())
 					f.clock.Advance(25 * time.Minute)
 				}
 				f.expect(map[string][2]int64{"t///ai": {25, test.degraded}})
@@ -176,12 +177,57 @@ func TestACheckAdmittedInAnOutageIsBilledOnceAndCanBeSettledAfterIt(t *testing.T
 	f.expect(map[string][2]int64{"t///ai": {-70, -70}})
 }
 
-func TestARepeatAfterAnOutageIsBilledOnce(t *testing.T) {
-	f := newFixture(t, "rules: [{name: calls, per: [tenant], limit: 100/hour, meter: true}]", usualTableBounds)
-	for _, f.store.down = range []bool{true, false, false} {
-		f.run(pipeline.Check, `{"resource":"x","tenant":"t","id":"1"}`)
+func TestARepeatAtAnotherReplicaIsBilledOnceWhereverAnOutageFalls(t *testing.T) {
+	const rules = "rules: [{name: ai, per: [tenant], unit: tokens, limit: 1000/hour, meter: true}]"
+	const call = `{"resource":"x","tenant":"t","id":"1","units":{"tokens":60}}`
+	for downAt := range 16 { // A bit for each of two tries at the check, and two at its settlement.
+		if downAt&3 == 3 { // No store has the check, so only the message that replicas pass on tells of a second settlement.
+			continue
+		}
+		replicas := []fixture{newFixture(t, rules, usualTableBounds), newFixture(t, rules, usualTableBounds)}
+		shared := replicas[0].store
+		replicas[1].Engine.Store = shared
+		for try := range 4 {
+			shared.down = downAt&(1<<try) != 0
+			if try < 2 {
+				replicas[try].run(pipeline.Check, call)
+			} else {
+				replicas[try%2].run(pipeline.Settle, `{"check":`+call+`,"units":{"tokens":25}}`)
+			}
+		}
+		shared.down = false
+		var billed int64
+		for _, f := range replicas {
+			f.confirm(t.Context())
+			for _, record := range f.table.take() {
+				billed += record.Used
+			}
+		}
+		left := replicas[0].run(pipeline.Peek, `{"resource":"x","tenant":"t","units":{"tokens":0}}`).Decision(0).Remaining
+		if billed != 25 || left != 975 {
+			t.Errorf("down at %04b: billed %d, and %d are left", downAt, billed, left)
+		}
 	}
-	f.expect(map[string][2]int64{"t///calls": {1, 1}})
+}
+
+func TestOfTwoReplicasThatAdmitACheckInAnOutageOnlyOneBillsIt(t *testing.T) {
+	const rules, call = "rules: [{name: calls, per: [tenant], limit: 100/hour, meter: true}]", `{"resource":"x","tenant":"t","id":"1"}`
+	first, second := newFixture(t, rules, usualTableBounds), newFixture(t, rules, usualTableBounds)
+	second.Engine.Store, first.store.down = first.store, true
+	first.run(pipeline.Check, call)
+	second.run(pipeline.Check, call)
+	first.store.down = false
+	for range 2 {
+		first.confirm(t.Context())
+		second.confirm(t.Context())
+	}
+	first.expect(map[string][2]int64{"t///calls": {1, 1}})
+	second.expect(map[string][2]int64{"t///calls": {0, 0}})
+
+	second.run(pipeline.Check, call)
+	first.confirm(t.Context())
+	first.expect(map[string][2]int64{"t///calls": {-1, -1}})
+	second.expect(map[string][2]int64{"t///calls": {1, 0}})
 }
 
 func TestAFullTableKeepsEveryTotalAndTheQuietTenantsDetail(t *testing.T) {

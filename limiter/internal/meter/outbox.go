@@ -37,13 +37,15 @@ type outbox struct {
 	*Config
 	table    *table
 	books    *books
-	doubtful doubtfulTasks
 	maxBytes int
 	sender   string
 	sealed   chan struct{}
 	warnings rate.Sometimes
 	// journalExists is false until the stream has been opened, and again after a failure.
 	journalExists bool
+	// These hold what was decided without the store: before it is billed, and after.
+	doubtful    doubtfulTasks
+	unconfirmed unconfirmed
 
 	// sealing is held while batches are made, which keeps their numbers in order.
 	sealing    sync.Mutex
@@ -177,7 +179,7 @@ func (o *outbox) tables() []*table { return append(o.books.tables(), o.table) }
 func (o *outbox) seal() {
 	o.sealing.Lock()
 	defer o.sealing.Unlock()
-	o.doubtful.bill(o.table, o.draining)
+	o.doubtful.bill(o.table, &o.unconfirmed, o.draining)
 	for _, b := range o.books.byPartition {
 		for _, page := range b.turn(o.draining) {
 			o.enqueue(page.book, page.number, page.table, func() { b.notePublished(page) })
