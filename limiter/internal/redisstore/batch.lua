@@ -4,28 +4,22 @@
 -- It is charged its total at once, and this holds its generation. Every other counter is tight.
 local chargedWhole = {}
 
--- These are for the book: the checks that were repeats, and the charges that other operations replaced or saved.
-local repeats, replaced = {}, {}
-
-local function section(parts)
-  local text = concat(parts)
-  return pack('<I4', #text) .. text
-end
-
-local function finishEntry(refusals)
+-- Finishes the entry for the book. uncharged lists the checks that were refused or were repeats, and replaced the
+-- charges that other operations replaced or saved.
+local finishEntry = book and function(uncharged, replaced)
   local generations = {}
   for i = 1, #accountKeys / 3 do
     local key = read('<I3', accountKeys, 3 * i - 2)
     local known, value = chargedWhole[key] or views[key] and views[key][GENERATION], stored[key] or ABSENT
     generations[i] = known and pack('<I3', known) or (#value >= COUNTER_SIZE and value or ABSENT):sub(2, 4)
   end
-  return entryStart .. pack('<I6', now) .. section(generations) .. section({concat(refusals), concat(repeats)}) .. section(replaced)
+  return entryStart .. pack('<I6I4c0I4c0I4c0', now, 3 * #generations, concat(generations), #uncharged, uncharged, #replaced, replaced)
 end
 
 -- Writes what has changed, and returns the reply. That is the batch's number, the time, the numbers of
 -- the refused checks, the sizes of the values that are not plain counters, and then what each key held.
-local function commit(refusals)
-  local entry = book and #refusals + #repeats < opCount and finishEntry(refusals)
+local function commit(refusals, repeats, replaced)
+  local entry = book and #refusals + #repeats < 3 * opCount and finishEntry(refusals .. repeats, replaced)
   local sizes = {}
   for key = 2, #keys do
     local value = stored[key]
@@ -39,7 +33,7 @@ local function commit(refusals)
       sizes[#sizes + 1] = pack('<I3I4', key, #value)
     end
   end
-  stored[1] = pack('<I6I6I3I3', sequence, now, #refusals, #sizes) .. concat(refusals) .. concat(sizes)
+  stored[1] = pack('<I6I6I3I3', sequence, now, #refusals / 3, #sizes) .. refusals .. concat(sizes)
   local reply = concat(stored)
 
   for key, v in next, views do
@@ -71,10 +65,6 @@ local function commit(refusals)
     end
   end
   return reply
-end
-
-local function saveReceipt(key, expires, settled, charges)
-  values[key], lifetimes[key] = pack(RECEIPT, VERSION, expires, settled) .. charges, expires - now
 end
 
 -- Many counters reach the same amount, and making a string is slow.
@@ -132,29 +122,24 @@ local function chargeTotals()
   return toJudge
 end
 
--- The formats that read all of a check's gates at once, and that pack its receipt, by the number of gates.
-local gateLists, receipts = {}, {}
-
--- A gate is laid out as a charge is, so a check that needs no judging takes one call to read and one to pack.
-local function saveUnjudgedReceipt(id, keep, gateCount, gates)
-  if not receipts[gateCount] then gateLists[gateCount], receipts[gateCount] = GATE:rep(gateCount), RECEIPT .. CHARGE:rep(gateCount) end
-  local fields = {read(gateLists[gateCount], batch, gates)}
-  for i = 4, 4 * gateCount, 4 do fields[i - 1], fields[i] = now, chargedWhole[fields[i]] end
-  values[id], lifetimes[id] = pack(receipts[gateCount], VERSION, now + keep, 0, unpack(fields, 1, 4 * gateCount)), keep
-end
-
 -- toJudge is then given the position in the batch of each operation that is left, by its number.
 local toJudge, anyToJudge = chargeTotals(), false
 if bareChecks < opCount or next(toJudge) then
+  -- A gate is laid out as a charge is, so the receipt of a check that needs no judging takes one call to read and
+  -- one to pack. These hold the formats for that, by the number of gates.
+  local gateLists, receipts = {}, {}
   for op = 1, opCount do
     local kind, id, keep, gateCount, _, gates = read(OPERATION, batch, position)
     if kind ~= CHECK or toJudge[op] then
       toJudge[op], anyToJudge = position, true
     elseif id > 0 then
-      saveUnjudgedReceipt(id, keep, gateCount, gates)
+      if not receipts[gateCount] then gateLists[gateCount], receipts[gateCount] = GATE:rep(gateCount), RECEIPT .. CHARGE:rep(gateCount) end
+      local fields = {read(gateLists[gateCount], batch, gates)}
+      for i = 4, 4 * gateCount, 4 do fields[i - 1], fields[i] = now, chargedWhole[fields[i]] end
+      values[id], lifetimes[id] = pack(receipts[gateCount], VERSION, now + keep, 0, unpack(fields, 1, 4 * gateCount)), keep
     end
     position = gates + gateCount * GATE_SIZE
   end
 end
 -- Lua makes each function anew on every run, so returning before those of judge.lua saves a lone check a quarter of its time.
-if not anyToJudge then return commit({}) end
+if not anyToJudge then return commit('', '', '') end

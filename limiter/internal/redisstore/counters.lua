@@ -138,12 +138,6 @@ for first = 1, #inheritances, 18 do
   end
 end
 
--- Every copy of a long string is costly in Lua, so the entries of a log are not cut out of its value
--- until it is written. They are the bytes of `text` from `first` to `last`, followed by `tail`.
-local function entriesOf(log)
-  return log.text:sub(log.first, log.last) .. log.tail
-end
-
 -- Go needs only the start of a long log to replay the batch, so the reply holds a summary of it. This
 -- has what the summary is made from, by key. It has false for a log that must be returned whole,
 -- because the batch refunds to it or reads it under two quotas.
@@ -151,6 +145,8 @@ local summaries = {}
 local SUMMARY_FROM_SIZE = COUNTER_SIZE + 16 * ENTRY_SIZE
 
 -- Returns the entries of a stored log that are still in the window, and what they add up to.
+-- Every copy of a long string is costly in Lua, so the entries of a log are not cut out of its value
+-- until it is written. They are the bytes of `text` from `first` to `last`, followed by `tail`.
 local function openLog(key, value, used, oldest)
   local first = COUNTER_SIZE + 1
   while first < #value do
@@ -223,7 +219,7 @@ local function encode(v)
     idleAt = q.keepUntil or idleAt - at % q.window + (q.algorithm == SLIDING and q.window or 0)
   elseif q.algorithm == LOG then
     local log = v[ENTRIES]
-    value = value .. log.text:sub(log.first, log.last) .. log.tail -- This copies once less than entriesOf.
+    value = value .. log.text:sub(log.first, log.last) .. log.tail
   elseif q.wait then
     local timetable
     timetable, idleAt = turns.encode(v[ENTRIES])
@@ -250,20 +246,12 @@ local function append(v, amount)
   log.tail = log.tail .. pack(ENTRY, at, amount)
 end
 
--- This holds store.Counter's GenerationOffset for the keys where it is not 0.
-local generationOffsets = {}
-
-local function renew(v) v[GENERATION] = (generation + (generationOffsets[v[KEY]] or 0)) % 2 ^ 24 end
+-- This holds the next generation of each counter that has a GenerationOffset, which store.Counter explains.
+local nextGenerations = {}
 
 local function add(v, amount)
   local used = v[USED]
-  if used == 0 and v[CARRY] == 0 then renew(v) end
+  if used == 0 and v[CARRY] == 0 then v[GENERATION] = nextGenerations[v[KEY]] or generation end
   v[USED], v[ROOM], v[CHANGED] = used + amount, v[ROOM] - amount, true
   if v[QUOTA].algorithm == LOG and amount > 0 then append(v, amount) end
-end
-
-local function bookTurn(v, at, ownTurn, amount)
-  if v[USED] == 0 then renew(v) end
-  turns.book(v[ENTRIES], at, ownTurn, amount)
-  v[USED], v[CHANGED] = v[ENTRIES].total, true
 end

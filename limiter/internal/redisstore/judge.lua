@@ -1,5 +1,11 @@
 -- The last part of the script that counters.lua begins. It runs, in order, the operations that the totals left open.
 
+local function bookTurn(v, at, ownTurn, amount)
+  if v[USED] == 0 then v[GENERATION] = nextGenerations[v[KEY]] or generation end
+  turns.book(v[ENTRIES], at, ownTurn, amount)
+  v[USED], v[CHANGED] = v[ENTRIES].total, true
+end
+
 -- Replaces a key's view. That is needed for another quota, and after a refund, which leaves ROOM wrong.
 local function rebuildView(key, q)
   local old = views[key]
@@ -38,7 +44,8 @@ local function refund(v, charged, chargedAt, amount)
     v[USED], v[CARRY] = minus(q, v[USED], v[CARRY], whole, fraction)
   elseif q.algorithm == LOG and chargedAt + q.window > at then
     -- A binary search finds the first entry at or after the charge, which is the one that holds it.
-    local entries = entriesOf(v[ENTRIES])
+    local log = v[ENTRIES]
+    local entries = log.text:sub(log.first, log.last) .. log.tail
     local before, atMost = 0, #entries / ENTRY_SIZE
     while before < atMost do
       local middle = floor((before + atMost) / 2)
@@ -53,6 +60,10 @@ local function refund(v, charged, chargedAt, amount)
     end
   end
   rebuildView(v[KEY], q)
+end
+
+local function saveReceipt(key, expires, settled, charges)
+  values[key], lifetimes[key] = pack(RECEIPT, VERSION, expires, settled) .. charges, expires - now
 end
 
 -- Returns when a receipt expires, whether it is settled, and its charges. Returns nil if there is none.
@@ -135,6 +146,9 @@ local function chargeWithReceipt(gateCount)
   end
   return concat(packedCharges, '', 1, count)
 end
+
+-- These are for the book: the checks that were repeats, and the charges that other operations replaced or saved.
+local repeats, replaced = {}, {}
 
 local function noteCharges(op, charges, expires)
   if book then
@@ -233,7 +247,7 @@ local function applyOther(op, kind, id, keep, gateCount, given)
   for i = 1, gateCount do
     local key = gateKey[i]
     if kind == RESET then views[key], summaries[key], values[key], lifetimes[key] = nil, false, '', 0 end
-    generationOffsets[key] = op
+    nextGenerations[key] = (generation + op) % 2 ^ 24
   end
 end
 
@@ -254,4 +268,4 @@ for key, amount in next, unspent do
   views[key], patches[key], values[key] = nil, nil, nil
   if total > amount then chargeTotal(key, quotas[quota], total - amount) end
 end
-return commit(refusals)
+return commit(concat(refusals), concat(repeats), concat(replaced))
