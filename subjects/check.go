@@ -41,10 +41,33 @@ type Check struct {
 	// ID makes the check safe to send again, and is needed to settle it or to hold a lease.
 	// Make one per attempt; never take it from an end user.
 	ID string `json:"id,omitempty"`
+	// Stage marks a reservation for a model's call whose output is paid for in stages. It needs an ID.
+	Stage Stage `json:"stage,omitempty"`
 
 	// Headers and Detail add Headers and Gates to the decision.
 	Headers bool `json:"headers,omitempty"`
 	Detail  bool `json:"detail,omitempty"`
+}
+
+// Stage is a check's place in a call that is paid for in stages. Its decision has a [Room].
+type Stage string
+
+const (
+	// Opening is a call's first reservation. Until it is settled, other callers can tell it from what is spent.
+	// A refusal for lack of room alone is no hit, since the caller can ask for less, or wait.
+	Opening Stage = "opening"
+	// Step is a further reservation. Only rules with a unit count it, it waits for no turn, and its refusal is no hit.
+	Step Stage = "step"
+)
+
+// Room is how many output tokens fit beside a check's other units, had it not been charged. Each amount is
+// -1 if even those units do not fit, and 10^12 if nothing limits it.
+type Room struct {
+	Now int64 `json:"now"`
+	// Later is what would fit if other calls gave back all of their open reservations.
+	Later int64 `json:"later"`
+	// Lasting is the same, under only the budgets for an hour or longer.
+	Lasting int64 `json:"lasting"`
 }
 
 // Settle replaces what an admitted check was charged by the real amounts, once.

@@ -62,6 +62,8 @@ type Decision struct {
 	Gates   []Gate            `json:"gates,omitempty"`
 	// About describes Rule. It is set on a refusal, if the check asked for Detail.
 	About *RuleSummary `json:"about,omitempty"`
+	// Room answers a check with a Stage. It is nil if no rule limits the output, or more than room is lacking.
+	Room *Room `json:"room,omitempty"`
 	// Key is set if the check asked for Headers or Detail, and its api_key is one that Weir issued.
 	Key *Key `json:"key,omitempty"`
 }
@@ -127,6 +129,9 @@ func (d *Decision) appendJSON(to []byte) []byte {
 	}
 	if len(d.Gates) > 0 {
 		o = o.value("gates", d.Gates)
+	}
+	if d.Room != nil {
+		o = o.value("room", d.Room)
 	}
 	if d.About != nil {
 		o = o.value("about", d.About)

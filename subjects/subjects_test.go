@@ -32,7 +32,7 @@ func TestEveryFieldOfADecisionIsEncoded(t *testing.T) {
 		Allowed: true, Reason: "r", Rule: "rule", Resource: "\"\\\n\x00é<", Limit: 1, Remaining: 2, Reset: 3, RetryAfterMS: 4,
 		DelayMS: 5, LeaseTTLMS: 6, Recipients: 7, Duplicate: true, Degraded: true, Adapted: true, Action: "a", Message: "m", Bypass: "b",
 		Shadow: []string{"s"}, Headers: map[string]string{"h": `"v\`, "é": "\n", "": ""}, Gates: []subjects.Gate{{Rule: "g"}},
-		About: &subjects.RuleSummary{Unit: "tokens"}, Key: &subjects.Key{ID: "i", Tenant: `t"`, User: "é"},
+		About: &subjects.RuleSummary{Unit: "tokens"}, Room: &subjects.Room{Now: 1}, Key: &subjects.Key{ID: "i", Tenant: `t"`, User: "é"},
 	}
 	for field, value := range reflect.ValueOf(sent).Fields() {
 		if value.IsZero() {

@@ -34,7 +34,7 @@ var intentCode = regexp.MustCompile(`^[A-Za-z0-9_.-]+$`)
 
 var fieldNames = []string{
 	"resource", "service", "operation", "user", "token", "api_key", "tenant", "node", "ip", "account",
-	"scopes", "attrs", "tier", "intent", "cost", "units", "id", "headers", "detail",
+	"scopes", "attrs", "tier", "intent", "cost", "units", "id", "stage", "headers", "detail",
 }
 
 // Parse reads one check. Its error is a [*subjects.Error] that names the field and the cause.
@@ -101,6 +101,8 @@ func (r *reader) readField(c *Request, name string) {
 		c.Node = r.id(name, MaxValueBytes)
 	case "id":
 		c.ID = r.id(name, MaxIDBytes)
+	case "stage":
+		c.Stage = subjects.Stage(r.text(name))
 	case "ip":
 		c.IP = r.text(name)
 	case "account":
@@ -178,6 +180,9 @@ func entries[V any](r *reader, field string, value func(field string) (V, bool))
 func (r *reader) finishCheck(c *Request) {
 	if strings.TrimSpace(c.Resource) == "" {
 		r.fail(subjects.BadRequest, "resource: is required")
+	}
+	if c.Stage != "" && (c.ID == "" || (c.Stage != subjects.Opening && c.Stage != subjects.Step)) {
+		r.fail(subjects.BadRequest, "stage: must be %s or %s, in a check with an id", subjects.Opening, subjects.Step)
 	}
 	r.finishIdentity(c)
 }

@@ -125,7 +125,7 @@ func (r *Request) Digest() [sha256.Size]byte {
 	for _, name := range appendSortedNames(names[:0], r.Units) {
 		framed = binary.AppendVarint(AppendFramed(framed, name), r.Units[name])
 	}
-	return sha256.Sum256(framed)
+	return sha256.Sum256(append(framed, r.Stage...))
 }
 
 func appendSortedNames[V any](names []string, entries map[string]V) []string {

@@ -11,10 +11,10 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-func textsOf(c *subjects.Check) [13]*string {
+func textsOf(c *subjects.Check) [14]*string {
 	return [...]*string{
 		&c.Resource, &c.Service, &c.Operation, &c.User, &c.Token, &c.APIKey, &c.Tenant,
-		&c.Node, &c.IP, &c.Account, &c.Tier, &c.Intent, &c.ID,
+		&c.Node, &c.IP, &c.Account, &c.Tier, &c.Intent, &c.ID, (*string)(&c.Stage),
 	}
 }
 

@@ -20,7 +20,7 @@ type HeaderFacts struct {
 // AppendDecision appends a decision. If that has one of the rarer fields, which go only as JSON, it reports
 // false and appends nothing.
 func AppendDecision(to []byte, d *subjects.Decision, headers HeaderFacts) (_ []byte, ok bool) {
-	if d.Message != "" || d.About != nil || d.LeaseTTLMS != 0 || d.Recipients != 0 || len(d.Shadow)+len(d.Headers) > 0 {
+	if d.Message != "" || d.About != nil || d.Room != nil || d.LeaseTTLMS != 0 || d.Recipients != 0 || len(d.Shadow)+len(d.Headers) > 0 {
 		return to, false
 	}
 	to = appendFlags(append(to, decision), d.Allowed, d.Duplicate, d.Degraded, d.Adapted, d.Key != nil, headers.Wanted)

@@ -66,6 +66,8 @@ type Route struct {
 	Stream bool `json:"stream,omitempty"`
 	// Usage makes the proxy itself answer, with what the caller has used.
 	Usage bool `json:"usage,omitempty"`
+	// LLM makes the proxy read calls to a model provider's API, and charge their tokens.
+	LLM bool `json:"llm,omitempty"`
 	// MCP makes each tool call in a request a check of its own.
 	MCP bool `json:"mcp,omitempty"`
 	// Tools holds, by the tool's name, the charges that differ from the default.

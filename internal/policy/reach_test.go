@@ -37,6 +37,7 @@ func TestTheTableOfDoorsInTheDocsIsTrue(t *testing.T) {
 		"Matches a `resource` or a `service` of your own": {"per: [], limit: 99/m, match: {resource: export, service: files}", "routes: " + route},
 		"Matches an MCP tool":                             {"per: [], limit: 99/m, match: {resource: mcp.tool.send}", "routes: {path: /mcp, mcp: true}"},
 		"Counts a `unit`":                                 {"per: [], limit: 99/m, unit: served", "routes: {path: /x, count: {served: 2xx}}"},
+		"Counts a model's tokens, or dollars":             {"per: attrs.model, limit: 99/m, unit: tokens", "routes: {path: /x, llm: true}"},
 		"Limits `concurrency`":                            {"per: [], limit: 99, algorithm: concurrency", ""},
 	}
 	page, err := os.ReadFile("../../docs/policy.md")

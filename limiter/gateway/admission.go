@@ -36,6 +36,8 @@ type admission struct {
 	// places are the leases of a request that is not a stream, and counted is what its route's count has reserved.
 	places  []*client.Lease
 	counted []counted
+	// asked is the latest check for a call to a model, which its refusal describes.
+	asked *subjects.Check
 	// answered says that the gateway has given an answer of its own.
 	answered bool
 	// bodyInMemory says that the body has been read whole, as it is on an MCP route.
@@ -105,7 +107,7 @@ func (a *admission) accept(decision *subjects.Decision, err error) bool {
 	}
 	if !decision.Allowed {
 		a.end(admin.Refused)
-		httpcall.Refuse(a.w, decision)
+		a.writeRefusal(decision)
 		return false
 	}
 	a.caller.learn(decision)
@@ -133,14 +135,14 @@ func (a *admission) fail(err error) bool {
 		return a.reject(http.StatusBadRequest, "cannot check the rate limit: "+rejection.Message)
 	}
 	a.end(admin.Failed)
-	httpcall.Problem(a.w, http.StatusServiceUnavailable, httpcall.Unavailable)
+	a.writeProblem(http.StatusServiceUnavailable, httpcall.Unavailable)
 	return false
 }
 
 // reject answers a request that is wrong as it was written. It always returns false.
 func (a *admission) reject(status int, detail string) bool {
 	a.end(admin.Rejected)
-	httpcall.Problem(a.w, status, detail)
+	a.writeProblem(status, detail)
 	return false
 }
 

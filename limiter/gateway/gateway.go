@@ -18,6 +18,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/admin"
@@ -86,6 +87,8 @@ type Bounds struct {
 	Stall time.Duration
 	// Drain is how long a stop waits for open requests and streams.
 	Drain time.Duration
+	// OpenReservations is how long a call to a model waits for others to give back what they have reserved.
+	OpenReservations time.Duration
 	// Connections is how many may be open on one port, and PerClient is how many one address may have.
 	Connections, PerClient int
 	// Bodies is how many bytes of bodies may be in memory. One address may have a quarter.
@@ -100,7 +103,7 @@ func (b Bounds) withDefaults(descriptors int) Bounds {
 		Check: cmp.Or(b.Check, time.Second), Header: cmp.Or(b.Header, 10*time.Second),
 		Stall: cmp.Or(b.Stall, 30*time.Second), Drain: cmp.Or(b.Drain, 10*time.Second),
 		Connections: connections, PerClient: cmp.Or(b.PerClient, min(2_000, connections/4+1)),
-		Bodies: cmp.Or(b.Bodies, 128<<20),
+		Bodies: cmp.Or(b.Bodies, 128<<20), OpenReservations: cmp.Or(b.OpenReservations, 2*time.Minute),
 	}
 }
 
@@ -120,6 +123,8 @@ type gateway struct {
 	warnings  *warnings
 	bodies    *bodyBudget
 	mcp       mcpState
+	// reasoningModels holds the models that have reasoned in a call that did not ask them to.
+	reasoningModels *lru.Cache[string, struct{}]
 	// reportingKeys keeps an older state of the key set from being reported after a newer one.
 	reportingKeys sync.Mutex
 }
@@ -162,12 +167,14 @@ func Run(ctx context.Context, cfg Config) (err error) {
 }
 
 func newGateway(background context.Context, cfg Config) *gateway {
-	host, _ := os.Hostname() // Without a host name, leases are counted on the node "gateway".
+	host, _ := os.Hostname()                                            // Without a host name, leases are counted on the node "gateway".
+	reasoningModels, _ := lru.New[string, struct{}](maxReasoningModels) // It fails only for a size below 1.
 	return &gateway{
 		Config: cfg, background: background, started: time.Now(), pool: upstream.NewPool(cfg.Logger),
 		host:      cmp.Or(host, "gateway"),
 		listeners: map[admin.Entry]*listen.Listener{}, counts: newCounts(), bodies: newBodyBudget(cfg.Bounds.Bodies),
 		mcp: mcpState{rounds: mcpcall.Rounds[struct{}]{SubjectPrefix: "ratelimit.v1.internal.round."}}, warnings: newWarnings(cfg.Logger),
+		reasoningModels: reasoningModels,
 	}
 }
 

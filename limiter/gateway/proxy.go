@@ -45,6 +45,8 @@ func (g *gateway) serveProxy(w http.ResponseWriter, r *http.Request) {
 		a.serveUsage()
 	case a.upstream == nil:
 		a.reject(http.StatusNotFound, "no route with an upstream fits this request")
+	case match.Route.LLM:
+		a.serveLLM(match)
 	case match.Route.MCP:
 		a.serveMCP(match)
 	case r.ContentLength != 0 && a.rules.apps.mcpRoutes[a.upstream.Origin()] != nil:
@@ -115,7 +117,7 @@ func (a *admission) forward(edit func(*http.Response) error) {
 		}
 		httpcall.SetHeaders(a.w.Header(), &a.shown)
 		a.allowOrigin(a.w.Header())
-		httpcall.Problem(a.w, status, detail)
+		a.writeProblem(status, detail)
 	}
 	request := a.reportingLoad(&options)
 	a.upstream.Forward(a.writerForApp(), request, options)

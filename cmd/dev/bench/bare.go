@@ -60,6 +60,8 @@ func serveBareHTTP(w http.ResponseWriter, r *http.Request) {
 	_, _ = io.Copy(io.Discard, r.Body) // A lost request shows as a failure in the measurement.
 	switch r.URL.Path {
 	case "/v1/auth":
+	case "/llm/chat/completions", "/plain/chat/completions":
+		serveModel(w, r)
 	case "/events":
 		w.Header().Set("Content-Type", "text/event-stream")
 		fmt.Fprint(w, firstEvent)

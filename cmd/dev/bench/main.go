@@ -53,6 +53,7 @@ var trials = map[string]func(*comparison) error{
 	"streams":  (*comparison).reportStreams,
 	"keys":     (*comparison).compareKeys,
 	"adaptive": (*comparison).compareAdaptive,
+	"llm":      (*comparison).compareLLM,
 }
 
 func run(ctx context.Context, o options, measurement func(*comparison) error) error {

@@ -104,7 +104,7 @@ func (s *Sharer) Close() {
 
 // Observe implements [pipeline.Observer].
 func (s *Sharer) Observe(outcome *pipeline.Outcome) {
-	if d := outcome.Decision; d != nil && (!d.Allowed || len(d.Shadow) > 0) && outcome.Task.Policy.HasCooldowns() {
+	if d := outcome.Decision; d != nil && (!d.Allowed || len(d.Shadow) > 0) && outcome.Task.Policy.HasCooldowns() && !outcome.Task.IsTrial() {
 		s.table.Count(outcome.Task, outcome.Age, s.Now())
 	}
 }

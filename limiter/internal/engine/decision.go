@@ -63,6 +63,9 @@ func (t *Task) DecisionWithoutHeaders(age time.Duration) (subjects.Decision, adv
 		}
 	}
 	t.addFromEveryGate(&d)
+	if d.Room = t.room(); request.Stage == subjects.Step {
+		d.DelayMS = 0
+	}
 	if request.Headers || request.Detail {
 		d.Key = keyOf(request)
 	}
@@ -216,6 +219,9 @@ func (t *Task) MaxReplyBytes() int {
 	const plain, perHeaders, perGate, perShadow = 275, 330, 150, 3
 	request, longestName := t.Call.Request, 0
 	size := plain
+	if request.Stage != "" {
+		size += len(`,"room":{"now":1000000000000,"later":1000000000000,"lasting":1000000000000}`)
+	}
 	if t.refusedBy != nil {
 		longestName = len(t.refusedBy.Name)
 		size += len(t.refusedBy.MissingPrice(t.Call)) * len(`\u0000`)

@@ -60,6 +60,7 @@ func (e *Engine) Run(ctx context.Context, tasks []*Task) {
 	for i, result := range e.applyToStore(ctx, tasks) {
 		task := tasks[i]
 		task.result = result
+		task.setOpenAside()
 		switch {
 		case errors.Is(result.Err, store.ErrFull), errors.Is(result.Err, store.ErrBusy):
 			task.Shed()

@@ -39,6 +39,8 @@ type Task struct {
 	// op is what the store is asked. Its gates are those of the Resolution, in the same order.
 	op     store.Op
 	result store.Result
+	// open holds, for an opening, the state of the open reservations under each budget.
+	open []store.Usage
 	// group is nil unless the task is charged together with others.
 	group *Group
 	// storeless and unsentGates are empty unless the task was decided without the store.
@@ -97,6 +99,7 @@ func (e *Engine) Plan(kind store.Kind, request *check.Request) (*Task, error) {
 	} else if at := slices.IndexFunc(t.Gates, notInPlan); at >= 0 {
 		t.refusal, t.refusedBy = subjects.NotInPlan, t.Gates[at].Rule
 	}
+	t.applyStage()
 	switch {
 	case t.refusal != "" && kind == store.Renew:
 		t.op.Kind = store.Release // A holder who is now refused loses the lease.
@@ -152,6 +155,7 @@ func (e *Engine) PlanSettle(kind store.Kind, s check.Settlement) (*Task, error) 
 		}
 	}
 	t.Gates, t.op.Gates = t.Gates[:kept], t.op.Gates[:kept]
+	t.applyStage()
 	return t, nil
 }
 

@@ -82,18 +82,27 @@ func remainingIn(header http.Header) (least int64, stated bool) {
 // Refuse writes the headers, status and body of a refusal.
 func Refuse(w http.ResponseWriter, decision *subjects.Decision) {
 	SetHeaders(w.Header(), decision)
-	refuse := func(status int, detail string) { write(w, status, problem{Detail: detail, Action: decision.Action}) }
+	status, detail := Refusal(decision)
+	if status == http.StatusUnauthorized {
+		Unauthorized(w, detail)
+		return
+	}
+	write(w, status, problem{Detail: detail, Action: decision.Action})
+}
+
+// Refusal returns the status of a refusal, and a few words on its cause.
+func Refusal(decision *subjects.Decision) (status int, detail string) {
 	switch decision.Reason {
 	case subjects.InvalidKey:
-		Unauthorized(w, "invalid API key")
+		return http.StatusUnauthorized, "invalid API key"
 	case subjects.Forbidden:
-		refuse(http.StatusForbidden, cmp.Or(decision.Message, "forbidden"))
+		return http.StatusForbidden, cmp.Or(decision.Message, "forbidden")
 	case subjects.NotInPlan:
-		refuse(http.StatusForbidden, "not included in your plan")
+		return http.StatusForbidden, "not included in your plan"
 	case subjects.Overloaded, subjects.StoreUnavailable:
-		refuse(http.StatusServiceUnavailable, Unavailable)
+		return http.StatusServiceUnavailable, Unavailable
 	default:
-		refuse(http.StatusTooManyRequests, "rate limit exceeded; slow down")
+		return http.StatusTooManyRequests, "rate limit exceeded; slow down"
 	}
 }
 

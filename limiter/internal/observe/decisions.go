@@ -40,6 +40,9 @@ func (r *Reporter) reportDecision(task *engine.Task, d *subjects.Decision) {
 	case d.Reason == subjects.Limited, d.Reason == subjects.Blocked, d.Reason == subjects.OverCapacity:
 		r.reportHit(task, d)
 	}
+	if request.Stage == subjects.Step {
+		return // Its call has been reported.
+	}
 	if len(d.Shadow) > 0 {
 		r.reportShadowHits(task)
 	}

@@ -51,8 +51,10 @@ type Outcome struct {
 }
 
 // IsAttempt says whether the outcome is the decision on a check or an acquire. Those are the
-// requests that ask to be admitted; a peek only asks what would happen.
-func (o *Outcome) IsAttempt() bool { return o.Decision != nil && o.Task.Kind != store.Peek }
+// requests that ask to be admitted; a peek only asks what would happen, and so does a refused trial.
+func (o *Outcome) IsAttempt() bool {
+	return o.Decision != nil && o.Task.Kind != store.Peek && !o.Task.IsTrial()
+}
 
 // Charged says whether the request was admitted for the first time, and so was charged to each of
 // its gates whose usage is Allowed.

@@ -55,6 +55,7 @@ type Table struct {
 	policy *policy.Policy
 	// forGet holds every route, and forOthers those that are not only for GET and HEAD.
 	forGet, forOthers *index
+	hasLLM            bool
 	upstreams         *upstreams
 	leaseRules        *policy.LeaseRules
 	hasFields         bool
@@ -66,6 +67,7 @@ var unrouted = &policy.Route{}
 // NewTable indexes the routes of a policy.
 func NewTable(p *policy.Policy) *Table {
 	t := &Table{policy: p, leaseRules: p.LeaseRules()}
+	t.hasLLM = slices.ContainsFunc(p.Gateway.Routes, func(route policy.Route) bool { return route.LLM })
 	var routes []*policy.Route
 	for i := range p.Gateway.Routes {
 		routes = append(routes, &p.Gateway.Routes[i])
@@ -93,6 +95,15 @@ func (t *Table) MayNeedLease(c subjects.Check) bool {
 	}
 	address, _ := netip.ParseAddr(c.IP) // Without one, a rule on addresses does not apply.
 	return t.leaseRules.MayApply(check.Described(c, address))
+}
+
+// IsLLM says whether a request, with its path as written, fits a route to a model provider.
+func (t *Table) IsLLM(request Request) bool {
+	if !t.hasLLM {
+		return false
+	}
+	path, err := pathOf(request.Target)
+	return err == nil && t.forOthers.asWritten.find(request.Method, hostOf(request), path, false).route.LLM
 }
 
 // IsRouted says whether the request fits a route of the policy.

@@ -1,0 +1,254 @@
+package gateway
+
+import (
+	"cmp"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/limiter/client"
+	"github.com/weir/weir/limiter/gateway/internal/llm"
+	"github.com/weir/weir/subjects"
+)
+
+const (
+	// defaultOutput limits a call that sets no limit. Providers refuse one above their model's own, so it cannot
+	// simply be what is left. A model that reasons needs more, and allows more.
+	defaultOutput          = 16_384
+	defaultReasoningOutput = 65_536
+	// stepTokens is a stream's smallest step. Steps are multiples of it, so that they cost whole microusd.
+	stepTokens = 100
+	// A step is about one stepShare of the output so far, so a long stream takes few, and holds little in vain.
+	stepShare = 16
+	// maxRefundableSteps is how many of its latest steps a stream can give back. They hold most of its output.
+	maxRefundableSteps = 32
+	// maxStepWait is how long a stream pauses for a step that will soon fit.
+	maxStepWait = 2 * time.Second
+)
+
+// modelCall pays for one call to a model.
+type modelCall struct {
+	*admission
+	llm.Call
+	check subjects.Check
+	// whole says that the call reserves all that it may write, since its output is not seen as it is made.
+	// Any other call is a stream that pays in steps.
+	whole bool
+	// limit is the most output that the provider is to write for each choice. It is 0 if Weir sets none.
+	limit int64
+
+	opening reserved
+	opened  time.Time
+	steps   []reserved
+	// granted is the output that the opening and all steps have reserved.
+	granted int64
+	settled bool
+}
+
+type reserved struct {
+	*client.Reservation
+	usage llm.Usage
+}
+
+func (a *admission) newModelCall(check subjects.Check, call llm.Call) *modelCall {
+	reasons := call.Effort == llm.Reasoning
+	if call.Effort == llm.ModelsDefault {
+		_, reasons = a.reasoningModels.Get(call.Model)
+	}
+	c := &modelCall{admission: a, Call: call, check: check, whole: reasons || !call.Stream, limit: cmp.Or(call.MaxOutput, defaultOutput)}
+	switch {
+	case call.Endpoint == llm.Embeddings:
+		c.whole, c.limit, c.MinOutput = true, 0, 0
+	case reasons:
+		c.limit = cmp.Or(call.MaxOutput, defaultReasoningOutput)
+	}
+	return c
+}
+
+func unitsOf(u llm.Usage) map[string]int64 {
+	return map[string]int64{
+		subjects.InputTokens: u.Input, subjects.CachedInputTokens: u.CachedInput,
+		subjects.CacheWriteTokens: u.CacheWrite, subjects.OutputTokens: u.Output,
+	}
+}
+
+// reserve waits for its answer even if the client leaves, since what was sent is charged, and has to be settled.
+func (c *modelCall) reserve(check subjects.Check) (*client.Reservation, error) {
+	return c.rules.client.Reserve(withSpanOf(c.background, c.r), check)
+}
+
+// firstCheck is the check for the prompt and so much output.
+func (c *modelCall) firstCheck(stage subjects.Stage, output int64) (subjects.Check, llm.Usage) {
+	usage := c.Prompt
+	usage.Output = output
+	check := c.check
+	check.Stage, check.Units, check.Detail = stage, unitsOf(usage), true
+	c.asked = &check
+	return check, usage
+}
+
+// open makes the call's first reservation. If that does not fit, it waits for other calls to give back what they
+// do not use, and only then asks for less.
+func (c *modelCall) open() bool {
+	least, full := c.MinOutput*c.Choices, c.limit*c.Choices
+	if !c.whole {
+		full = min(full, max(stepTokens, least))
+	}
+	if c.isBlocked() && !c.refuseForGood(least) {
+		return false
+	}
+	for start, output := time.Now(), full; ; {
+		check, usage := c.firstCheck(subjects.Opening, output)
+		reservation, err := c.reserve(check)
+		if err != nil {
+			return c.fail(err)
+		}
+		room := reservation.Decision.Room
+		if reservation.Decision.Allowed || room == nil {
+			return c.accept(&reservation.Decision, nil) && c.begin(reserved{reservation, usage})
+		}
+		waited, due := time.Since(start), min(full, room.Later)
+		overdue := waited > c.Bounds.OpenReservations
+		if overdue {
+			due = max(least, due/2)
+		}
+		switch fits := min(full, room.Now) / c.Choices * c.Choices; {
+		case room.Later < least:
+			if !c.refuseForGood(least) {
+				return false
+			}
+		case room.Now >= due && least <= fits && fits < output:
+			output = fits
+			continue
+		case overdue:
+			c.w.Header().Set("Retry-After", "1")
+			return c.reject(http.StatusTooManyRequests, "What is left of the budget is reserved by calls that are still running. Try again soon.")
+		}
+		if output = full; !c.wait(min(max(waited/4, 10*time.Millisecond), time.Second).Milliseconds()) {
+			return false
+		}
+	}
+}
+
+// isBlocked looks for the block of a rule with a unit, which an opening does not meet.
+func (c *modelCall) isBlocked() bool {
+	if !slices.ContainsFunc(c.rules.policy.Rules, func(rule *policy.Rule) bool { return rule.Block > 0 && rule.Unit != "" }) {
+		return false
+	}
+	check, _ := c.firstCheck("", 0)
+	decision, _ := c.rules.client.Peek(c.r.Context(), check) // The opening meets the same error.
+	return decision.Reason == subjects.Blocked
+}
+
+// refuseForGood asks for the least that the call could do with in an ordinary check, whose refusal is a hit, and has
+// the true wait. It returns true if room has been made in the meantime.
+func (c *modelCall) refuseForGood(least int64) bool {
+	check, _ := c.firstCheck("", least)
+	reservation, err := c.reserve(check)
+	if err != nil {
+		return c.fail(err)
+	}
+	c.giveUp(reservation)
+	return c.accept(&reservation.Decision, nil)
+}
+
+func (c *modelCall) giveUp(reservation *client.Reservation) {
+	c.refund(withSpanOf(c.background, c.r), reservation, client.Usage{Cost: new(int64), Units: unitsOf(llm.Usage{})}, refundAttempts)
+}
+
+// begin settles on the provider's limit, and waits for the call's turn.
+func (c *modelCall) begin(opening reserved) bool {
+	c.opening, c.opened, c.granted = opening, c.Now(), opening.usage.Output
+	switch room := opening.Decision.Room; {
+	case room == nil:
+		c.limit = c.MaxOutput
+	case c.whole:
+		c.limit = c.granted / c.Choices
+	case room.Lasting/c.Choices < c.limit:
+		// The provider then ends a lone stream by itself, with its exact usage, even if it reasons unseen.
+		c.limit = max(c.MinOutput, room.Lasting/c.Choices)
+	default:
+		c.limit = c.MaxOutput
+	}
+	if err := cmp.Or(c.r.Context().Err(), retry.Sleep(c.r.Context(), time.Duration(opening.Decision.DelayMS)*time.Millisecond)); err != nil {
+		c.giveUp(opening.Reservation)
+		return c.fail(err)
+	}
+	return true
+}
+
+// Cover implements [llm.Budget].
+func (c *modelCall) Cover(output int64) bool {
+	for output > c.granted {
+		// Once all that the provider may write is paid for, only one that ignores its limit needs stopping.
+		if ceiling := c.limit * c.Choices; ceiling > 0 && c.granted >= ceiling && output <= ceiling+ceiling/4+stepTokens {
+			return true
+		}
+		size := max(1, c.granted/stepShare/stepTokens) * stepTokens
+		if left := c.limit*c.Choices - c.granted; left > 0 {
+			size = min(size, left)
+		}
+		if !c.takeStep(size) {
+			return false
+		}
+	}
+	return true
+}
+
+// takeStep reserves more output, or as much of it as is left.
+func (c *modelCall) takeStep(size int64) bool {
+	const attempts = 10 // An overloaded limiter says to wait a second, and that should not end a stream.
+	check := c.check
+	check.Stage, check.Headers = subjects.Step, false
+	for range attempts {
+		check.Units = map[string]int64{subjects.OutputTokens: size}
+		step, err := c.reserve(check)
+		if err != nil {
+			return false
+		}
+		switch d, wait := &step.Decision, time.Duration(step.Decision.RetryAfterMS)*time.Millisecond; {
+		case d.Allowed:
+			if len(c.steps) == maxRefundableSteps {
+				c.steps = slices.Delete(c.steps, 0, 1)
+			}
+			c.steps, c.granted = append(c.steps, reserved{step, llm.Usage{Output: size}}), c.granted+size
+			return true
+		case d.Room != nil && d.Room.Now > 0:
+			size = min(size, d.Room.Now)
+		case wait == 0, wait > maxStepWait, retry.Sleep(c.r.Context(), wait) != nil:
+			return false
+		}
+	}
+	return false
+}
+
+// Settle implements [llm.Budget]. The steps that the output has filled stay as they are, since a bucket that
+// has refilled gives nothing back. The others are refunded, and the opening takes the rest.
+func (c *modelCall) Settle(used llm.Usage, reasoned bool) {
+	if c.settled {
+		return
+	}
+	c.settled = true
+	if reasoned && c.Effort == llm.ModelsDefault {
+		c.reasoningModels.Add(c.Model, struct{}{})
+	}
+	anchor, steps := c.opening, c.steps
+	if last := len(steps) - 1; last >= 0 && c.Now().Sub(c.opened) >= c.rules.policy.IDs.KeepWithUnits {
+		anchor, steps, used = steps[last], steps[:last], llm.Usage{Output: used.Output} // The opening's receipt has expired.
+	}
+	used.Output -= c.granted - anchor.usage.Output
+	var refunded []reserved
+	for _, step := range slices.Backward(steps) {
+		if used.Output < 0 || step.usage.Output%stepTokens != 0 || step.Decision.Degraded {
+			used.Output, refunded = used.Output+step.usage.Output, append(refunded, step)
+		}
+	}
+	used.Output = max(0, used.Output)
+	ctx := withSpanOf(c.background, c.r)
+	c.refund(ctx, anchor.Reservation, client.Usage{Units: unitsOf(used)}, refundAttempts)
+	for _, step := range refunded {
+		c.refund(ctx, step.Reservation, client.Usage{Units: unitsOf(llm.Usage{})}, refundAttempts)
+	}
+}
