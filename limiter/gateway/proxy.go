@@ -99,10 +99,10 @@ func (a *admission) forward(edit func(*http.Response) error) {
 		return
 	}
 	a.count(admin.OutcomeOf(&a.shown))
-	options := a.forwarding()
+	options, deadline := a.forwarding(), a.grpcDeadline()
 	options.Lease, options.BodyInMemory = a.lease, a.bodyInMemory
 	options.Respond = func(response *http.Response) error {
-		a.settleCount(response.StatusCode)
+		a.settleCountBy(response, deadline)
 		a.releasePlacesAtEnd(response)
 		httpcall.SetTighterHeaders(response.Header, &a.shown)
 		a.exposeHeaders(response.Header)
@@ -112,7 +112,7 @@ func (a *admission) forward(edit func(*http.Response) error) {
 		return edit(response)
 	}
 	options.Undelivered = func(status int, detail string) {
-		if status >= http.StatusInternalServerError { // Otherwise the client left first, and the app may have acted.
+		if status >= http.StatusInternalServerError && !deadline.hasPassed() { // Otherwise the client left first, and the app may have acted.
 			a.settleCount(unanswered)
 		}
 		httpcall.SetHeaders(a.w.Header(), &a.shown)
