@@ -90,7 +90,7 @@ func TestEachReasonHasItsStatus(t *testing.T) {
 	api := newLimiter(t, weir, httplimit.Config{Identify: byHeader}).Handler(ok)
 	for reason, status := range map[string]int{
 		"limited": 429, "blocked": 429, "over_capacity": 429, "forbidden": 403, "overloaded": 503, "store_unavailable": 503,
-		"not_in_plan": 403,
+		"not_in_plan": 403, "invalid_key": 401,
 	} {
 		expect(t, send(api, "GET /", "User", reason), status, "X-RateLimit-Resource", "http", "Retry-After", "1")
 	}
