@@ -46,3 +46,12 @@ rules:
 		}
 	}
 }
+
+func TestAModelRouteWithoutAHostIsKnownOnEveryHost(t *testing.T) {
+	table := newTable(t, "gateway: {routes: [{path: /v1/, llm: true}, {path: shop.test/, resource: shop}]}")
+	for target, want := range map[string]bool{"/v1/messages": true, "/cart": false} {
+		if got := table.IsLLM(route.Request{Method: "POST", Host: "shop.test", Target: target}); got != want {
+			t.Errorf("%s: got %t", target, got)
+		}
+	}
+}

@@ -103,7 +103,11 @@ func (t *Table) IsLLM(request Request) bool {
 		return false
 	}
 	path, err := pathOf(request.Target)
-	return err == nil && t.forOthers.asWritten.find(request.Method, hostOf(request), path, false).route.LLM
+	if err != nil {
+		return false
+	}
+	found, also := t.forOthers.asWritten.findOnHost(request.Method, hostOf(request), path, false)
+	return found.route.LLM || (also != nil && also.route.LLM)
 }
 
 // IsRouted says whether the request fits a route of the policy.
