@@ -74,7 +74,7 @@ func TestEveryRuleOfThePlatformPreset(t *testing.T) {
 	onBothStores(t, "", func(t *testing.T, d *deployment) {
 		var document policy.Document
 		testenv.Must(t, json.Unmarshal([]byte(d.send("admin.policy", "")), &document))
-		if len(document.Rules) != len(platformRules) {
+		if len(document.Rules) != len(platformRules)+1 { // The rule that gives payments turns has its own test.
 			t.Fatalf("the preset has %d rules and the table %d", len(document.Rules), len(platformRules))
 		}
 		for i, c := range platformRules {

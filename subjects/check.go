@@ -47,6 +47,10 @@ type Check struct {
 	// Headers and Detail add Headers and Gates to the decision.
 	Headers bool `json:"headers,omitempty"`
 	Detail  bool `json:"detail,omitempty"`
+	// Pace adds Pace to the decision. Retry says that the caller has waited after a refusal, so that another is
+	// no new hit. The clients set both when they wait.
+	Pace  bool `json:"pace,omitempty"`
+	Retry bool `json:"retry,omitempty"`
 }
 
 // Stage is a check's place in a call that is paid for in stages. Its decision has a [Room].

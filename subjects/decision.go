@@ -38,8 +38,12 @@ type Decision struct {
 	Reset int64 `json:"reset"`
 	// RetryAfterMS is exact: with no other traffic the same check passes then, and not earlier.
 	RetryAfterMS int64 `json:"retry_after_ms,omitempty"`
-	// DelayMS comes from a leaky bucket: go ahead after this wait.
+	// DelayMS comes from a leaky bucket or a rule with a wait: go ahead after this wait.
 	DelayMS int64 `json:"delay_ms,omitempty"`
+	// Turn is set under a rule with a wait. Settling the check with this as its ID, and a cost of 0, gives the turn back.
+	Turn string `json:"turn,omitempty"`
+	// Pace is set if the check asked for it, and a rule limits it.
+	Pace *Pace `json:"pace,omitempty"`
 	// LeaseTTLMS is how long an acquired lease lasts unless it is renewed.
 	LeaseTTLMS int64 `json:"lease_ttl_ms,omitempty"`
 	// Recipients is how many distinct recipients an admitted broadcast goes to.
@@ -75,6 +79,13 @@ type Key struct {
 	User   string `json:"user,omitempty"`
 }
 
+// Pace says how far apart such calls can go for ever, under the rule that holds them back the most.
+type Pace struct {
+	// Counter is the same for the calls that share this pace.
+	Counter   string `json:"counter"`
+	GapMicros int64  `json:"gap_us"`
+}
+
 // RuleSummary says what a rule counts, so that a refusal can be explained to whoever made the call.
 type RuleSummary struct {
 	// Unit is what the rule counts, such as "tokens". It is empty for a rule that counts calls.
@@ -98,6 +109,8 @@ type Gate struct {
 	Reset     int64  `json:"reset"`
 	// Used is what the rule's counter holds, with this check if it was charged.
 	Used int64 `json:"used"`
+	// Waiting is how many calls, or units, were waiting for their turns before this check.
+	Waiting int64 `json:"waiting,omitempty"`
 	// Unlimited marks a rule that only counts for this caller. Limit and Remaining are then 0.
 	Unlimited bool `json:"unlimited,omitempty"`
 	// Adapted says that Limit is lower than usual.
@@ -118,6 +131,9 @@ func (d *Decision) appendJSON(to []byte) []byte {
 		o = o.number("limit", d.Limit).number("remaining", d.Remaining).number("reset", d.Reset)
 	}
 	o = o.nonZero("retry_after_ms", d.RetryAfterMS).nonZero("delay_ms", d.DelayMS)
+	if o = o.text("turn", d.Turn); d.Pace != nil {
+		o = o.value("pace", d.Pace)
+	}
 	o = o.nonZero("lease_ttl_ms", d.LeaseTTLMS).nonZero("recipients", int64(d.Recipients))
 	o = o.flag("duplicate", d.Duplicate).flag("degraded", d.Degraded).flag("adapted", d.Adapted)
 	o = o.text("action", d.Action).text("message", d.Message).text("bypass", d.Bypass)

@@ -33,6 +33,7 @@ func TestEveryFieldOfADecisionIsEncoded(t *testing.T) {
 		DelayMS: 5, LeaseTTLMS: 6, Recipients: 7, Duplicate: true, Degraded: true, Adapted: true, Action: "a", Message: "m", Bypass: "b",
 		Shadow: []string{"s"}, Headers: map[string]string{"h": `"v\`, "é": "\n", "": ""}, Gates: []subjects.Gate{{Rule: "g"}},
 		About: &subjects.RuleSummary{Unit: "tokens"}, Room: &subjects.Room{Now: 1}, Key: &subjects.Key{ID: "i", Tenant: `t"`, User: "é"},
+		Turn: "t", Pace: &subjects.Pace{Counter: "c", GapMicros: 1},
 	}
 	for field, value := range reflect.ValueOf(sent).Fields() {
 		if value.IsZero() {

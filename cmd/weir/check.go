@@ -116,6 +116,9 @@ func printDecision(term terminal, d *subjects.Decision) {
 		if gate.Unlimited {
 			left = fmt.Sprintf("%d used, unlimited", gate.Used)
 		}
+		if gate.Waiting > 0 {
+			left += fmt.Sprintf(", %d waiting", gate.Waiting)
+		}
 		rows = append(rows, []string{"", gate.Rule, verdict(gate.Allowed), left, "resets " + formatReset(gate.Reset)})
 	}
 	term.table(rows)

@@ -48,6 +48,10 @@ func printSimulatedRules(term terminal, rules []simulate.Rule, draft *policy.Pol
 			idle = append(idle, rule.Rule)
 			continue
 		}
+		if rule.Waited > 0 {
+			longest := policy.FormatDuration(time.Duration(rule.LongestWaitMS) * time.Millisecond)
+			notes = append(notes, fmt.Sprintf("%s would have made %s wait, for up to %s.", rule.Rule, counted(rule.Waited, "call"), longest))
+		}
 		row := []string{rule.Rule, describeLimit(draft.Rule(rule.Rule)), grouped(rule.Checks), grouped(rule.Refused), callerCount(rule.Refusals)}
 		if use := rule.Use; use != nil {
 			amount := grouped

@@ -69,6 +69,9 @@ func usageRow(u subjects.RuleUsage) []string {
 	if u.Included != nil {
 		notes = append(notes, amount(*u.Included)+" included")
 	}
+	if u.Waiting > 0 {
+		notes = append(notes, fmt.Sprintf("%d waiting", u.Waiting))
+	}
 	if u.Shadow {
 		notes = append(notes, "shadow")
 	}

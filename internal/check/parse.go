@@ -34,7 +34,7 @@ var intentCode = regexp.MustCompile(`^[A-Za-z0-9_.-]+$`)
 
 var fieldNames = []string{
 	"resource", "service", "operation", "user", "token", "api_key", "tenant", "node", "ip", "account",
-	"scopes", "attrs", "tier", "intent", "cost", "units", "id", "stage", "headers", "detail",
+	"scopes", "attrs", "tier", "intent", "cost", "units", "id", "stage", "headers", "detail", "pace", "retry",
 }
 
 // Parse reads one check. Its error is a [*subjects.Error] that names the field and the cause.
@@ -126,6 +126,10 @@ func (r *reader) readField(c *Request, name string) {
 		}
 	case "headers":
 		c.Headers = r.boolean(name)
+	case "pace":
+		c.Pace = r.boolean(name)
+	case "retry":
+		c.Retry = r.boolean(name)
 	case "detail":
 		c.Detail = r.boolean(name)
 	default:

@@ -24,7 +24,7 @@ func AppendCheck(to []byte, c *subjects.Check) []byte {
 }
 
 func appendFields(to []byte, c *subjects.Check, cost int64) []byte {
-	to = appendFlags(to, c.Headers, c.Detail)
+	to = appendFlags(to, c.Headers, c.Detail, c.Pace, c.Retry)
 	for _, text := range textsOf(c) {
 		to = appendSized(to, *text)
 	}
@@ -68,7 +68,7 @@ func ReadCheck(text []byte, into *subjects.Check) (longest int, ok bool) {
 }
 
 func (r *reader) fields(c *subjects.Check) {
-	r.flags(&c.Headers, &c.Detail)
+	r.flags(&c.Headers, &c.Detail, &c.Pace, &c.Retry)
 	for _, text := range textsOf(c) {
 		*text = r.text()
 	}

@@ -20,7 +20,8 @@ type HeaderFacts struct {
 // AppendDecision appends a decision. If that has one of the rarer fields, which go only as JSON, it reports
 // false and appends nothing.
 func AppendDecision(to []byte, d *subjects.Decision, headers HeaderFacts) (_ []byte, ok bool) {
-	if d.Message != "" || d.About != nil || d.Room != nil || d.LeaseTTLMS != 0 || d.Recipients != 0 || len(d.Shadow)+len(d.Headers) > 0 {
+	if d.Message != "" || d.About != nil || d.Room != nil || d.Turn != "" || d.Pace != nil ||
+		d.LeaseTTLMS != 0 || d.Recipients != 0 || len(d.Shadow)+len(d.Headers) > 0 {
 		return to, false
 	}
 	to = appendFlags(append(to, decision), d.Allowed, d.Duplicate, d.Degraded, d.Adapted, d.Key != nil, headers.Wanted)
@@ -31,7 +32,7 @@ func AppendDecision(to []byte, d *subjects.Decision, headers HeaderFacts) (_ []b
 	for i := range d.Gates {
 		gate := &d.Gates[i]
 		to = appendSized(appendFlags(to, gate.Allowed, gate.Unlimited, gate.Adapted), gate.Rule)
-		to = appendNumbers(to, gate.Limit, gate.Remaining, gate.Reset, gate.Used)
+		to = appendNumbers(to, gate.Limit, gate.Remaining, gate.Reset, gate.Used, gate.Waiting)
 	}
 	if key := d.Key; key != nil {
 		to = appendSized(appendSized(appendSized(to, key.ID), key.Tenant), key.User)
@@ -57,6 +58,7 @@ func ReadDecision(text []byte, d *subjects.Decision) (headers HeaderFacts, ok bo
 		gate := &d.Gates[i]
 		r.flags(&gate.Allowed, &gate.Unlimited, &gate.Adapted)
 		gate.Rule, gate.Limit, gate.Remaining, gate.Reset, gate.Used = r.text(), r.number(), r.number(), r.number(), r.number()
+		gate.Waiting = r.number()
 	}
 	if hasKey {
 		d.Key = &subjects.Key{ID: r.text(), Tenant: r.text(), User: r.text()}

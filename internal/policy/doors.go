@@ -30,6 +30,11 @@ var (
 	Envoy       = &Door{"envoy", "Envoy's protocol", envoyProfiles}
 )
 
+// waitsOnlyBriefly says that no door can hold a call for more than a moment. Envoy's own time-out bounds its wait.
+func (s Setup) waitsOnlyBriefly() bool {
+	return !slices.ContainsFunc(s.Doors, func(door *Door) bool { return door != Envoy })
+}
+
 var doors = []*Door{NATS, API, Proxy, ForwardAuth, Envoy}
 
 // DoorNamed returns the door of that name.

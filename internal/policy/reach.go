@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/subjects"
@@ -51,6 +52,9 @@ func (p *Policy) Review(setup Setup) Review {
 			warnings = append(warnings, Fault{line, fmt.Sprintf("rules: %s: never counts through %s: %s", rule.Name, review.Where, why)})
 		case line != 0 && p.forbidsForWantOfPrices(rule, profiles):
 			warnings = append(warnings, Fault{line, fmt.Sprintf(`rules: %s: forbids every call to a model, since the policy has no "prices"`, rule.Name)})
+		case line != 0 && rule.Wait > time.Second && setup.waitsOnlyBriefly():
+			warnings = append(warnings, Fault{line, fmt.Sprintf("rules: %s: wait: through %s a call waits for at most a third of Envoy's timeout, so set that to %s",
+				rule.Name, review.Where, FormatDuration(3*rule.Wait))})
 		case line != 0:
 			if way := p.wayRound(rule, profiles, holders); way != "" {
 				warnings = append(warnings, Fault{line, fmt.Sprintf("rules: %s: %s", rule.Name, way)})

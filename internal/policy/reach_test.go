@@ -38,6 +38,7 @@ func TestTheTableOfDoorsInTheDocsIsTrue(t *testing.T) {
 		"Matches an MCP tool":                             {"per: [], limit: 99/m, match: {resource: mcp.tool.send}", "routes: {path: /mcp, mcp: true}"},
 		"Counts a `unit`":                                 {"per: [], limit: 99/m, unit: served", "routes: {path: /x, count: {served: 2xx}}"},
 		"Counts a model's tokens, or dollars":             {"per: attrs.model, limit: 99/m, unit: tokens", "routes: {path: /x, llm: true}"},
+		"Has a `wait`":                                    {"per: [], limit: 99/m, wait: 1s", ""},
 		"Limits `concurrency`":                            {"per: [], limit: 99, algorithm: concurrency", ""},
 	}
 	page, err := os.ReadFile("../../docs/policy.md")
@@ -169,6 +170,17 @@ func TestARuleThatACallerEscapesByGivingNoKeyIsNamed(t *testing.T) {
 	} {
 		if diff := cmp.Diff(want, warningsAt(t, file+ending, Proxy)); diff != "" {
 			t.Errorf("%s: %s", ending, diff)
+		}
+	}
+}
+
+func TestALongWaitThroughEnvoyAloneIsNamed(t *testing.T) {
+	for door, want := range map[*Door][]string{
+		Proxy: nil,
+		Envoy: {"rules: a: wait: through Envoy's protocol a call waits for at most a third of Envoy's timeout, so set that to 30s"},
+	} {
+		if diff := cmp.Diff(want, warningsAt(t, "rules: [{name: a, per: [], limit: 80/s, wait: 10s}]", door)); diff != "" {
+			t.Errorf("%s: %s", door.Name, diff)
 		}
 	}
 }

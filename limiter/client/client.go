@@ -46,6 +46,8 @@ type Config struct {
 	// Attempts is how many refusals without an exact retry time [Client.Wait] takes before it gives
 	// up. The default is 6.
 	Attempts int
+	// Clock replaces the real time in [Client.Wait]. Package limitertest sets it.
+	Clock Clock
 	// Limiter is for Weir's own gateway, which asks the limiter of its process without NATS. Leave it nil.
 	Limiter direct.Limiter
 }
@@ -59,6 +61,8 @@ type Client struct {
 	sleep               func(context.Context, time.Duration) error
 	load                *loadCollector
 	afterFunc           func(time.Duration, func()) *time.Timer
+	lines               lines
+	paces               paces
 }
 
 // New makes a client on a connection, which stays the caller's to close. Connect with
@@ -74,6 +78,9 @@ func New(nc *nats.Conn, cfg Config) (*Client, error) {
 	}
 	cfg.Timeout = cmp.Or(cfg.Timeout, time.Second)
 	cfg.Attempts = cmp.Or(cfg.Attempts, advice.DefaultAttempts)
+	if cfg.Clock == nil {
+		cfg.Clock = systemClock{}
+	}
 	if cfg.OnUnreachable == nil {
 		cfg.OnUnreachable = occasionalWarning(cfg.FailClosed)
 	}
@@ -82,7 +89,7 @@ func New(nc *nats.Conn, cfg Config) (*Client, error) {
 		link: way, cfg: cfg,
 		checks:      batcher{sender: sender{way, subjects.CheckSubject, subjects.BatchSubject}},
 		settlements: batcher{sender: sender{way, subjects.SettleSubject, subjects.SettleSubject}},
-		load:        newLoadCollector(nc), sleep: retry.Sleep, afterFunc: time.AfterFunc,
+		load:        newLoadCollector(nc), sleep: cfg.Clock.Sleep, afterFunc: time.AfterFunc,
 	}, nil
 }
 
@@ -90,7 +97,7 @@ func New(nc *nats.Conn, cfg Config) (*Client, error) {
 func (c *Client) Conn() *nats.Conn { return c.nc }
 
 // Check charges a call if every rule admits it. If the decision has a DelayMS, go ahead after that
-// wait. A check whose context ends after it was sent may still be charged.
+// wait, as [Client.Hold] does. A check whose context ends after it was sent may still be charged.
 func (c *Client) Check(ctx context.Context, check subjects.Check) (subjects.Decision, error) {
 	request := newPending(ctx)
 	request.text = compact.AppendCheck(request.text, &check)

@@ -115,3 +115,18 @@ func Example_plainNATS() {
 	fmt.Println("go ahead:", answer.Allowed)
 	// Output: go ahead: true
 }
+
+func pay(context.Context) { fmt.Println("paying") }
+
+func ExampleClient_Wait() {
+	t, end := testenv.ForExample()
+	defer end()
+	weir := limitertest.Start(t, "rules: [{name: payments, match: {resource: pay}, per: [], limit: 80/second, wait: 30s}]").Client
+
+	decision, err := weir.Wait(ctx, subjects.Check{Resource: "pay"})
+	must(err)
+	if decision.Allowed {
+		pay(ctx)
+	}
+	// Output: paying
+}

@@ -2,9 +2,11 @@ package client
 
 import (
 	"context"
+	"strings"
 	"time"
 
 	"github.com/weir/weir/internal/compact"
+	"github.com/weir/weir/limiter/internal/fair"
 	"github.com/weir/weir/subjects"
 )
 
@@ -57,4 +59,23 @@ func (c *Client) SleepWith(sleep func(context.Context, time.Duration) error) { c
 // ScheduleWith replaces the timers of the client's leases.
 func (c *Client) ScheduleWith(afterFunc func(time.Duration, func()) *time.Timer) {
 	c.afterFunc = afterFunc
+}
+
+// InLineFor counts the callers of Wait that are in line for the counters of a rule.
+func (c *Client) InLineFor(rule string) (count int) {
+	c.lines.mu.Lock()
+	defer c.lines.mu.Unlock()
+	for name, line := range c.lines.byName {
+		if strings.HasPrefix(name, rule+":") {
+			count += line.places.Len()
+		}
+	}
+	return count
+}
+
+// HoldAtMost lowers the bounds of Hold, until restore is called.
+func HoldAtMost(forOne, inAll int) (restore func()) {
+	usual := heldCalls.Shares
+	heldCalls.Shares = fair.NewShares(forOne, inAll)
+	return func() { heldCalls.Shares = usual }
 }

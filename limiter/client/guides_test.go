@@ -20,10 +20,10 @@ func TestTheCodeInTheGuidesIsCompiled(t *testing.T) {
 	sources, err := filepath.Glob("../*/example_test.go")
 	testenv.Must(t, err)
 	compiled := ""
-	for _, source := range append(sources, "../limitertest/limitertest_test.go", "../ts/test/guides.ts") {
+	for _, source := range append(sources, "../limitertest/limitertest_test.go", "../ts/test/guides.ts", "../ts/test/wait.test.ts") {
 		compiled += squeeze(read(source))
 	}
-	for _, guide := range []string{"clients", "policy", "guides/mcp-server", "guides/http-api", "guides/plain-nats"} {
+	for _, guide := range []string{"clients", "policy", "guides/mcp-server", "guides/http-api", "guides/plain-nats", "guides/throttle-your-own-calls"} {
 		blocks := regexp.MustCompile("(?s)```(?:go|ts)\r?\n(.*?)```").FindAllStringSubmatch(read("../../docs/"+guide+".md"), -1)
 		if len(blocks) == 0 {
 			t.Errorf("%s has no code", guide)

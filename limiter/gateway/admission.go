@@ -74,10 +74,10 @@ func (a *admission) match(request route.Request, address string) (route.Match, b
 	return matches[len(matches)-1], true
 }
 
-// charge makes a check, and waits for as long as a leaky bucket says.
+// charge makes a check, and waits for as long as a bucket says.
 func (a *admission) charge(check subjects.Check) bool {
 	decision, err := a.rules.client.Check(a.r.Context(), check)
-	return a.accept(&decision, err) && a.wait(decision.DelayMS)
+	return a.accept(&decision, err) && a.hold(&check, &decision)
 }
 
 func (a *admission) wait(delayMS int64) bool {

@@ -38,7 +38,7 @@ func (a *admission) chargeMatch(match route.Match) bool {
 		return a.fail(err)
 	}
 	a.counted = append(a.counted, counted{reservation, match.Route.Count})
-	return a.accept(&reservation.Decision, nil) && a.wait(reservation.Decision.DelayMS)
+	return a.accept(&reservation.Decision, nil) && a.hold(&match.Check, &reservation.Decision)
 }
 
 // settleCount gives back each unit that the status does not count. The client has its answer only afterwards, so

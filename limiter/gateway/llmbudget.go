@@ -172,9 +172,10 @@ func (c *modelCall) begin(opening reserved) bool {
 	default:
 		c.limit = c.MaxOutput
 	}
-	if err := cmp.Or(c.r.Context().Err(), retry.Sleep(c.r.Context(), time.Duration(opening.Decision.DelayMS)*time.Millisecond)); err != nil {
+	held, err := c.rules.client.Hold(c.r.Context(), *c.asked, opening.Decision)
+	if err = cmp.Or(c.r.Context().Err(), err); err != nil || !held.Allowed {
 		c.giveUp(opening.Reservation)
-		return c.fail(err)
+		return c.accept(&held, err)
 	}
 	return true
 }

@@ -31,8 +31,8 @@ type mcpRequest struct {
 	// passed holds the messages that go on to the server, and answers the gateway's replies to the rest.
 	passed, answers []json.RawMessage
 	// calls holds the admitted tool calls by their ids, in case one of them asks for input.
-	calls   map[string]admittedCall
-	delayMS int64
+	calls map[string]admittedCall
+	turns []turn
 	// listed says that the proxy has already tried to list the tools for this request.
 	listed bool
 }
@@ -155,7 +155,7 @@ func (m *mcpRequest) serveMessages(body *heldBody) {
 		m.answerAlone(batch)
 		return
 	}
-	if !m.wait(m.delayMS) {
+	if !m.holdForLast(m.turns) {
 		return
 	}
 	m.passOn(body, mcpwire.Join(m.passed, batch))
@@ -222,7 +222,9 @@ func (m *mcpRequest) chargeCall(message *mcpwire.Message) bool {
 		if m.shown.Allowed {
 			m.show(&decision)
 		}
-		m.delayMS = max(m.delayMS, decision.DelayMS)
+		if decision.DelayMS > 0 {
+			m.turns = append(m.turns, turn{check, decision})
+		}
 	}
 	m.calls[string(message.ID)] = admitted
 	m.passed = append(m.passed, message.Raw)

@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/internal/advice"
 	"github.com/weir/weir/limiter/internal/httpcall"
@@ -181,13 +180,19 @@ func (l *Limiter) admit(w http.ResponseWriter, r *http.Request, check subjects.C
 		l.fail(w, r, check.Resource, err)
 		return nil
 	}
-	if !decision.Allowed {
-		refuse(w, &decision)
-		return nil
+	if decision.DelayMS > 0 {
+		r = r.WithContext(ctx)
+		httpcall.WatchForDeparture(r)
+		if decision, err = l.weir.Hold(ctx, check, decision); err != nil || !decision.Allowed {
+			l.refundUnits(ctx, check)
+		}
 	}
-	if err := retry.Sleep(ctx, advice.Millis(decision.DelayMS)); err != nil {
-		l.refundUnits(ctx, check)
+	switch {
+	case err != nil:
 		l.fail(w, r, check.Resource, err)
+		return nil
+	case !decision.Allowed:
+		refuse(w, &decision)
 		return nil
 	}
 	setHeaders(w, &decision)

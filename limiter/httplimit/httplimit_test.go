@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -55,6 +56,24 @@ func expect(t *testing.T, response *httptest.ResponseRecorder, status int, heade
 			t.Errorf("%s is %q, want %q", headers[i], got, headers[i+1])
 		}
 	}
+}
+
+func TestAClientThatLeavesWithItsBodyUnreadReturnsItsTurn(t *testing.T) {
+	t.Parallel()
+	service := limitertest.Start(t, "rules: [{name: slow, per: [], limit: 1/hour, wait: 24h}]")
+	handler := newLimiter(t, service.Client, httplimit.Config{}).Handler(ok)
+	server := httptest.NewServer(handler)
+	defer server.Close()
+	expect(t, send(handler, "GET /"), http.StatusOK)
+	conn, err := net.Dial("tcp", server.Listener.Addr().String())
+	testenv.Must(t, err)
+	fmt.Fprint(conn, "POST / HTTP/1.1\r\nHost: app\r\nContent-Length: 10\r\n\r\namount=100")
+	testenv.Eventually(t, "the request to be held", func() bool { return service.Sleeping() == 1 })
+	conn.Close()
+	testenv.Eventually(t, "the turn to be free", func() bool {
+		next, err := service.Client.Peek(t.Context(), subjects.Check{Resource: "r"})
+		return err == nil && next.DelayMS == 3_600_100
+	})
 }
 
 func TestEveryResponseHasHeadersAndARefusalIs429(t *testing.T) {

@@ -23,10 +23,11 @@ type Weir struct {
 	URL string
 	// NATS is a connection to it.
 	NATS *nats.Conn
-	// Client has a time-out so long that a busy machine does not make it fail open.
+	// Client has a time-out so long that a busy machine does not make it fail open. Its Wait sleeps by
+	// Weir's clock.
 	Client *client.Client
 
-	clock testenv.Clock
+	clock clock
 }
 
 // Start runs Weir with a policy, given as YAML. An empty one is the platform preset. A wrong one
@@ -38,7 +39,7 @@ func Start(t testing.TB, policy string) *Weir {
 		text = []byte(policy)
 	}
 	server := testenv.StartNATS(t)
-	w := &Weir{URL: server.URL, NATS: server.Connect()}
+	w := &Weir{URL: server.URL, NATS: server.Connect(), clock: clock{sleepers: map[chan struct{}]time.Time{}}}
 	service := server.Connect()
 	testenv.Run(t, func(ctx context.Context, ready func()) error {
 		return limiter.Run(ctx, limiter.Config{Env: role.Env{NATS: service, Policy: text, Now: w.Now, Ready: ready}})
@@ -47,7 +48,7 @@ func Start(t testing.TB, policy string) *Weir {
 		return outbound.RunBroadcast(ctx, outbound.Config{Env: role.Env{NATS: service, Policy: text, Now: w.Now, Ready: ready}})
 	})
 	var err error
-	w.Client, err = client.New(w.NATS, client.Config{Timeout: testenv.Patience})
+	w.Client, err = client.New(w.NATS, client.Config{Timeout: testenv.Patience, Clock: &w.clock})
 	testenv.Must(t, err)
 	return w
 }
@@ -55,6 +56,3 @@ func Start(t testing.TB, policy string) *Weir {
 // Now is the time on Weir's clock, which stands still until it is moved. It starts at midnight UTC
 // on a Monday, so a test never straddles the end of a window by chance.
 func (w *Weir) Now() time.Time { return w.clock.Now() }
-
-// Advance moves Weir's clock on.
-func (w *Weir) Advance(by time.Duration) { w.clock.Advance(by) }

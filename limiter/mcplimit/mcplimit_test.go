@@ -113,6 +113,23 @@ func expectLeft(t *testing.T, weir *limitertest.Weir, check subjects.Check, want
 	}
 }
 
+func TestACancelledCallReturnsItsTurn(t *testing.T) {
+	t.Parallel()
+	weir := limitertest.Start(t, "rules: [{name: slow, match: {resource: mcp.tool.edit}, per: [], limit: 1/hour, wait: 24h}]")
+	local := connect(t, newServer(weir, nil))
+	local.expect("edit", instructions{}, "done")
+	ctx, cancel := context.WithCancel(t.Context())
+	go func() {
+		_, _ = local.session.CallTool(ctx, &mcp.CallToolParams{Name: "edit", Arguments: instructions{}})
+	}()
+	testenv.Eventually(t, "the call to be held", func() bool { return weir.Sleeping() == 1 })
+	cancel()
+	testenv.Eventually(t, "the turn to be free", func() bool {
+		next, err := weir.Client.Peek(t.Context(), subjects.Check{Resource: "mcp.tool.edit"})
+		return err == nil && next.DelayMS == 3_600_100
+	})
+}
+
 func TestTheMapOrElseTheHintsDecideTheOperation(t *testing.T) {
 	t.Parallel()
 	server := newServer(limitertest.Start(t, ""), nil)

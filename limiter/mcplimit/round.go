@@ -9,8 +9,6 @@ import (
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
-	"github.com/weir/weir/internal/retry"
-	"github.com/weir/weir/limiter/internal/advice"
 	"github.com/weir/weir/limiter/internal/httpcall"
 	"github.com/weir/weir/limiter/internal/mcpcall"
 	"github.com/weir/weir/subjects"
@@ -69,14 +67,18 @@ func (r *round) chargeThenRun(ctx context.Context) (mcp.Result, error) {
 		}
 	}
 	r.reportToHTTP()
-	if !c.decided().Allowed {
-		return r.refusal()
-	}
-	if r.number == 0 {
-		if err := retry.Sleep(ctx, advice.Millis(c.decided().DelayMS)); err != nil {
+	if r.number == 0 && c.decided().DelayMS > 0 {
+		held, err := c.weir.Hold(ctx, c.check, *c.decided())
+		if err != nil || !held.Allowed {
 			c.settle(ctx, true) // The tool never ran.
+		}
+		if err != nil {
 			return nil, err
 		}
+		c.record(held)
+	}
+	if !c.decided().Allowed {
+		return r.refusal()
 	}
 	result, err := r.runTool(ctx)
 	if !r.pauseIfInputIsNeeded(result) {

@@ -54,6 +54,9 @@ type Rule struct {
 	// names the last such field.
 	Uncounted int64  `json:"uncounted,omitempty"`
 	Lacking   string `json:"lacking,omitempty"`
+	// Waited counts the allowed calls that the rule would have delayed.
+	Waited        int64 `json:"waited,omitempty"`
+	LongestWaitMS int64 `json:"longest_wait_ms,omitempty"`
 	// Use is nil for a rule that counted nothing.
 	Use *Use `json:"use,omitempty"`
 }

@@ -135,6 +135,13 @@ func TestAPolicyThatNamesATokenFitsItsFingerprint(t *testing.T) {
 		"allowed:5,refused:3,", "{caller:token:"+check.Fingerprint("other")+",refused:2}", "{caller:api_key:"+check.Fingerprint("written by hand"), "svc_*")
 }
 
+func TestARuleWithAWaitDelaysBeforeItRefuses(t *testing.T) {
+	report := (&traffic{t: t}).add(0, 12, "'user':'ada'").run("rules: [{name: pay, per: [], limit: 5/second, wait: 2s}]")
+	if rule := report.Rules[0]; report.Allowed != 10 || rule.Refused != 2 || rule.Waited != 9 || rule.LongestWaitMS != 1845 {
+		t.Errorf("%d were allowed, and the rule did %+v", report.Allowed, rule)
+	}
+}
+
 func TestTheClockNeverGoesBack(t *testing.T) {
 	tr := (&traffic{t: t}).add(60, 1, "'user':'ada'").add(0, 1, "'user':'ada'")
 	expectJSON(t, tr.run("rules: [{name: a, per: [user], limit: 1/minute, algorithm: fixed_window}]"), "allowed:1,refused:1,", "late:1")

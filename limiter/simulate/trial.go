@@ -39,6 +39,7 @@ type trial struct {
 // ruleTally is what one rule has done so far.
 type ruleTally struct {
 	checks, refusedEarlier, uncounted int64
+	waited, longestWaitMS             int64
 	lacking                           string
 	refusals                          refusals
 	use                               use
@@ -145,6 +146,7 @@ func (t *trial) tally(task *engine.Task) (refusedCaller string) {
 		t.rules[rule].refusals.add(callerOf(rule, request))
 	}
 	if decision.Allowed {
+		t.tallyWait(task, decision.DelayMS)
 		return ""
 	}
 	rule := t.policy.Rule(decision.Rule)
@@ -157,6 +159,25 @@ func (t *trial) tally(task *engine.Task) (refusedCaller string) {
 	refusedCaller = callerOf(rule, request)
 	t.rules[rule].refusals.add(refusedCaller)
 	return refusedCaller
+}
+
+// tallyWait puts a call's delay down to the rule that alone would have delayed it the longest.
+func (t *trial) tallyWait(task *engine.Task, delayMS int64) {
+	if delayMS == 0 {
+		return
+	}
+	var slowest *ruleTally
+	longestMS := int64(-1)
+	for i, usage := range task.Usage() {
+		rule, ownMS := task.Gates[i].Rule, usage.DelayMS
+		if rule.Wait > 0 {
+			ownMS = usage.TurnInMS
+		}
+		if ownMS > longestMS && !rule.Shadow {
+			slowest, longestMS = t.rules[rule], ownMS
+		}
+	}
+	slowest.waited, slowest.longestWaitMS = slowest.waited+1, max(slowest.longestWaitMS, delayMS)
 }
 
 // tallyDroppedGates is for a check that was refused before any counter was read. The engine drops the
@@ -206,6 +227,7 @@ func (t *trial) totals() Totals {
 		totals.Rules = append(totals.Rules, Rule{
 			Rule: rule.Name, Shadow: rule.Shadow, Checks: tally.checks, Refusals: tally.refusals.report(),
 			RefusedEarlier: tally.refusedEarlier, Uncounted: tally.uncounted, Lacking: tally.lacking, Use: tally.use.report(),
+			Waited: tally.waited, LongestWaitMS: tally.longestWaitMS,
 		})
 	}
 	slices.SortStableFunc(totals.Rules, func(a, b Rule) int { return cmp.Compare(b.Refused, a.Refused) })

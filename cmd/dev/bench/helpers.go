@@ -36,6 +36,10 @@ func serve(ctx context.Context, helper string, args []string) error {
 		}
 	case "bare":
 		return serveBare(ctx, args[0], args[1])
+	case "payments":
+		return sendPayments(ctx, args)
+	case "workers":
+		return runWorkers(ctx, args[0], args[1], args[2])
 	case "gubernator":
 		daemon, err := startGubernator(ctx, args[0], args[1])
 		if err != nil {

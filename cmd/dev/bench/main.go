@@ -52,6 +52,7 @@ func programFlag(into *string, name, usage string) {
 var trials = map[string]func(*comparison) error{
 	"streams":  (*comparison).reportStreams,
 	"keys":     (*comparison).compareKeys,
+	"turns":    (*comparison).measureTurns,
 	"adaptive": (*comparison).compareAdaptive,
 	"llm":      (*comparison).compareLLM,
 }

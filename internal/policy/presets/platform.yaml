@@ -268,6 +268,14 @@ rules:
     per: [ip]
     limit: 600/minute
 
+  # The platform's own calls to its payment provider, when it needs the answer. They wait for their turns.
+  # The queue "payments" is for those that need none, and has a rate of its own.
+  - name: payment-turns
+    match: {resource: payments.send}
+    per: []
+    limit: 80/second
+    wait: 30s
+
 gateway:
   routes:
     - {path: /health, resource: health, only_get: true}

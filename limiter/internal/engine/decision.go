@@ -66,6 +66,7 @@ func (t *Task) DecisionWithoutHeaders(age time.Duration) (subjects.Decision, adv
 	if d.Room = t.room(); request.Stage == subjects.Step {
 		d.DelayMS = 0
 	}
+	t.addTurnAndPace(&d)
 	if request.Headers || request.Detail {
 		d.Key = keyOf(request)
 	}
@@ -160,7 +161,7 @@ func (t *Task) gate(i int) subjects.Gate {
 		reset = t.result.Now + usage.WaitMS
 	}
 	gate := subjects.Gate{
-		Rule: t.Gates[i].Rule.Name, Allowed: usage.Allowed, Used: usage.Used, Adapted: t.lowered(&t.Gates[i]),
+		Rule: t.Gates[i].Rule.Name, Allowed: usage.Allowed, Used: usage.Used, Waiting: usage.Waiting, Adapted: t.lowered(&t.Gates[i]),
 		Limit: t.Gates[i].Limit.Count, Remaining: usage.Remaining, Reset: (reset + 999) / 1000,
 	}
 	if t.Gates[i].Limit.Unlimited {
@@ -216,7 +217,7 @@ func (t *Task) Held() (subjects.Held, error) {
 // MaxReplyBytes is more than the task's decision can take as JSON, whatever it turns out to be.
 func (t *Task) MaxReplyBytes() int {
 	// These are the most bytes that each part takes besides the names in it.
-	const plain, perHeaders, perGate, perShadow = 275, 330, 150, 3
+	const plain, perHeaders, perGate, perShadow = 275, 330, 180, 3
 	request, longestName := t.Call.Request, 0
 	size := plain
 	if request.Stage != "" {
@@ -246,7 +247,7 @@ func (t *Task) MaxReplyBytes() int {
 	if slices.ContainsFunc([]byte(request.Resource), func(b byte) bool { return b < '(' || b > '~' || b == '\\' || b == '<' || b == '>' }) {
 		resource *= len(`\u0000`)
 	}
-	size += t.maxRuleTextBytes() + maxKeyBytes(request)
+	size += t.maxRuleTextBytes() + t.maxTurnAndPaceBytes(longestName) + maxKeyBytes(request)
 	size += longestName + resource
 	if request.Headers {
 		size += perHeaders + 2*longestName + resource

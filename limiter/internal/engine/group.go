@@ -31,6 +31,7 @@ func (e *Engine) Join(tasks []*Task, terms check.Group) *Group {
 			t.op.Kind, t.cooldowns = store.Check, nil
 		}
 	}
+	g.keepOneTurn()
 	if op, _ := g.joinedOp(g.members); len(op.Gates) > 0 {
 		g.partition = e.Store.PartitionOf(&op)
 	}
@@ -60,6 +61,9 @@ func (g *Group) joinedOp(members []*Task) (op store.Op, places map[string]int) {
 	}
 	for _, t := range members {
 		op.Tenant = cmp.Or(op.Tenant, t.op.Tenant)
+		if t.turn != "" {
+			op.ID, op.KeepMS, op.ReceiptTenant = t.op.ID, t.op.KeepMS, t.op.ReceiptTenant
+		}
 		for _, gate := range t.op.Gates {
 			if at, met := places[gate.CounterKey()]; met {
 				op.Gates[at].Amount += gate.Amount

@@ -41,6 +41,8 @@ type Task struct {
 	result store.Result
 	// open holds, for an opening, the state of the open reservations under each budget.
 	open []store.Usage
+	// turn is the id by which the check can give its turn back. It is empty unless a rule has a wait.
+	turn string
 	// group is nil unless the task is charged together with others.
 	group *Group
 	// storeless and unsentGates are empty unless the task was decided without the store.
@@ -181,6 +183,7 @@ func (e *Engine) resolve(kind store.Kind, request *check.Request) (*Task, error)
 			t.op.KeepMS, t.op.Reserves = t.Policy.IDs.KeepWithUnits.Milliseconds(), true
 		}
 	}
+	t.prepareTurn()
 	return t, nil
 }
 

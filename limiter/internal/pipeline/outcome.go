@@ -52,8 +52,9 @@ type Outcome struct {
 
 // IsAttempt says whether the outcome is the decision on a check or an acquire. Those are the
 // requests that ask to be admitted; a peek only asks what would happen, and so does a refused trial.
+// A refused retry is not one either: the refusal before it has been counted.
 func (o *Outcome) IsAttempt() bool {
-	return o.Decision != nil && o.Task.Kind != store.Peek && !o.Task.IsTrial()
+	return o.Decision != nil && o.Task.Kind != store.Peek && !o.Task.IsTrial() && (o.Decision.Allowed || !o.Task.Call.Retry)
 }
 
 // Charged says whether the request was admitted for the first time, and so was charged to each of

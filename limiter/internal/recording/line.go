@@ -71,7 +71,7 @@ func withoutSecrets(request *check.Request) recordedCheck {
 	if request.Cost != 1 {
 		recorded.Cost = &request.Cost
 	}
-	recorded.Headers, recorded.Detail = false, false // They change only the reply.
+	recorded.Headers, recorded.Detail, recorded.Pace = false, false, false // They change only the reply.
 	return recorded
 }
 

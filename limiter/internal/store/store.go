@@ -196,9 +196,9 @@ type Usage struct {
 	WaitMS int64
 	// DelayMS is how long an admitted call has to wait for its turn in a leaky bucket.
 	DelayMS int64
-	// These are for a bucket that gives turns: the amount that was waiting before the operation, how long the
-	// gate alone would have the call wait, and the time that its amount takes at the rule's rate.
-	Waiting, TurnInMS, GapMicros int64
+	// These are for a bucket that gives turns: the amount that was waiting before the operation, and how
+	// long the gate alone would have the call wait.
+	Waiting, TurnInMS int64
 	// Generation is the counter's. It means nothing while Used is 0.
 	Generation uint32
 	// Charge is what was taken, if anything.

@@ -48,6 +48,11 @@ func (q *Quota) windowWithMarginMS() int64 {
 	return q.WindowMS + min(q.WindowMS/marginShare, maxMarginMS)
 }
 
+// GapMicros is how long the gate's amount takes at its rate, with the margin.
+func (g *Gate) GapMicros() int64 {
+	return (&timetable{Quota: &g.Quota, spanMS: g.windowWithMarginMS()}).microsFor(g.roomNeeded())
+}
+
 // timetable reads the counter's log. Its first entry holds pacedUntil, and how far the pace is ahead of At.
 // Two entries follow for each booking: its start with its amount, and its end.
 func (c *Counter) timetable(q *Quota, now int64) *timetable {
@@ -242,7 +247,6 @@ func (t *timetable) judge(gate *Gate, now int64) Usage {
 		return usage
 	}
 	usage.TurnInMS = t.nextTurn(gate.roomNeeded()) - now
-	usage.GapMicros = t.microsFor(gate.roomNeeded())
 	if usage.Allowed = usage.TurnInMS <= gate.MaxWaitMS; usage.Allowed {
 		usage.DelayMS = usage.TurnInMS
 	} else {

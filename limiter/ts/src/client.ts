@@ -1,8 +1,10 @@
 import { randomUUID } from "node:crypto";
+import { setTimeout as sleep } from "node:timers/promises";
 import { Batcher } from "./batch.js";
 import { holdLease, type Lease } from "./lease.js";
 import { LoadCollector } from "./load.js";
 import type { Broadcast, Check, Decision, RuleUsage, Usage } from "./messages.js";
+import { WaitingRoom, type WaitOptions } from "./wait.js";
 import { asDecision, type Connection, encode, exchange, hasCode, throwIfError, WeirError } from "./wire.js";
 
 export interface WeirOptions {
@@ -39,6 +41,7 @@ export class Weir {
   readonly #options: Required<WeirOptions>;
   readonly #batcher: Batcher;
   readonly #load: LoadCollector;
+  readonly #waiting: WaitingRoom;
 
   /** The connection stays the caller's to close. Connect with `maxReconnectAttempts: -1`. */
   constructor(nc: Connection, options: WeirOptions = {}) {
@@ -53,6 +56,12 @@ export class Weir {
     this.#options = { timeoutMs, failClosed, onUnreachable };
     this.#batcher = new Batcher(nc, timeoutMs);
     this.#load = new LoadCollector(nc);
+    this.#waiting = new WaitingRoom({
+      timeoutMs,
+      check: (check) => this.check(check),
+      decideAlone: (check) => this.#decide(check, Promise.reject(new WeirError("unavailable", "Weir does not answer"))),
+      giveBack: (check) => this.#giveBack(check),
+    });
   }
 
   /** @internal */
@@ -63,6 +72,40 @@ export class Weir {
   /** Charges a call if every rule admits it. If the decision has a `delay_ms`, go ahead after that wait. */
   async check(check: Check): Promise<Decision> {
     return this.#decide(check, this.#batcher.ask(encode(check)).then(throwIfError));
+  }
+
+  /**
+   * Returns when it is time to make a call, under any rule. The client's callers go in the order in which they
+   * came, and a call is at most one hit. While Weir or Redis is away, calls keep to the last pace that it knew.
+   *
+   * It returns a refusal only if waiting cannot help, or after six refusals that have no exact retry time.
+   */
+  async wait(check: Check, options: WaitOptions = {}): Promise<Decision> {
+    return this.#waiting.wait(withId(check), options);
+  }
+
+  /**
+   * Sleeps for a decision's delay, as a server does for a request. If the signal ends that, it gives the turn back
+   * and throws.
+   */
+  async hold(check: Check, { delay_ms, turn }: Decision, { signal }: WaitOptions = {}): Promise<void> {
+    if (!delay_ms) {
+      return;
+    }
+    try {
+      await sleep(delay_ms, undefined, { signal });
+    } catch (error) {
+      if (turn) {
+        await this.#giveBack({ ...check, id: turn });
+      }
+      throw error;
+    }
+  }
+
+  /** A turn that cannot be given back passes unused, which keeps the limit. */
+  async #giveBack(check: Check): Promise<void> {
+    const units = Object.fromEntries(Object.keys(check.units ?? {}).map((unit) => [unit, 0]));
+    await this.settle(check, { cost: 0, units }).catch(() => {});
   }
 
   /** Returns the decision that a check would get, and charges nothing. */

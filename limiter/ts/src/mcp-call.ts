@@ -1,5 +1,4 @@
 import { randomUUID } from "node:crypto";
-import { setTimeout as sleep } from "node:timers/promises";
 import type { Reservation, Weir } from "./client.js";
 import { explain } from "./mcp-explain.js";
 import type { Check, Decision, Id } from "./messages.js";
@@ -116,7 +115,7 @@ export class ToolCall {
         return this.#refusal(decision);
       }
       if (decision.delay_ms) {
-        await sleep(decision.delay_ms, undefined, { signal: cancelled }).catch(async (error: unknown) => {
+        await this.weir.hold(this.check, decision, { signal: cancelled }).catch(async (error: unknown) => {
           await this.#settle({ refund: true }); // The tool never ran.
           throw error;
         });

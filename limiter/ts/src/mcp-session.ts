@@ -1,5 +1,4 @@
 // Charges the requests of an MCP session that are not tool calls, as the Go middleware and the proxy do.
-import { setTimeout as sleep } from "node:timers/promises";
 import type { Weir } from "./client.js";
 import { explain } from "./mcp-explain.js";
 import { callerOf } from "./mcp-rounds.js";
@@ -36,9 +35,7 @@ export class SessionLimiter {
       const { gates: _gates, ...brief } = decision;
       throw Object.assign(new Error(explain(check, decision)), { code: serverError, data: { "weir/decision": brief } });
     }
-    if (decision.delay_ms) {
-      await sleep(decision.delay_ms, undefined, { signal: cancelled });
-    }
+    await this.weir.hold(check, decision, { signal: cancelled });
   }
 
   /** Nothing is free for a caller whom an operator has blocked, or whose key is invalid. */

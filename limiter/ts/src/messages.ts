@@ -32,6 +32,10 @@ export interface Check {
   headers?: boolean | undefined;
   /** Adds `gates` to the decision, and `about` to a refusal. */
   detail?: boolean | undefined;
+  /** Adds `pace` to the decision. */
+  pace?: boolean | undefined;
+  /** The caller has waited after a refusal, so another is no new hit. */
+  retry?: boolean | undefined;
 }
 
 export type Reason =
@@ -56,8 +60,12 @@ export interface Decision {
   reset?: number;
   /** With no other traffic the same check passes then, and not earlier. */
   retry_after_ms?: number;
-  /** From a leaky bucket: go ahead after this wait. */
+  /** From a leaky bucket or a rule with a wait: go ahead after this wait. */
   delay_ms?: number;
+  /** Set under a rule with a wait. Settling the check with this as its id, and a cost of 0, gives the turn back. */
+  turn?: string;
+  /** How far apart such calls can go for ever. `counter` is the same for the calls that share the pace. */
+  pace?: { counter: string; gap_us: number };
   lease_ttl_ms?: number;
   recipients?: number;
   duplicate?: boolean;
@@ -101,6 +109,8 @@ export interface Gate {
   reset: number;
   /** What the rule's counter holds. A limiter of the first release leaves it out. */
   used?: number;
+  /** How many calls, or units, were waiting for their turns before this check. */
+  waiting?: number;
   /** The rule only counts for this caller. `limit` and `remaining` are then 0. */
   unlimited?: boolean;
   /** `limit` is lower than usual. */
@@ -119,6 +129,9 @@ export interface RuleUsage {
   remaining?: number;
   /** Unix seconds. It is absent for a limit on leases, and for a rule that is not in the plan. */
   reset?: number;
+  /** Under a rule with a wait: how many calls, or units, are waiting, and how long one more would. */
+  waiting?: number;
+  next_turn_ms?: number;
   /** The part of `limit` that grants have added. */
   granted?: number;
   /** How much the plan's price includes. Use past that is overage. */

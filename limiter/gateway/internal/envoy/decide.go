@@ -86,7 +86,7 @@ func (s *Server) decideInTime(ctx context.Context, due time.Time, weir *client.C
 	}
 }
 
-// delayingPolicy says whether a policy has a leaky bucket.
+// delayingPolicy says whether a policy has a rule that delays calls.
 type delayingPolicy struct {
 	policy *policy.Policy
 	delays bool
@@ -95,7 +95,7 @@ type delayingPolicy struct {
 func (s *Server) canDelay(p *policy.Policy) bool {
 	known := s.delaying.Load()
 	if known == nil || known.policy != p {
-		known = &delayingPolicy{p, slices.ContainsFunc(p.Rules, func(rule *policy.Rule) bool { return rule.Algorithm == policy.LeakyBucket })}
+		known = &delayingPolicy{p, slices.ContainsFunc(p.Rules, func(rule *policy.Rule) bool { return rule.Algorithm == policy.LeakyBucket || rule.Wait > 0 })}
 		s.delaying.Store(known)
 	}
 	return known.delays

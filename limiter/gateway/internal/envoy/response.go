@@ -14,7 +14,7 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
-	"github.com/weir/weir/internal/retry"
+	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/subjects"
 )
 
@@ -34,25 +34,31 @@ var units = []struct {
 	{rls.RateLimitResponse_RateLimit_SECOND, time.Second},
 }
 
-// waitForDelay holds an allowed request back for as long as a leaky bucket says, since the protocol has no
+// waitForDelay holds an allowed request back for as long as a bucket says, since the protocol has no
 // way to ask that of Envoy. It refuses one whose turn is past the due time. It returns the error of ctx
 // if that has ended.
-func waitForDelay(ctx context.Context, due time.Time, decisions []subjects.Decision) error {
-	last := &decisions[0]
+func waitForDelay(ctx context.Context, due time.Time, weir *client.Client, checks []subjects.Check, decisions []subjects.Decision) (err error) {
+	last := 0
 	for i := range decisions {
 		if !decisions[i].Allowed {
 			return ctx.Err()
 		}
-		if decisions[i].DelayMS > last.DelayMS {
-			last = &decisions[i]
+		if decisions[i].DelayMS > decisions[last].DelayMS {
+			last = i
 		}
 	}
-	delay := time.Duration(last.DelayMS) * time.Millisecond
-	if delay > 0 && !due.IsZero() && delay > time.Until(due) {
-		last.Allowed, last.RetryAfterMS = false, last.DelayMS
-		return ctx.Err()
+	admitted := decisions[last]
+	if delay := time.Duration(admitted.DelayMS) * time.Millisecond; delay > 0 && !due.IsZero() && delay > time.Until(due) {
+		decisions[last].Allowed, decisions[last].RetryAfterMS = false, admitted.DelayMS
+	} else {
+		decisions[last], err = weir.Hold(ctx, checks[last], admitted)
 	}
-	return retry.Sleep(ctx, delay)
+	for i := range decisions {
+		if (err != nil && i != last) || !decisions[last].Allowed {
+			go weir.GiveUp(ctx, checks[i], decisions[i])
+		}
+	}
+	return ctx.Err()
 }
 
 func respond(decisions []subjects.Decision, p *policy.Policy, now time.Time) (*rls.RateLimitResponse, admin.Outcome) {

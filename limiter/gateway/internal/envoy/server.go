@@ -100,8 +100,9 @@ func (s *Server) ShouldRateLimit(ctx context.Context, request *rls.RateLimitRequ
 	}
 	weir, inForce := s.cfg.Current()
 	due := answerBy(ctx)
-	decisions := s.decideInTime(ctx, due, weir, inForce, s.questionOf(request))
-	if err := waitForDelay(ctx, due, decisions); err != nil {
+	asked := s.questionOf(request)
+	decisions := s.decideInTime(ctx, due, weir, inForce, asked)
+	if err := waitForDelay(ctx, due, weir, asked.checks, decisions); err != nil {
 		s.cfg.Count(admin.Failed)
 		return nil, status.FromContextError(err).Err()
 	}

@@ -1,0 +1,94 @@
+package limiter_test
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/weir/weir/internal/events"
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/limiter"
+)
+
+func (d *deployment) expectDelays(check string, want ...int64) {
+	d.t.Helper()
+	var got []int64
+	for range want {
+		decision := d.decide("check", check)
+		if got = append(got, decision.DelayMS); !decision.Allowed {
+			got[len(got)-1] = -decision.RetryAfterMS
+		}
+	}
+	if !slices.Equal(got, want) {
+		d.t.Errorf("%s: the delays, or negative retry times, are %v, want %v", check, got, want)
+	}
+}
+
+func (d *deployment) hits() (count int64) {
+	d.stop()
+	for _, hit := range d.events(events.Hit) {
+		count += max(hit.Count, 1)
+	}
+	return count
+}
+
+func TestACallWithoutAnIDCanGiveItsTurnBackAndOnlyARefusalIsAHit(t *testing.T) {
+	onBothStores(t, "rules: [{name: pay, per: [user], limit: 5/second, wait: 700ms}]", func(t *testing.T, d *deployment) {
+		const check = `{"resource":"r","user":"ada"}`
+		d.expectDelays(check, 0)
+		turn := d.decide("check", check).Turn
+		d.expectDelays(check, 410, 615, -120)
+		d.expectDelays(`{"resource":"r","user":"ada","retry":true}`, -120, -120, -120)
+		if gates := d.decide("peek", `{"resource":"r","user":"ada","detail":true}`).Gates; gates[0].Waiting != 3 {
+			t.Errorf("the gates are %+v", gates)
+		}
+		d.expect("usage", `{"user":"ada"}`, `"waiting":3`, `"next_turn_ms":820`)
+		d.send("settle", settle(fmt.Sprintf(`{"resource":"r","user":"ada","id":%q}`, turn), `"cost":0`))
+		d.expectDelays(check, 205)
+		if hits := d.hits(); hits != 1 {
+			t.Errorf("there were %d hits", hits)
+		}
+	})
+}
+
+func TestTurnsOfTokensFollowSettlementsAndPlans(t *testing.T) {
+	const text = `
+tenants: {free: {limits: {tokens: unlimited}}, slow: {limits: {tokens: 1000/2s}}}
+rules: [{name: tokens, per: [tenant], unit: tokens, limit: 1000/second, wait: 1m}]`
+	onBothStores(t, text, func(_ *testing.T, d *deployment) {
+		const reserved = `{"resource":"r","tenant":"acme","units":{"tokens":400},"id":"a"}`
+		d.expectDelays(reserved, 0, 0)
+		d.send("settle", settle(reserved, `"units":{"tokens":100}`))
+		d.expectDelays(`{"resource":"r","tenant":"acme","units":{"tokens":400}}`, 102, 512)
+		d.expectDelays(`{"resource":"r","tenant":"free","units":{"tokens":4000}}`, 0, 0, 0)
+		d.expectDelays(`{"resource":"r","tenant":"slow","units":{"tokens":500}}`, 0, 1025)
+		d.expect("admin.reset", `{"check":{"tenant":"acme"}}`, "tokens")
+		d.expectDelays(`{"resource":"r","tenant":"acme","units":{"tokens":400}}`, 0)
+	})
+}
+
+func TestTurnsGoOnWithoutRedis(t *testing.T) {
+	t.Parallel()
+	redis := testenv.StartRedis(t)
+	d := deploy(t, "rules: [{name: pay, per: [], limit: 5/second, wait: 1m}]", func(d *deployment) {
+		d.config.Redis = limiter.Redis{URL: redis.URL, Timeout: time.Second}
+	})
+	redis.Kill()
+	d.expectDelays(`{"resource":"r"}`, 0, 205, 410)
+}
+
+func TestThePresetGivesPaymentsTurns(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "")
+	d.expectDelays(`{"resource":"payments.send"}`, 0, 12, 25, 38, 51)
+}
+
+func TestTheFilesOfTheGuideToThrottling(t *testing.T) {
+	for _, file := range excerpts(t, "guides/throttle-your-own-calls.md", "(?s)```yaml\n(.*?)```") {
+		if p, err := policy.Parse([]byte(file[1])); err != nil || len(p.Warnings) > 0 {
+			t.Errorf("%s\n%v", file[1], err)
+		}
+	}
+}
