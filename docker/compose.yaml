@@ -1,5 +1,5 @@
 # docker/make-env && docker compose -f docker/compose.yaml up -d --build
-# See docs/docker.md.
+# See docs/containers.md.
 name: weir
 
 x-weir: &weir

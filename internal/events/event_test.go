@@ -38,7 +38,7 @@ func TestTheStoredFormat(t *testing.T) {
 }
 
 func TestTheEventsPagesExamples(t *testing.T) {
-	page, err := os.ReadFile("../../docs/events.md")
+	page, err := os.ReadFile("../../docs/audit.md")
 	testenv.Must(t, err)
 	examples := regexp.MustCompile(`(?m)^\{"id":"\w+","type":"(\w+)".*$`).FindAllStringSubmatch(string(page), -1)
 	if len(examples) != 9 {

@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these.
+# docs/containers.md shows how to install this chart.
 
 image:
   # Build docker/Dockerfile, and push it to your own registry.
