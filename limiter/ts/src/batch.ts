@@ -12,13 +12,14 @@ interface PendingCheck {
   reject(error: unknown): void;
 }
 
-/** Gathers the checks that are made in one turn of the event loop, and sends them in few messages. */
+/** Gathers the checks, or the settlements, of one turn of the event loop, and sends them in few messages. */
 export class Batcher {
   #waiting: PendingCheck[] = [];
 
   constructor(
     private readonly nc: Connection,
     private readonly timeoutMs: number,
+    private readonly subjects: { alone: "check" | "settle"; together: "batch" | "settle" },
   ) {}
 
   /** Resolves to the check's reply. In a batch, that may be an object that holds an error. */
@@ -45,14 +46,14 @@ export class Batcher {
     try {
       const replies =
         pending.length === 1
-          ? [await exchange(this.nc, "check", joined, timeout)]
-          : await exchange(this.nc, "batch", `[${joined}]`, timeout);
+          ? [await exchange(this.nc, this.subjects.alone, joined, timeout)]
+          : await exchange(this.nc, this.subjects.together, `[${joined}]`, timeout);
       for (const [i, check] of pending.entries()) {
         check.resolve(Array.isArray(replies) ? replies[i] : undefined);
       }
     } catch (error) {
-      if (pending.length > 1 && hasCode(error, "too_large")) {
-        // Nothing was charged, so the halves are safe to send.
+      if (pending.length > 1 && (hasCode(error, "too_large") || hasCode(error, "bad_request"))) {
+        // Weir did nothing with the batch, so the halves are safe to send.
         const half = Math.ceil(pending.length / 2);
         await Promise.all([this.#send(pending.slice(0, half), deadline), this.#send(pending.slice(half), deadline)]);
         return;

@@ -39,7 +39,8 @@ const broadcastTimeoutMs = 10_000;
 export class Weir {
   readonly #nc: Connection;
   readonly #options: Required<WeirOptions>;
-  readonly #batcher: Batcher;
+  readonly #checks: Batcher;
+  readonly #settlements: Batcher;
   readonly #load: LoadCollector;
   readonly #waiting: WaitingRoom;
 
@@ -54,7 +55,8 @@ export class Weir {
     }
     this.#nc = nc;
     this.#options = { timeoutMs, failClosed, onUnreachable };
-    this.#batcher = new Batcher(nc, timeoutMs);
+    this.#checks = new Batcher(nc, timeoutMs, { alone: "check", together: "batch" });
+    this.#settlements = new Batcher(nc, timeoutMs, { alone: "settle", together: "settle" });
     this.#load = new LoadCollector(nc);
     this.#waiting = new WaitingRoom({
       timeoutMs,
@@ -71,7 +73,7 @@ export class Weir {
 
   /** Charges a call if every rule admits it. If the decision has a `delay_ms`, go ahead after that wait. */
   async check(check: Check): Promise<Decision> {
-    return this.#decide(check, this.#batcher.ask(encode(check)).then(throwIfError));
+    return this.#decide(check, this.#checks.ask(encode(check)).then(throwIfError));
   }
 
   /**
@@ -147,7 +149,7 @@ export class Weir {
 
   /** Settles a check that had an id, given exactly as it was checked. It is safe to repeat. */
   async settle(check: Check, used: Usage): Promise<void> {
-    await this.#send("settle", { check, cost: used.cost, units: used.units });
+    throwIfError(await this.#settlements.ask(encode({ check, cost: used.cost, units: used.units })));
   }
 
   /** Asks for a place under a concurrency limit. If the decision allows it, it is held until released. */
