@@ -1,5 +1,5 @@
 // Package compact is the binary form in which the Go client and the limiter exchange batches. It costs
-// both far less than JSON does, as BenchmarkForms in package client shows.
+// them about a third of what JSON does, as BenchmarkForms in package client shows.
 //
 // Every message starts with a byte that says what it is. A number is a varint, and a text or a part
 // follows its length. A batch and its reply are each a list of parts, and any part may be JSON instead.

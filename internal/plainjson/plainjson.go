@@ -1,5 +1,5 @@
-// Package plainjson reads the simple JSON that nearly every check and decision is written in, several
-// times faster than a full decoder does.
+// Package plainjson reads the simple JSON that nearly every check is written in. It takes about half the time
+// of a full decoder, as BenchmarkReaders in package check shows, and every caller but the Go client pays that time.
 //
 // Plain JSON is valid JSON whose strings are printable ASCII with no escape but \" and \\, and whose
 // numbers are digits alone. A [Scanner] gives up on anything else, valid or not. Its caller then starts
@@ -8,7 +8,6 @@ package plainjson
 
 import (
 	"slices"
-	"strconv"
 	"strings"
 )
 
@@ -72,24 +71,6 @@ func (s *Scanner) Value() string {
 		return "null"
 	}
 	return s.text[start:s.at]
-}
-
-// Text reads a string, and returns it without its quotes and escapes.
-func (s *Scanner) Text() string {
-	if s.Peek() != '"' {
-		s.GiveUp()
-		return ""
-	}
-	start := s.at
-	escaped := s.skipString()
-	switch {
-	case s.gaveUp:
-		return ""
-	case escaped:
-		text, _ := strconv.Unquote(s.text[start:s.at]) // Go and JSON agree on the two escapes of plain JSON.
-		return text
-	}
-	return s.text[start+1 : s.at-1]
 }
 
 // Elements reads an array, and calls visit for each element. Visit must read it.
