@@ -67,6 +67,20 @@ test("concurrent checks share a message, and a bad one affects no other", async 
   assert.deepEqual(sent, ["batch"]);
 });
 
+test("concurrent settlements share a message, and a bad one affects no other", async () => {
+  const { connection, sent } = observedConnection();
+  const client = new Weir(connection, longTimeout);
+  const checks = ["a", "b", "c"].map((id) => ({ resource: "call", user: "settler", id }));
+  await Promise.all(checks.map((check) => client.check(check)));
+  const unknown = client.settle({ resource: "call", user: "settler", id: "never" }, { cost: 0 });
+  await Promise.all([
+    assert.rejects(unknown, { code: "unknown_id" }),
+    ...checks.map((check) => client.settle(check, { cost: 10 })),
+  ]);
+  assert.deepEqual(sent, ["batch", "settle"]);
+  assert.equal((await client.peek({ resource: "call", user: "settler" })).remaining, 70);
+});
+
 test("many concurrent checks go in several messages", async () => {
   const { connection, sent } = observedConnection();
   const client = new Weir(connection, longTimeout);
