@@ -17,11 +17,13 @@ type Group struct {
 	// incomplete says that one of the checks could not be planned.
 	incomplete bool
 	partition  int
+	// places holds, for each gate of each member in the latest joined operation, its index in that operation.
+	places []int
 }
 
 // Join makes a group of checks that have been planned. A nil task stands for a check that could not be.
 func (e *Engine) Join(tasks []*Task, terms check.Group) *Group {
-	g := &Group{terms: terms, incomplete: slices.Contains(tasks, nil)}
+	g := &Group{terms: terms, members: make([]*Task, 0, len(tasks)), incomplete: slices.Contains(tasks, nil)}
 	for _, t := range tasks {
 		if t == nil {
 			continue
@@ -32,7 +34,10 @@ func (e *Engine) Join(tasks []*Task, terms check.Group) *Group {
 		}
 	}
 	g.keepOneTurn()
-	if op, _ := g.joinedOp(g.members); len(op.Gates) > 0 {
+	if e.Store.Partitions() == 1 {
+		return g
+	}
+	if op := g.joinedOp(g.members); len(op.Gates) > 0 {
 		g.partition = e.Store.PartitionOf(&op)
 	}
 	return g
@@ -52,10 +57,15 @@ func (g *Group) Conclude() {
 	}
 }
 
-// joinedOp is the operation that stands for some of the members, and the place of each counter among its
-// gates. A counter that several members meet is asked for their sum.
-func (g *Group) joinedOp(members []*Task) (op store.Op, places map[string]int) {
-	op.Kind, places = store.Check, map[string]int{}
+// joinedOp is the operation that stands for some of the members. It sets g.places. A counter that several
+// members meet is asked for their sum.
+func (g *Group) joinedOp(members []*Task) store.Op {
+	gates := 0
+	for _, t := range members {
+		gates += len(t.op.Gates)
+	}
+	op, placeOf := store.Op{Kind: store.Check, Gates: make([]store.Gate, 0, gates)}, map[string]int{}
+	g.places = slices.Grow(g.places[:0], gates)
 	if g.incomplete || slices.ContainsFunc(g.members, func(t *Task) bool { return t.refusal != "" || t.op.Kind == store.Peek }) {
 		op.Kind = store.Peek
 	}
@@ -65,12 +75,15 @@ func (g *Group) joinedOp(members []*Task) (op store.Op, places map[string]int) {
 			op.ID, op.KeepMS, op.ReceiptTenant = t.op.ID, t.op.KeepMS, t.op.ReceiptTenant
 		}
 		for _, gate := range t.op.Gates {
-			if at, met := places[gate.CounterKey()]; met {
+			at, met := placeOf[gate.CounterKey()]
+			if met {
 				op.Gates[at].Amount += gate.Amount
 				op.Gates[at].Uncounted += gate.Uncounted
 			} else {
-				places[gate.CounterKey()], op.Gates = len(op.Gates), append(op.Gates, gate)
+				at, op.Gates = len(op.Gates), append(op.Gates, gate)
+				placeOf[gate.CounterKey()] = at
 			}
+			g.places = append(g.places, at)
 		}
 	}
 	for i := range op.Gates {
@@ -86,48 +99,53 @@ func (g *Group) joinedOp(members []*Task) (op store.Op, places map[string]int) {
 			gate.Capacity = min(gate.Capacity, max(gate.Amount, 1)+int64(min(ahead, float64(gate.Capacity))))
 		}
 	}
-	return op, places
+	return op
 }
 
-// shareOf is a member's part of the result of a joined operation.
-func (t *Task) shareOf(joined store.Result, places map[string]int) store.Result {
+// shareOf is a member's part of the result of a joined operation, in which its gates have these places.
+func (t *Task) shareOf(joined store.Result, places []int) store.Result {
 	result := store.Result{Err: joined.Err, Now: joined.Now, OK: joined.Err == nil}
 	if joined.Err != nil {
 		return result
 	}
+	result.Usage = slices.Grow(t.op.SpareUsage[:0], len(t.op.Gates))
 	for i := range t.op.Gates {
 		gate := &t.op.Gates[i]
-		usage := joined.Usage[places[gate.CounterKey()]]
+		usage := joined.Usage[places[i]]
 		usage.Remaining = min(usage.Remaining, max(0, gate.Capacity-usage.Used))
 		result.Usage, result.OK = append(result.Usage, usage), result.OK && (usage.Allowed || gate.Shadow)
 	}
 	return result
 }
 
-// apply runs each task's operation on a store, and those of a group as one. It returns a result for each task.
+// apply runs each task's operation on a store, and those of a group as one. It returns a result for each task,
+// and may overwrite ops.
 func (e *Engine) apply(ctx context.Context, on store.Store, tasks []*Task, ops []store.Op) []store.Result {
 	if !slices.ContainsFunc(tasks, func(t *Task) bool { return t.group != nil }) {
 		return on.Apply(ctx, e.StoreTime(), ops)
 	}
-	var joined []store.Op
-	opOf, placesOf := make([]int, len(tasks)), map[*Group]map[string]int{}
+	beginsOp := func(i int) bool { return i == 0 || tasks[i].group == nil || tasks[i].group != tasks[i-1].group }
+	joined := ops[:0]
 	for i, t := range tasks {
 		if t.group == nil {
 			joined = append(joined, ops[i])
-		} else if placesOf[t.group] == nil {
+		} else if beginsOp(i) {
 			end := i + 1
-			for end < len(tasks) && tasks[end].group == t.group {
+			for end < len(tasks) && !beginsOp(end) {
 				end++
 			}
-			op, places := t.group.joinedOp(tasks[i:end])
-			joined, placesOf[t.group] = append(joined, op), places
+			joined = append(joined, t.group.joinedOp(tasks[i:end]))
 		}
-		opOf[i] = len(joined) - 1
 	}
 	applied, results := on.Apply(ctx, e.StoreTime(), joined), make([]store.Result, len(tasks))
+	op, gatesBefore := -1, 0
 	for i, t := range tasks {
-		if results[i] = applied[opOf[i]]; t.group != nil {
-			results[i] = t.shareOf(results[i], placesOf[t.group])
+		if beginsOp(i) {
+			op, gatesBefore = op+1, 0
+		}
+		if results[i] = applied[op]; t.group != nil {
+			results[i] = t.shareOf(results[i], t.group.places[gatesBefore:])
+			gatesBefore += len(t.op.Gates)
 		}
 	}
 	return results
