@@ -61,6 +61,7 @@ rules:
 	}
 	expectAtEveryDoor(true)
 	d.nats.Stop()
+	defer d.nats.Start() // Without it, the limiter would take a long time to stop.
 	testenv.Eventually(t, "NATS to be missed", func() bool { return !d.nc.IsConnected() })
 	expectAtEveryDoor(true)
 	expectAtEveryDoor(false)
