@@ -117,9 +117,9 @@ func Run(ctx context.Context, cfg Config) error {
 	}
 	defer publisher.Close()
 	keeper.Serve(beats, publisher)
-	auditReloads(source, publisher, name)
+	announcePolicies(source, publisher, beats)
 
-	r := replica{cfg: &cfg, name: name, policy: source, counters: counters, live: live, keys: issued, events: publisher, beats: beats, askPeers: keeper.AskPeers}
+	r := replica{cfg: &cfg, name: name, policy: source, counters: counters, live: live, keys: issued, events: publisher, beats: beats, keeper: keeper}
 	return r.serve(ctx, testClock)
 }
 

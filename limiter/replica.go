@@ -12,6 +12,7 @@ import (
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/role"
+	"github.com/weir/weir/internal/roster"
 	"github.com/weir/weir/limiter/internal/adaptive"
 	"github.com/weir/weir/limiter/internal/cooldown"
 	"github.com/weir/weir/limiter/internal/engine"
@@ -31,7 +32,7 @@ type replica struct {
 	keys     *keys.Live
 	events   *events.Publisher
 	beats    *role.Heart
-	askPeers admin.AskPeers
+	keeper   *roster.Keeper
 }
 
 func (r *replica) ready(way direct.Limiter) {
@@ -58,10 +59,10 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 	defer reporter.Close()
 
 	guard := admin.Guard{NATS: cfg.NATS, Heart: r.beats, Audit: r.events, Confirm: func(ctx context.Context) error {
-		return r.askPeers(ctx, overrides.ConfirmPrefix, r.live.Progress(), "limiter", "outbound")
+		return r.keeper.AskPeers(ctx, overrides.ConfirmPrefix, r.live.Progress(), "limiter", "outbound")
 	}}
 	cooldowns := cooldown.Start(cooldown.Config{
-		Guard: guard, AskPeers: r.askPeers,
+		Guard: guard, AskPeers: r.keeper.AskPeers,
 		NATS: cfg.NATS, JS: cfg.JS, Replicas: cfg.Replicas, Replica: r.name, Policy: r.policy.Current, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics, Now: cfg.Now,
 	})
 	defer cooldowns.Close()
@@ -84,7 +85,7 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 	defer usage.Close()
 
 	return service.Run(ctx, service.Config{
-		Engine: decider, Meter: usage, Guard: guard, AskPeers: r.askPeers,
+		Engine: decider, Meter: usage, Guard: guard, AskPeers: r.keeper.AskPeers, Roster: r.keeper.List,
 		Observers: []pipeline.Observer{counts, reporter, usage, cooldowns, adapter, newOverloadObserver(r.beats)},
 		NATS:      cfg.NATS, Overrides: r.live, Keys: r.keys, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics,
 		Replica: r.name, StoreStatus: r.counters.status, Tallies: counts.Tallies, Ready: r.ready,

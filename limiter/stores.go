@@ -12,6 +12,7 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/role"
+	"github.com/weir/weir/internal/secreturl"
 	"github.com/weir/weir/limiter/internal/memstore"
 	"github.com/weir/weir/limiter/internal/meter"
 	"github.com/weir/weir/limiter/internal/redisstore"
@@ -27,6 +28,8 @@ type stores struct {
 	memory *memstore.Store
 	// redis is nil if none is configured.
 	redis *redisstore.Store
+	// address is that of Redis, without any secret.
+	address string
 	// peers is nil without Redis.
 	peers *splitWatch
 	// disk is nil unless the counters in memory are the only ones, and have a folder.
@@ -59,7 +62,7 @@ func openStores(cfg *Config, beats *role.Heart) (s stores, err error) {
 			URL: r.URL, Mode: r.Mode, Partitions: r.Partitions, Placement: r.Placement, Prefix: r.Prefix,
 			TLS: r.TLS, Timeout: r.Timeout, Logger: cfg.Logger,
 		})
-		s.peers = &splitWatch{cfg: cfg, redis: s.redis}
+		s.peers, s.address = &splitWatch{cfg: cfg, redis: s.redis}, secreturl.Redact(r.URL)
 		s.close = func() { s.redis.Close() }
 	case cfg.Dir != "":
 		err = s.keepOnDisk(cfg)
@@ -119,7 +122,7 @@ func (s stores) status() admin.StoreStatus {
 	}
 	status := admin.StoreStatus{Kind: "redis", Up: true, Layout: s.redis.Layout(), Split: s.peers.split()}
 	if outage := s.redis.Outage(); outage != nil {
-		status.Up, status.Since, status.Error = false, outage.Since, outage.Err.Error()
+		status.Up, status.Since, status.Error = false, outage.Since, s.address+": "+outage.Err.Error()
 	}
 	return status
 }

@@ -8,9 +8,13 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/outbound/internal/broadcast"
+	"github.com/weir/weir/outbound/internal/queue"
 	"github.com/weir/weir/outbound/internal/store"
 )
 
@@ -83,4 +87,9 @@ func RunBroadcast(ctx context.Context, cfg Config) error {
 		}
 		return r.serve(ctx, service.Start)
 	})
+}
+
+// Waiting counts the webhooks that wait in JetStream, by queue and tenant. It is for when no outbound role can be asked.
+func Waiting(ctx context.Context, js jetstream.JetStream) ([]admin.Bucket, error) {
+	return queue.Waiting(ctx, js)
 }

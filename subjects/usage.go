@@ -27,6 +27,8 @@ type RuleUsage struct {
 	NextTurnMS int64 `json:"next_turn_ms,omitempty"`
 	// Granted is the part of Limit that grants have added, until Reset.
 	Granted int64 `json:"granted,omitempty"`
+	// Factor is set while Limit is lowered because a service is slow or failing: 0.4 for 40% of the usual.
+	Factor float64 `json:"factor,omitempty"`
 	// Included is how much the plan's price includes, if it says. Use past that is overage.
 	Included  *int64 `json:"included,omitempty"`
 	NotInPlan bool   `json:"not_in_plan,omitempty"`

@@ -16,6 +16,7 @@ rules:
     limit: {default: $1/month, premium: $50/month}
     meter: true
     notify: [80%]
+  - {name: ai-models, per: [tenant, attrs.model], unit: microusd, algorithm: fixed_window, limit: unlimited/month, meter: true}
   - name: calls
     per: [tenant]
     algorithm: fixed_window

@@ -52,19 +52,19 @@ func TestEveryCommandTakesAKeyAsTheCustomerHasIt(t *testing.T) {
 	testenv.Eventually(t, "the refusal's record", func() bool { return strings.Contains(on("audit --api-key acme-1").out, "rate_limited") })
 
 	type page struct {
-		Usage struct{ Data subjects.UsageReply }
+		Calls struct{ Data subjects.UsageReply }
 	}
 	for _, search := range []string{"acme-1", "api_key:" + check.KeyDigest("acme-1")} {
 		var found struct {
-			InsteadOfKey string `json:"instead_of_key"`
-			Pages        []page
+			Search string
+			Pages  []page
 		}
 		testenv.Eventually(t, "the key's use on the dashboard", func() bool {
 			testenv.Must(t, json.Unmarshal([]byte(fetch(t, service.HTTP+"/api/find?q="+search)), &found))
-			return slices.ContainsFunc(found.Pages, func(p page) bool { return len(p.Usage.Data.Usage) == 1 && p.Usage.Data.Usage[0].Used == 3 })
+			return slices.ContainsFunc(found.Pages, func(p page) bool { return len(p.Calls.Data.Usage) == 1 && p.Calls.Data.Usage[0].Used == 3 })
 		})
-		if found.InsteadOfKey != "api_key:"+check.KeyDigest("acme-1") {
-			t.Errorf("the page's address would be %q", found.InsteadOfKey)
+		if found.Search != "api_key:"+check.KeyDigest("acme-1") {
+			t.Errorf("the page's address would be %q", found.Search)
 		}
 	}
 

@@ -144,7 +144,7 @@ func (c *policyShowCommand) Run(ctx context.Context, term terminal) error {
 		return errors.New("a file and --live do not go together")
 	}
 	c.Policy = cmp.Or(c.File, c.Policy)
-	text, document, err := c.document(ctx)
+	text, document, err := c.document(ctx, term)
 	if err != nil {
 		return err
 	}
@@ -159,9 +159,10 @@ func (c *policyShowCommand) Run(ctx context.Context, term terminal) error {
 }
 
 // document returns the chosen policy, and the text that it was read from unless it is the live one.
-func (c *policyShowCommand) document(ctx context.Context) (text []byte, document policy.Document, err error) {
+func (c *policyShowCommand) document(ctx context.Context, term terminal) (text []byte, document policy.Document, err error) {
 	if c.Live {
 		live, err := ask(ctx, &c.remote, admin.ShowPolicy, admin.PolicyRequest{})
+		warnOfOtherPolicies(term, live.Source)
 		return nil, live.Document, err
 	}
 	text, parsed, err := c.load()
@@ -169,6 +170,12 @@ func (c *policyShowCommand) document(ctx context.Context) (text []byte, document
 		return nil, document, err
 	}
 	return text, parsed.Document(), nil
+}
+
+func warnOfOtherPolicies(term terminal, source admin.Source) {
+	if warning := source.Warning(); warning != "" {
+		fmt.Fprintln(term.err, "weir:", harmless(warning))
+	}
 }
 
 type policyExplainCommand struct {
@@ -183,6 +190,7 @@ func (c *policyExplainCommand) Run(ctx context.Context, term terminal) error {
 	if err != nil {
 		return err
 	}
+	warnOfOtherPolicies(term, explained.Source)
 	return c.print(term, explained, func() { printExplanation(term, explained) })
 }
 

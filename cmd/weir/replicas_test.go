@@ -48,7 +48,7 @@ func TestADeadProcessIsMissedAcrossARestartWithNoAlertsRole(t *testing.T) {
 
 	startRoles(t, server.URL, "limiter,audit")
 	awaitOutput(t, "Problem: Process web-2:41", replicas).expect(t, 1)
-	on("status").expect(t, 0, "memory up", "No other process runs outbound. Restart it on host web-2,", "weir dismiss web-2:41\n")
+	on("status").expect(t, 0, "memory up", "high  replica_silent  web-2:41\n", "No other process runs outbound. Restart it on host web-2,", "weir dismiss web-2:41\n")
 	if status := on("status", "--json"); strings.Count(status.out, "\n") != 1 || !strings.Contains(status.err, "web-2:41") {
 		t.Errorf("got %+v", status)
 	}

@@ -4,13 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"strconv"
+	"strings"
 	"time"
 
-	"github.com/nats-io/nats.go"
-
+	"github.com/weir/weir/cmd/internal/dashboard"
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/problems"
 )
 
 type statusCommand struct {
@@ -24,43 +26,53 @@ func (c *statusCommand) Run(ctx context.Context, term terminal) error {
 		return err
 	}
 	defer nc.Close()
-	waiting, cancel := context.WithTimeout(ctx, c.Wait)
+	ctx, cancel := context.WithTimeout(ctx, c.Wait+rosterTimeout)
 	defer cancel()
-	statuses, err := admin.ShowLimiters.Gather(waiting, admin.Over(nc))
-	if err != nil {
-		return err
-	}
-	if len(statuses) == 0 {
-		err = errors.New("NATS is up, but no limiter answers")
-	} else {
-		err = c.printLimiters(term, statuses)
-	}
-	c.printOtherRoles(ctx, term, nc)
-	for _, status := range statuses {
-		if cause := status.Store.Split.String(); cause != "" {
-			return fmt.Errorf("the limiters do not work as one: %s", cause)
+	facts := dashboard.New(ctx, dashboard.Config{NATS: nc, Domain: c.Access.Domain, ReplicaWait: c.Wait}).Survey(ctx)
+	statuses := facts.Limiters.Current()
+	switch {
+	case statuses != nil:
+		err = c.printLimiters(term, *statuses)
+		for _, status := range *statuses {
+			if cause := status.Store.Split.String(); cause != "" {
+				err = fmt.Errorf("the limiters do not work as one: %s", cause)
+			}
 		}
+	case facts.Limiters.Trouble == problems.Denied || facts.Limiters.Trouble == problems.NoNATS:
+		err = errors.New(facts.Limiters.Error)
+	default:
+		err = errors.New("NATS is up, but no limiter answers")
+	}
+	out := term.out
+	if c.JSON {
+		out = term.err // Programs read the output as a list of limiters.
+	}
+	for _, problem := range problems.List(facts) {
+		printProblem(out, problem)
+	}
+	if !facts.Complete() {
+		fmt.Fprintln(out, "\nNot every role has answered in time, so there may be more.")
 	}
 	return err
 }
 
-// printOtherRoles prints what is wrong with any role. With --json it writes to standard error, since
-// programs read the output as a list of limiters.
-func (c *statusCommand) printOtherRoles(ctx context.Context, term terminal, nc *nats.Conn) {
-	roster, err := askRoster(ctx, nc)
-	switch {
-	case err != nil:
-		fmt.Fprintln(term.err, "Missing processes are not shown:", err)
-	case c.JSON:
-		printProblems(term.err, roster)
-	default:
-		printProblems(term.out, roster)
+func printProblem(out io.Writer, p problems.Problem) {
+	heading := []string{string(p.Severity), p.Name}
+	if p.Subject != "" {
+		heading = append(heading, quoteIfAmbiguous(p.Subject))
+	}
+	if !p.SilencedUntil.IsZero() {
+		heading = append(heading, "(silenced)")
+	}
+	fmt.Fprintf(out, "\n%s\n  %s. %s\n", strings.Join(heading, "  "), harmless(p.Title), harmless(strings.TrimSpace(p.Text+" "+p.DealtWith+p.Command)))
+	if len(p.About) > 0 && p.Subject == "" {
+		fmt.Fprintln(out, "  It concerns", harmless(strings.Join(p.About, ", ")))
 	}
 }
 
 func (c *statusCommand) printLimiters(term terminal, statuses []admin.LimiterStatus) error {
 	return c.print(term, statuses, func() {
-		rows := [][]string{{"REPLICA", "UP FOR", "POLICY", "ALLOWED", "REFUSED", "DEGRADED", "STORE"}}
+		rows := [][]string{{"PROCESS", "REPLICA", "UP FOR", "POLICY", "ALLOWED", "REFUSED", "DEGRADED", "STORE"}}
 		for _, s := range statuses {
 			var all admin.Tally
 			for _, service := range s.Services {
@@ -73,7 +85,7 @@ func (c *statusCommand) printLimiters(term terminal, statuses []admin.LimiterSta
 				store = fmt.Sprintf("%s down for %s: %s", s.Store.Kind, ago(s.Store.Since), s.Store.Error)
 			}
 			rows = append(rows, []string{
-				s.Replica, ago(s.Started), s.Policy,
+				s.Process, s.Replica, ago(s.Started), s.Policy,
 				strconv.FormatInt(all.Allowed, 10), strconv.FormatInt(all.Refused, 10), strconv.FormatInt(all.Degraded, 10), store,
 			})
 		}

@@ -72,6 +72,9 @@ func usageRow(u subjects.RuleUsage) []string {
 	if u.Waiting > 0 {
 		notes = append(notes, fmt.Sprintf("%d waiting", u.Waiting))
 	}
+	if u.Factor > 0 {
+		notes = append(notes, fmt.Sprintf("lowered to %.0f%% while a service is under load", 100*u.Factor))
+	}
 	if u.Shadow {
 		notes = append(notes, "shadow")
 	}

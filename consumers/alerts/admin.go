@@ -10,6 +10,8 @@ import (
 	"github.com/weir/weir/consumers/alerts/internal/oncall"
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/problems"
 	"github.com/weir/weir/subjects"
 )
 
@@ -47,12 +49,15 @@ func (l *leader) status(context.Context, struct{}) (admin.AlertStatus, error) {
 	now := l.now()
 	status := admin.AlertStatus{
 		Firing: []admin.Alert{}, Silences: l.silences.inForce(now), CatchingUp: !l.progress[countedEvents].Steady(),
-		PrincipalsWindowMS: l.detectors.principals.window.Milliseconds(),
+		PrincipalsWindowMS: l.detectors.principals.window.Milliseconds(), Severities: map[string]policy.Severity{},
 	}
 	status.Principals, status.Budgets = l.topLists(now)
 
 	var mostUrgent []listedAlert
 	for _, definition := range l.detectors.definitions {
+		if definition.severity != "" {
+			status.Severities[definition.name] = definition.severity
+		}
 		firing := l.firing[definition.name]
 		if firing.group != nil {
 			mostUrgent = insertBounded(mostUrgent, listedAlert{Alert: firing.group}, admin.MaxAlertsListed, byUrgency)
@@ -95,9 +100,11 @@ type listedAlert struct {
 	detector detector
 }
 
-// byUrgency puts the alerts that paged first, since their Held is empty. Then come the most severe, then the newest.
+// byUrgency puts Weir's own trouble first, and then the alerts that paged, since their Held is empty.
+// Then come the most severe, then the newest.
 func byUrgency(a, b listedAlert) int {
 	return cmp.Or(
+		problems.OwnFirst(a.Name, b.Name),
 		cmp.Compare(a.Held, b.Held),
 		cmp.Compare(oncall.Rank(b.Severity), oncall.Rank(a.Severity)),
 		b.Since.Compare(a.Since),

@@ -2,6 +2,7 @@ package alerts
 
 import (
 	"cmp"
+	"fmt"
 	"math"
 	"time"
 
@@ -115,6 +116,7 @@ func (d *budgetDetector) judgedShare(sum *subjectSum[budgetLevel], now time.Time
 func (d *budgetDetector) describe(alert *admin.Alert, now time.Time) {
 	if sum := d.bySubject[alert.Subject]; sum != nil {
 		alert.Count, alert.Rule, alert.Tenant = int64(math.Round(100*d.judgedShare(sum, now))), d.rule, alert.Subject
+		alert.Limit = cmp.Or(alert.Limit, fmt.Sprintf("%d/%s", sum.detail.limit, duration(sum.detail.ruleWindow)))
 		alert.Summary = budgetSummary(alert, d.window, &sum.detail)
 	}
 }

@@ -1,6 +1,10 @@
 package alerts
 
 import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/weir/weir/internal/admin"
@@ -23,29 +27,57 @@ type silentReplicaDetector struct {
 	after  time.Duration
 }
 
-// byProcess returns the missing replicas that on-call should be concerned with now.
-func (d silentReplicaDetector) byProcess(now time.Time) map[string][]roster.Absence {
+// incident is a missing process, or else each run of one that keeps crashing, the latest last.
+type incident [][]roster.Absence
+
+// incidents returns what on-call should be concerned with now. A crash loop stays under the name of its first process.
+func (d silentReplicaDetector) incidents(now time.Time) map[string]incident {
 	after := max(d.after, roster.MaxGap)
 	byProcess := map[string][]roster.Absence{}
 	for _, absence := range d.roster.Absences() {
-		firingFor := now.Sub(absence.LastHeard) - after
-		over := (absence.Replaced && firingFor >= silentIfReplaced) || (!absence.RoleDown && firingFor >= silentIfRoleRuns)
+		over := !absence.RoleDown && now.Sub(absence.LastHeard)-after >= silentIfRoleRuns
 		if absence.UnheardFor >= after && !over {
 			byProcess[absence.Process] = append(byProcess[absence.Process], absence)
 		}
 	}
-	return byProcess
+	lastHeard := func(run []roster.Absence) time.Time { return roster.Describe(run).Since }
+	incidents, loops := map[string]incident{}, map[string]string{}
+	for _, run := range slices.SortedFunc(maps.Values(byProcess), func(a, b []roster.Absence) int {
+		return cmp.Or(lastHeard(a).Compare(lastHeard(b)), cmp.Compare(a[0].Process, b[0].Process))
+	}) {
+		process := roster.Describe(run)
+		subject, place := process.Process, fmt.Sprint(process.Host, process.Roles)
+		if !slices.ContainsFunc(run, func(a roster.Absence) bool { return !a.Replaced }) {
+			if loop := incidents[loops[place]]; loop != nil && process.Since.Sub(lastHeard(loop[len(loop)-1])) < silentIfReplaced {
+				subject = loops[place]
+			}
+			loops[place] = subject
+		}
+		incidents[subject] = append(incidents[subject], run)
+	}
+	maps.DeleteFunc(incidents, func(_ string, runs incident) bool {
+		latest := &runs[len(runs)-1]
+		*latest = slices.DeleteFunc(*latest, func(a roster.Absence) bool { return a.Replaced && now.Sub(a.LastHeard)-after >= silentIfReplaced })
+		return len(*latest) == 0
+	})
+	return incidents
 }
 
 func (d silentReplicaDetector) breaching(now time.Time) tenantBySubject {
-	return withoutTenants(d.byProcess(now))
+	return withoutTenants(d.incidents(now))
 }
 
 func (d silentReplicaDetector) describe(alert *admin.Alert, now time.Time) {
-	if absences := d.byProcess(now)[alert.Subject]; len(absences) > 0 {
-		alert.Count = int64(len(absences))
-		alert.Summary = roster.Describe(absences).Summary + " Next: weir status"
+	runs := d.incidents(now)[alert.Subject]
+	if len(runs) == 0 {
+		return
 	}
+	latest := runs[len(runs)-1]
+	alert.Count, alert.Summary = int64(len(latest)), roster.Describe(latest).Summary
+	if len(runs) > 1 {
+		alert.Summary += fmt.Sprintf(" It is the last of %d that have died there in a row, so see their logs.", len(runs))
+	}
+	alert.Summary += " Next: weir status"
 }
 
 // mayResolve agrees at once for a process that is heard again. For any other, it waits until this

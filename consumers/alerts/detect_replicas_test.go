@@ -1,6 +1,7 @@
 package alerts
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -99,4 +100,23 @@ func TestARoleWithNoReplicaFiresUntilOneStarts(t *testing.T) {
 	expectBreaching(t, silent, 2*time.Hour, "dead", "stopped")
 	hearEverySecond(r, 2*time.Hour, 2*time.Hour, heartbeatOf("outbound", "new"), heartbeatOf("audit", "new"))
 	expectBreaching(t, silent, 2*time.Hour)
+}
+
+func TestACrashLoopIsOneAlertUntilItEnds(t *testing.T) {
+	r := new(roster.Roster)
+	silent := silentReplicaDetector{r, 15 * time.Second}
+	const life = 30 * time.Second
+	for run := range 6 {
+		start := time.Duration(run) * life
+		hearEverySecond(r, start, start+life-2*time.Second, heartbeatOf("limiter", fmt.Sprint("web:", run)))
+		if run > 0 {
+			expectBreaching(t, silent, start+life, "web:0")
+		}
+	}
+	alert := admin.Alert{Subject: "web:0"}
+	if silent.describe(&alert, at(6*life)); !strings.Contains(alert.Summary, "Process web:4") || !strings.Contains(alert.Summary, "last of 5") {
+		t.Errorf("the summary is: %s", alert.Summary)
+	}
+	hearEverySecond(r, 6*life, 8*life, heartbeatOf("limiter", "web:5"))
+	expectBreaching(t, silent, 8*life)
 }

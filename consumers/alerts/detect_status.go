@@ -53,7 +53,9 @@ func (l latestReports) forgetOlderThan(age time.Duration, now time.Time) {
 // storeDownDetector detects store_down: some limiter replica has been without Redis for a time.
 type storeDownDetector struct {
 	after time.Duration
-	down  latestReports // by replica
+	// effect says what the rules do without Redis.
+	effect string
+	down   latestReports // by replica
 	// lastWasUp says that the latest report from any replica was that Redis is up.
 	lastWasUp bool
 }
@@ -88,7 +90,7 @@ func (d *storeDownDetector) breaching(now time.Time) tenantBySubject {
 func (d *storeDownDetector) describe(alert *admin.Alert, now time.Time) {
 	if longest, found := d.longestOutage(now); found {
 		alert.Count = int64(len(d.down))
-		alert.Summary = storeSummary(alert, longest.age(now), longest.Error)
+		alert.Summary = storeSummary(alert, longest.age(now), longest.Error, d.effect)
 	}
 }
 

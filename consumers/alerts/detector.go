@@ -65,10 +65,11 @@ type thresholds struct {
 	policy.Alerts
 	// budgetRuleWindow is the window of the rule that tenant_budget watches.
 	budgetRuleWindow time.Duration
+	withoutRedis     string
 }
 
 func thresholdsOf(p *policy.Policy) thresholds {
-	t := thresholds{Alerts: p.Alerts}
+	t := thresholds{Alerts: p.Alerts, withoutRedis: admin.WithoutRedis(p)}
 	if t.TenantBudget != nil {
 		if rule := p.Rule(t.TenantBudget.Rule); rule != nil {
 			t.budgetRuleWindow = rule.Limit.Window
@@ -124,7 +125,7 @@ func newDetectors(t thresholds, testPages testPageDetector, replicas *roster.Ros
 		d.enable(admin.TenantBudget, a.Severity, d.budgets, a.For+d.budgets.forgetAfter)
 	}
 	if a := t.StoreDown; a != nil {
-		d.store = &storeDownDetector{after: a.For, down: latestReports{}}
+		d.store = &storeDownDetector{after: a.For, effect: t.withoutRedis, down: latestReports{}}
 		d.enable(admin.StoreDown, a.Severity, d.store, 0)
 	}
 	if a := t.WebhookBacklog; a != nil {

@@ -57,6 +57,8 @@ type Alert struct {
 	KeyName string `json:"key_name,omitempty"`
 	// Count is the number of hits, webhooks, replicas or grouped alerts. For tenant_budget it is a percentage.
 	Count int64 `json:"count,omitempty"`
+	// Limit is, for tenant_budget, the limit that the tenant had when it fired.
+	Limit string `json:"limit,omitempty"`
 	// BlockedUntil is set when a subnet_surge has blocked its subnet.
 	BlockedUntil time.Time `json:"blocked_until,omitzero"`
 
@@ -79,7 +81,7 @@ const (
 
 // AlertStatus is what the alerts role sees now. No list in it is null.
 type AlertStatus struct {
-	// Firing has the alerts that paged first, then the most severe, then the newest.
+	// Firing has Weir's own trouble first, then the alerts that paged, then the most severe, then the newest.
 	Firing []Alert `json:"firing"`
 	// FiringTotal also counts those past [MaxAlertsListed].
 	FiringTotal int       `json:"firing_total"`
@@ -89,6 +91,8 @@ type AlertStatus struct {
 	PrincipalsWindowMS int64       `json:"principals_window_ms"`
 	// Budgets has the fullest first.
 	Budgets []Budget `json:"budgets"`
+	// Severities has those that the policy gives the alerts that are on.
+	Severities map[string]policy.Severity `json:"severities"`
 	// CatchingUp says that events are still being read, so counts may be too low.
 	CatchingUp bool `json:"catching_up,omitempty"`
 }

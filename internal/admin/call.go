@@ -2,6 +2,7 @@ package admin
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"iter"
@@ -76,6 +77,16 @@ func (r Request[In, Out]) Call(ctx context.Context, caller Caller, request In) (
 func (r Request[In, Out]) Gather(ctx context.Context, caller Caller) (replies []Out, err error) {
 	err = caller(ctx, r.Subject, func(ctx context.Context, nc *nats.Conn) (err error) {
 		replies, err = rpc.Gather[Out](ctx, nc, r.Subject)
+		return err
+	})
+	return replies, err
+}
+
+// GatherFrom is [Request.Gather] for a request with fields. It returns as soon as so many replicas have answered.
+func (r Request[In, Out]) GatherFrom(ctx context.Context, caller Caller, request In, replicas int) (replies []Out, err error) {
+	text, _ := json.Marshal(request) // Plain fields always encode.
+	err = caller(ctx, r.Subject, func(ctx context.Context, nc *nats.Conn) (err error) {
+		replies, err = rpc.GatherFrom[Out](ctx, nc, r.Subject, text, replicas)
 		return err
 	})
 	return replies, err

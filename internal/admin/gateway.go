@@ -72,9 +72,40 @@ type Upstream struct {
 	Since time.Time `json:"since,omitzero"`
 	// Failures counts the requests that could not be delivered.
 	Failures int64 `json:"failures"`
+	// ServerErrors counts the app's own answers with a 5xx, and ErrorsInARow those since its last other answer.
+	ServerErrors int64 `json:"server_errors"`
+	ErrorsInARow int64 `json:"errors_in_a_row,omitempty"`
+	// Answered is when the app last answered, and Failed when a request last failed in either way.
+	Answered time.Time `json:"answered,omitzero"`
+	Failed   time.Time `json:"failed,omitzero"`
+	// Unanswered counts the requests that were sent after the last answer or failure, the first at UnansweredSince.
+	Unanswered      int64     `json:"unanswered,omitempty"`
+	UnansweredSince time.Time `json:"unanswered_since,omitzero"`
 	// Streams is how many streams and WebSockets are open.
 	Streams int64 `json:"streams"`
 }
+
+// Concern ranks an app's state. It is 0 if nothing is known to be wrong.
+func (u *Upstream) Concern(now time.Time) int {
+	const errorsInARow, silence = 5, 10 * time.Second
+	switch {
+	case !u.Up:
+		return AppDown
+	case u.ErrorsInARow >= errorsInARow:
+		return AppErring
+	case u.Unanswered > 0 && now.Sub(u.UnansweredSince) > silence:
+		return AppSilent
+	default:
+		return 0
+	}
+}
+
+// The results of [Upstream.Concern].
+const (
+	AppSilent = iota + 1
+	AppErring
+	AppDown
+)
 
 // KeySet is the health of the keys that tokens are verified with.
 type KeySet struct {

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"time"
 
+	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/subjects"
 )
@@ -44,8 +45,10 @@ type Explain struct {
 // Explained says for every rule whether it applies, with operators' changes taken into account.
 type Explained struct {
 	policy.Explanation
-	// Decision is what a peek gives, with its gates. A lease has none.
+	// Decision is what a peek gives, with its gates. Blocks has the operators' blocks that stop the check.
 	Decision *subjects.Decision `json:"decision,omitempty"`
+	Blocks   []overrides.Change `json:"blocks,omitempty"`
+	Source   Source             `json:"source,omitzero"`
 	// Next is set if more rules follow on another page.
 	Next string `json:"next,omitempty"`
 }
@@ -53,7 +56,9 @@ type Explained struct {
 // LimiterStatus is one replica's state.
 type LimiterStatus struct {
 	// Replica is the host's name and a suffix that differs at every start.
-	Replica string    `json:"replica"`
+	Replica string `json:"replica"`
+	// Process is HOST:PID, as alerts and the roster name it.
+	Process string    `json:"process"`
 	Started time.Time `json:"started"`
 	// Policy is a digest of the policy in force. Replicas that agree have the same.
 	Policy string      `json:"policy"`
@@ -65,6 +70,8 @@ type LimiterStatus struct {
 	// cooldowns are in force. Replicas agree on both.
 	Adaptive  []Adaptation `json:"adaptive,omitempty"`
 	Cooldowns int          `json:"cooldowns,omitempty"`
+	// Waiting has up to [MaxWaiters] of the callers that this replica has told to wait, the longest wait first.
+	Waiting []Waiter `json:"waiting,omitempty"`
 }
 
 // StoreStatus is the health of a replica's counter store.
@@ -74,6 +81,8 @@ type StoreStatus struct {
 	Up    bool      `json:"up"`
 	Since time.Time `json:"since,omitzero"`
 	Error string    `json:"error,omitempty"`
+	// Effect says, while Redis is down, what the rules do without it.
+	Effect string `json:"effect,omitempty"`
 	// Layout gives the settings that decide where in Redis the counts are.
 	Layout string `json:"layout,omitempty"`
 	Split  Split  `json:"split,omitzero"`

@@ -26,7 +26,8 @@ type PolicyRequest struct {
 // PolicyPage has some of the policy's tiers, tenants, bypasses and rules, and all its other sections.
 type PolicyPage struct {
 	policy.Document
-	Next string `json:"next,omitempty"`
+	Source Source `json:"source,omitzero"`
+	Next   string `json:"next,omitempty"`
 }
 
 // PolicyPager cuts the replies about one policy into pages.
@@ -77,14 +78,14 @@ func NewPolicyPager(p *policy.Policy) *PolicyPager {
 }
 
 // PolicyPage returns as much of the policy after the cursor as fits in maxBytes of JSON.
-func (p *PolicyPager) PolicyPage(after string, maxBytes int) (PolicyPage, error) {
+func (p *PolicyPager) PolicyPage(source Source, after string, maxBytes int) (PolicyPage, error) {
 	page := p.document
 	page.Tiers = map[string]policy.TierDocument{}
 	page.Tenants = map[string]policy.TenantDocument{}
 	page.Bypass = nil
 	page.Rules = []policy.RuleDocument{}
-	next, err := fill(&page, p.entries, p.Digest, after, maxBytes)
-	return PolicyPage{page, next}, err
+	next, err := fill(&page, p.entries, p.Digest, after, maxBytes-sizeOf(source))
+	return PolicyPage{page, source, next}, err
 }
 
 // ExplainedPage returns as many of the rules after the cursor as fit in maxBytes of JSON. The page's

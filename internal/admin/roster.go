@@ -34,6 +34,9 @@ type Replica struct {
 	State     ReplicaState `json:"state"`
 	// Problem says why a running replica cannot work.
 	Problem string `json:"problem,omitempty"`
+	// Policy is the digest of a running limiter's policy. PolicyProblem says why its process's policy file is not in force.
+	Policy        string `json:"policy,omitempty"`
+	PolicyProblem string `json:"policy_problem,omitempty"`
 }
 
 // ReplicaProblem is a process that should be started again, or else dismissed.

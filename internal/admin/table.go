@@ -35,6 +35,7 @@ var (
 	ExplainCheck  = read[Explain, Explained]("explain", "limiter", "Say which rules apply to a check. Nothing is charged.").inPages((*Explained).addPage)
 	ShowPolicy    = read[PolicyRequest, PolicyPage]("policy", "limiter", "Show the policy in force.").inPages((*PolicyPage).addPage)
 	ShowLimiters  = read[struct{}, LimiterStatus]("status", "limiter", "Show a limiter replica and its store.").fromEveryReplica()
+	ListCalls     = read[CallsRequest, Calls]("call.list", "limiter", "Judge what a caller lately asked a limiter. Nothing is charged.").fromEveryReplica()
 	RecordCalls   = read[Record, Recorded]("record", "limiter", "Fetch the calls recorded since the last request.").fromEveryReplica().inParts()
 	ListCooldowns = read[CooldownsRequest, Cooldowns]("cooldown.list", "limiter", "List the cooldowns in force.").inPages((*Cooldowns).addPage).onlyIf(hasCooldown)
 	LiftCooldown  = change[LiftRequest, Cooldown]("cooldown.lift", "limiter", "End a cooldown and forget its steps.").onlyIf(hasCooldown)

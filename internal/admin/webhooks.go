@@ -106,7 +106,9 @@ type Bucket struct {
 	Rate string `json:"rate"`
 	// Paused means that nothing leaves: the rate is zero, or the queue is no longer in the policy.
 	Paused bool `json:"paused,omitempty"`
-	// DrainMS is how long one attempt at each pending and retrying webhook takes. It is 0 when paused.
+	// Ahead counts, for one tenant's part of a shared queue, the other tenants' webhooks that leave before its last.
+	Ahead int64 `json:"ahead,omitempty"`
+	// DrainMS is how long one attempt at each of all those webhooks takes. It is 0 when paused.
 	DrainMS int64 `json:"drain_ms"`
 	// DrainAtLeast says that it may take any time longer than that: some webhooks are parked or
 	// retrying, or it is not known whether they are parked.

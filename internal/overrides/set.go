@@ -110,17 +110,29 @@ func (s *Set) Rate(p *policy.Policy, queue policy.Queue, tenant string, now time
 // Blocked says whether an operator's block stops the check, and until when the longest one does.
 // A zero time means until it is lifted.
 func (s *Set) Blocked(r *check.Request, now time.Time) (until time.Time, blocked bool) {
+	s.eachBlock(r, now, func(block *Change) {
+		if !blocked || block.Until.IsZero() || (!until.IsZero() && block.Until.After(until)) {
+			until, blocked = block.Until, true
+		}
+	})
+	return until, blocked
+}
+
+// BlocksOn returns the blocks that stop the check.
+func (s *Set) BlocksOn(r *check.Request, now time.Time) (blocks []Change) {
+	s.eachBlock(r, now, func(block *Change) { blocks = append(blocks, *block) })
+	return blocks
+}
+
+func (s *Set) eachBlock(r *check.Request, now time.Time, visit func(*Change)) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	if len(s.byKey) == 0 {
-		return until, false
+		return
 	}
 	consider := func(block *parsedChange) {
-		if block == nil || !block.inForce(now) {
-			return
-		}
-		if !blocked || block.Until.IsZero() || (!until.IsZero() && block.Until.After(until)) {
-			until, blocked = block.Until, true
+		if block != nil && block.inForce(now) {
+			visit(&block.Change)
 		}
 	}
 	consider(s.byTarget[target{kind: Block, by: byUser, name: r.User}])
@@ -140,7 +152,6 @@ func (s *Set) Blocked(r *check.Request, now time.Time) (until time.Time, blocked
 			consider(s.byNetwork[blockedNetwork{network: network, anonymousOnly: true}])
 		}
 	}
-	return until, blocked
 }
 
 // pageSize is how many changes a page has. So many of the largest still fit NATS's default max_payload.

@@ -37,6 +37,9 @@ type RuleExplanation struct {
 	Note string `json:"note,omitempty"`
 }
 
+// Of returns the part of one of the policy's rules.
+func (e *Explanation) Of(rule *Rule) *RuleExplanation { return &e.Rules[rule.position] }
+
 // Explain resolves a check, or a lease, and says for every rule whether it applies and why.
 func (p *Policy) Explain(request *check.Request, lease bool, settings TenantSettings, now time.Time) (Explanation, error) {
 	r, err := p.Resolve(request, lease, settings, now)

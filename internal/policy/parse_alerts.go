@@ -23,6 +23,9 @@ func defaultAlerts() Alerts {
 	}
 }
 
+// DefaultSeverity is that of an alert whose policy gives it none.
+func DefaultSeverity(alert string) Severity { return defaultAlerts().document()[alert].Severity }
+
 // ParseSeverity reads low, medium, high or critical.
 func ParseSeverity(text string) (Severity, error) { return oneOf(Low, Medium, High, Critical)(text) }
 

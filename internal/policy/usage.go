@@ -45,6 +45,14 @@ func (p *Policy) ResolveUsage(request *check.Request, settings TenantSettings, n
 	return r.Call, gates, nil
 }
 
+// LimitFor returns a gate with the limit that a rule would have for a request, whether or not it applies.
+func (p *Policy) LimitFor(rule *Rule, request *check.Request, settings TenantSettings, now time.Time) Gate {
+	r, _ := p.ResolveBypass(request, settings, now) // An unknown tier has the limit 0.
+	gate := Gate{Rule: rule}
+	p.setLimit(&gate, &r, settings, now)
+	return gate
+}
+
 // canBeAbsent is false for the fields that have a value even in an empty request.
 func (f Field) canBeAbsent() bool {
 	return f.Name != tierField && f.Name != signedInField && f.Name != costField

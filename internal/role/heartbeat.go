@@ -40,6 +40,9 @@ type Heartbeat struct {
 	Stopping bool `json:"stopping,omitempty"`
 	// Problem says why the replica cannot work. It is empty while it can.
 	Problem string `json:"problem,omitempty"`
+	// Policy is the digest of a limiter's policy. PolicyProblem says why the process's policy file is not in force.
+	Policy        string `json:"policy,omitempty"`
+	PolicyProblem string `json:"policy_problem,omitempty"`
 	// Full lists the shared things that the replica has lately found full.
 	Full []Full `json:"full,omitempty"`
 	// FailingTargets says why on-call targets take no pages, by target. Only the alerts role sets it.

@@ -32,6 +32,8 @@ type Heart struct {
 	mu    sync.Mutex
 	state Heartbeat
 	full  map[string]foundFull // by Full.What
+	// policyProblem may be nil.
+	policyProblem func() string
 	// announced holds the subscriptions that service discovery lists.
 	announced []*nats.Subscription
 }
@@ -68,6 +70,16 @@ func StartHeart(nc *nats.Conn, role, replica string) *Heart {
 
 // Replica returns the name of this run of the role.
 func (s *Heart) Replica() string { return s.state.Replica }
+
+// Process returns HOST:PID.
+func (s *Heart) Process() string { return s.state.Process }
+
+// SetPolicy records the digest of the policy in force.
+func (s *Heart) SetPolicy(digest string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.state.Policy = digest
+}
 
 // Stop sends a last heartbeat, which says that the replica is stopping on purpose.
 func (s *Heart) Stop() {
@@ -128,6 +140,9 @@ func (s *Heart) message(now time.Time) Heartbeat {
 	defer s.mu.Unlock()
 	maps.DeleteFunc(s.full, func(_ string, found foundFull) bool { return now.Sub(found.at) >= fullFor })
 	message := s.state
+	if s.policyProblem != nil {
+		message.PolicyProblem = shorten(s.policyProblem())
+	}
 	message.FailingTargets = maps.Clone(s.state.FailingTargets)
 	for _, what := range slices.Sorted(maps.Keys(s.full)) {
 		message.Full = append(message.Full, s.full[what].Full)
@@ -143,6 +158,8 @@ func (s *Heart) publish(message Heartbeat) {
 	_ = s.nc.Publish(HeartbeatSubject, data) // The next heartbeat makes up for a lost one.
 }
 
+// shorten also puts a list of errors on one line.
 func shorten(text string) string {
+	text = strings.ReplaceAll(text, "\n", "; ")
 	return strings.ToValidUTF8(text[:min(len(text), maxTextBytes)], "")
 }

@@ -29,6 +29,8 @@ type Env struct {
 	Policy []byte
 	// PolicyUpdates delivers new texts. A wrong one is logged, and the policy in force stays.
 	PolicyUpdates <-chan []byte
+	// PolicyProblem says why the newest policy is not in force, or returns "". Heartbeats carry that.
+	PolicyProblem func() string
 	// Replicas is how many copies JetStream keeps of each stream that the role creates.
 	Replicas int
 	Logger   *zap.Logger
@@ -83,6 +85,9 @@ func (e *Env) Start(role string) (err error) {
 	}
 	heart, health, announce, ready := StartHeart(e.NATS, role, ""), e.Health, e.Ready, make(chan struct{})
 	e.Heart, e.ready = heart, ready
+	heart.mu.Lock()
+	heart.policyProblem = e.PolicyProblem
+	heart.mu.Unlock()
 	e.Problems = NewProblems(func(problem error) {
 		health(problem)
 		heart.SetProblem(problem)

@@ -94,6 +94,7 @@ func (r *replica) listed() admin.Replica {
 	}
 	if r.State == admin.Running {
 		listed.Problem = r.reports[alertKey{admin.RoleFailing, r.Role}].Cause
+		listed.Policy, listed.PolicyProblem = r.policy, r.policyProblem
 	}
 	return listed
 }

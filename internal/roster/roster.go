@@ -64,7 +64,8 @@ type replica struct {
 	// stored says that the stored roster has had the replica.
 	stored bool
 	// reports has what the latest heartbeat said was wrong.
-	reports map[alertKey]Report
+	reports               map[alertKey]Report
+	policy, policyProblem string
 }
 
 // alertKey names one alert about one subject.
@@ -102,6 +103,7 @@ func (r *Roster) Hear(message role.Heartbeat, now time.Time) {
 		reports[key] = current
 	}
 	sender.LastHeard, sender.heardHere, sender.reports = now, true, reports
+	sender.policy, sender.policyProblem = message.Policy, message.PolicyProblem
 	sender.State, sender.Replaced = admin.Running, false
 	if message.Stopping {
 		sender.State = admin.Stopped

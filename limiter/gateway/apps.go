@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/policy"
@@ -67,12 +68,12 @@ func (g *gateway) openApps(p *policy.Policy, routes *route.Table, previous *rule
 	return opened, nil
 }
 
-// upstreamStatus gives the totals of all the apps, with the health of the first that is down, or else of the first.
+// upstreamStatus gives the totals of all the apps, with the health of the one that is worst off.
 func (g *gateway) upstreamStatus() *admin.Upstream {
 	byAddress := g.current.Load().apps.byAddress
 	var status *admin.Upstream
 	for _, address := range slices.Sorted(maps.Keys(byAddress)) {
-		if next := byAddress[address].Status(); status == nil || (status.Up && !next.Up) {
+		if next := byAddress[address].Status(); status == nil || next.Concern(time.Now()) > status.Concern(time.Now()) {
 			status = &next
 		}
 	}

@@ -74,6 +74,8 @@ func (c *Config) validate() error {
 		return errors.New("--roles: name at least one")
 	case c.Policy != "" && c.Preset != "":
 		return errors.New(`--policy and --preset do not go together; a file builds on a preset with "extends"`)
+	case c.Dashboard.Token != "" && strings.TrimSpace(c.Dashboard.Token) == "":
+		return errors.New("--dashboard-token: is only spaces")
 	case c.Replicas < 1 || c.Replicas > 5:
 		return errors.New("--replicas: must be from 1 to 5")
 	case c.Replicas > 1 && c.NATS == "":

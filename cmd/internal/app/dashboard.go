@@ -3,6 +3,7 @@ package app
 import (
 	"context"
 	"regexp"
+	"slices"
 
 	"github.com/weir/weir/cmd/internal/dashboard"
 )
@@ -14,7 +15,8 @@ type DashboardConfig struct {
 
 func (s *service) runDashboard(ctx context.Context, env roleEnv) error {
 	d := dashboard.New(ctx, dashboard.Config{
-		NATS: env.NATS, CommandNATS: commandNATS(s.addresses.NATS), Token: env.Config.Dashboard.Token, Loopback: s.http.loopback,
+		NATS: env.NATS, Domain: env.Config.Access.Domain,
+		CommandNATS: commandNATS(s.addresses.NATS), Token: env.Config.Dashboard.Token, Loopback: s.http.loopback,
 	})
 	s.http.dashboardOff = d.Off()
 	if d.Off() {
@@ -22,7 +24,8 @@ func (s *service) runDashboard(ctx context.Context, env roleEnv) error {
 	}
 	d.Mount(s.http.mux)
 	env.Ready()
-	d.Record(ctx)
+	// Of the users in docker/nats.conf, only the limiter may ask.
+	d.Record(ctx, s.embedded != nil || slices.Contains(env.Config.Roles, "limiter"))
 	return nil
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/http"
 	"net/http/httptest"
+	"strings"
 	"testing"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -75,5 +76,12 @@ func TestWhatIsOpenToLoopbackIsClosedToProxiesAndWebPages(t *testing.T) {
 				t.Errorf("%s with %+v: got %d", path, c, response.Code)
 			}
 		}
+	}
+}
+
+func TestABlankDashboardTokenIsRefused(t *testing.T) {
+	cfg := Config{Roles: []string{"all"}, Replicas: 1, Dashboard: DashboardConfig{Token: " "}}
+	if err := cfg.validate(); err == nil || !strings.Contains(err.Error(), "--dashboard-token") {
+		t.Errorf("got %v", err)
 	}
 }

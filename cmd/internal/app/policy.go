@@ -29,6 +29,8 @@ type policyFile struct {
 	log         *zap.Logger
 	valid       prometheus.Gauge
 	subscribers []chan []byte
+	// wrong says why the file is not in force. It is nil while it is.
+	wrong atomic.Pointer[string]
 }
 
 func loadPolicy(cfg *Config, log *zap.Logger, metrics prometheus.Registerer) (*policyFile, error) {
@@ -89,6 +91,7 @@ func (f *policyFile) apply(text []byte) error {
 	f.text = text
 	f.parsed.Store(parsed)
 	f.valid.Set(1)
+	f.wrong.Store(nil)
 	f.logReview(f.review(parsed))
 	for _, updates := range f.subscribers {
 		select {
@@ -99,6 +102,8 @@ func (f *policyFile) apply(text []byte) error {
 	}
 	return nil
 }
+
+func (f *policyFile) problem() string { return *cmp.Or(f.wrong.Load(), new("")) }
 
 // logReview warns of each of the file's own rules, and gives all the preset's a single line.
 func (f *policyFile) logReview(review policy.Review) {
@@ -152,6 +157,7 @@ func (f *policyFile) reload(text []byte, err error) {
 	}
 	if err != nil {
 		f.valid.Set(0)
+		f.wrong.Store(new(f.path + ": " + err.Error()))
 		f.log.Error("the policy file is wrong; keeping the old policy", zap.String("file", f.path), zap.Error(err))
 		return
 	}

@@ -82,7 +82,7 @@ func (s *service) startRole(ctx context.Context, status *roleStatus) error {
 		Tick: s.host.Tick,
 		Env: role.Env{
 			NATS: nc, JS: streams.New(nc, s.cfg.Access.Domain, s.budget), Policy: s.policy.text, PolicyUpdates: s.policy.subscribe(), Replicas: s.cfg.Replicas,
-			Logger: log, Metrics: s.metrics, Now: s.host.Now, Ready: func() { close(started) }, Health: status.setHealth,
+			PolicyProblem: s.policy.problem, Logger: log, Metrics: s.metrics, Now: s.host.Now, Ready: func() { close(started) }, Health: status.setHealth,
 		},
 		Config: &s.cfg, TLS: s.tls, Addresses: &s.addresses, Limiter: &s.limiter,
 	}

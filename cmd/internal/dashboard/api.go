@@ -14,6 +14,7 @@ import (
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/problems"
 	"github.com/weir/weir/subjects"
 )
 
@@ -31,16 +32,27 @@ var spans = map[string]time.Duration{"5m": 5 * time.Minute, "15m": 15 * time.Min
 type state struct {
 	// Now is the server's time, so that ages do not depend on the browser's clock.
 	Now time.Time `json:"now"`
-	// CommandNATS is [Config.CommandNATS].
-	CommandNATS string                              `json:"command_nats,omitempty"`
-	Traffic     traffic                             `json:"traffic"`
-	Replicas    latestAnswer[[]replica]             `json:"replicas"`
-	Roster      latestAnswer[admin.Roster]          `json:"roster"`
-	Gateways    latestAnswer[[]admin.GatewayStatus] `json:"gateways"`
-	Alerts      latestAnswer[alertStatus]           `json:"alerts"`
-	Webhooks    latestAnswer[webhooks]              `json:"webhooks"`
-	Changes     latestAnswer[changeList]            `json:"changes"`
-	Cooldowns   latestAnswer[cooldownList]          `json:"cooldowns"`
+	// NATSFlag is what the commands that the page offers need to reach this deployment, if anything.
+	NATSFlag    string             `json:"nats_flag,omitempty"`
+	Headline    finding            `json:"headline"`
+	Problems    []problems.Problem `json:"problems"`
+	Store       finding            `json:"store"`
+	FirstChecks []admin.Offer      `json:"first_checks,omitempty"`
+	// Absences says, for each role, what it means if nobody answers its requests.
+	Absences map[string]problems.Absence `json:"absences"`
+	// KeyNames has the names of the issued keys among the most limited principals, by principal.
+	KeyNames map[string]string `json:"key_names,omitempty"`
+	// Spend is nil unless a metered rule counts money.
+	Spend *problems.Answer[usageHistory] `json:"spend,omitempty"`
+
+	Traffic   traffic                                `json:"traffic"`
+	Replicas  problems.Answer[[]replica]             `json:"replicas"`
+	Roster    problems.Answer[admin.Roster]          `json:"roster"`
+	Gateways  problems.Answer[[]admin.GatewayStatus] `json:"gateways"`
+	Alerts    problems.Answer[admin.AlertStatus]     `json:"alerts"`
+	Webhooks  problems.Answer[webhooks]              `json:"webhooks"`
+	Changes   problems.Answer[changeList]            `json:"changes"`
+	Cooldowns problems.Answer[cooldownList]          `json:"cooldowns"`
 }
 
 func (d *Dashboard) serveState(w http.ResponseWriter, r *http.Request) {
@@ -51,36 +63,43 @@ func (d *Dashboard) serveState(w http.ResponseWriter, r *http.Request) {
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), answerWait)
 	defer cancel()
-	s := state{CommandNATS: d.commandNATS}
-	var alerts latestAnswer[admin.AlertStatus]
-	var changes latestAnswer[changeIndex]
+	s := state{NATSFlag: d.natsFlag, Absences: map[string]problems.Absence{}}
 	var all sync.WaitGroup
 	all.Go(func() { s.Replicas = d.replicas.read(ctx) })
-	all.Go(func() { s.Roster = d.roster.read(ctx) })
-	all.Go(func() { s.Gateways = d.gateways.read(ctx) })
 	all.Go(func() { s.Webhooks = d.webhooks.read(ctx) })
-	all.Go(func() { alerts = d.alerts.read(ctx) })
-	all.Go(func() { changes = d.changes.read(ctx) })
+	all.Go(func() { s.Changes = convert(d.changes.read(ctx), (*changeIndex).newest) })
 	all.Go(func() { s.Cooldowns = convert(d.cooldowns.read(ctx), (*cooldownList).newest) })
-	all.Wait()
-	s.Changes = convert(changes, (*changeIndex).newest)
-	s.Alerts = convert(alerts, func(status *admin.AlertStatus) alertStatus {
-		return alertStatus{*status, withChanges(status.Firing, changes.current())}
+	all.Go(func() { s.KeyNames = *cmp.Or(d.keyNames.read(ctx).Data, new(map[string]string)) })
+	all.Go(func() {
+		if len(meteredRules(d.policyDocument(ctx), everyone.Kind)) > 0 {
+			s.Spend = new(d.spend.read(ctx))
+		}
 	})
-	s.Now, s.Traffic = time.Now(), d.history.traffic(span)
+	facts := d.Survey(ctx)
+	all.Wait()
+
+	s.Now, s.Traffic, s.Problems = facts.Now, d.history.traffic(span), problems.List(facts)
+	s.Roster, s.Gateways, s.Alerts = facts.Roster, facts.Gateways, facts.Alerts
+	s.Headline, s.Store = headline(facts, s.Problems), storeFigure(facts, s.Problems)
+	if len(s.Traffic.Services) == 0 {
+		s.FirstChecks = firstChecks(facts, map[bool]string{true: "http", false: "https"}[r.TLS == nil])
+	}
+	for _, role := range []string{"limiter", "alerts", "outbound", "gateway", "audit", "usage"} {
+		s.Absences[role] = facts.AbsenceOf(role)
+	}
 	reply(w, http.StatusOK, s)
 }
 
 // shownPolicy is the policy with only its first few tenants.
 type shownPolicy struct {
-	policy.Document
+	admin.PolicyPage
 	TenantCount int `json:"tenant_count"`
 }
 
 func (d *Dashboard) servePolicy(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithTimeout(r.Context(), answerWait)
 	defer cancel()
-	reply(w, http.StatusOK, convert(d.policy.read(ctx), func(whole *policy.Document) shownPolicy {
+	reply(w, http.StatusOK, convert(d.policy.read(ctx), func(whole *admin.PolicyPage) shownPolicy {
 		shown := shownPolicy{*whole, len(whole.Tenants)}
 		shown.Tenants = map[string]policy.TenantDocument{}
 		for _, tenant := range first(slices.Sorted(maps.Keys(whole.Tenants)), policyTenants) {

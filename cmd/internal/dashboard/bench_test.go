@@ -33,7 +33,7 @@ func BenchmarkPages(b *testing.B) {
 			})
 			b.Run("search for nobody", func(b *testing.B) {
 				for i := 0; b.Loop(); i++ {
-					await(b, mux, fmt.Sprint("GET /api/find?q=nobody", i), `"hits":{"data"`, `"webhooks":{"data"`, `"statuses":{"data"`)
+					await(b, mux, fmt.Sprint("GET /api/find?q=nobody", i), `"pages":[]}`)
 				}
 			})
 			b.Run("tenant's page", func(b *testing.B) {

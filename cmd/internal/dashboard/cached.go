@@ -7,43 +7,22 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+
+	"github.com/weir/weir/internal/problems"
 )
 
-// askTimeout is how long NATS, or a role, may take to answer one request.
-const askTimeout = 5 * time.Second
-
-// trouble is the reason why a request went unanswered, in a form that the page can tell apart.
-type trouble string
-
 const (
-	noNATS     trouble = "no_nats"
-	noRole     trouble = "no_role"
-	notAllowed trouble = "not_allowed"
-	failed     trouble = "failed"
+	// askTimeout is how long NATS, or a role, may take to answer one request.
+	askTimeout = 5 * time.Second
+	// staleAfter is how long past its interval an answer may still pass for the present.
+	staleAfter = 2 * askTimeout
 )
 
 var errNoNATS = errors.New("NATS does not answer")
 
-// latestAnswer is a role's last answer, together with whatever has gone wrong since.
-type latestAnswer[T any] struct {
-	// Data is nil until the first answer.
-	Data    *T        `json:"data,omitempty"`
-	At      time.Time `json:"at,omitzero"`
-	Trouble trouble   `json:"trouble,omitempty"`
-	Error   string    `json:"error,omitempty"`
-}
-
-// current returns the answer, or nil if there is none or something has gone wrong since.
-func (a latestAnswer[T]) current() *T {
-	if a.Trouble != "" {
-		return nil
-	}
-	return a.Data
-}
-
 // convert returns an answer of the same age and trouble, whose data is made from that of another.
-func convert[From, To any](a latestAnswer[From], from func(*From) To) latestAnswer[To] {
-	converted := latestAnswer[To]{At: a.At, Trouble: a.Trouble, Error: a.Error}
+func convert[From, To any](a problems.Answer[From], from func(*From) To) problems.Answer[To] {
+	converted := problems.Answer[To]{At: a.At, Trouble: a.Trouble, Error: a.Error}
 	if a.Data != nil {
 		converted.Data = new(from(a.Data))
 	}
@@ -57,7 +36,7 @@ type cachedAnswer[T any] struct {
 	interval time.Duration
 
 	mu      sync.Mutex
-	latest  latestAnswer[T]
+	latest  problems.Answer[T]
 	missed  bool // the last question went unanswered
 	asked   time.Time
 	pending chan struct{} // closed once the question under way has ended; nil without one
@@ -80,8 +59,8 @@ func askIfConnected[T any](ctx context.Context, nc *nats.Conn, ask func(context.
 	return ask(ctx)
 }
 
-// read waits for a new answer if one is due. When ctx ends first, it returns the old one.
-func (s *cachedAnswer[T]) read(ctx context.Context) latestAnswer[T] {
+// read waits for a new answer if one is due. When ctx ends first, it returns the old one, if that is recent.
+func (s *cachedAnswer[T]) read(ctx context.Context) problems.Answer[T] {
 	s.mu.Lock()
 	interval := s.interval
 	if s.missed {
@@ -102,11 +81,16 @@ func (s *cachedAnswer[T]) read(ctx context.Context) latestAnswer[T] {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.latest.Trouble == "" && s.isStale() {
+		return problems.Answer[T]{} // Nobody has read for a while, and the new answer is on its way.
+	}
 	return s.latest
 }
 
+func (s *cachedAnswer[T]) isStale() bool { return time.Since(s.latest.At) > s.interval+staleAfter }
+
 // peek returns the last answer without asking, and says whether a request is under way.
-func (s *cachedAnswer[T]) peek() (latest latestAnswer[T], asking bool) {
+func (s *cachedAnswer[T]) peek() (latest problems.Answer[T], asking bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.latest, s.pending != nil
@@ -117,8 +101,8 @@ func (s *cachedAnswer[T]) refresh() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err == nil {
-		s.latest = latestAnswer[T]{Data: &answer, At: time.Now()}
-	} else if s.missed || s.latest.Data == nil || errors.Is(err, errNoNATS) {
+		s.latest = problems.Answer[T]{Data: &answer, At: time.Now()}
+	} else if s.missed || s.isStale() || errors.Is(err, errNoNATS) {
 		// A single miss is not reported, because a healthy role misses one when it changes its leader.
 		s.latest.Trouble, s.latest.Error = troubleOf(err), err.Error()
 	}
@@ -127,15 +111,15 @@ func (s *cachedAnswer[T]) refresh() {
 	s.pending = nil
 }
 
-func troubleOf(err error) trouble {
+func troubleOf(err error) problems.Trouble {
 	switch {
 	case errors.Is(err, errNoNATS):
-		return noNATS
+		return problems.NoNATS
 	case errors.Is(err, errNotAllowed):
-		return notAllowed
+		return problems.Denied
 	case errors.Is(err, nats.ErrNoResponders):
-		return noRole
+		return problems.NoRole
 	default:
-		return failed
+		return problems.Failed
 	}
 }

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+
+	"github.com/weir/weir/internal/problems"
 )
 
 func TestReadersShareAQuestion(t *testing.T) {
@@ -43,7 +45,7 @@ func TestASlowAnswerHoldsUpNobody(t *testing.T) {
 		s := &cachedAnswer[string]{interval: time.Second, ask: func() (string, error) { return <-answers, nil }}
 		for range 3 {
 			ctx, cancel := context.WithTimeout(t.Context(), answerWait)
-			if got := s.read(ctx); got != (latestAnswer[string]{}) {
+			if got := s.read(ctx); got != (problems.Answer[string]{}) {
 				t.Errorf("before any answer: %+v", got)
 			}
 			cancel()
@@ -61,17 +63,17 @@ func TestTroubleKeepsTheLastAnswer(t *testing.T) {
 	s := &cachedAnswer[string]{ask: func() (string, error) { return "answer", failure }}
 	for i, step := range []struct {
 		failure error
-		want    trouble
+		want    problems.Trouble
 	}{
-		{nats.ErrNoResponders, noRole},
+		{nats.ErrNoResponders, problems.NoRole},
 		{nil, ""},
 		{nats.ErrNoResponders, ""}, // a new leader
 		{nil, ""},
 		{errors.New("slow"), ""},
-		{errors.New("slow"), failed},
-		{nats.ErrNoResponders, noRole},
+		{errors.New("slow"), problems.Failed},
+		{nats.ErrNoResponders, problems.NoRole},
 		{nil, ""},
-		{errNoNATS, noNATS},
+		{errNoNATS, problems.NoNATS},
 	} {
 		failure = step.failure
 		if got := s.read(t.Context()); got.Trouble != step.want || (got.Data == nil) != (i == 0) {
@@ -89,7 +91,7 @@ func TestSearchesKeepAndAskABoundedAmount(t *testing.T) {
 		impatient, cancel := context.WithCancel(t.Context())
 		cancel()
 		for key := range maxCachedKeys + 1 {
-			if got := c.read(impatient, key); (got.Trouble == failed) != (key == maxCachedKeys) {
+			if got := c.read(impatient, key); (got.Trouble == problems.Failed) != (key == maxCachedKeys) {
 				t.Errorf("search %d, while none is answered: %+v", key, got)
 			}
 		}

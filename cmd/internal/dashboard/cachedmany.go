@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+
+	"github.com/weir/weir/internal/problems"
 )
 
 // maxCachedKeys is how many answers of one kind are kept. It also bounds the requests that are under way.
@@ -35,10 +37,10 @@ func newCachedAnswers[Key comparable, T any](
 }
 
 // read is [cachedAnswer.read] for one key.
-func (c *cachedAnswers[Key, T]) read(ctx context.Context, key Key) *latestAnswer[T] {
+func (c *cachedAnswers[Key, T]) read(ctx context.Context, key Key) *problems.Answer[T] {
 	answer := c.answerFor(key)
 	if answer == nil {
-		return &latestAnswer[T]{Trouble: failed, Error: "too many searches are under way"}
+		return &problems.Answer[T]{Trouble: problems.Failed, Error: "too many searches are under way"}
 	}
 	return new(answer.read(ctx))
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
@@ -30,14 +31,10 @@ type blockedNetwork struct {
 	block   overrides.Change
 }
 
+// askChanges reads every page of every kind of change. A limiter cannot be asked for one tenant's alone.
 func (d *Dashboard) askChanges(ctx context.Context) (changeIndex, error) {
-	return d.listChanges(ctx, overrides.Block, overrides.Limit, overrides.Tier)
-}
-
-// listChanges reads every page of some kinds of change. A limiter cannot be asked for one tenant's alone.
-func (d *Dashboard) listChanges(ctx context.Context, kinds ...overrides.Kind) (changeIndex, error) {
 	all := changeList{Changes: []overrides.Change{}}
-	for _, kind := range kinds {
+	for _, kind := range []overrides.Kind{overrides.Block, overrides.Limit, overrides.Tier} {
 		listing, err := admin.ByKind[kind].List.UpTo(ctx, d.ifAllowed, overrides.ListRequest{}, maxListPages)
 		if err != nil {
 			return changeIndex{}, err
@@ -91,61 +88,27 @@ func (x *changeIndex) of(s subject) []overrides.Change {
 	return found
 }
 
-// blocksOn returns the blocks that stop a check.
-func (x *changeIndex) blocksOn(r *check.Request) []overrides.Change {
-	found := slices.Concat(x.of(subject{tenantKind, r.Tenant}), x.of(subject{userKind, r.User}))
-	for _, fingerprint := range r.Fingerprints() {
-		found = append(found, x.of(subject{fingerprintKind, fingerprint})...)
-	}
+// within returns some of the blocks on parts of a network.
+func (x *changeIndex) within(s subject) (found []overrides.Change) {
+	asked, _ := check.ParseNetwork(s.Name) // It holds nothing unless the subject is an address.
 	for _, blocked := range x.networks {
-		if blocked.network.Contains(r.Addr) {
+		if s.Kind == addressKind && blocked.network.Bits() > asked.Bits() && asked.Contains(blocked.network.Addr()) {
 			found = append(found, blocked.block)
 		}
 	}
-	return slices.DeleteFunc(found, func(c overrides.Change) bool { return c.Kind != overrides.Block || (c.Anonymous && !r.Anonymous()) })
+	return first(found, listedRows)
 }
 
-// alertStatus is what the alerts role says, with a [shownAlert] in place of each firing alert.
-type alertStatus struct {
-	admin.AlertStatus
-	Firing []shownAlert `json:"firing"`
-}
-
-// shownAlert is a firing alert, with what has been done about it.
-type shownAlert struct {
-	admin.Alert
-	// Change is a live change of the kind that the alert's command makes: a block on its subject, or
-	// a limit for its tenant and rule. Running the command would replace it.
-	Change *overrides.Change `json:"change,omitempty"`
-}
-
-// withChanges finds the change, if any, that belongs to each alert. The index may be nil.
-func withChanges(alerts []admin.Alert, x *changeIndex) []shownAlert {
-	shown := make([]shownAlert, len(alerts))
-	for i, alert := range alerts {
-		shown[i].Alert = alert
-		concerned, isCaller := callerOf(alert)
-		if alert.Name == admin.TenantBudget {
-			concerned = subject{tenantKind, alert.Tenant}
-		}
-		if x == nil || concerned.Name == "" {
-			continue
-		}
-		for _, change := range x.of(concerned) {
-			if isCaller || (change.Kind == overrides.Limit && change.Rule == alert.Rule) {
-				shown[i].Change = &change
-				break
-			}
-		}
+// changesOf returns a [problems.Facts.ChangesOf], which is nil if the index is.
+func changesOf(x *changeIndex) func(about string) []overrides.Change {
+	if x == nil {
+		return nil
 	}
-	return shown
-}
-
-// callerOf returns the principal, address or network that an alert is about, if it is about one.
-func callerOf(alert admin.Alert) (subject, bool) {
-	switch alert.Name {
-	case admin.TokenHits, admin.AnonymousIPHits, admin.SubnetSurge:
-		return parseCaller(alert.Subject)
+	return func(about string) []overrides.Change {
+		if tenant, isTenant := strings.CutPrefix(about, "tenant:"); isTenant {
+			return x.of(subject{tenantKind, tenant})
+		}
+		caller, _ := parseCaller(about)
+		return x.of(caller)
 	}
-	return subject{}, false
 }

@@ -3,16 +3,20 @@
 package dashboard
 
 import (
+	"cmp"
 	"context"
 	"embed"
 	"net/http"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/admin"
-	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/bus/streams"
+	"github.com/weir/weir/internal/problems"
 	"github.com/weir/weir/subjects"
 )
 
@@ -40,6 +44,10 @@ type Config struct {
 	// CommandNATS is the --nats that the page adds to the commands that it offers. It is empty if they
 	// need none, and must hold no secret.
 	CommandNATS string
+	// Domain is that of JetStream, which is read only while no outbound role answers.
+	Domain string
+	// ReplicaWait is how long replicas have to answer a poll. Their number is unknown, so a poll always lasts this long.
+	ReplicaWait time.Duration
 	// Token, if set, must come with every request.
 	Token string
 	// Loopback says that only this machine can connect, which makes the token optional.
@@ -51,8 +59,12 @@ type Dashboard struct {
 	nc          *nats.Conn
 	denials     *denials
 	access      access
-	commandNATS string
-	history     *history
+	js          jetstream.JetStream
+	natsFlag    string
+	replicaWait time.Duration
+	// opened is closed when the first page is served.
+	opened  chan struct{}
+	history *history
 	// now is the clock of the history.
 	now func() time.Time
 	// explaining holds a place for each explanation under way.
@@ -66,10 +78,14 @@ type Dashboard struct {
 	webhooks  *cachedAnswer[webhooks]
 	changes   *cachedAnswer[changeIndex]
 	cooldowns *cachedAnswer[cooldownList]
-	policy    *cachedAnswer[policy.Document]
+	policy    *cachedAnswer[admin.PolicyPage]
+	stranded  *cachedAnswer[[]admin.Bucket]
+	spend     *cachedAnswer[usageHistory]
+	keyNames  *cachedAnswer[map[string]string]
 
 	// These are about whatever has been searched for.
-	usage           *cachedAnswers[identity, subjects.UsageReply]
+	calls           *cachedAnswers[admin.CallsRequest, judgedCalls]
+	keys            *cachedAnswers[subject, admin.Keys]
 	usageHistory    *cachedAnswers[subject, usageHistory]
 	hits            *cachedAnswers[subject, recentHits]
 	tenantWebhooks  *cachedAnswers[string, tenantWebhooks]
@@ -79,9 +95,13 @@ type Dashboard struct {
 // New makes a dashboard, which asks nothing more once ctx has ended.
 func New(ctx context.Context, cfg Config) *Dashboard {
 	d := &Dashboard{
-		nc: cfg.NATS, denials: watchDenials(cfg.NATS), commandNATS: cfg.CommandNATS,
+		nc: cfg.NATS, denials: watchDenials(cfg.NATS), js: streams.New(cfg.NATS, cfg.Domain, streams.Budget{}),
+		replicaWait: cmp.Or(cfg.ReplicaWait, defaultReplicaWait), opened: make(chan struct{}),
 		access:  access{token: strings.TrimSpace(cfg.Token), loopback: cfg.Loopback},
 		history: newHistory(), now: time.Now, explaining: make(chan struct{}, maxExplaining),
+	}
+	if cfg.CommandNATS != "" {
+		d.natsFlag = admin.Flag("--nats", cfg.CommandNATS)
 	}
 	d.replicas = newCachedAnswer(ctx, d.nc, cheapInterval, d.askReplicas)
 	d.roster = newCachedAnswer(ctx, d.nc, cheapInterval, d.askRoster)
@@ -91,8 +111,12 @@ func New(ctx context.Context, cfg Config) *Dashboard {
 	d.changes = newCachedAnswer(ctx, d.nc, costlyInterval, d.askChanges)
 	d.cooldowns = newCachedAnswer(ctx, d.nc, costlyInterval, d.askCooldowns)
 	d.policy = newCachedAnswer(ctx, d.nc, costlyInterval, d.askPolicy)
+	d.stranded = newCachedAnswer(ctx, d.nc, costlyInterval, d.askStranded)
+	d.spend = newCachedAnswer(ctx, d.nc, time.Minute, func(ctx context.Context) (usageHistory, error) { return d.askUsageHistory(ctx, everyone) })
+	d.keyNames = newCachedAnswer(ctx, d.nc, costlyInterval, d.askKeyNames)
 
-	d.usage = newCachedAnswers(ctx, d.nc, cheapInterval, d.askUsage)
+	d.calls = newCachedAnswers(ctx, d.nc, cheapInterval, d.askCalls)
+	d.keys = newCachedAnswers(ctx, d.nc, costlyInterval, d.askKeys)
 	d.usageHistory = newCachedAnswers(ctx, d.nc, reportInterval, d.askUsageHistory)
 	d.hits = newCachedAnswers(ctx, d.nc, hitsInterval, d.askHits)
 	d.tenantWebhooks = newCachedAnswers(ctx, d.nc, costlyInterval, d.askTenantWebhooks)
@@ -105,6 +129,10 @@ func (d *Dashboard) Off() bool { return d.access.off() }
 
 // Mount adds the dashboard's routes.
 func (d *Dashboard) Mount(mux *http.ServeMux) {
+	open := sync.OnceFunc(func() {
+		d.denials.quiet.Store(false)
+		close(d.opened)
+	})
 	static := http.FileServerFS(files)
 	for pattern, handler := range map[string]http.Handler{
 		"GET /{$}":           static,
@@ -114,16 +142,25 @@ func (d *Dashboard) Mount(mux *http.ServeMux) {
 		"GET /api/find":      http.HandlerFunc(d.serveFind),
 		"POST /api/explain":  http.NewCrossOriginProtection().Handler(http.HandlerFunc(d.serveExplain)),
 	} {
-		mux.Handle(pattern, d.access.guard(handler))
+		mux.Handle(pattern, d.access.guard(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			open()
+			handler.ServeHTTP(w, r)
+		})))
 	}
 }
 
-// Record keeps the history of traffic until ctx ends, so that a page opens on a chart.
-func (d *Dashboard) Record(ctx context.Context) {
+// Record keeps the history of traffic until ctx ends. It begins when a page is first opened, or with eager at
+// once, so that the first page opens on a chart. If NATS denies that, it says nothing and waits for a page after all.
+func (d *Dashboard) Record(ctx context.Context, eager bool) {
 	for tick := time.Tick(idleInterval); ; {
-		if !d.Off() {
-			d.replicas.read(ctx)
+		if !eager || d.Off() {
+			select {
+			case <-ctx.Done():
+				return
+			case <-d.opened:
+			}
 		}
+		eager = d.replicas.read(ctx).Trouble != problems.Denied
 		select {
 		case <-ctx.Done():
 			return

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"regexp"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -23,6 +24,9 @@ var (
 // the connection and not to the request, which would otherwise wait until it timed out and then look
 // like a role that is stuck.
 type denials struct {
+	// quiet keeps denials out of the log until someone has opened the page.
+	quiet atomic.Bool
+
 	mu        sync.Mutex
 	bySubject map[string]*permission
 }
@@ -40,17 +44,18 @@ type permission struct {
 // watchDenials puts itself before the connection's error handler.
 func watchDenials(nc *nats.Conn) *denials {
 	d := &denials{bySubject: map[string]*permission{}}
+	d.quiet.Store(true)
 	logError := nc.ErrorHandler()
 	nc.SetErrorHandler(func(nc *nats.Conn, sub *nats.Subscription, err error) {
-		if isRepeat := d.record(err); !isRepeat && logError != nil {
+		if skip := d.record(err); !skip && logError != nil {
 			logError(nc, sub, err)
 		}
 	})
 	return d
 }
 
-// record ends the requests that an error denies, and says whether their subject was denied before.
-func (d *denials) record(err error) (isRepeat bool) {
+// record ends the requests that an error denies, and says whether to leave it out of the log.
+func (d *denials) record(err error) (skip bool) {
 	match := deniedSubject.FindStringSubmatch(err.Error())
 	if match == nil || !errors.Is(err, nats.ErrPermissionViolation) {
 		return false
@@ -62,9 +67,9 @@ func (d *denials) record(err error) (isRepeat bool) {
 		return false
 	}
 	p.deny()
-	isRepeat = p.logged
-	p.deniedAt, p.logged = time.Now(), true
-	return isRepeat
+	skip = p.logged || d.quiet.Load()
+	p.deniedAt, p.logged = time.Now(), p.logged || !skip
+	return skip
 }
 
 // watch returns a context that is cancelled once NATS denies the subject, or already if it did so lately.

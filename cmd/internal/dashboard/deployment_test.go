@@ -1,6 +1,7 @@
 package dashboard_test
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"math"
@@ -96,7 +97,7 @@ func TestAnyOfTenThousandTenantsIsFoundAndRepliesStaySmall(t *testing.T) {
 	}
 }
 
-func TestUnderTheFirstReleasesPermissionsADeniedRequestIsNamedAndNotRepeated(t *testing.T) {
+func TestADeniedRequestIsNamedAndNotRepeated(t *testing.T) {
 	t.Parallel()
 	d := dashboardtest.Deploy(t, func(options *server.Options) {
 		options.NoAuthUser = "roles"
@@ -117,13 +118,52 @@ func TestUnderTheFirstReleasesPermissionsADeniedRequestIsNamedAndNotRepeated(t *
 	if state := await(t, handler, "GET /api/state", `"role":"limiter"`, `"letters":[]`, `"firing":[]`); strings.Contains(state, "not_allowed") || logged.Load() > 0 {
 		t.Errorf("the front page was denied something: %s", state)
 	}
-	const denied = `{"trouble":"not_allowed","error":"NATS does not let this process publish on ratelimit.v1.`
+	const denied = ` could not be searched: NATS does not let this process publish on ratelimit.v1.`
 	for _, name := range []string{"a", "b", "c"} {
-		await(t, handler, "GET /api/find?q="+name, `"usage":`+denied+"usage", `"hits":`+denied+"admin.audit.search", `"statuses":`+denied+"admin.webhook.find", `"webhooks":{"data"`)
+		await(t, handler, "GET /api/find?q="+name, `Recent hits`+denied+"admin.audit.search", `Webhook ids`+denied+"admin.webhook.find")
 	}
 	// A denial ends its request first, and is logged after that.
-	testenv.Eventually(t, "the denials in the log", func() bool { return logged.Load() >= 3 })
-	if logged.Load() != 3 {
-		t.Errorf("three subjects were denied, and %d errors logged", logged.Load())
+	testenv.Eventually(t, "the denials in the log", func() bool { return logged.Load() >= 2 })
+	if logged.Load() != 2 {
+		t.Errorf("two subjects were denied, and %d errors logged", logged.Load())
+	}
+}
+
+func TestADashboardThatNobodyHasOpenedLogsNoDenial(t *testing.T) {
+	t.Parallel()
+	d := dashboardtest.Deploy(t, func(options *server.Options) {
+		options.NoAuthUser = "audit"
+		options.Users = []*server.User{{Username: "audit", Permissions: &server.Permissions{Publish: &server.SubjectPermission{Deny: []string{">"}}}}}
+	})
+	for eager, wantSent := range map[bool]uint64{false: 0, true: 1} {
+		var logged atomic.Int64
+		nc, err := nats.Connect(d.NATS.URL, nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) { logged.Add(1) }))
+		testenv.Must(t, err)
+		t.Cleanup(nc.Close)
+		board, mux := dashboard.New(t.Context(), dashboard.Config{NATS: nc, Loopback: true}), http.NewServeMux()
+		board.Mount(mux)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		board.Record(ctx, eager)
+		if cancel(); logged.Load() > 0 || nc.Stats().OutMsgs != wantSent {
+			t.Errorf("eager %v: it sent %d requests, and logged %d errors", eager, nc.Stats().OutMsgs, logged.Load())
+		}
+		await(t, mux, "GET /api/state", `"name":"not_allowed"`)
+	}
+}
+
+func TestATenantsWaitInASharedQueueIncludesThoseAheadOfIt(t *testing.T) {
+	t.Parallel()
+	d := dashboardtest.Deploy(t)
+	d.Serve("outbound: {allow_networks: [127.0.0.1], queues: {shared: {rate: 1/hour, per: []}}}", "--roles=outbound")
+	receiver := d.Receiver(http.StatusOK, "")
+	backlog := func(tenant string) admin.Queues {
+		return dashboardtest.Call[admin.Queues](d, admin.ListQueues.Subject, admin.QueuesRequest{Filter: admin.Filter{Tenant: tenant}})
+	}
+	d.Send(19, subjects.Webhook{Tenant: "big", Queue: "shared", URL: receiver})
+	testenv.Eventually(t, "the first to leave", func() bool { return backlog("big").Total.Pending == 18 })
+	d.Send(1, subjects.Webhook{Tenant: "small", Queue: "shared", URL: receiver})
+	d.Send(5, subjects.Webhook{Tenant: "later", Queue: "shared", URL: receiver})
+	if got := backlog("small").Buckets[0]; got.Ahead != 18 || got.DrainMS != (19*time.Hour).Milliseconds() {
+		t.Errorf("got %+v", got)
 	}
 }

@@ -11,8 +11,6 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
-	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/subjects"
 )
 
@@ -23,11 +21,10 @@ const (
 	maxExplainBytes = subjects.MaxCheckBytes + 1024
 )
 
-// explanation is a limiter's explanation of a check, with its time and the blocks that stop the check.
+// explanation is a limiter's explanation of a check, with its time.
 type explanation struct {
 	admin.Explained
-	At     time.Time          `json:"at"`
-	Blocks []overrides.Change `json:"blocks,omitempty"`
+	At time.Time `json:"at"`
 }
 
 func (d *Dashboard) serveExplain(w http.ResponseWriter, r *http.Request) {
@@ -63,22 +60,5 @@ func (d *Dashboard) explain(ctx context.Context, body io.Reader) (e explanation,
 		return e, errors.New("no limiter is running")
 	}
 	e.At = time.Now()
-	if err == nil && e.Decision != nil && e.Decision.Reason == subjects.Blocked {
-		e.Blocks = d.blocksOn(ctx, request.Check)
-	}
 	return e, err
-}
-
-// blocksOn lists the blocks afresh, because a cached list could lack the one that has just refused the
-// check. If that fails it returns none, since the explanation is of use without them.
-func (d *Dashboard) blocksOn(ctx context.Context, checkJSON []byte) []overrides.Change {
-	request, err := check.Parse(checkJSON)
-	if err != nil {
-		return nil
-	}
-	blocks, err := d.listChanges(ctx, overrides.Block)
-	if err != nil {
-		return nil
-	}
-	return blocks.blocksOn(request)
 }

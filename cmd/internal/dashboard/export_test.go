@@ -6,7 +6,7 @@ import "time"
 func (d *Dashboard) SetClock(now func() time.Time) { d.now = now }
 
 // AskEveryTime makes each request fetch the answers that pages share, as the slowest request of an open
-// page does. It leaves out the poll of the limiters, which always takes statusWait. It must be called
+// page does. It leaves out the poll of the limiters, which always takes Config.ReplicaWait. It must be called
 // before the first request.
 func (d *Dashboard) AskEveryTime() {
 	d.roster.interval, d.alerts.interval, d.webhooks.interval = 0, 0, 0

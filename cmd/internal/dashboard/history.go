@@ -21,14 +21,9 @@ const (
 
 // replica is a limiter as it last answered.
 type replica struct {
-	Name    string            `json:"name"`
-	Started time.Time         `json:"started"`
-	Policy  string            `json:"policy"`
-	Store   admin.StoreStatus `json:"store"`
-	Heard   time.Time         `json:"heard"`
-	// Adaptive and Cooldowns are as in [limiteradmin.Status].
-	Adaptive  []admin.Adaptation `json:"adaptive,omitempty"`
-	Cooldowns int                `json:"cooldowns,omitempty"`
+	// Its Services are kept apart, as tallies, since a page has no use for them.
+	admin.LimiterStatus
+	Heard time.Time `json:"heard"`
 	// Silent says that it missed the latest poll.
 	Silent bool `json:"silent,omitempty"`
 
@@ -45,10 +40,11 @@ type history struct {
 	first, latest time.Time // the times of the first and the latest poll
 	replicas      map[string]*replica
 	services      map[string]*series
+	gaps          map[string]gap // by replica
 }
 
 func newHistory() *history {
-	return &history{replicas: map[string]*replica{}, services: map[string]*series{}}
+	return &history{replicas: map[string]*replica{}, services: map[string]*series{}, gaps: map[string]gap{}}
 }
 
 // record takes the answers to a poll. It returns the replicas by name, with the silent ones last.
@@ -71,13 +67,39 @@ func (h *history) record(at time.Time, statuses []admin.LimiterStatus) []replica
 			// decisions before the history began. It counts from its next answer.
 			h.addGrowth(min(started, previous), now, nil, status.Services)
 		}
-		h.replicas[status.Replica] = &replica{
-			Name: status.Replica, Started: status.Started, Policy: status.Policy, Store: status.Store, Heard: at,
-			Adaptive: status.Adaptive, Cooldowns: status.Cooldowns, tallies: status.Services,
-		}
+		heard := &replica{LimiterStatus: status, Heard: at, tallies: status.Services}
+		heard.Services, h.replicas[status.Replica] = nil, heard
+		delete(h.gaps, status.Replica)
 	}
+	h.noteGaps(at)
 	h.latest = at
 	return h.listReplicas(len(statuses) + maxSilent)
+}
+
+// gap is a limiter that stopped answering. What it decided after its last answer is in no total.
+type gap struct {
+	Process string    `json:"process"`
+	From    time.Time `json:"from"`
+}
+
+// noteGaps records the busy replicas that have gone, and keeps the latest maxSilent of the last retention.
+func (h *history) noteGaps(at time.Time) {
+	for name, r := range h.replicas {
+		if r.Silent && len(r.tallies) > 0 {
+			h.gaps[name] = gap{r.Process, r.Heard}
+		}
+	}
+	oldest := at.Add(-retention)
+	if all := h.gapsSince(oldest); len(all) > maxSilent {
+		oldest = all[maxSilent].From
+	}
+	maps.DeleteFunc(h.gaps, func(_ string, g gap) bool { return !g.From.After(oldest) })
+}
+
+// gapsSince has the latest first.
+func (h *history) gapsSince(then time.Time) []gap {
+	all := slices.SortedFunc(maps.Values(h.gaps), func(a, b gap) int { return cmp.Or(b.From.Compare(a.From), cmp.Compare(a.Process, b.Process)) })
+	return slices.DeleteFunc(all, func(g gap) bool { return g.From.Before(then) })
 }
 
 // addGrowth adds to each service's series what one replica's tallies grew by between two times.
@@ -103,12 +125,12 @@ func (h *history) addGrowth(from, to time.Duration, before, after map[string]adm
 func (h *history) listReplicas(most int) []replica {
 	var listed []replica
 	for _, r := range slices.SortedFunc(maps.Values(h.replicas), func(a, b *replica) int {
-		return cmp.Or(b.Heard.Compare(a.Heard), cmp.Compare(a.Name, b.Name))
+		return cmp.Or(b.Heard.Compare(a.Heard), cmp.Compare(a.Replica, b.Replica))
 	}) {
 		if len(listed) < most && h.latest.Sub(r.Heard) <= silentMemory {
 			listed = append(listed, *r)
 		} else {
-			delete(h.replicas, r.Name)
+			delete(h.replicas, r.Replica)
 		}
 	}
 	return listed

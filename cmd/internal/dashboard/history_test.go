@@ -83,7 +83,7 @@ func TestThePresentRateIsOfTheLastSeconds(t *testing.T) {
 
 func TestASilentReplicaIsListedAndThenForgotten(t *testing.T) {
 	h, listed := rollCalls{0: {}, 2: {says("a", 1, 10), says("b", 1, 0)}, 302: {says("b", 1, 0)}}.play()
-	if len(listed) != 2 || listed[0].Name != "b" || listed[0].Silent || !listed[1].Silent || !listed[1].Heard.Equal(second(2)) {
+	if len(listed) != 2 || listed[0].Replica != "b" || listed[0].Silent || !listed[1].Silent || !listed[1].Heard.Equal(second(2)) {
 		t.Errorf("after five minutes: %+v", listed)
 	}
 	if listed = h.record(second(304), []admin.LimiterStatus{says("b", 1, 0)}); len(listed) != 1 {
@@ -148,4 +148,15 @@ func TestASpanHoldsWhatWasDecidedInIt(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestALimiterThatStopsLeavesAMarkedGap(t *testing.T) {
+	calls := rollCalls{0: {says("a", -1, 0), says("b", -1, 0)}, 10: {says("a", -1, 9), says("b", -1, 9)}, 20: {}, 30: {says("b", -1, 20)}}
+	h, _ := calls.play()
+	if gaps := h.traffic(5 * time.Minute).Gaps; len(gaps) != 1 || !gaps[0].From.Equal(second(10)) {
+		t.Errorf("one has come back and one has not, and the gaps are %v", gaps)
+	}
+	if h.record(second(400), []admin.LimiterStatus{says("b", -1, 20)}); len(h.traffic(5*time.Minute).Gaps) != 0 || len(h.traffic(retention).Gaps) != 1 {
+		t.Error("a gap belongs to just the spans that hold it")
+	}
 }

@@ -30,8 +30,6 @@ type recentHits struct {
 	// Rules has the refusals by an operator's block under the empty name.
 	Rules      []hitTotal `json:"rules"`
 	Principals []hitTotal `json:"principals"`
-
-	latestTenant string
 }
 
 // hitTotal counts the refusals under one name. Latest and Resource are those of the last of them.
@@ -90,7 +88,6 @@ func sumHits(records []auditlog.Record) (hits recentHits) {
 		if caller := record.Caller(); caller != "" {
 			add(principals, caller)
 		}
-		hits.latestTenant = cmp.Or(record.TenantID, hits.latestTenant)
 	}
 	hits.Rules, hits.Principals = largest(rules), largest(principals)
 	return hits

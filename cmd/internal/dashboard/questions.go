@@ -1,20 +1,23 @@
 package dashboard
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
+	"github.com/weir/weir/internal/problems"
 )
 
 const (
-	// statusWait is how long replicas have to answer. Their number is unknown, so a poll always lasts this long.
-	statusWait = 750 * time.Millisecond
+	defaultReplicaWait = 750 * time.Millisecond
 	// listedRows is how many live changes, and how many cooldowns, a page is sent.
 	listedRows = 100
 	// maxListPages is how many pages of one listing are read.
@@ -22,7 +25,7 @@ const (
 )
 
 func (d *Dashboard) askReplicas(ctx context.Context) ([]replica, error) {
-	ctx, cancel := context.WithTimeout(ctx, statusWait)
+	ctx, cancel := context.WithTimeout(ctx, d.replicaWait)
 	defer cancel()
 	asked := d.now()
 	statuses, err := admin.ShowLimiters.Gather(ctx, d.ifAllowed)
@@ -30,13 +33,21 @@ func (d *Dashboard) askReplicas(ctx context.Context) ([]replica, error) {
 		return nil, err
 	}
 	if len(statuses) == 0 && ctx.Err() != nil {
-		return nil, fmt.Errorf("no limiter answered within %v", statusWait)
+		return nil, fmt.Errorf("no limiter answered within %v", d.replicaWait)
 	}
 	replicas := d.history.record(asked, statuses)
 	if len(statuses) == 0 {
 		return nil, nats.ErrNoResponders
 	}
 	return replicas, nil
+}
+
+// lastPoll waits for a poll of the limiters only if there has been none.
+func (d *Dashboard) lastPoll(ctx context.Context) problems.Answer[[]replica] {
+	if replicas, _ := d.replicas.peek(); replicas.Data != nil {
+		return replicas
+	}
+	return d.replicas.read(ctx)
 }
 
 func (d *Dashboard) askRoster(ctx context.Context) (admin.Roster, error) {
@@ -54,11 +65,11 @@ func (d *Dashboard) askGateways(ctx context.Context) ([]admin.GatewayStatus, err
 	if !d.hasRole(ctx, "gateway") {
 		return []admin.GatewayStatus{}, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, statusWait)
+	ctx, cancel := context.WithTimeout(ctx, d.replicaWait)
 	defer cancel()
 	statuses, err := admin.ShowGateways.Gather(ctx, d.ifAllowed)
 	if err == nil && len(statuses) == 0 {
-		err = fmt.Errorf("no gateway answered within %v", statusWait)
+		err = fmt.Errorf("no gateway answered within %v", d.replicaWait)
 	}
 	return statuses, err
 }
@@ -67,9 +78,38 @@ func (d *Dashboard) askAlerts(ctx context.Context) (admin.AlertStatus, error) {
 	return admin.ShowAlerts.Call(ctx, d.ifAllowed, struct{}{})
 }
 
-func (d *Dashboard) askPolicy(ctx context.Context) (policy.Document, error) {
-	whole, err := admin.ShowPolicy.All(ctx, d.ifAllowed, admin.PolicyRequest{})
-	return whole.Document, err
+func (d *Dashboard) askPolicy(ctx context.Context) (admin.PolicyPage, error) {
+	return admin.ShowPolicy.All(ctx, d.ifAllowed, admin.PolicyRequest{})
+}
+
+// policyDocument returns nil if no limiter has answered yet.
+func (d *Dashboard) policyDocument(ctx context.Context) *policy.Document {
+	return convert(d.policy.read(ctx), func(page *admin.PolicyPage) policy.Document { return page.Document }).Data
+}
+
+// askKeys returns the first page of a tenant's or a user's keys, or the key that has a fingerprint.
+func (d *Dashboard) askKeys(ctx context.Context, s subject) (admin.Keys, error) {
+	request := map[subjectKind]admin.KeysRequest{tenantKind: {Tenant: s.Name}, userKind: {User: s.Name}, fingerprintKind: {IDs: []string{s.Name}}}[s.Kind]
+	return admin.ListKeys.Call(ctx, d.ifAllowed, request)
+}
+
+// askKeyNames returns [state.KeyNames].
+func (d *Dashboard) askKeyNames(ctx context.Context) (map[string]string, error) {
+	var request admin.KeysRequest
+	for _, listed := range cmp.Or(d.alerts.read(ctx).Data, new(admin.AlertStatus)).Principals {
+		if id, isKey := strings.CutPrefix(listed.Principal, check.APIKey+":"); isKey {
+			request.IDs = append(request.IDs, id)
+		}
+	}
+	names := map[string]string{}
+	if request.IDs == nil {
+		return names, nil
+	}
+	found, err := admin.ListKeys.Call(ctx, d.ifAllowed, request)
+	for _, key := range found.Keys {
+		names[check.APIKey+":"+key.ID] = key.Name
+	}
+	return names, err
 }
 
 // cooldownList is some cooldowns, newest first. Total also counts those that are left out.
@@ -82,10 +122,7 @@ type cooldownList struct {
 // their policy has one.
 func (d *Dashboard) askCooldowns(ctx context.Context) (cooldownList, error) {
 	all := []admin.Cooldown{}
-	replicas, _ := d.replicas.peek()
-	if replicas.Data == nil {
-		replicas = d.replicas.read(ctx)
-	}
+	replicas := d.lastPoll(ctx)
 	if replicas.Data != nil && slices.ContainsFunc(*replicas.Data, func(r replica) bool { return !r.Silent && r.Cooldowns > 0 }) {
 		listed, err := admin.ListCooldowns.UpTo(ctx, d.ifAllowed, admin.CooldownsRequest{}, maxListPages)
 		if err != nil {

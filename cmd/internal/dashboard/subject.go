@@ -28,11 +28,13 @@ type subject struct {
 	Name string      `json:"name"`
 }
 
+func (s subject) search() string { return string(s.Kind) + ":" + s.Name }
+
 // candidate is one way to read the text of a search.
 type candidate struct {
 	subject
 	// Certain says that the text names its kind, as "user:ada" does and "ada" does not.
-	Certain bool `json:"certain,omitempty"`
+	Certain bool `json:"-"`
 	// keyDigest is set if the text is read as an API key. It is the key's SHA-256, under which the gateway counts it.
 	keyDigest string
 }
@@ -45,14 +47,15 @@ var (
 	linkPattern        = regexp.MustCompile(`#/find/([^\s?|>)]+)`)
 	// sentencePatterns find the subject in the sentences of alerts. The first that matches is used.
 	sentencePatterns = []*regexp.Regexp{
-		regexp.MustCompile(`(?:^|\s)("(?:user|token|api_key):(?:[^"\\]|\\.)*"|(?:user|token|api_key):\S+)\s`),
-		regexp.MustCompile(`(?:^|\s)(?i:tenant|address|subnet|user|process|webhook)\s+` + shownName),
-		regexp.MustCompile(`(?:^|\s)[a-z]+_[a-z_]+ for ` + shownName),
+		regexp.MustCompile(`(?:^|\s)("(?:user|token|api_key):(?:[^"\\]|\\.)*"|(?:user|token|api_key):\S+)(?: of tenant .*)? had \d+ hit`),
+		regexp.MustCompile(`(?:^|\s)(?:Tenant|Address|Subnet) ` + shownName + ` (?:had|used) \d`),
+		regexp.MustCompile(`(?:^|\s)(?:Process|for tenant) ` + shownName + `, (?:which runs|and the)`),
+		regexp.MustCompile(`(?:^|\s)[a-z]+_[a-z_]+ for ` + shownName + ` has cleared`),
 	}
 )
 
 // candidatesFor returns what a search may mean, the likeliest first. Ids are compared exactly and may
-// hold any text, so the search as it was typed is always among them.
+// hold any text, so none of it is cut off.
 func candidatesFor(search string) []candidate {
 	var all []candidate
 	add := func(certain bool, kind subjectKind, name string) {
@@ -62,20 +65,15 @@ func candidatesFor(search string) []candidate {
 			all = append(all, candidate{subject: s, Certain: certain})
 		}
 	}
-	for _, name := range []string{nameIn(search), search} {
-		if caller, ok := parseCaller(name); ok {
-			add(true, caller.Kind, caller.Name)
-		}
-		if kind, id, _ := strings.Cut(name, ":"); strings.EqualFold(kind, string(tenantKind)) {
-			add(true, tenantKind, id)
-		}
-		add(false, tenantKind, name)
-		add(false, userKind, name)
-		add(false, webhookKind, name)
-		if _, tenant, _ := strings.Cut(name, "/"); len(all) > 0 && !all[0].Certain {
-			add(false, tenantKind, tenant) // The subject of webhook_backlog is "queue/tenant".
-		}
+	if caller, ok := parseCaller(search); ok {
+		add(true, caller.Kind, caller.Name)
 	}
+	if kind, id, _ := strings.Cut(search, ":"); strings.EqualFold(kind, string(tenantKind)) {
+		add(true, tenantKind, id)
+	}
+	add(false, tenantKind, search)
+	add(false, userKind, search)
+	add(false, webhookKind, search)
 	return all
 }
 

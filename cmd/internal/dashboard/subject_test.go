@@ -27,7 +27,7 @@ func TestASearchIsReadAsTypedOrPasted(t *testing.T) {
 		"token_hits for token:" + fingerprint + " has cleared": {fingerprintKind, fingerprint},
 		"dead_letters for acme has cleared after 1h.":          {tenantKind, "acme"},
 	} {
-		if got := candidatesFor(search); got[0].subject != want {
+		if got := candidatesFor(nameIn(search)); got[0].subject != want {
 			t.Errorf("%s: got %v, want %v first", search, got, want)
 		}
 	}

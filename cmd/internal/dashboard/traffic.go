@@ -23,6 +23,8 @@ type traffic struct {
 	StepMS int64     `json:"step_ms"`
 	// Services has those with decisions in the span, by name.
 	Services []serviceTraffic `json:"services"`
+	// Gaps has the limiters whose last decisions are missing from the span.
+	Gaps []gap `json:"gaps,omitempty"`
 }
 
 type serviceTraffic struct {
@@ -40,6 +42,7 @@ func (h *history) traffic(span time.Duration) traffic {
 	defer h.mu.Unlock()
 	elapsed, step := h.latest.Sub(h.first), span/maxPoints
 	t := traffic{Since: h.first, Until: h.latest, StepMS: step.Milliseconds(), Services: []serviceTraffic{}}
+	t.Gaps = h.gapsSince(h.latest.Add(-span - idleInterval))
 	// Points cover fixed slots, so that a chart slides along without changing its shape.
 	points := int64((elapsed + step - 1) / step)
 	start := time.Duration(max(points-maxPoints, 0)) * step

@@ -1,16 +1,17 @@
 package dashboard
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"net/url"
 	"slices"
+	"strings"
 	"time"
 
-	"github.com/nats-io/nats.go"
-
 	"github.com/weir/weir/internal/admin"
-	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/subjects"
@@ -19,43 +20,23 @@ import (
 // historyDays is how many days of use are charted, today included.
 const historyDays = 30
 
-// identity is the fields of a check by which use is looked up.
-type identity struct {
-	Tenant string `json:"tenant,omitempty"`
-	User   string `json:"user,omitempty"`
-	IP     string `json:"ip,omitempty"`
-	APIKey string `json:"api_key,omitempty"`
-}
-
-// identityOf fails for a fingerprint, from which the id cannot be had, and for a network that is wider
-// than what is counted as one address.
-func identityOf(s subject) (identity, bool) {
-	switch s.Kind {
-	case tenantKind:
-		return identity{Tenant: s.Name}, true
-	case userKind:
-		return identity{User: s.Name}, true
-	case addressKind:
-		network, _ := check.ParseNetwork(s.Name) // The subject was made from a valid one.
-		return identity{IP: network.Addr().String()}, network.Bits() >= check.ClientNetwork(network.Addr()).Bits()
-	default:
-		return identity{}, false
-	}
-}
-
-func (d *Dashboard) askUsage(ctx context.Context, who identity) (usage subjects.UsageReply, err error) {
-	err = d.ifAllowed(ctx, subjects.UsageSubject, func(ctx context.Context, nc *nats.Conn) (err error) {
-		usage, err = rpc.Call[subjects.UsageReply](ctx, nc, subjects.UsageSubject, who)
-		return err
-	})
-	return usage, err
-}
+// everyone is the subject whose history is what the whole deployment has spent.
+var everyone = subject{}
 
 // usageHistory is what a subject used on each of the last days, under each metered rule.
 type usageHistory struct {
 	// Days are dates in the policy's time zone, and today is the last.
 	Days  []string      `json:"days"`
 	Rules []ruleHistory `json:"rules"`
+	// Spend has the totals of the rules that count money, the largest first.
+	Spend []spend `json:"spend,omitempty"`
+}
+
+// spend is what one rule has counted for one model. Model is empty unless the rule counts per attrs.model.
+type spend struct {
+	Rule  string `json:"rule"`
+	Model string `json:"model"`
+	Used  int64  `json:"used"`
 }
 
 type ruleHistory struct {
@@ -73,12 +54,15 @@ func meteredRules(document *policy.Document, kind subjectKind) []policy.RuleDocu
 		tenantKind: {"tenant"}, userKind: {"principal", check.User}, fingerprintKind: {"principal", check.Token, check.APIKey},
 	}[kind]
 	return slices.DeleteFunc(slices.Clone(document.Rules), func(rule policy.RuleDocument) bool {
+		if kind == everyone.Kind {
+			return !rule.Meter || rule.Unit != subjects.MicroUSD
+		}
 		return !rule.Meter || !slices.ContainsFunc(rule.Per, func(field string) bool { return slices.Contains(fields, field) })
 	})
 }
 
 func (d *Dashboard) askUsageHistory(ctx context.Context, s subject) (history usageHistory, err error) {
-	document := d.policy.read(ctx).Data
+	document := d.policyDocument(ctx)
 	if document == nil {
 		return history, errors.New("the policy is not known yet")
 	}
@@ -99,26 +83,44 @@ func (d *Dashboard) askUsageHistory(ctx context.Context, s subject) (history usa
 	if s.Kind == tenantKind {
 		request.Tenant = s.Name
 	}
-	pages := 0
+	pages, spent := 0, map[spend]spend{}
 	for page, err := range admin.ReportUsage.Pages(ctx, d.ifAllowed, request) {
 		if err != nil {
 			return history, err
 		}
 		for _, row := range page.Rows {
-			if s.isTenant(row.Tenant) || s.isCaller(row.Principal) {
-				history.add(row)
+			if s == everyone || s.isTenant(row.Tenant) || s.isCaller(row.Principal) {
+				history.add(row, spent)
 			}
 		}
 		if pages++; pages == maxListPages && page.Next != "" {
 			return history, fmt.Errorf("the history has more than %d pages; use weir usage report", maxListPages)
 		}
 	}
+	history.Spend = first(slices.SortedFunc(maps.Values(spent), func(a, b spend) int {
+		return cmp.Or(cmp.Compare(b.Used, a.Used), cmp.Compare(a.Model, b.Model), cmp.Compare(a.Rule, b.Rule))
+	}), listedRows)
 	return history, nil
 }
 
-func (h *usageHistory) add(row admin.UsageRow) {
+func (h *usageHistory) add(row admin.UsageRow, spent map[spend]spend) {
 	rule := slices.IndexFunc(h.Rules, func(r ruleHistory) bool { return r.Rule == row.Rule && r.Unit == row.Unit })
 	if day := slices.Index(h.Days, row.From); rule >= 0 && day >= 0 {
 		h.Rules[rule].Used[day] += row.Used
 	}
+	if rule >= 0 && row.Unit == subjects.MicroUSD {
+		key := spend{Rule: row.Rule, Model: modelIn(row.Detail)}
+		spent[key] = spend{key.Rule, key.Model, spent[key].Used + row.Used}
+	}
+}
+
+// modelIn returns the model that a row's detail names, if it does.
+func modelIn(detail string) string {
+	for field := range strings.SplitSeq(detail, " ") {
+		if escaped, isModel := strings.CutPrefix(field, "attrs.model="); isModel {
+			model, _ := url.PathUnescape(escaped) // A row has only valid escapes.
+			return model
+		}
+	}
+	return ""
 }

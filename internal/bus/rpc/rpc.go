@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -181,16 +182,21 @@ func Drain(ctx context.Context, subs ...*nats.Subscription) {
 // It returns at once, with none, if nobody is subscribed. The replies are in the order of their text,
 // which begins with the replica's name.
 func Gather[Out any](ctx context.Context, nc *nats.Conn, subject string) ([]Out, error) {
+	return GatherFrom[Out](ctx, nc, subject, nil, math.MaxInt)
+}
+
+// GatherFrom is [Gather] for any request. It returns as soon as so many replicas have answered.
+func GatherFrom[Out any](ctx context.Context, nc *nats.Conn, subject string, request []byte, replicas int) ([]Out, error) {
 	inbox, err := nc.SubscribeSync(nc.NewInbox())
 	if err != nil {
 		return nil, err
 	}
 	defer inbox.Unsubscribe() //nolint:errcheck // It fails only on a closed connection.
-	if err := nc.PublishRequest(subject, inbox.Subject, nil); err != nil {
+	if err := nc.PublishRequest(subject, inbox.Subject, request); err != nil {
 		return nil, err
 	}
 	var texts [][]byte
-	for {
+	for len(texts) < replicas {
 		msg, err := inbox.NextMsgWithContext(ctx)
 		if ctx.Err() != nil || errors.Is(err, nats.ErrNoResponders) {
 			break
@@ -203,6 +209,10 @@ func Gather[Out any](ctx context.Context, nc *nats.Conn, subject string) ([]Out,
 	slices.SortFunc(texts, bytes.Compare)
 	replies := make([]Out, len(texts))
 	for i, text := range texts {
+		var failure subjects.ErrorReply
+		if json.Unmarshal(text, &failure) == nil && failure.Error != nil {
+			return nil, failure.Error
+		}
 		if err := json.Unmarshal(text, &replies[i]); err != nil {
 			return nil, err
 		}

@@ -35,6 +35,7 @@ func (e *Engine) PlanUsage(identity *check.Request) (*UsageQuery, error) {
 			}
 		}
 		e.prepareOp(t)
+		e.adaptLimits(t)
 		return t
 	}
 	q := &UsageQuery{Counters: newTask(store.Peek), Leases: newTask(store.Renew), gates: gates}
@@ -53,18 +54,22 @@ func (q *UsageQuery) Reply() (subjects.UsageReply, error) {
 		return reply, &subjects.Error{Code: subjects.Unavailable, Message: "the store of counters is failing; send it again"}
 	}
 	reply.Usage = slices.Grow(reply.Usage, len(q.gates))
-	counters, leases := q.Counters.result.Usage, q.Leases.result.Usage
+	var counters, leases int
 	for i := range q.gates {
-		gate := &q.gates[i]
-		var state store.Usage
-		if gate.Rule.Algorithm == policy.Concurrency {
-			state, leases = leases[0], leases[1:]
-			state.ResetAt = 0
-		} else {
-			state, counters = counters[0], counters[1:]
+		task, next := q.Counters, &counters
+		if q.gates[i].Rule.Algorithm == policy.Concurrency {
+			task, next = q.Leases, &leases
 		}
-		if gate.MayApply || state.Used > 0 {
-			reply.Usage = append(reply.Usage, usageOf(&gate.Gate, state))
+		gate, state := &task.Gates[*next], task.result.Usage[*next]
+		if *next++; task == q.Leases {
+			state.ResetAt = 0
+		}
+		if q.gates[i].MayApply || state.Used > 0 {
+			usage := usageOf(gate, state)
+			if task.lowered(gate) {
+				usage.Factor = task.Adaptation(gate).Factor
+			}
+			reply.Usage = append(reply.Usage, usage)
 		}
 	}
 	return reply, nil

@@ -31,14 +31,19 @@ func (s *service) adminHandlers() []admin.Handler {
 		admin.RecordCalls.HandledInParts(s.sendRecording),
 		admin.ExplainCheck.HandledBy(func(ctx context.Context, r admin.Explain) (admin.Explained, error) {
 			pager := currentPager()
-			explained, err := s.explain(ctx, pager.Policy, r)
+			explained, err := s.explain(ctx, r)
 			if err != nil {
 				return explained, err
 			}
+			explained.Source = s.source(pager)
 			return pager.ExplainedPage(explained, r.After, int(s.NATS.MaxPayload()))
 		}),
 		admin.ShowPolicy.HandledBy(func(_ context.Context, r admin.PolicyRequest) (admin.PolicyPage, error) {
-			return currentPager().PolicyPage(r.After, int(s.NATS.MaxPayload()))
+			pager := currentPager()
+			return pager.PolicyPage(s.source(pager), r.After, int(s.NATS.MaxPayload()))
+		}),
+		admin.ListCalls.HandledBy(func(ctx context.Context, r admin.CallsRequest) (admin.Calls, error) {
+			return s.judgeCalls(ctx, currentPager(), r)
 		}),
 		admin.ShowLimiters.HandledBy(func(context.Context, struct{}) (admin.LimiterStatus, error) {
 			return s.status(currentPager()), nil
@@ -160,9 +165,13 @@ func (s *service) audit(event events.Event, more ...zap.Field) {
 }
 
 func (s *service) status(pager *admin.PolicyPager) admin.LimiterStatus {
+	store := s.StoreStatus()
+	if !store.Up {
+		store.Effect = admin.WithoutRedis(pager.Policy)
+	}
 	return admin.LimiterStatus{
-		Replica: s.Replica, Started: s.started.UTC(), Policy: pager.Digest, Store: s.StoreStatus(), Services: s.Tallies(),
-		Adaptive: s.Adaptations(), Cooldowns: s.CooldownsInForce(),
+		Replica: s.Replica, Process: s.Guard.Heart.Process(), Started: s.started.UTC(), Policy: pager.Digest, Store: store, Services: s.Tallies(),
+		Adaptive: s.Adaptations(), Cooldowns: s.CooldownsInForce(), Waiting: s.waiters(),
 	}
 }
 

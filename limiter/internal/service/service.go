@@ -26,6 +26,7 @@ import (
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/trace"
 	"github.com/weir/weir/limiter/internal/engine"
+	"github.com/weir/weir/limiter/internal/lastcall"
 	"github.com/weir/weir/limiter/internal/meter"
 	"github.com/weir/weir/limiter/internal/pipeline"
 	"github.com/weir/weir/limiter/internal/recording"
@@ -71,6 +72,8 @@ type Config struct {
 	Tallies          func() map[string]admin.Tally
 	Adaptations      func() []admin.Adaptation
 	CooldownsInForce func() int
+	// Roster lists the replicas that this one has heard of.
+	Roster func() admin.Roster
 	// Ready is called once requests are being answered, with the way in for callers in this process.
 	Ready func(direct.Limiter)
 }
@@ -81,6 +84,7 @@ type service struct {
 	pipeline *pipeline.Pipeline
 	// recordings holds the calls that wait for `weir record`.
 	recordings *recording.Recordings
+	lastCalls  *lastcall.Table
 	// publishFailures keeps a flood of failed publishes from flooding the log too.
 	publishFailures rate.Sometimes
 }
@@ -88,12 +92,12 @@ type service struct {
 // Run answers until ctx ends. It then answers what it has accepted, and returns.
 func Run(ctx context.Context, cfg Config) error {
 	s := &service{Config: cfg, started: time.Now(), publishFailures: rate.Sometimes{Interval: time.Second}}
-	s.recordings = recording.New(cfg.Engine)
+	s.recordings, s.lastCalls = recording.New(cfg.Engine), lastcall.New()
 	if trace.IsOn() {
 		cfg.Observers = append(slices.Clip(cfg.Observers), spanRecorder{})
 	}
 	s.pipeline = pipeline.Start(pipeline.Config{
-		Engine: cfg.Engine, Observers: append([]pipeline.Observer{settlementForwarder{s}, s.recordings}, cfg.Observers...),
+		Engine: cfg.Engine, Observers: append([]pipeline.Observer{settlementForwarder{s}, s.recordings, callRecorder{s.lastCalls}}, cfg.Observers...),
 		Reply: s.publish, MaxReplyBytes: cfg.NATS.MaxPayload, Metrics: cfg.Metrics,
 	})
 	watching, stopWatching := context.WithCancel(ctx)

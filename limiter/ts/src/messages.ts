@@ -132,6 +132,8 @@ export interface RuleUsage {
   /** Under a rule with a wait: how many calls, or units, are waiting, and how long one more would. */
   waiting?: number;
   next_turn_ms?: number;
+  /** The share of the usual limit that is in force, while a service is slow or failing. */
+  factor?: number;
   /** The part of `limit` that grants have added. */
   granted?: number;
   /** How much the plan's price includes. Use past that is overage. */

@@ -31,6 +31,8 @@ type survey struct {
 	answers pacer.Delays
 	delays  map[queue.Key]pacer.Delay
 	oldest  map[queue.Key]*time.Time
+	// ahead is [admin.Bucket.Ahead].
+	ahead map[queue.Key]int64
 }
 
 func (s *Service) queues(ctx context.Context, r admin.QueuesRequest) (reply admin.Queues, err error) {
@@ -61,6 +63,9 @@ func (s *Service) queues(ctx context.Context, r admin.QueuesRequest) (reply admi
 	parked := rank(largest, func(key queue.Key) int64 { return v.delays[key].Parked.Webhooks })
 
 	if err := v.findOldest(ctx, slices.Concat(listed, worst(paused), worst(dead), worst(parked))); err != nil {
+		return reply, err
+	}
+	if err := v.countAhead(ctx); err != nil {
 		return reply, err
 	}
 	problem := func(keys []queue.Key, count int) admin.WebhookProblem {
@@ -122,18 +127,30 @@ func (v *survey) describe(key queue.Key) admin.Bucket {
 	if rate.Window > 0 {
 		row.Rate = rate.String()
 	}
-	backlog := row.Pending + row.Retrying
+	row.Ahead = v.ahead[key]
+	backlog := row.Pending + row.Retrying + row.Ahead
 	if row.Paused || backlog == 0 {
 		return row
 	}
 	row.DrainMS = int64(math.Ceil(float64(backlog) * float64(rate.Window.Milliseconds()) / float64(rate.Count)))
-	// One tenant's part of a shared bucket also waits for the other tenants' webhooks.
+	// The delays of a shared bucket may be those of another tenant's webhooks.
 	partOfShared := key.Tenant == "" && v.filter.Tenant != ""
 	if !partOfShared {
 		row.DrainMS = max(row.DrainMS, delay.Parked.Until.Sub(v.Now()).Milliseconds(), delay.FirstRetry.Sub(v.Now()).Milliseconds())
 	}
-	row.DrainAtLeast = partOfShared || row.Retrying > 0 || row.Parked.Webhooks > 0 || !v.answers.Covers(key)
+	row.DrainAtLeast = row.Retrying > 0 || row.Parked.Webhooks > 0 || !v.answers.Covers(key)
 	return row
+}
+
+// countAhead finds how long a line one tenant stands in, in each queue that all tenants share.
+func (v *survey) countAhead(ctx context.Context) (err error) {
+	v.ahead = map[queue.Key]int64{}
+	for key, counts := range v.counts {
+		if key.Tenant == "" && v.filter.Tenant != "" && counts.Pending > 0 && err == nil {
+			v.ahead[key], err = v.Queues.OthersAhead(ctx, queue.Key{Queue: key.Queue, Tenant: v.filter.Tenant}, counts.Pending)
+		}
+	}
+	return err
 }
 
 // findOldest reads the oldest pending webhook of each bucket once, however often the bucket is listed.

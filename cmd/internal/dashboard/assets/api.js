@@ -26,10 +26,10 @@ export const fetchState = (span) => request(`api/state?span=${span}`);
 /** @type {() => Promise<Answer<Policy>>} */
 export const fetchPolicy = () => request("api/policy");
 
-/** @type {(search: string, tenant: string) => Promise<SearchResult>} */
-export const fetchSearch = (search, tenant) => request(`api/find?${new URLSearchParams({ q: search, tenant })}`);
+/** @type {(search: string, query: string) => Promise<SearchResult>} */
+export const fetchSearch = (search, query) => request(`api/find?${new URLSearchParams({ q: search })}&${query}`);
 
-/** @type {(check: object, lease: boolean) => Promise<Explained>} */
+/** @type {(check: object, lease: boolean) => Promise<Explained & {at: string}>} */
 export const explain = (check, lease) =>
   request("api/explain", { method: "POST", body: JSON.stringify({ check, lease }) });
 

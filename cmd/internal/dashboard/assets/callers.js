@@ -2,10 +2,9 @@
 
 /** @import { Content } from "./dom.js" */
 /** @import { Budget, Policy, State } from "./messages.js" */
-import { drawAnswer } from "./answer.js";
-import { count, duration, percent } from "./format.js";
-import { link } from "./links.js";
-import { empty, meter, note, table, withDetails } from "./parts.js";
+import { amount, count, duration, joinFacts, percent } from "./format.js";
+import { link, tenantLink } from "./links.js";
+import { drawAnswer, empty, meter, note, table, withDetails } from "./parts.js";
 
 /** @type {(state: State) => Content} */
 export const principals = (state) =>
@@ -22,7 +21,11 @@ export const principals = (state) =>
       table("principals", principals, [
         {
           title: "Principal",
-          cell: (p) => withDetails(link(p.principal), [p.tenant && [link(p.tenant), " · "], p.rule]),
+          cell: (p) =>
+            withDetails(link(p.principal), [
+              p.tenant && [tenantLink(p.tenant), " · "],
+              joinFacts(state.key_names?.[p.principal], p.rule),
+            ]),
         },
         { title: "Relative", kind: "graphic", cell: (p) => meter(p.hits / worst.hits, "bad") },
         { title: "Hits", kind: "number", cell: (p) => count(p.hits) },
@@ -53,7 +56,10 @@ export const budgets = (state, policy) =>
       average === share ? "" : `${percent(average)} ${alert ? `over ${alert.for}` : "on average"}`;
     return [
       table("budgets", budgets, [
-        { title: "Tenant", cell: (b) => withDetails(link(b.tenant), `${count(b.used)} of ${count(b.limit)}`) },
+        {
+          title: "Tenant",
+          cell: (b) => withDetails(tenantLink(b.tenant), `${amount(b.used, b.unit)} of ${amount(b.limit, b.unit)}`),
+        },
         { title: "Budget", kind: "graphic", cell: (b) => meter(b.share, toneOf(b), threshold) },
         { title: "Used now", kind: "number", cell: (b) => withDetails(percent(b.share), averageOf(b)) },
       ]),

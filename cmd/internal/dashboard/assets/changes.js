@@ -2,20 +2,19 @@
 
 /** @import { Content } from "./dom.js" */
 /** @import { Change, State } from "./messages.js" */
-import { drawAnswer } from "./answer.js";
 import { command } from "./command.js";
 import { count, elapsed, joinFacts, timeLeft } from "./format.js";
-import { link } from "./links.js";
-import { empty, note, table, withDetails } from "./parts.js";
+import { link, tenantLink } from "./links.js";
+import { drawAnswer, empty, note, table, withDetails } from "./parts.js";
 
 /** @type {(change: Change) => Content} */
 export function describeChange({ kind, tenant = "", tier, cycle_day, rule, limit, ip, user, fingerprint, anonymous }) {
-  if (kind === "tier") return [link(tenant), ` has tier ${tier}${cycle_day ? `, cycle day ${cycle_day}` : ""}`];
-  if (kind === "limit") return [link(tenant), ` has ${limit} under ${rule}`];
+  if (kind === "tier") return [tenantLink(tenant), ` has tier ${tier}${cycle_day ? `, cycle day ${cycle_day}` : ""}`];
+  if (kind === "limit") return [tenantLink(tenant), ` has ${limit} under ${rule}`];
   const blocked = ` is blocked${anonymous ? " for anonymous traffic" : ""}`;
   if (ip) return [link(ip), blocked];
   if (user) return ["User ", link(`user:${user}`, user), blocked];
-  return fingerprint ? ["Token ", link(fingerprint), blocked] : ["Tenant ", link(tenant), blocked];
+  return fingerprint ? ["Token ", link(fingerprint), blocked] : ["Tenant ", tenantLink(tenant), blocked];
 }
 
 /** Says when a change was made, by whom and why, and if asked when it ends. @type {(change: Change, now: string, withEnd?: boolean) => string} */

@@ -19,8 +19,16 @@ export function compact(n) {
   return short.format(n < 10 ? Math.round(n * 10) / 10 : n);
 }
 
-/** @type {(share: number) => string} */
-export const percent = (share) => `${share < 0.1 ? compact(share * 100) : count(share * 100)}%`;
+/** Writes a share, which is 100% only if it is the whole. @type {(share: number) => string} */
+export const percent = (share) =>
+  share > 0.99 && share < 1 ? ">99%" : `${share < 0.1 ? compact(share * 100) : count(share * 100)}%`;
+
+/** Writes an amount of what a rule counts. Money below a cent keeps its digits. @type {(n: number, unit?: string) => string} */
+export function amount(n, unit) {
+  if (unit !== "microusd") return count(n);
+  const digits = { minimumFractionDigits: 2, maximumFractionDigits: n < 10_000 ? 6 : 2 };
+  return `$${(n / 1e6).toLocaleString("en", digits)}`;
+}
 
 /** Writes a rough length of time, such as an age. @type {(ms: number) => string} */
 export function duration(ms) {
@@ -62,6 +70,14 @@ export const timeLeft = (now, until) => wait(Date.parse(until) - Date.parse(now)
 
 /** @type {(ms: number) => string} */
 export const clock = (ms) => timeOfDay.format(ms);
+
+/** Puts the times in one of Weir's sentences into the reader's zone, as all others are. @type {(text: string) => string} */
+export const localTimes = (text) =>
+  text.replace(/(?<=(?:since|at|until|least) )\d{4}-\d\d-\d\dT[\d:]{8}(?:Z|[+-]\d\d:\d\d)/g, (time) => {
+    const date = new Date(time);
+    const isToday = date.toDateString() === new Date().toDateString();
+    return `${isToday ? "" : `${date.toLocaleDateString("en", { dateStyle: "medium" })}, `}${clock(date.getTime())}`;
+  });
 
 /** @type {(numbers: number[]) => number} */
 export const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);

@@ -2,24 +2,24 @@
 
 /** @import { Content } from "./dom.js" */
 /** @import { State } from "./messages.js" */
-/** @import { Problem } from "./problems.js" */
 import { fetchPolicy, fetchSearch, fetchState } from "./api.js";
 import { budgets, principals } from "./callers.js";
 import { changes } from "./changes.js";
-import { setCommandNats } from "./command.js";
+import { pointAtChart } from "./chart.js";
+import { copyCommand } from "./command.js";
 import { find, update } from "./dom.js";
 import { explainOnSubmit } from "./explain.js";
 import { clock } from "./format.js";
-import { currentSearch, searchHash } from "./links.js";
-import { attention, figures, verdict } from "./overview.js";
+import { checkToExplain, currentSearch, searchHash } from "./links.js";
+import { attention, figures, firstChecks } from "./overview.js";
+import { view } from "./parts.js";
 import { policy } from "./policy.js";
 import { Poller } from "./poller.js";
-import { isOpen, problemsOf } from "./problems.js";
-import { adaptive, cooldowns } from "./protection.js";
+import { adaptive, cooldowns, turns } from "./protection.js";
 import { gateways, limiters, processes } from "./replicas.js";
 import { searchPage } from "./search.js";
 import { traffic } from "./traffic.js";
-import { view } from "./view.js";
+import { spend } from "./usage.js";
 import { backlogs, deadLetters } from "./webhooks.js";
 
 /** Data older than this is marked as stale, even if no request has failed yet. */
@@ -28,13 +28,14 @@ const STALE_MS = 7000;
 const [frontPage, foundPage] = [find("#front", HTMLElement), find("#found", HTMLElement)];
 const ruleFilter = find("#filter", HTMLInputElement);
 const searchBox = find("#search input", HTMLInputElement);
+const checkForm = find("#check", HTMLFormElement);
 
 const statePoller = new Poller(() => fetchState(find("#span :checked", HTMLInputElement).value), 2000, draw);
 const policyPoller = new Poller(fetchPolicy, 5000, draw);
 const searchPoller = new Poller(
   async () => {
     const search = currentSearch();
-    return search && fetchSearch(search.text, search.tenant);
+    return search && fetchSearch(search.text, search.query);
   },
   2000,
   () => currentSearch() && draw(),
@@ -46,34 +47,36 @@ function draw() {
   frontPage.hidden = Boolean(search && state);
   foundPage.hidden = !frontPage.hidden;
   if (!state) return;
-  setCommandNats(state.command_nats);
-  const problems = problemsOf(state);
-  const open = problems.filter(isOpen).length;
-  const title = search ? `${searchPoller.value?.name ?? search.text} · Weir` : "Weir";
+  view.natsFlag = state.nats_flag;
+  const open = state.problems.filter((problem) => !problem.dealt_with).length;
+  const title = search ? `${search.text} · Weir` : "Weir";
   document.title = statePoller.failure ? `(stale) ${title}` : open > 0 ? `(${open}) ${title}` : title;
   if (search) {
     const { value: result, failure } = searchPoller;
-    update(foundPage, searchPage({ text: search.text, result, failure }, state, problems, policyPoller.value?.data));
+    update(foundPage, searchPage({ text: search.text, result, failure }, state));
   } else {
     update(foundPage, false);
-    drawFrontPage(state, problems);
+    drawFrontPage(state);
   }
 }
 
-/** @type {(state: State, problems: Problem[]) => void} */
-function drawFrontPage(state, problems) {
-  const { tone, text } = verdict(state, problems);
+/** @type {(state: State) => void} */
+function drawFrontPage(state) {
+  const { tone, label } = state.headline;
   find("#attention", HTMLElement).dataset.tone = tone;
-  update(find("#verdict", HTMLElement), text);
+  update(find("#verdict", HTMLElement), label);
   /** A panel whose content is false is about a feature that is not in use, and is hidden. @type {Record<string, Content>} */
   const panels = {
-    attention: attention(state, problems),
+    attention: attention(state),
+    start: firstChecks(state),
     figures: figures(state),
     traffic: traffic(state),
     principals: principals(state),
     budgets: budgets(state, policyPoller.value?.data),
     cooldowns: cooldowns(state, policyPoller.value?.data),
     adaptive: adaptive(state),
+    spend: spend(state.spend, state),
+    turns: turns(state, policyPoller.value?.data),
     backlogs: backlogs(state),
     dead: deadLetters(state),
     processes: processes(state),
@@ -103,32 +106,28 @@ function drawFreshness() {
   document.body.classList.toggle("frozen", frozen);
 }
 
-/** A finger does not hover, so the place that it tapped stays marked until the next tap. @param {PointerEvent} event */
-function pointAtChart({ target, clientX }) {
-  const canvas = target instanceof Element ? target.closest(".canvas") : null;
-  if (canvas instanceof HTMLElement) {
-    const box = canvas.getBoundingClientRect();
-    view.pointer = { chart: canvas.dataset.chart, share: (clientX - box.left) / box.width };
-  } else if (view.pointer) {
-    view.pointer = undefined;
-  } else {
-    return;
-  }
-  draw();
-}
-
 function navigate() {
   searchPoller.restart();
   draw();
   searchBox.value = currentSearch()?.text ?? "";
+  const fields = checkToExplain();
+  if (fields) {
+    for (const input of checkForm.querySelectorAll("input")) {
+      if (input.type === "checkbox") input.checked = fields.has(input.name);
+      else input.value = fields.get(input.name) ?? "";
+    }
+    find("#check details", HTMLDetailsElement).open = true;
+    checkForm.requestSubmit();
+  }
   // The browser could not scroll to a section while the front page was hidden.
-  const section = document.getElementById(location.hash.slice(1));
+  const section = document.getElementById(location.hash.slice(1).replace(/\?.*/, ""));
   if (section) section.scrollIntoView();
   else scrollTo(0, 0);
 }
 
 document.addEventListener("click", ({ target }) => {
   if (!(target instanceof HTMLButtonElement)) return;
+  if (target.matches(".copy")) copyCommand(target);
   const { list, service } = target.dataset;
   if (list && !view.expanded.delete(list)) view.expanded.add(list);
   if (service) view.service = view.service === service ? undefined : service;
@@ -140,12 +139,12 @@ find("#search", HTMLFormElement).addEventListener("submit", async (event) => {
   event.preventDefault();
   // An API key must stay out of the address, which the browser keeps. The page itself reports a search that fails.
   const typed = searchBox.value;
-  const result = await fetchSearch(typed, "").catch(() => undefined);
-  location.hash = searchHash(result?.instead_of_key ?? typed);
+  const result = await fetchSearch(typed, "pasted").catch(() => undefined);
+  location.hash = searchHash(result?.search ?? typed);
 });
 addEventListener("hashchange", navigate);
 find("#span", HTMLElement).addEventListener("change", () => statePoller.refresh());
 ruleFilter.addEventListener("input", draw);
-searchBox.value = currentSearch()?.text ?? "";
-explainOnSubmit(find("#check", HTMLFormElement), find("#explain .body", HTMLElement));
+explainOnSubmit(checkForm, find("#explain .body", HTMLElement));
+navigate();
 setInterval(drawFreshness, 1000);

@@ -9,7 +9,14 @@
 /**
  * @typedef {object} State
  * @property {string} now
- * @property {string} [command_nats]
+ * @property {string} [nats_flag]
+ * @property {Finding} headline
+ * @property {Problem[]} problems
+ * @property {Finding} store
+ * @property {Offer[]} [first_checks]
+ * @property {Record<string, {title: string, advice: string}>} absences
+ * @property {Record<string, string>} [key_names]
+ * @property {Answer<UsageHistory>} [spend]
  * @property {Traffic} traffic
  * @property {Answer<Roster>} roster
  * @property {Answer<Gateway[]>} gateways
@@ -20,19 +27,25 @@
  * @property {Answer<Changes>} changes
  */
 
-/** @typedef {{allowed: number, refused: number, degraded: number}} Counts */
-/** @typedef {{name: string, total: Counts, rate: Counts, allowed: number[], refused: number[]}} Service */
-/** @typedef {{since?: string, until?: string, step_ms: number, services: Service[]}} Traffic */
+/** @typedef {"good" | "warn" | "bad" | "plain"} Tone */
+/** @typedef {{tone: Tone, label: string, text?: string}} Finding */
+/** @typedef {{text: string, command: string}} Offer */
+/** @typedef {{process: string, policy: string, others?: string[]}} Source */
+
+/** @typedef {{allowed: number, refused: number, degraded: number}} Decisions */
+/** @typedef {{name: string, total: Decisions, rate: Decisions, allowed: number[], refused: number[]}} Service */
+/** @typedef {{since?: string, until?: string, step_ms: number, services: Service[], gaps?: {process: string, from: string}[]}} Traffic */
 
 /** @typedef {{kind: "redis" | "memory", up: boolean, since?: string, error?: string}} Store */
 /** @typedef {{name: string, service: string, rules: string[], factor: number, since?: string, cause?: string}} Adaptation */
-/** @typedef {{name: string, started: string, policy: string, store: Store, heard: string, silent?: boolean, adaptive?: Adaptation[]}} Replica */
+/** @typedef {{process: string, started: string, policy: string, store: Store, heard: string, silent?: boolean, adaptive?: Adaptation[], waiting?: Waiter[]}} Replica */
+/** @typedef {{principal?: string, ip?: string, tenant?: string, resource?: string, turn: string}} Waiter */
 
 /** @typedef {"running" | "silent" | "stopped"} RoleState */
-/** @typedef {{role: string, process: string, started: string, last_heard: string, state: RoleState, problem?: string}} RoleReplica */
-/** @typedef {{process: string, roles: string[], roles_down: string[], state: RoleState, since: string, summary: string, dismiss: string}} MissingProcess */
-/** @typedef {{replicas: RoleReplica[], problems: MissingProcess[], not_stored?: string}} Roster */
+/** @typedef {{role: string, replica: string, process: string, started: string, last_heard: string, state: RoleState, problem?: string}} RoleReplica */
+/** @typedef {{replicas: RoleReplica[]}} Roster */
 
+/** @typedef {{url: string, answered?: string, failed?: string, unanswered?: number, failures: number, server_errors: number, streams: number}} Upstream */
 /**
  * @typedef {object} Gateway
  * @property {string} replica
@@ -40,7 +53,7 @@
  * @property {Record<string, string>} addresses
  * @property {Record<string, Record<string, number>>} requests
  * @property {number} unanswered
- * @property {{url: string, up: boolean, error?: string, streams: number}} [upstream]
+ * @property {Upstream} [upstream]
  * @property {{source: string, up: boolean, error?: string, keys: number}} [key_set]
  */
 
@@ -48,36 +61,20 @@
 /** @typedef {{cooldowns: Cooldown[], total: number}} Cooldowns */
 
 /** @typedef {"low" | "medium" | "high" | "critical"} Severity */
-/**
- * @typedef {object} Alert
- * @property {string} alert
- * @property {Severity} severity
- * @property {string} subject
- * @property {string} summary
- * @property {string} since
- * @property {"silenced" | "grouped"} [held]
- * @property {string[]} [group]
- * @property {string} [tenant]
- * @property {number} [count]
- * @property {Change} [change] A live change that the alert's command would replace.
- * @property {string} [silenced_until]
- */
+/** @typedef {{name: string, subject?: string, severity: Severity, title: string, text: string, command?: string, about?: string[], since?: string, firing?: boolean, silenced_until?: string, dealt_with?: string}} Problem */
 /** @typedef {{principal: string, hits: number, rule: string, tenant?: string}} Principal */
-/** @typedef {{tenant: string, rule: string, used: number, limit: number, share: number, average: number}} Budget */
+/** @typedef {{tenant: string, rule: string, unit?: string, used: number, limit: number, share: number, average: number}} Budget */
 /**
  * @typedef {object} Alerts
- * @property {Alert[]} firing
- * @property {number} firing_total
  * @property {{alert: string, subject?: string, until: string, by?: string, reason?: string}[]} silences
  * @property {Principal[]} principals
  * @property {number} principals_window_ms
  * @property {Budget[]} budgets
- * @property {boolean} [catching_up]
  */
 
 /** @typedef {{pending: number, retrying: number, dead: number}} Counts */
 /** @typedef {{webhooks: number, urls: number, host: string, error: string, retry_after?: boolean, until: string}} Parking */
-/** @typedef {Counts & {queue: string, tenant?: string, rate: string, paused?: boolean, drain_ms: number, drain_at_least?: boolean, parked?: Parking, oldest?: string}} Bucket */
+/** @typedef {Counts & {queue: string, tenant?: string, rate: string, paused?: boolean, ahead?: number, drain_ms: number, drain_at_least?: boolean, parked?: Parking, oldest?: string}} Bucket */
 /** @typedef {{count: number, buckets: Bucket[]}} BucketProblem */
 /**
  * @typedef {object} Letter
@@ -91,8 +88,8 @@
  * @property {string} [error]
  * @property {string} [response]
  */
-/** @typedef {{buckets: Bucket[], total: Counts, omitted: number, letters?: Letter[]}} Queues */
-/** @typedef {Queues & {problems?: {paused?: BucketProblem, parked?: BucketProblem, dead?: BucketProblem}, cleared?: string[]}} Webhooks */
+/** @typedef {{buckets: Bucket[], total: Counts, omitted: number, letters?: Letter[], replay?: string}} Queues */
+/** @typedef {Queues & {problems?: {paused?: BucketProblem, parked?: BucketProblem, dead?: BucketProblem}}} Webhooks */
 /** @typedef {{time: string, ms: number, http_status?: number, error?: string, response?: string}} Attempt */
 /**
  * @typedef {object} WebhookStatus
@@ -107,7 +104,8 @@
  * @property {boolean} [history_incomplete]
  * @property {string} [last_error]
  */
-/** @typedef {{webhooks: {tenant: string, status?: WebhookStatus, message?: string}[], others?: string[], omitted?: number}} WebhookStatuses */
+/** @typedef {{tenant: string, status?: WebhookStatus, message?: string, backlog?: Bucket, redeliver?: string}} FoundWebhook */
+/** @typedef {{webhooks: FoundWebhook[], others?: string[], omitted?: number}} WebhookStatuses */
 
 /**
  * @typedef {object} Change
@@ -145,6 +143,7 @@
  * @property {number} [burst]
  * @property {number} [queue]
  * @property {string} [ttl]
+ * @property {string} [wait]
  * @property {string} [unit]
  * @property {string} [block]
  * @property {boolean} scale
@@ -155,6 +154,7 @@
 /** @typedef {{tier?: string, cycle_day?: number, limits?: Record<string, string>}} Plan */
 /**
  * @typedef {object} Policy
+ * @property {Source} [source]
  * @property {string} timezone
  * @property {Record<string, {multiplier: number, only?: string[]}>} tiers
  * @property {Record<string, Plan>} [tenants] Only the first few.
@@ -176,33 +176,37 @@
  * @property {number} [delay_ms]
  * @property {boolean} [degraded]
  * @property {string} [action]
+ * @property {string} [message]
  * @property {Gate[]} [gates]
  */
 /** @typedef {{rule: string, applies: boolean, limit?: string, per: string[], unit?: string, shadow?: boolean, why?: string, note?: string}} RuleExplanation */
-/** @typedef {{at: string, tier: string, bypass?: string, rules: RuleExplanation[], decision?: Decision, blocks?: Change[]}} Explained */
+/** @typedef {{source?: Source, tier: string, bypass?: string, rules: RuleExplanation[], decision: Decision, blocks?: Change[]}} Explained */
 
-/** @typedef {{rule: string, unit?: string, limit?: number, used: number, remaining?: number, reset?: number, granted?: number, included?: number, not_in_plan?: boolean, shadow?: boolean}} RuleUsage */
-/** @typedef {{days: string[], rules: {rule: string, unit?: string, used: number[]}[]}} UsageHistory */
+/** @typedef {{rule: string, unit?: string, limit?: number, used: number, remaining?: number, reset?: number, granted?: number, included?: number, not_in_plan?: boolean, shadow?: boolean, waiting?: number, next_turn_ms?: number, algorithm: string, per: string[], note?: string}} Use */
+/** @typedef {{resource?: string, tenant?: string, token?: string, api_key?: string, cost?: number, scopes?: string[], attrs?: Record<string, string>}} Check */
+/** @typedef {{at: string, was_refused?: boolean, check: Check, lease?: boolean, principal?: string, explained?: Explained, unjudged?: string, offers?: Offer[]}} Call */
+/** @typedef {{calls: Call[], total: number, usage?: Use[], usage_error?: string, tier?: string, cycle_day?: number}} Calls */
+/** @typedef {{id: string, name?: string, start?: string, tenant?: string, user?: string, tier?: string, expires?: string, revoked?: string}} Key */
+/** @typedef {{rule: string, model: string, used: number}} Spend */
+/** @typedef {{days: string[], rules: {rule: string, unit?: string, used: number[]}[], spend?: Spend[]}} UsageHistory */
 /** @typedef {{name: string, count: number, latest: string, resource?: string}} HitTotal */
 /** @typedef {{window_ms: number, at_least?: boolean, rules: HitTotal[], principals: HitTotal[]}} Hits */
 /**
  * @typedef {object} SubjectPage
  * @property {"tenant" | "user" | "fingerprint" | "address" | "webhook"} kind
  * @property {string} name
- * @property {boolean} [certain]
- * @property {boolean} known
- * @property {string} [tenant]
+ * @property {Finding[]} [findings]
  * @property {Plan} [plan]
- * @property {Principal} [listed]
- * @property {Alert[]} [alerts]
+ * @property {Problem[]} [problems]
+ * @property {Answer<Calls>} [calls]
  * @property {Answer<Change[]>} [changes]
  * @property {Answer<Cooldowns>} [cooldowns]
- * @property {Answer<{usage: RuleUsage[]}>} [usage]
+ * @property {Answer<{keys: Key[], next?: string}>} [keys]
  * @property {Answer<UsageHistory>} [usage_history]
  * @property {Answer<Hits>} [hits]
  * @property {Answer<Queues>} [webhooks]
  * @property {Answer<WebhookStatuses>} [statuses]
  */
-/** @typedef {{now: string, name: string, pages: SubjectPage[], instead_of_key?: string}} SearchResult */
+/** @typedef {{search: string, pages: SubjectPage[], searching?: boolean, unsearched?: string[]}} SearchResult */
 
 export {};

@@ -1,11 +1,16 @@
 // The small pieces that panels are made of.
 
 /** @import { Content } from "./dom.js" */
+/** @import { Answer, Source, State, Tone } from "./messages.js" */
 import { html, svg, tag } from "./dom.js";
-import { count } from "./format.js";
-import { view } from "./view.js";
+import { count, elapsed } from "./format.js";
 
-/** @typedef {"good" | "warn" | "bad" | "plain"} Tone */
+/**
+ * What outlasts a refresh of the data: the lists that are expanded, the service that is charted alone, the command
+ * that was copied, and the flag that commands need.
+ * @type {{expanded: Set<string>, service?: string, copied?: string, natsFlag?: string}}
+ */
+export const view = { expanded: new Set() };
 
 /** How many rows a list shows until the reader expands it. */
 const COLLAPSED_ROWS = 5;
@@ -21,6 +26,14 @@ export const note = (...content) => tag("p.note", content);
 
 /** @type {(title: string, ...advice: Content[]) => Element} */
 export const empty = (title, ...advice) => tag("div.empty", tag("strong", title), tag("p", advice));
+
+/** Says whose an answer is, while limiters have different policies. @type {(source?: Source) => Content} */
+export const sourceNotice = (source) =>
+  source?.others &&
+  tag(
+    "p.notice",
+    `This is policy ${source.policy}, as process ${source.process} has it. Another is in force in ${source.others.join(", ")}.`,
+  );
 
 /** A cell's main text, with details under it. @type {(main: Content, details: Content) => Content} */
 export const withDetails = (main, details) => [tag("div.main", main), details && tag("div.details", details)];
@@ -78,4 +91,25 @@ export function table(name, rows, columns, most = COLLAPSED_ROWS) {
     return element;
   });
   return [tag("table", tag("thead", tag("tr", titles)), tag("tbody", body)), button];
+}
+
+/** Returns an answer's data, unless something has gone wrong since. @type {<T>(answer: Answer<T>) => T | undefined} */
+export const current = (answer) => (answer.trouble ? undefined : answer.data);
+
+/**
+ * Draws what a role answered. If the answer is missing or old, it says why and what to do.
+ * @type {<T>(answer: Answer<T>, role: string, state: State, draw: (data: T) => Content) => Content}
+ */
+export function drawAnswer({ data, at, trouble, error }, role, { absences, now }, draw) {
+  if (data && !trouble) return draw(data);
+  const [title = "", advice] = {
+    no_nats: ["NATS does not answer", "This catches up when the connection is back."],
+    no_role: [absences[role]?.title, absences[role]?.advice],
+    not_allowed: ["This process may not ask for this", `${error}. Add that to its NATS user’s permissions.`],
+    failed: [`The ${role} role did not answer`, `See its log. The error was: ${error}`],
+    awaited: [`Waiting for the ${role} role`, "It has been asked, and has not answered yet."],
+  }[trouble ?? "awaited"];
+  if (!data || !at) return empty(title, advice);
+  const age = ` What follows is ${elapsed(at, now)} old. `;
+  return [tag("p.notice", tag("strong", `${title}.`), age, advice), tag("div.old", draw(data))];
 }

@@ -2,12 +2,11 @@
 
 /** @import { Content } from "./dom.js" */
 /** @import { Answer, Conditions, Policy, Rule, State } from "./messages.js" */
-import { drawAnswer } from "./answer.js";
 import { command } from "./command.js";
 import { tag } from "./dom.js";
 import { count, joinFacts } from "./format.js";
-import { link } from "./links.js";
-import { badge, empty, note, table, withDetails } from "./parts.js";
+import { tenantLink } from "./links.js";
+import { badge, drawAnswer, empty, note, sourceNotice, table, withDetails } from "./parts.js";
 
 /** Writes a set of conditions, or a list of sets of which any may fit. @type {(sets?: Conditions | Conditions[]) => string} */
 const conditions = (sets = {}) =>
@@ -34,7 +33,7 @@ function limitOf(rule) {
 
 /** @type {(rule: {per: string[], unit?: string}) => string} */
 export const countedBy = ({ per, unit }) =>
-  `${unit ? `${unit} ` : ""}${per.length > 0 ? `per ${per.join(" + ")}` : "for all together"}`;
+  `${unit && unit !== "microusd" ? `${unit} ` : ""}${per.length > 0 ? `per ${per.join(" + ")}` : "for all together"}`;
 
 /** Puts a rule into words. The filter searches the same words. @param {Rule} rule */
 const describe = (rule) => ({
@@ -50,6 +49,7 @@ const describe = (rule) => ({
     rule.algorithm,
     rule.burst !== undefined && `burst ${rule.burst}`,
     rule.queue !== undefined && `queue ${rule.queue}`,
+    rule.wait && `waits up to ${rule.wait}`,
     rule.ttl && `ttl ${rule.ttl}`,
     rule.scale && "scaled by tier",
     rule.block && `blocks for ${rule.block}`,
@@ -67,7 +67,10 @@ function settings({ tiers, tenants = {}, tenant_count, bypass = [], adaptive = [
   /** @type {Content[]} */
   const ofTenants = Object.entries(tenants).map(([name, { tier, cycle_day, limits = {} }]) => {
     const ownLimits = Object.entries(limits).map(([rule, limit]) => `${rule} ${limit}`);
-    return [link(name), `: ${[tier ?? [], cycle_day ? `cycle day ${cycle_day}` : [], ownLimits].flat().join(", ")}`];
+    return [
+      tenantLink(name),
+      `: ${[tier ?? [], cycle_day ? `cycle day ${cycle_day}` : [], ownLimits].flat().join(", ")}`,
+    ];
   });
   if (tenant_count > ofTenants.length) ofTenants.push(`and ${count(tenant_count - ofTenants.length)} more`);
   const facts = {
@@ -106,6 +109,7 @@ export const policy = (answer, state, filter) =>
         ? empty("No rule fits the filter", "It searches names, conditions, limits and algorithms.")
         : empty("The policy has no rules", "Every check is allowed. Add rules to the file given by --policy.");
     return [
+      sourceNotice(policy.source),
       rules.length === 0
         ? none
         : table("rules", rules, [

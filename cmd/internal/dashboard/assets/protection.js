@@ -1,11 +1,33 @@
-// What Weir does by itself to protect a service: cooldowns, and limits that it has lowered.
+// What Weir does by itself to protect a service: cooldowns, limits that it has lowered, and calls that it holds.
 
 /** @import { Content } from "./dom.js" */
 /** @import { Adaptation, Cooldown, Policy, Replica, State } from "./messages.js" */
-import { drawAnswer } from "./answer.js";
 import { count, elapsed, joinFacts, percent, timeLeft } from "./format.js";
-import { link } from "./links.js";
-import { empty, meter, note, table, withDetails } from "./parts.js";
+import { link, tenantLink } from "./links.js";
+import { drawAnswer, empty, meter, note, table, withDetails } from "./parts.js";
+
+/** @type {(caller: {principal?: string, ip?: string, tenant?: string}) => Content} */
+export const callerLink = ({ principal, ip, tenant }) =>
+  principal || ip ? link(principal ?? ip ?? "") : tenant && tenantLink(tenant);
+
+/** Returns false if no rule has a wait. @type {(state: State, policy?: Policy) => Content} */
+export const turns = (state, policy) =>
+  (policy?.rules.some((rule) => rule.wait) ?? false) &&
+  drawAnswer(state.replicas, "limiter", state, (replicas) => {
+    const waiting = replicas.flatMap((r) => (r.silent ? [] : (r.waiting ?? [])));
+    if (waiting.length === 0) return empty("Nobody is waiting", "A call over a rule with a wait is given a turn.");
+    return [
+      table(
+        "turns",
+        waiting.toSorted((a, b) => Date.parse(b.turn) - Date.parse(a.turn)),
+        [
+          { title: "Caller", cell: (w) => withDetails(callerLink(w) || "(unnamed)", joinFacts(w.tenant, w.resource)) },
+          { title: "Its last turn", kind: "number", cell: (w) => `in ${timeLeft(state.now, w.turn)}` },
+        ],
+      ),
+      note("The callers with the longest waits, from each limiter."),
+    ];
+  });
 
 /** Returns false if the policy has no cooldowns. @type {(state: State, policy?: Policy) => Content} */
 export const cooldowns = (state, policy) =>
@@ -13,8 +35,7 @@ export const cooldowns = (state, policy) =>
   drawAnswer(state.cooldowns, "limiter", state, ({ cooldowns, total }) => {
     if (total === 0) return empty("Nobody is in a cooldown", "A caller that ignores its waits is shut out for a time.");
     const caller = (/** @type {Cooldown} */ c) => {
-      const name = c.principal ?? c.ip ?? c.tenant;
-      return withDetails(name ? link(name) : c.counter, joinFacts(c.rule, `step ${c.step}`, c.shadow && "shadow"));
+      return withDetails(callerLink(c) || c.counter, joinFacts(c.rule, `step ${c.step}`, c.shadow && "shadow"));
     };
     return [
       table("cooldowns", cooldowns, [
@@ -29,8 +50,7 @@ export const cooldowns = (state, policy) =>
   });
 
 /** Every replica has the same factors, so any that answers will do. @type {(replicas: Replica[]) => Adaptation[]} */
-export const adaptations = (replicas) =>
-  replicas.find((replica) => !replica.silent && replica.adaptive)?.adaptive ?? [];
+const adaptations = (replicas) => replicas.find((replica) => !replica.silent && replica.adaptive)?.adaptive ?? [];
 
 /** Returns false if the policy has no adaptive limits. @type {(state: State) => Content} */
 export const adaptive = (state) =>

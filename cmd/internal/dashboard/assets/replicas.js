@@ -1,11 +1,10 @@
 // The processes of the deployment, the limiters with their store, and the gateways.
 
 /** @import { Content } from "./dom.js" */
-/** @import { Gateway, Replica, RoleReplica, State } from "./messages.js" */
-import { drawAnswer, isOld } from "./answer.js";
+/** @import { Gateway, Replica, RoleReplica, State, Upstream } from "./messages.js" */
 import { tag } from "./dom.js";
 import { count, elapsed, joinFacts, plural, sum } from "./format.js";
-import { badge, note, table, withDetails } from "./parts.js";
+import { badge, drawAnswer, note, table, withDetails } from "./parts.js";
 
 /** Lists each process once for each state that its roles are in, with those that run last. @type {(replicas: RoleReplica[], state: State) => Content} */
 export function processTable(replicas, { roster, now }) {
@@ -17,7 +16,7 @@ export function processTable(replicas, { roster, now }) {
   }
   const isWell = (/** @type {RoleReplica} */ row) => Number(row.state === "running" && !row.problem);
   const standing = (/** @type {RoleReplica} */ { state, problem, started, last_heard }) => {
-    if (state !== "running" || isOld(roster, now)) {
+    if (state !== "running" || roster.trouble) {
       const label = {
         silent: badge("bad", "Silent"),
         stopped: badge("plain", "Stopped"),
@@ -44,10 +43,10 @@ export const processes = (state) =>
 
 /** What a replica last said of its store is not shown once it has stopped answering. @type {(replica: Replica, state: State) => Content} */
 function storeHealth({ store, silent, heard }, { replicas, now }) {
-  if (silent || isOld(replicas, now)) {
+  if (silent || replicas.trouble) {
     return withDetails(badge("plain", "No answer"), `last answered ${elapsed(heard, now)} ago`);
   }
-  if (store.up) return badge("good", store.kind === "redis" ? "Redis is up" : "In memory");
+  if (store.up) return store.kind === "redis" ? badge("good", "Redis is up") : badge("plain", "In memory");
   return withDetails(
     badge("bad", "Redis is failing"),
     joinFacts(store.since && `for ${elapsed(store.since, now)}`, store.error),
@@ -62,9 +61,12 @@ export const limiters = (state) =>
       all.toSorted((a, b) => Number(!b.silent && !b.store.up) - Number(!a.silent && !a.store.up)),
       [
         {
-          title: "Replica",
+          title: "Process",
           cell: (r) =>
-            withDetails(r.name, joinFacts(`started ${elapsed(r.started, state.now)} ago`, `policy\u00a0${r.policy}`)),
+            withDetails(
+              r.process,
+              joinFacts(`started ${elapsed(r.started, state.now)} ago`, `policy\u00a0${r.policy}`),
+            ),
         },
         { title: "Store", cell: (r) => storeHealth(r, state) },
       ],
@@ -75,15 +77,25 @@ export const limiters = (state) =>
 /** @type {Record<string, string>} */
 const ENTRIES = { api: "HTTP API", auth: "Forward auth", proxy: "Proxy", grpc: "Envoy" };
 
-/** @type {(gateway: Gateway) => Content} */
-function gatewayHealth({ replica, upstream, key_set, unanswered }) {
+/** Only requests show how an app is, so each fact comes with its age. @type {(app: Upstream, now: string) => string} */
+const appHealth = ({ url, answered, failed, unanswered, failures, server_errors, streams }, now) =>
+  joinFacts(
+    `${url} ${answered ? `last answered ${elapsed(answered, now)} ago` : "has not answered a request yet"}`,
+    failed && `${plural(failures + server_errors, "failure")}, the last ${elapsed(failed, now)} ago`,
+    unanswered !== undefined && `${plural(unanswered, "request")} sent since`,
+    streams > 0 && plural(streams, "open stream"),
+  );
+
+/** @type {(gateway: Gateway, state: State) => Content} */
+function gatewayHealth({ replica, upstream, key_set, unanswered }, { roster, now }) {
   const facts = joinFacts(
-    upstream &&
-      (upstream.up ? `the app answers, ${plural(upstream.streams, "open stream")}` : "the app does not answer"),
+    upstream && appHealth(upstream, now),
     key_set && `${plural(key_set.keys, "token key")}${key_set.up ? "" : ", which it cannot refresh"}`,
     unanswered > 0 && `${plural(unanswered, "check")} that no limiter answered`,
   );
-  return facts && tag("div", `${replica}: ${facts}`);
+  return (
+    facts && tag("div", `${roster.data?.replicas.find((r) => r.replica === replica)?.process ?? replica}: ${facts}`)
+  );
 }
 
 /** Returns false in a deployment that has no gateway. @type {(state: State) => Content} */
@@ -91,17 +103,26 @@ export const gateways = (state) =>
   (state.roster.data?.replicas.some(({ role }) => role === "gateway") ?? false) &&
   drawAnswer(state.gateways, "gateway", state, (all) => {
     const entries = [...new Set(all.flatMap((gateway) => Object.keys(gateway.addresses)))];
-    const total = (/** @type {string} */ entry, /** @type {string[]} */ ...outcomes) =>
-      count(sum(all.flatMap((gateway) => outcomes.map((outcome) => gateway.requests[entry]?.[outcome] ?? 0))));
+    const appFailures = sum(all.map(({ upstream: app }) => (app ? app.failures + app.server_errors : 0)));
+    const requests = (/** @type {string} */ entry, /** @type {string[]} */ ...outcomes) =>
+      sum(all.flatMap((gateway) => outcomes.map((outcome) => gateway.requests[entry]?.[outcome] ?? 0)));
     const addresses = (/** @type {string} */ entry) =>
       [...new Set(all.flatMap((gateway) => gateway.addresses[entry] ?? []))].join(", ");
     return [
       table("gateways", entries, [
         { title: "Entry", cell: (entry) => withDetails(ENTRIES[entry] ?? entry, addresses(entry)) },
-        { title: "Allowed", kind: "number", cell: (entry) => total(entry, "allowed", "degraded") },
-        { title: "Refused", kind: "number", cell: (entry) => total(entry, "refused") },
-        { title: "Errors", kind: "number", cell: (entry) => total(entry, "rejected", "failed") },
+        { title: "Allowed", kind: "number", cell: (entry) => count(requests(entry, "allowed", "degraded")) },
+        { title: "Refused", kind: "number", cell: (entry) => count(requests(entry, "refused")) },
+        {
+          title: "Errors",
+          kind: "number",
+          cell: (entry) => count(requests(entry, "rejected", "failed") + (entry === "proxy" ? appFailures : 0)),
+        },
       ]),
-      tag("div.note", all.map(gatewayHealth), `Requests to ${plural(all.length, "replica")}, since each one started.`),
+      tag(
+        "div.note",
+        all.map((gateway) => gatewayHealth(gateway, state)),
+        `Requests to ${plural(all.length, "replica")}, since each one started. Errors include allowed requests that the app failed.`,
+      ),
     ];
   });

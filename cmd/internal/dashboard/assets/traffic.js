@@ -2,12 +2,10 @@
 
 /** @import { Content } from "./dom.js" */
 /** @import { Service, State, Traffic } from "./messages.js" */
-import { drawAnswer } from "./answer.js";
 import { plot, trafficChart } from "./chart.js";
 import { html, tag } from "./dom.js";
 import { clock, count, percent, sum } from "./format.js";
-import { empty, table, withDetails } from "./parts.js";
-import { view } from "./view.js";
+import { badge, drawAnswer, empty, note, table, view, withDetails } from "./parts.js";
 
 /** How many points a full chart has. */
 const POINTS = 150;
@@ -19,13 +17,13 @@ const nameOf = ({ name }) => (name === "none" ? "(no service)" : name);
 const sumOver = (services, kind) => services[0]?.[kind].map((_, i) => sum(services.map((s) => s[kind][i] ?? 0))) ?? [];
 
 /** @type {(traffic: Traffic) => Content} */
-function draw({ services, since, until, step_ms }) {
+function draw({ services, since, until, step_ms, gaps = [] }) {
   if (services.length === 0 || !since || !until) {
     // A process that has just started knows nothing of earlier checks, so it must not say that there were none.
     const began = since ? Date.parse(since) : Date.now();
     return Date.parse(until ?? "") - began >= POINTS * step_ms
       ? empty("No checks in this time", "Checks appear here within a few seconds.")
-      : empty(`The history began at ${clock(began)}`, "That is when this process started. It has seen no check since.");
+      : empty(`The history began at ${clock(began)}`, "No check has been seen since.");
   }
   const picked = services.find((service) => service.name === view.service);
   const lines = picked ?? { allowed: sumOver(services, "allowed"), refused: sumOver(services, "refused") };
@@ -49,7 +47,16 @@ function draw({ services, since, until, step_ms }) {
     },
   ]);
   const time = { until: Date.parse(until), step: step_ms };
-  return tag("div.split", trafficChart(lines, picked ? nameOf(picked) : "All services", time), tag("div", rows));
+  const lost = gaps.slice(0, 3).map(({ process, from }) => `${process} after ${clock(Date.parse(from))}`);
+  if (gaps.length > lost.length) lost.push(`and ${gaps.length - lost.length} more`);
+  return [
+    tag("div.split", trafficChart(lines, picked ? nameOf(picked) : "All services", time), tag("div", rows)),
+    gaps.length > 0 &&
+      note(
+        badge("warn", "Gap"),
+        ` These figures lack the last decisions of limiters that stopped: ${lost.join(", ")}.`,
+      ),
+  ];
 }
 
 /** @type {(state: State) => Content} */

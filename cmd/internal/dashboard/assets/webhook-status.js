@@ -1,22 +1,21 @@
 // The page of a webhook: how far it has come, and each attempt at it.
 
 /** @import { Content } from "./dom.js" */
-/** @import { State, SubjectPage, WebhookStatus } from "./messages.js" */
-/** @import { Tone } from "./parts.js" */
-import { drawAnswer } from "./answer.js";
-import { command, flag, lastArgument } from "./command.js";
+/** @import { FoundWebhook, State, SubjectPage, Tone, WebhookStatus } from "./messages.js" */
+import { command } from "./command.js";
 import { tag } from "./dom.js";
 import { clock, count, elapsed, joinFacts, timeLeft } from "./format.js";
-import { link, webhookLink } from "./links.js";
-import { badge, note, response, table, withDetails } from "./parts.js";
+import { tenantLink, webhookLink } from "./links.js";
+import { badge, drawAnswer, note, response, table, withDetails } from "./parts.js";
 import { headPanel } from "./subject.js";
-import { whyDead } from "./webhooks.js";
+import { backlogTable, whyDead } from "./webhooks.js";
 
 /** @type {Record<WebhookStatus["state"], Tone>} */
 const TONES = { pending: "plain", retrying: "warn", delivered: "good", dead: "bad", cancelled: "plain" };
 
-/** @type {(id: string, tenant: string, status: WebhookStatus, now: string) => Content} */
-function drawStatus(id, tenant, status, now) {
+/** @type {(webhook: FoundWebhook, now: string) => Content} */
+function drawStatus({ tenant, status, message, backlog, redeliver }, now) {
+  if (!status) return tag("p", "Tenant ", tenantLink(tenant), `: ${message}`);
   const { state, queue, host, accepted, attempts, next_attempt, priority } = status;
   const facts = joinFacts(
     `queue ${queue} to ${host}`,
@@ -26,7 +25,8 @@ function drawStatus(id, tenant, status, now) {
     state === "dead" && whyDead(status),
   );
   return [
-    tag("ul.standing", tag("li", badge(TONES[state], state), " Tenant ", link(tenant), ` · ${facts}`)),
+    tag("ul.standing", tag("li", badge(TONES[state], state), " Tenant ", tenantLink(tenant), ` · ${facts}`)),
+    backlog && backlogTable(`backlog ${tenant}`, [{ ...backlog, tenant }], now),
     attempts.length > 0 &&
       table(`attempts ${tenant}`, attempts.toReversed(), [
         {
@@ -42,11 +42,7 @@ function drawStatus(id, tenant, status, now) {
       ]),
     status.history_incomplete &&
       note("Some attempts may be missing.", status.last_error && ` The last error was: ${status.last_error}`),
-    state === "dead" &&
-      note(
-        "Once the receiver works again: ",
-        command(`weir webhook redeliver ${flag("--tenant", tenant)} ${flag("--queue", queue)} ${lastArgument(id)}`),
-      ),
+    redeliver && note("Once the receiver works again: ", command(redeliver)),
   ];
 }
 
@@ -57,16 +53,11 @@ export const webhookPage = ({ name, statuses = {} }, state) =>
     name,
     "plain",
     drawAnswer(statuses, "outbound", state, ({ webhooks, others = [], omitted }) => [
-      webhooks.map(({ tenant, status, message }, i) =>
-        tag(
-          i > 0 ? "div.below" : "div",
-          status ? drawStatus(name, tenant, status, state.now) : tag("p", "Tenant ", link(tenant), `: ${message}`),
-        ),
-      ),
+      webhooks.map((webhook, i) => tag(i > 0 ? "div.below" : "div", drawStatus(webhook, state.now))),
       others.length > 0 &&
         note(
           "Other tenants have used this id too: ",
-          others.map((tenant, i) => [i > 0 && ", ", webhookLink(name, tenant, tenant)]),
+          others.map((tenant, i) => [i > 0 && ", ", webhookLink({ id: name, tenant }, tenant)]),
           omitted ? `, and ${count(omitted)} more.` : ".",
         ),
     ]),

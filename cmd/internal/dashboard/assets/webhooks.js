@@ -2,12 +2,11 @@
 
 /** @import { Content } from "./dom.js" */
 /** @import { Bucket, Letter, Parking, State } from "./messages.js" */
-import { drawAnswer } from "./answer.js";
-import { command, flag } from "./command.js";
+import { command } from "./command.js";
 import { tag } from "./dom.js";
 import { clock, count, elapsed, joinFacts, plural, timeLeft, wait } from "./format.js";
-import { link, webhookLink } from "./links.js";
-import { badge, empty, note, response, table, withDetails } from "./parts.js";
+import { tenantLink, webhookLink } from "./links.js";
+import { badge, drawAnswer, empty, note, response, table, withDetails } from "./parts.js";
 
 /** @type {Record<string, string>} */
 const REASONS = {
@@ -22,18 +21,15 @@ const REASONS = {
 /** @type {(webhook: {reason?: string, error?: string}) => string} */
 export const whyDead = ({ reason = "", error }) => `${REASONS[reason] ?? reason}${error ? `: ${error}` : ""}`;
 
-/** The flag that narrows a command to a bucket. @type {(bucket: Bucket) => string} */
-export const filterFlag = ({ tenant, queue }) => (tenant ? flag("--tenant", tenant) : flag("--queue", queue));
-
 /** @type {(parking: Parking, now: string) => string} */
-export function describeParking({ webhooks, urls, host, error, retry_after, until }, now) {
+function describeParking({ webhooks, urls, host, error, retry_after, until }, now) {
   const cause = `${host} ${retry_after ? "asked for a wait" : "keeps failing"} (${error})`;
   const others = urls > 1 ? ` In all, ${count(urls)} URLs are failing.` : "";
   return `${count(webhooks)} parked, because ${cause}. Weir tries again at ${clock(Date.parse(until))}, in ${timeLeft(now, until)}.${others}`;
 }
 
 /** @type {(bucket: Bucket) => Content} */
-const owner = ({ tenant }) => (tenant ? link(tenant) : "(all tenants)");
+const owner = ({ tenant }) => (tenant ? tenantLink(tenant) : "(all tenants)");
 
 /** @type {(bucket: Bucket) => Content} */
 function drainTime({ paused, parked, drain_ms, drain_at_least }) {
@@ -52,7 +48,7 @@ export const backlogTable = (name, buckets, now) =>
       title: "Backlog",
       cell: (b) =>
         withDetails(owner(b), [
-          joinFacts(b.queue, b.rate || "not in the policy"),
+          joinFacts(b.queue, b.rate, b.ahead !== undefined && `behind ${count(b.ahead)} of other tenants`),
           b.parked && tag("div", describeParking(b.parked, now)),
         ]),
     },
@@ -91,7 +87,7 @@ const letterError = (letter) => [tag("div", `${whyDead(letter)} (${letter.host})
 /** @type {(name: string, letters: Letter[], now: string) => Content} */
 export const letterTable = (name, letters, now) =>
   table(name, letters, [
-    { title: "Webhook", cell: (l) => withDetails(webhookLink(l.id, l.tenant), letterError(l)) },
+    { title: "Webhook", cell: (l) => withDetails(webhookLink(l), letterError(l)) },
     {
       title: "Given up",
       kind: "number",
@@ -107,7 +103,7 @@ export const deadLetters = (state) =>
     const { buckets = [], count: bucketCount = 0 } = problems?.dead ?? {};
     const oldest = (/** @type {Bucket} */ { queue, tenant }) => {
       const letter = letters.find((l) => l.queue === queue && l.tenant === (tenant ?? l.tenant));
-      return letter ? [`${queue} · oldest `, webhookLink(letter.id, letter.tenant), letterError(letter)] : queue;
+      return letter ? [`${queue} · oldest `, webhookLink(letter), letterError(letter)] : queue;
     };
     return [
       table("dead", buckets, [

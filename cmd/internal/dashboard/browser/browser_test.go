@@ -175,10 +175,13 @@ func (p *page) find(subject string) {
 	evaluate[string](p, `location.hash = %q`, "#/find/"+strings.ReplaceAll(url.QueryEscape(subject), "+", "%20"))
 }
 
-// copyCommand selects the first command in an element, as a click does, and returns what would be copied.
+// copyCommand presses the first command's button in an element, and returns what was copied.
 func (p *page) copyCommand(selector string) string {
 	p.t.Helper()
-	return evaluate[string](p, `getSelection().selectAllChildren(document.querySelector(%q)), getSelection().toString()`, selector+" .command")
+	evaluate[bool](p, `document.oncopy = () => { window.copied = getSelection().toString() }, window.copied = "", true`)
+	p.press(selector + " .copy")
+	p.shows(selector+" .copy", "Copied")
+	return evaluate[string](p, `window.copied`)
 }
 
 // isSound fails the test if callers' text has become markup, or the page does not fit a phone or a desk.

@@ -40,19 +40,13 @@ func TestATenantsPageAndTheCallersThatItLeadsTo(t *testing.T) {
 	d.Check(5, subjects.Check{Resource: "reply", Tenant: oddTenant, APIKey: "key-1"})
 	d.Send(1, subjects.Webhook{Tenant: oddTenant, ID: "<i>7</i>", URL: d.Receiver(http.StatusGone, oddResponse+longName)})
 	d.Send(3, subjects.Webhook{Tenant: oddTenant, Queue: "slow", URL: d.Receiver(http.StatusOK, "")})
-	testenv.Eventually(t, "the history of use", func() bool {
-		today := time.Now()
-		report := dashboardtest.Call[admin.UsageReport](d, admin.ReportUsage.Subject, admin.ReportRequest{
-			From: today.AddDate(0, 0, -2).Format(time.DateOnly), To: today.AddDate(0, 0, 2).Format(time.DateOnly),
-		})
-		return len(report.Rows) == 1 && report.Rows[0].Used == 6
-	})
+	awaitHistory(d, 6)
 
 	p := openPage(t, url)
 	p.shows("#policy", "resource: post; or resource: reply", "default 10/month, pro 500/month, per tenant", "pro none", "includes pro 2")
 	p.search("Tenant " + strconv.Quote(oddTenant) + " had 1 webhook given up on in 1h, most recently in queue webhooks.")
-	p.shows("#found .head", "Tenant "+oddTenant, "Refused 7 times in the last 60 min, most often by posts")
-	p.shows(`[data-key="usage"]`, "calls", "2 included, 4 over", "6 of 500", "export not in the plan")
+	p.shows("#found .head", "Tenant "+oddTenant, "7 refusals in the last 1h, most often by posts")
+	p.shows(`[data-key="usage"]`, "calls", "2 included, 4 over", "6 of 500", "export per tenant not in the plan")
 	p.shows(`[data-key="plan"]`, "Tier pro", "by <u>ada</u>", "<i>paid</i>")
 	p.shows(`[data-key="history"]`, "calls", "6 in 30 days")
 	p.shows(`[data-key="backlog"]`, "slow · 1/hour 2")
@@ -68,15 +62,16 @@ func TestATenantsPageAndTheCallersThatItLeadsTo(t *testing.T) {
 	p.isSound()
 
 	p.find("user:" + oddUser)
-	p.shows("#found .head", `User </td><script>\u202e`, "At its limit", "nothing left of posts", "Refused 5 times", "in tenant "+oddTenant)
-	p.shows(`[data-key="usage"]`, "3 of 3", "calls the whole tenant’s", "6 of 500")
-	p.hides(`[data-key="usage"]`, "posts the whole")
+	p.shows("#found .head", `User </td><script>\u202e`, "Refused Its latest call would be refused now", "5 refusals")
+	p.shows(`[data-key="calls"]`, "post", "tenant "+oddTenant, "A limit is spent: posts", "tier pro", "passes again in", "refuses 0 of 3")
+	p.shows(`[data-key="usage"]`, "3 of 3", "calls per tenant", "6 of 500")
 	p.isSound()
+	p.follow(`[data-key="calls"]`, "Explain")
+	p.shows("#explain .body", "Refused", "A limit is spent: posts", "tier pro")
 
 	key := "api_key:" + check.Fingerprint("key-1")
-	p.follow("#found", "← The whole deployment")
 	p.follow("#principals", key)
-	p.shows("#found", "Fingerprint "+check.Fingerprint("key-1"), "Refused 2 times", "most often by posts", "reply")
+	p.shows("#found", "Fingerprint "+check.Fingerprint("key-1"), "2 refusals", "most often by posts", "reply", "refuses 0 of 3")
 	p.isSound()
 
 	p.search("nobody" + longName)
@@ -108,21 +103,23 @@ func TestExplainIsNotMisleading(t *testing.T) {
 	p.shows("#explain .body", "Things may have changed since")
 	p.shows("#explain .old", "Refused")
 
-	evaluate[bool](p, `import("./assets/format.js").then(({wait}) => { window.waits = [1, 1001, 100_001, 3_599_001, 3_600_001, 172_800_001].map(wait) }), true`)
+	evaluate[bool](p, `import("./assets/format.js").then(({wait, percent}) => {
+		window.waits = [...[1, 1001, 100_001, 3_599_001, 3_600_001, 172_800_001].map(wait), percent(1198 / 1200)]
+	}), true`)
 	var waits []string
 	testenv.Eventually(t, "the module", func() bool {
 		waits = evaluate[[]string](p, `(window.waits ?? []).map(text => text.replaceAll("\u00a0", " "))`)
 		return len(waits) > 0
 	})
-	if want := []string{"1 ms", "2 s", "1 min 41 s", "1 h", "1 h 1 min", "2 days 1 h"}; !slices.Equal(waits, want) {
+	if want := []string{"1 ms", "2 s", "1 min 41 s", "1 h", "1 h 1 min", "2 days 1 h", ">99%"}; !slices.Equal(waits, want) {
 		t.Errorf("waits are written as %q, want %q", waits, want)
 	}
 
 	p.follow("#principals", "user:import-script")
-	p.shows("#found .head", "User import-script", "nothing left of posts")
+	p.shows("#found .head", "User import-script", "would be refused")
 	p.follow("#found", "← The whole deployment")
 	p.search("user:import-script had 5 hits in 1h, most recently on rule posts.")
-	p.shows("#found .head", "User import-script", "nothing left of posts")
+	p.shows("#found .head", "User import-script", "would be refused")
 	p.hides("#found", "User import-script had")
 }
 
@@ -146,14 +143,77 @@ func TestCooldownsLoweredLimitsAndTheGatewayHaveTheirPlace(t *testing.T) {
 		return dashboardtest.Call[admin.LimiterStatus](d, admin.ShowLimiters.Subject, nil).Cooldowns > 0 &&
 			strings.Contains(p.text("#adaptive"), "latency 900ms is above 100ms")
 	})
-	p.shows("#attention", "Limits are lowered", "The gateway cannot reach the app")
-	p.shows("#gateways", "Proxy "+proxy, "the app does not answer")
+	p.shows("#attention", "Limits are lowered", "The app behind the proxy is failing")
+	p.shows("#gateways", "Proxy "+proxy, "has not answered a request yet", "1 failure, the last")
 	p.shows("#cooldowns", "192.0.2.7", "logins · step 1")
 	p.isSound()
 
 	p.follow("#cooldowns", "192.0.2.7")
-	p.shows("#found", "Address 192.0.2.7", "Cooldown", "ignored the waits of logins", "weir cooldown lift logins")
+	p.shows("#found", "Address 192.0.2.7", "Cooldown", "in a cooldown until", "weir reset --rule logins --ip 192.0.2.7")
+	p.hides("#found", "weir limit set")
 	p.isSound()
 	p.search(" 198.51.100.9, ")
-	p.shows("#found", "Address 198.51.100.9", "198.51.100.0/24 is blocked", "until it is removed", "scans")
+	p.shows("#found", "Address 198.51.100.9", "198.51.100.0/24 is blocked", "when unset", "scans", "Not judged")
+}
+
+func TestKeysSpendAndTurnsAreShown(t *testing.T) {
+	t.Parallel()
+	d := dashboardtest.Deploy(t)
+	url, _ := d.Serve(`
+prices: {"coach-*": {input: 3, output: 15}}
+rules:
+  - {name: spend, per: [tenant, attrs.model], unit: microusd, algorithm: fixed_window, limit: $20/month, meter: true}
+  - {name: payments, match: {resource: pay}, per: [tenant], limit: 1/minute, wait: 10m}
+`)
+	key := dashboardtest.Call[admin.CreatedKey](d, admin.CreateKey.Subject, admin.CreateKeyRequest{Tenant: "acme", Name: "<i>billing</i>"})
+	byKey := check.KeyDigest(key.Key)
+	d.Check(1, subjects.Check{Resource: "chat", APIKey: byKey, Attrs: map[string]string{"model": "coach-big one"}, Units: map[string]int64{"output_tokens": 100_000}})
+	d.Check(3, subjects.Check{Resource: "pay", Tenant: "acme", User: "ada"})
+	awaitHistory(d, 1_500_000)
+
+	p := openPage(t, url)
+	p.shows("#spend", "coach-big one", "$1.50")
+	p.shows("#turns", "user:ada", "acme · pay")
+	p.find("tenant:acme")
+	p.shows(`[data-key="spend"]`, "coach-big one", "$1.50")
+	p.shows(`[data-key="usage"]`, "payments", "2 waiting")
+	p.shows(`[data-key="keys"]`, "<i>billing</i>", key.ID, "valid")
+	p.isSound()
+
+	dashboardtest.Call[admin.Key](d, admin.RevokeKey.Subject, admin.RevokeKeyRequest{ID: key.ID})
+	p.search(key.Key)
+	p.shows("#found", "Key "+key.ID+" · <i>billing</i>", "The key is revoked")
+	if address := evaluate[string](p, `location.href + document.body.innerText`); strings.Contains(address, key.Key) {
+		t.Error("the key is in the page or its address")
+	}
+}
+
+func TestOneWebhookIdInTwoQueues(t *testing.T) {
+	t.Parallel()
+	d := dashboardtest.Deploy(t)
+	url, _ := d.Serve(plansPolicy)
+	d.Send(1, subjects.Webhook{Tenant: "acme", ID: "order", URL: d.Receiver(http.StatusGone, "")})
+	d.Send(1, subjects.Webhook{Tenant: "acme", ID: "order", Queue: "slow", URL: d.Receiver(http.StatusOK, "")})
+	busy := d.Receiver(http.StatusTooManyRequests, "")
+	for _, id := range []string{"first", "parked"} {
+		d.Send(1, subjects.Webhook{Tenant: "acme", ID: id, URL: busy})
+	}
+	p := openPage(t, url)
+	p.follow("#dead", "order")
+	p.shows("#found", "dead Tenant acme · queue webhooks")
+	p.hides("#found", "delivered")
+	p.find("order")
+	p.shows("#found", "dead Tenant acme · queue webhooks", "delivered Tenant acme · queue slow")
+	p.find("parked")
+	p.shows("#found", "parked, because 127.0.0.1")
+}
+
+func awaitHistory(d dashboardtest.Deployment, used int64) {
+	testenv.Eventually(d.T, "the history of use", func() bool {
+		today := time.Now()
+		report := dashboardtest.Call[admin.UsageReport](d, admin.ReportUsage.Subject, admin.ReportRequest{
+			From: today.AddDate(0, 0, -2).Format(time.DateOnly), To: today.AddDate(0, 0, 2).Format(time.DateOnly),
+		})
+		return len(report.Rows) == 1 && report.Rows[0].Used == used
+	})
 }

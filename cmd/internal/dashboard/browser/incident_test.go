@@ -6,9 +6,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/weir/weir/cmd/internal/dashboard/dashboardtest"
 	"github.com/weir/weir/internal/admin"
@@ -35,16 +35,23 @@ func TestARoleThatDiedBeforeThePageWasOpenedIsTheTopItem(t *testing.T) {
 	process := missing[0].Process
 
 	p := openPage(t, url)
-	p.shows("#attention li:first-child", "Critical", "The outbound role is down", "Process "+process, "Restart it on host", "weir dismiss "+process)
+	p.shows("#attention li:first-child", "High", "No process runs outbound", "Process "+process, "Restart it on host", "weir dismiss "+process)
+	p.hides("#attention", time.Now().UTC().Format("2006-01-02T"))
 	p.shows("#processes", "outbound Silent")
 	p.shows("#replicas", "Redis is up")
 	p.isSound()
 	p.find(process)
-	p.shows("#found", "Part of Weir "+process, "The outbound role is down")
+	p.shows("#found", "Part of Weir "+process, "No process runs outbound")
+	p.follow("#found", "← The whole deployment")
+
+	dashboardtest.Call[admin.Dismissed](d, admin.DismissReplicas.Subject, admin.DismissRequest{Name: process})
+	p.shows("#attention", "Webhooks are stuck", oddTenant, "webhooks cannot leave")
+	p.follow("#attention", oddTenant)
+	p.shows("#found .head", "its webhooks are stuck")
 	p.follow("#found", "← The whole deployment")
 
 	stopLimiter()
-	p.shows("#attention li:first-child", "The limiter and outbound roles are down", "with the flags and environment that it had")
+	p.shows("#attention li:first-child", "No process runs limiter", "with the flags and environment that it had")
 	p.shows("#replicas", "Restart process "+process, "No answer")
 	p.hides("#replicas", "Redis is up")
 	p.hides("main", "weir serve")
@@ -72,7 +79,7 @@ func TestProblemsAreJudgedOverAllTenants(t *testing.T) {
 
 	p := openPage(t, url)
 	p.shows("#dead", "many", "30", oddTenant, oddResponse+" 2")
-	p.shows(`#attention [data-key="Webhooks are paused"]`, longName, "--tenant "+longName)
+	p.shows(`#attention [data-key="webhooks_paused"]`, longName, "--tenant "+longName)
 	p.shows("#backlogs tbody tr:nth-child(2)", "waiting", "parked, because 127.0.0.1", "asked for a wait", "429", "Weir tries again at", " min")
 	p.shows("#backlogs tbody tr:nth-child(2) td:last-child", "parked")
 	p.shows("#figures", "some are parked")
@@ -115,7 +122,7 @@ func TestAnOfferedCommandWorksAsShownAndIsThenWithdrawn(t *testing.T) {
 
 	p.shows("#attention li:first-child", "weir block add")
 	run("#attention li:first-child")
-	p.shows("#attention li:last-child", "Dealt with", "A principal keeps being refused", "It is blocked for another")
+	p.shows("#attention li:last-child", "Dealt with", "A principal keeps being refused", "It is blocked until")
 	p.hides("#attention", "weir block add")
 	p.hides("#attention", "To shut it out")
 	p.isSound()
@@ -130,10 +137,11 @@ func TestAnOfferedCommandWorksAsShownAndIsThenWithdrawn(t *testing.T) {
 
 	d.Check(4, subjects.Check{Resource: "post", Tenant: tenant, User: "ada"})
 	p.find("user:ada")
-	p.shows(`#found [data-key="room"]`, "double posts for everyone in its tenant", "posts 6/day")
-	run(`#found [data-key="room"]`)
+	p.shows("#found .call", "raise posts for two hours", "posts 6/day")
+	run("#found .call")
 	p.shows(`#found [data-key="usage"]`, "3 of 6")
-	testenv.Eventually(t, "the offer to be withdrawn", func() bool { return p.text(`#found [data-key="room"]`) == "" })
+	p.shows("#found .head", "Allowed")
+	p.hides("#found", "weir limit set")
 }
 
 func TestAStormIsOneItem(t *testing.T) {
@@ -144,14 +152,44 @@ func TestAStormIsOneItem(t *testing.T) {
 	for i := range users {
 		d.Check(8, subjects.Check{Resource: "post", User: fmt.Sprint("u", i)})
 	}
-	var paged int
 	testenv.Eventually(t, "every alert and their storm", func() bool {
 		status := dashboardtest.Call[admin.AlertStatus](d, admin.ShowAlerts.Subject, struct{}{})
-		paged = len(slices.DeleteFunc(status.Firing, func(a admin.Alert) bool { return a.Held != "" }))
 		return status.FiringTotal == users+1
 	})
 	p := openPage(t, url)
-	p.shows("#verdict", fmt.Sprint(paged, " things"))
-	p.press("#attention .more")
+	p.shows("#verdict", "1 thing")
 	p.shows("#attention", "A storm: a principal keeps being refused")
+}
+
+func TestAnEditOfThePolicyThatIsNotInForceIsAnItem(t *testing.T) {
+	t.Parallel()
+	d := dashboardtest.Deploy(t)
+	file := filepath.Join(t.TempDir(), "edited.yaml")
+	write := func(limit string) {
+		testenv.Must(t, os.WriteFile(file, []byte("rules:\n  - {name: a, per: [user], limit: "+limit+"}\n"), 0o600))
+	}
+	write("1/day")
+	url, _ := d.Serve("", "--policy", file, "--roles=limiter,alerts")
+	write("banana")
+	p := openPage(t, url)
+	p.shows("#attention", "An edit of the policy is not in force", "edited.yaml", "line 2", "banana")
+	p.hides("#attention", `\u000a`)
+	write("2/day")
+	p.shows("#attention", "Nothing needs attention")
+}
+
+func TestAnAppsOwnErrorsAreCounted(t *testing.T) {
+	t.Parallel()
+	d, proxy := dashboardtest.Deploy(t), testenv.FreeAddress(t)
+	url, _ := d.Serve("rules: []", "--roles=limiter,alerts,gateway", "--proxy", proxy, "--upstream", d.Receiver(http.StatusBadGateway, ""))
+	p := openPage(t, url)
+	p.shows("#gateways", "has not answered a request yet")
+	p.shows("#start", "curl -i http://"+proxy)
+	for range 20 {
+		response, err := http.Get("http://" + proxy)
+		testenv.Must(t, err)
+		response.Body.Close()
+	}
+	p.shows("#gateways", proxy+" 20 0 20", "last answered", "20 failures")
+	p.shows("#attention", "answered its last 20 requests with a 5xx")
 }

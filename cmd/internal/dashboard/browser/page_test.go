@@ -43,7 +43,7 @@ var longName = strings.Repeat("W", 128)
 func TestABusyDeployment(t *testing.T) {
 	t.Parallel()
 	d := dashboardtest.Deploy(t)
-	url, _ := d.Serve(testPolicy, "--dashboard-token=s3cret")
+	url, _ := d.Serve(testPolicy, "--dashboard-token=s3cret", "--gateway=127.0.0.1:0")
 	p := openPage(t, strings.Replace(url, "://", "://anyone:s3cret@", 1))
 
 	p.shows("#attention", "Nothing needs attention")
@@ -53,13 +53,15 @@ func TestABusyDeployment(t *testing.T) {
 	} {
 		p.shows(panel+" .empty", title)
 	}
-	for _, unused := range []string{"Gateway", "Cooldowns", "Adaptive"} {
+	for _, unused := range []string{"Spend", "Waiting", "Cooldowns", "Adaptive"} {
 		p.hides("#front h2", unused)
 	}
+	p.shows("#start", "weir check hello --user ada --nats", "curl http://127.0.0.1:", "/v1/check")
 	p.isSound()
 
 	makeBusy(d)
 	p.shows("#traffic", oddService+" 3 5 63%", "(no service) 1 0")
+	p.hides("#front h2", "first check")
 	p.shows("#principals", `user:</td><script>\u202e `+oddTenant+" · posts 5")
 	p.shows("#backlogs", longName, "slow · 1/hour")
 	p.shows("#dead", oddTenant, "oldest <i>7</i>", "Rejected for good", "410", oddResponse)
@@ -108,6 +110,17 @@ func useTheControls(d dashboardtest.Deployment, p *page) {
 	p.press("#span [value='1h']")
 	p.shows("#traffic", oddService+" 3 5 63%")
 	p.tap(".canvas", 0.5)
+	// A whole redraw would make hundreds of elements.
+	if made := evaluate[int](p, `{
+		let made = 0
+		const create = document.createElementNS
+		document.createElementNS = (...args) => (made++, create.apply(document, args))
+		document.querySelector(".canvas").dispatchEvent(new PointerEvent("pointermove", {bubbles: true, clientX: 300}))
+		document.createElementNS = create
+		made
+	}`); made == 0 || made > 50 {
+		d.T.Errorf("a move of the pointer made %d elements", made)
+	}
 	if evaluate[int](p, `document.querySelectorAll(".cursor").length`) != 1 {
 		d.T.Error("a tap on the chart marks no time")
 	}
@@ -124,7 +137,7 @@ func useTheControls(d dashboardtest.Deployment, p *page) {
 	p.press("#changes button")
 	p.shows("#changes", "20/day")
 
-	copied := p.copyCommand("#attention")
+	copied := evaluate[string](p, `getSelection().selectAllChildren(document.querySelector("#attention .command")), getSelection().toString()`)
 	dashboardtest.Call[admin.Silence](d, admin.SilenceAlert.Subject, admin.SilenceRequest{Alert: admin.TokenHits, For: "3h"})
 	p.shows("#attention li:last-child", "A principal keeps being refused", "silenced for another 3 h")
 	if focused := evaluate[string](p, `document.activeElement.textContent`); focused != "Show fewer" {
@@ -169,7 +182,7 @@ func useTheForm(d dashboardtest.Deployment, p *page) {
 	p.press("#check summary")
 	p.press("#check [name=lease]")
 	p.press("#check button")
-	p.shows("#explain", "Lease", "streams 2 per user")
+	p.shows("#explain", "Allowed", "streams 2 per user")
 }
 
 func followTheColourScheme(p *page) {
@@ -190,7 +203,7 @@ func TestADeploymentInTrouble(t *testing.T) {
 	url, stopDashboard := d.Serve(testPolicy, "--roles=broadcast")
 	p := openPage(t, url)
 
-	p.shows("#attention li:first-child", "Critical", "No limiter answers")
+	p.shows("#attention", "Processes are not being watched")
 	for role, panels := range map[string][]string{
 		"limiter": {"#traffic", "#replicas", "#changes", "#policy"}, "alerts": {"#attention", "#principals", "#budgets"}, "outbound": {"#backlogs", "#dead"},
 	} {
@@ -198,7 +211,7 @@ func TestADeploymentInTrouble(t *testing.T) {
 			p.shows(panel, "The "+role+" role is not running")
 		}
 	}
-	p.shows("#attention", "Processes are not being watched")
+	p.shows("#attention", "High The limiter role is not running")
 	p.hides("main", "weir serve")
 	p.isSound()
 
@@ -206,10 +219,12 @@ func TestADeploymentInTrouble(t *testing.T) {
 	redis := testenv.StartRedis(t)
 	_, stopFirst := d.Serve(testPolicy, "--roles=limiter")
 	d.Serve(testPolicy+"timezone: Europe/Prague", "--roles=limiter", "--redis", redis.URL)
+	p.shows("#figures", "Not shared")
 	redis.Kill()
 	d.Check(40, subjects.Check{Resource: "post", Service: "api", User: "ada"})
-	p.shows("#attention", "Replicas have different policies", "Replicas do not share their counters")
-	p.shows("#attention li:first-child", "Redis is failing", "1 of 2 replicas")
+	p.shows("#attention", "Limiters have different policies", "keeps its counts in memory")
+	p.shows("#policy", "as process", "Another is in force")
+	p.shows("#attention li:first-child", "Redis is failing", "1 of 2 limiters cannot use "+redis.URL, "pass unlimited under 4 rules")
 	p.shows("#replicas tbody tr:first-child", "Redis is failing")
 	p.shows("#figures", "Failing")
 	p.shows("#traffic", "without Redis")
@@ -217,6 +232,7 @@ func TestADeploymentInTrouble(t *testing.T) {
 
 	stopFirst()
 	p.shows("#replicas", "No answer")
+	p.shows("#traffic", "Gap")
 	p.hides("#attention", "different policies")
 
 	p.shows("#freshness", "Live")

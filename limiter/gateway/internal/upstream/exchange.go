@@ -129,9 +129,7 @@ func IsGRPC(r *http.Request) bool {
 }
 
 func (e *exchange) respond(response *http.Response) error {
-	if e.upstream.outage.Load() != nil {
-		e.upstream.outage.Store(nil)
-	}
+	e.upstream.recordAnswer(response.StatusCode)
 	switched := response.StatusCode == http.StatusSwitchingProtocols
 	if switched && (!IsWebSocket(e.request) || !strings.EqualFold(response.Header.Get("Upgrade"), "websocket")) {
 		return errors.New("it switched to a protocol that was not asked for")

@@ -30,9 +30,9 @@ type Pool struct {
 	mark string
 
 	// running counts the requests and streams that may still hold a lease.
-	running  sync.WaitGroup
-	streams  atomic.Int64
-	failures atomic.Int64
+	running                sync.WaitGroup
+	streams                atomic.Int64
+	failures, serverErrors atomic.Int64
 }
 
 // NewPool makes a pool with no app.

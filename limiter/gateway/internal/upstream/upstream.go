@@ -7,14 +7,10 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
-	"github.com/weir/weir/internal/admin"
-	"github.com/weir/weir/internal/secreturl"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/subjects"
 )
@@ -42,13 +38,8 @@ type Upstream struct {
 	// prefersHTTP2 sends all but WebSockets through forGRPC.
 	prefersHTTP2 bool
 
-	warn   rate.Sometimes
-	outage atomic.Pointer[outage]
-}
-
-type outage struct {
-	since time.Time
-	cause error
+	warn rate.Sometimes
+	health
 }
 
 // Origin is the same for upstreams that differ only in their path.
@@ -110,6 +101,7 @@ func (u *Upstream) Forward(w http.ResponseWriter, r *http.Request, options Optio
 		r = r.WithContext(r.Context()) // This makes a copy, since net/http still needs the body that it made.
 		r.Body = e.upload
 	}
+	u.recordRequest()
 	proxy.ServeHTTP(w, r)
 }
 
@@ -123,27 +115,6 @@ func (u *Upstream) Ask(r *http.Request, options Options) (*http.Response, error)
 	}
 	(&exchange{Options: options, upstream: u}).rewrite(&httputil.ProxyRequest{In: r, Out: out})
 	return u.transportFor(r).RoundTrip(out)
-}
-
-// Status says how the app has been answering. The totals are those of the whole pool.
-func (u *Upstream) Status() admin.Upstream {
-	status := admin.Upstream{URL: u.address, Up: true, Failures: u.failures.Load(), Streams: u.streams.Load()}
-	if current := u.outage.Load(); current != nil {
-		status.Up, status.Since, status.Error = false, current.since.UTC(), current.cause.Error()
-	}
-	return status
-}
-
-func (u *Upstream) recordFailure(err error) {
-	latest := &outage{since: time.Now(), cause: secreturl.Cause(err)}
-	if earlier := u.outage.Load(); earlier != nil {
-		latest.since = earlier.since
-	}
-	u.outage.Store(latest)
-	u.failures.Add(1)
-	u.warn.Do(func() {
-		u.log.Warn("the upstream does not answer", zap.String("upstream", u.address), zap.Error(latest.cause))
-	})
 }
 
 // bufferPool lends the buffers that bodies are copied through.

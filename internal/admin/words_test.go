@@ -1,4 +1,4 @@
-package alerts
+package admin
 
 import (
 	"os/exec"
