@@ -111,6 +111,8 @@ type Gate struct {
 	Used int64 `json:"used"`
 	// Waiting is how many calls, or units, were waiting for their turns before this check.
 	Waiting int64 `json:"waiting,omitempty"`
+	// Unit is what the rule counts. It is empty for a rule that counts calls.
+	Unit string `json:"unit,omitempty"`
 	// Unlimited marks a rule that only counts for this caller. Limit and Remaining are then 0.
 	Unlimited bool `json:"unlimited,omitempty"`
 	// Adapted says that Limit is lower than usual.

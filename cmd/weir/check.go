@@ -82,7 +82,8 @@ func (c *checkCommand) Run(ctx context.Context, term terminal) error {
 	defer nc.Close()
 	subject, request := subjects.CheckSubject, c.check()
 	request.APIKey = c.keyIDs(ctx, request.APIKey)[0]
-	request.Detail, request.Headers = c.Detail, c.Headers
+	// The gates say which unit the decision is in.
+	request.Detail, request.Headers = c.Detail || (len(c.Units) > 0 && !c.JSON), c.Headers
 	if c.Peek {
 		subject = subjects.PeekSubject
 	}
@@ -96,7 +97,12 @@ func (c *checkCommand) Run(ctx context.Context, term terminal) error {
 			if c.Count > 1 {
 				fmt.Fprintf(term.out, "%*d  ", len(strconv.Itoa(c.Count)), i+1)
 			}
-			printDecision(term, &decision)
+			if c.Detail {
+				printDecision(term, &decision)
+			} else {
+				fmt.Fprintln(term.out, describe(&decision))
+				printHeaders(term, &decision)
+			}
 		})
 		if err != nil {
 			return err
@@ -112,9 +118,9 @@ func printDecision(term terminal, d *subjects.Decision) {
 	fmt.Fprintln(term.out, describe(d))
 	var rows [][]string
 	for _, gate := range d.Gates {
-		left := fmt.Sprintf("%d of %d left", gate.Remaining, gate.Limit)
+		left := describeLeft(gate.Remaining, gate.Limit, gate.Unit)
 		if gate.Unlimited {
-			left = fmt.Sprintf("%d used, unlimited", gate.Used)
+			left = subjects.FormatAmount(gate.Used, gate.Unit) + " used, unlimited"
 		}
 		if gate.Waiting > 0 {
 			left += fmt.Sprintf(", %d waiting", gate.Waiting)
@@ -122,6 +128,14 @@ func printDecision(term terminal, d *subjects.Decision) {
 		rows = append(rows, []string{"", gate.Rule, verdict(gate.Allowed), left, "resets " + formatReset(gate.Reset)})
 	}
 	term.table(rows)
+	printHeaders(term, d)
+}
+
+func describeLeft(remaining, limit int64, unit string) string {
+	return subjects.FormatAmount(remaining, unit) + " of " + subjects.FormatAmount(limit, unit) + " left"
+}
+
+func printHeaders(term terminal, d *subjects.Decision) {
 	for _, name := range slices.Sorted(maps.Keys(d.Headers)) {
 		fmt.Fprintf(term.out, "  %s: %s\n", name, d.Headers[name])
 	}
@@ -165,12 +179,15 @@ func describe(d *subjects.Decision) string {
 
 // describeCause says why a check was allowed or refused.
 func describeCause(d *subjects.Decision) string {
-	counted := d.Reset != 0
+	counted, unit := d.Reset != 0, ""
+	if at := slices.IndexFunc(d.Gates, func(gate subjects.Gate) bool { return gate.Rule == d.Rule }); at >= 0 {
+		unit = d.Gates[at].Unit
+	}
 	switch {
 	case d.Bypass != "":
 		return "bypassed by " + d.Bypass
 	case d.Allowed && counted:
-		return fmt.Sprintf("%d of %d left under %s", d.Remaining, d.Limit, d.Rule)
+		return describeLeft(d.Remaining, d.Limit, unit) + " under " + d.Rule
 	case d.Allowed && d.Rule != "":
 		return "unlimited under " + d.Rule
 	case d.Allowed && d.Degraded:
@@ -182,7 +199,7 @@ func describeCause(d *subjects.Decision) string {
 	case d.Message != "":
 		return fmt.Sprintf("%s by %s: %s", d.Reason, d.Rule, harmless(d.Message))
 	case counted:
-		return fmt.Sprintf("%s by %s (limit %d)", d.Reason, d.Rule, d.Limit)
+		return fmt.Sprintf("%s by %s (limit %s)", d.Reason, d.Rule, subjects.FormatAmount(d.Limit, unit))
 	default:
 		return strings.TrimSuffix(string(d.Reason)+" by "+d.Rule, " by ")
 	}

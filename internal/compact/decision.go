@@ -31,7 +31,7 @@ func AppendDecision(to []byte, d *subjects.Decision, headers HeaderFacts) (_ []b
 	to = appendNumbers(to, d.Limit, d.Remaining, d.Reset, d.RetryAfterMS, d.DelayMS, int64(len(d.Gates)))
 	for i := range d.Gates {
 		gate := &d.Gates[i]
-		to = appendSized(appendFlags(to, gate.Allowed, gate.Unlimited, gate.Adapted), gate.Rule)
+		to = appendSized(appendSized(appendFlags(to, gate.Allowed, gate.Unlimited, gate.Adapted), gate.Rule), gate.Unit)
 		to = appendNumbers(to, gate.Limit, gate.Remaining, gate.Reset, gate.Used, gate.Waiting)
 	}
 	if key := d.Key; key != nil {
@@ -57,8 +57,8 @@ func ReadDecision(text []byte, d *subjects.Decision) (headers HeaderFacts, ok bo
 	for i := range d.Gates {
 		gate := &d.Gates[i]
 		r.flags(&gate.Allowed, &gate.Unlimited, &gate.Adapted)
-		gate.Rule, gate.Limit, gate.Remaining, gate.Reset, gate.Used = r.text(), r.number(), r.number(), r.number(), r.number()
-		gate.Waiting = r.number()
+		gate.Rule, gate.Unit = r.text(), r.text()
+		gate.Limit, gate.Remaining, gate.Reset, gate.Used, gate.Waiting = r.number(), r.number(), r.number(), r.number(), r.number()
 	}
 	if hasKey {
 		d.Key = &subjects.Key{ID: r.text(), Tenant: r.text(), User: r.text()}

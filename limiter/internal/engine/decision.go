@@ -161,7 +161,7 @@ func (t *Task) gate(i int) subjects.Gate {
 		reset = t.result.Now + usage.WaitMS
 	}
 	gate := subjects.Gate{
-		Rule: t.Gates[i].Rule.Name, Allowed: usage.Allowed, Used: usage.Used, Waiting: usage.Waiting, Adapted: t.lowered(&t.Gates[i]),
+		Rule: t.Gates[i].Rule.Name, Unit: t.Gates[i].Rule.Unit, Allowed: usage.Allowed, Used: usage.Used, Waiting: usage.Waiting, Adapted: t.lowered(&t.Gates[i]),
 		Limit: t.Gates[i].Limit.Count, Remaining: usage.Remaining, Reset: (reset + 999) / 1000,
 	}
 	if t.Gates[i].Limit.Unlimited {
@@ -217,7 +217,7 @@ func (t *Task) Held() (subjects.Held, error) {
 // MaxReplyBytes is more than the task's decision can take as JSON, whatever it turns out to be.
 func (t *Task) MaxReplyBytes() int {
 	// These are the most bytes that each part takes besides the names in it.
-	const plain, perHeaders, perGate, perShadow = 275, 330, 180, 3
+	const plain, perHeaders, perGate, perShadow = 275, 330, 190, 3
 	request, longestName := t.Call.Request, 0
 	size := plain
 	if request.Stage != "" {
@@ -236,7 +236,7 @@ func (t *Task) MaxReplyBytes() int {
 			size += len(gate.Rule.Name) + perShadow
 		}
 		if request.Detail {
-			size += len(gate.Rule.Name) + perGate
+			size += len(gate.Rule.Name) + len(gate.Rule.Unit) + perGate
 		}
 	}
 	if t.Bypass != nil {

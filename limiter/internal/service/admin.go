@@ -14,6 +14,7 @@ import (
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/subjects"
 )
 
 // recordedPartBytes keeps each part of a recording small, since replies to callers share its connection.
@@ -114,7 +115,7 @@ func (s *service) unset(ctx context.Context, kind overrides.Kind, r overrides.Re
 func (s *service) grant(ctx context.Context, r overrides.GrantRequest) (overrides.Granted, error) {
 	granted, err := s.Overrides.Grant(ctx, s.Engine.Policy(), r)
 	if err == nil && !granted.Duplicate {
-		detail := fmt.Sprintf("%d until %s", granted.Amount, granted.Until.Format(time.RFC3339))
+		detail := fmt.Sprintf("%s until %s", subjects.FormatAmount(granted.Amount, granted.Unit), granted.Until.Format(time.RFC3339))
 		if r.ID != "" {
 			detail += " (id " + r.ID + ")"
 		}

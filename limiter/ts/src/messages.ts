@@ -103,6 +103,8 @@ export interface RuleSummary {
 /** One rule's view of a check. */
 export interface Gate {
   rule: string;
+  /** What the rule counts. It is absent for a rule that counts calls. */
+  unit?: string;
   allowed: boolean;
   limit: number;
   remaining: number;
