@@ -1,6 +1,9 @@
 package main
 
 import (
+	"encoding/json"
+	"errors"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -9,6 +12,7 @@ import (
 	"github.com/weir/weir/cmd/internal/app"
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/testenv"
+	"github.com/weir/weir/subjects"
 )
 
 func TestTheGatewayRunsOnlyWithAnAddressAndItsRole(t *testing.T) {
@@ -53,4 +57,22 @@ func TestImportPrintsThePolicyApartFromItsNotes(t *testing.T) {
 	}
 	weir(t, "policy", "check", policyFile(t, imported.out)).expect(t, 0, "is valid (rules: 1)")
 	weir(t, "policy", "import", "envoy", file, file).expect(t, exitError, "edge.yaml:3: this key and value are given twice")
+}
+
+func TestOneProcessWithBothRolesCountsWhileNATSIsAway(t *testing.T) {
+	t.Parallel()
+	broker := testenv.StartNATS(t)
+	addresses := serve(t, app.Host{}, "--roles=limiter,gateway", "--gateway=127.0.0.1:0", "--nats", broker.URL,
+		"--policy", policyFile(t, "rules: [{name: once, per: [], limit: 1/day, algorithm: sliding_log}]"))
+	broker.Stop()
+	defer broker.Start() // Without it, the limiter would take a long time to stop.
+	for _, want := range []bool{true, false} {
+		response, err := http.Post("http://"+addresses.Gateway[admin.API]+"/v1/check", "application/json", strings.NewReader(`{"resource": "r"}`))
+		testenv.Must(t, err)
+		var decision subjects.Decision
+		testenv.Must(t, errors.Join(json.NewDecoder(response.Body).Decode(&decision), response.Body.Close()))
+		if decision.Allowed != want || decision.Degraded {
+			t.Errorf("got %+v, want allowed to be %v", decision, want)
+		}
+	}
 }
