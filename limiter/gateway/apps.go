@@ -58,11 +58,9 @@ func (g *gateway) openApps(p *policy.Policy, routes *route.Table, previous *rule
 	if len(opened.byAddress) == 0 {
 		return opened, errors.New("--proxy needs --upstream, the URL of the app, such as http://127.0.0.1:3000, or a route with an upstream")
 	}
-	for i := range slices.Backward(p.Gateway.Routes) {
-		if r := &p.Gateway.Routes[i]; r.MCP {
-			if app := opened.byAddress[routes.UpstreamOfRoute(r)]; app != nil {
-				opened.mcpRoutes[app.Origin()] = r
-			}
+	for r, address := range routes.MCPRoutes {
+		if app := opened.byAddress[address]; app != nil && opened.mcpRoutes[app.Origin()] == nil {
+			opened.mcpRoutes[app.Origin()] = r
 		}
 	}
 	return opened, nil

@@ -89,6 +89,8 @@ type Bounds struct {
 	Drain time.Duration
 	// OpenReservations is how long a call to a model waits for others to give back what they have reserved.
 	OpenReservations time.Duration
+	// Abandoned is how long a request may run on after its client has left.
+	Abandoned time.Duration
 	// Connections is how many may be open on one port, and PerClient is how many one address may have.
 	Connections, PerClient int
 	// Bodies is how many bytes of bodies may be in memory. One address may have a quarter.
@@ -104,6 +106,7 @@ func (b Bounds) withDefaults(descriptors int) Bounds {
 		Stall: cmp.Or(b.Stall, 30*time.Second), Drain: cmp.Or(b.Drain, 10*time.Second),
 		Connections: connections, PerClient: cmp.Or(b.PerClient, min(2_000, connections/4+1)),
 		Bodies: cmp.Or(b.Bodies, 128<<20), OpenReservations: cmp.Or(b.OpenReservations, 2*time.Minute),
+		Abandoned: cmp.Or(b.Abandoned, 10*time.Minute),
 	}
 }
 

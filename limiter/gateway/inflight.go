@@ -1,10 +1,13 @@
 package gateway
 
 import (
+	"context"
 	"io"
 	"net/http"
+	"slices"
 	"time"
 
+	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/internal/advice"
 	"github.com/weir/weir/limiter/internal/route"
 	"github.com/weir/weir/subjects"
@@ -46,6 +49,55 @@ func (a *admission) askForPlace(check subjects.Check) (subjects.Decision, error)
 		decision.Headers = advice.Headers(&decision, advice.Quota{Concurrent: true}, now)
 	}
 	return decision, nil
+}
+
+// forwardInPlace is [admission.forward] for a request that may hold a place. Most apps work on when their client has
+// left, so such a request runs on until the app answers: otherwise hanging up would be a way round the limit. The
+// answer is the response's header, so that a stream ends with its client, or with toEnd the whole response.
+func (a *admission) forwardInPlace(edit func(*http.Response) error, toEnd bool) {
+	counts := func(place *client.Lease) bool { return place.Decision.Reset != 0 }
+	if a.lease != nil || !slices.ContainsFunc(a.places, counts) || a.r.Context().Err() != nil {
+		a.forward(edit)
+		return
+	}
+	answered := make(chan struct{})
+	defer a.outliveClient(answered)()
+	a.forward(func(response *http.Response) error {
+		if toEnd {
+			response.Body = readToEnd{response.Body}
+		} else {
+			close(answered)
+		}
+		if edit == nil {
+			return nil
+		}
+		return edit(response)
+	})
+}
+
+// outliveClient keeps the request going if its client leaves, until answered is closed or [Bounds.Abandoned] has passed.
+func (a *admission) outliveClient(answered <-chan struct{}) (end func()) {
+	ofClient := a.r.Context()
+	ctx, cancel := context.WithCancel(context.WithoutCancel(ofClient))
+	a.r = a.r.WithContext(ctx)
+	stop := context.AfterFunc(ofClient, func() {
+		select {
+		case <-answered:
+		case <-time.After(a.Bounds.Abandoned):
+		case <-a.background.Done():
+		case <-ctx.Done():
+		}
+		cancel()
+	})
+	return func() { stop(); cancel() }
+}
+
+// readToEnd is a body that is read whole, whether or not anyone wants it.
+type readToEnd struct{ io.ReadCloser }
+
+func (b readToEnd) Close() error {
+	_, _ = io.Copy(io.Discard, b.ReadCloser) // A body that breaks off has ended too.
+	return b.ReadCloser.Close()
 }
 
 // releasePlaces may be called again.

@@ -3,10 +3,8 @@ package gateway
 import (
 	"bytes"
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"net/http"
 	"time"
@@ -21,8 +19,6 @@ import (
 const (
 	// shortWait is the longest wait after which a provider's SDK is left to try again by itself.
 	shortWait = time.Minute
-	// abandonedFor is how long a call that runs to its end is followed after its client has left.
-	abandonedFor = 10 * time.Minute
 	// maxReasoningModels bounds how many models a replica remembers to reason unasked.
 	maxReasoningModels = 1024
 )
@@ -97,8 +93,8 @@ func (a *admission) decompress(body *heldBody) bool {
 // pass sends an admitted call to the provider, and its reply back.
 func (c *modelCall) pass() {
 	runsToEnd := c.whole || c.HidesInput
-	if runsToEnd {
-		defer c.outliveClient()()
+	if runsToEnd { // The provider bills for what cannot be seen from here, and says how much only at the end.
+		defer c.outliveClient(nil)()
 	}
 	defer func() {
 		if c.r.Context().Err() != nil { // The provider may have the prompt, although it has not answered.
@@ -120,31 +116,6 @@ func (c *modelCall) pass() {
 		}
 		return nil
 	})
-}
-
-// outliveClient keeps the request going for a while if its client leaves. The provider bills for what
-// cannot be seen from here, and says how much only at the end.
-func (c *modelCall) outliveClient() (end func()) {
-	client := c.r.Context()
-	ctx, cancel := context.WithCancel(context.WithoutCancel(client))
-	c.r = c.r.WithContext(ctx)
-	stop := context.AfterFunc(client, func() {
-		select {
-		case <-time.After(abandonedFor):
-		case <-c.background.Done():
-		case <-ctx.Done():
-		}
-		cancel()
-	})
-	return func() { stop(); cancel() }
-}
-
-// readToEnd is a body that is read whole, whether or not anyone wants it.
-type readToEnd struct{ io.ReadCloser }
-
-func (b readToEnd) Close() error {
-	_, _ = io.Copy(io.Discard, b.ReadCloser) // What could not be read is estimated.
-	return b.ReadCloser.Close()
 }
 
 // answersAsProvider says whether the client is likely to be a model provider's SDK, which shows the cause of an

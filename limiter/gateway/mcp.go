@@ -11,6 +11,7 @@ import (
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/limiter/gateway/internal/mcpwire"
 	"github.com/weir/weir/limiter/gateway/internal/upstream"
+	"github.com/weir/weir/limiter/internal/httpcall"
 	"github.com/weir/weir/limiter/internal/mcpcall"
 	"github.com/weir/weir/limiter/internal/route"
 	"github.com/weir/weir/subjects"
@@ -100,7 +101,7 @@ func (m *mcpRequest) serveWithoutBody() {
 		return
 	}
 	if m.isFree(nil) || m.admit(m.Check) {
-		m.forward(nil)
+		m.forwardInPlace(nil, false)
 	}
 }
 
@@ -147,7 +148,7 @@ func (m *mcpRequest) serveMessages(body *heldBody) {
 			continue
 		case message.Method == mcpwire.ListTools:
 			editor.DeclareIntent = mcpcall.IsAgent(&m.Check)
-			editor.Listed = func(tools map[string]mcpwire.Traits, _ string) { m.mcp.tools.learn(m.Route.Path, tools, m.Now()) }
+			editor.Listed = func(tools map[string]mcpwire.Traits, _ string) { m.mcp.tools.learn(m.server(), tools, m.Now()) }
 		}
 		m.passed = append(m.passed, message.Raw)
 	}
@@ -161,14 +162,14 @@ func (m *mcpRequest) serveMessages(body *heldBody) {
 	m.passOn(body, mcpwire.Join(m.passed, batch))
 	m.passed = nil // The server may work for long, and the body must not stay in memory meanwhile.
 	if editor.InputRequired == nil && editor.Listed == nil {
-		m.forward(nil)
+		m.forwardInPlace(nil, false)
 		return
 	}
 	m.r.Header.Del("Accept-Encoding") // The response has to be readable here.
 	response := m.bodies.roomFor(m.Check.IP)
 	defer response.release()
 	editor.Answers, editor.Hold = m.answers, response.grow
-	m.forward(editor.Edit)
+	m.forwardInPlace(editor.Edit, len(m.calls) > 0) // A server sends the header of its events before it runs the tool.
 }
 
 // chargeOtherMessages charges all that is not a tool call in one check. A refusal is that of the whole
@@ -286,5 +287,18 @@ func (m *mcpRequest) answerAlone(batch bool) {
 		return
 	}
 	m.w.Header().Set("Content-Type", "application/json")
+	if awaitsAnswersElsewhere(m.r) {
+		status := http.StatusBadRequest
+		if !m.shown.Allowed {
+			status, _ = httpcall.Refusal(&m.shown)
+		}
+		m.w.WriteHeader(status)
+	}
 	_, _ = m.w.Write(mcpwire.Join(m.answers, batch)) // If the client has gone, there is nobody to tell.
+}
+
+// awaitsAnswersElsewhere recognizes a client of the older HTTP+SSE transport, which names its session in the query.
+// It expects results on its stream and drops the body of a 200, so only an error's status ends its wait.
+func awaitsAnswersElsewhere(r *http.Request) bool {
+	return strings.Contains(strings.ToLower(r.URL.RawQuery), "session") && !strings.Contains(r.Header.Get("Accept"), "text/event-stream")
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
+	"crypto/sha256"
 	"io"
 	"maps"
 	"strings"
@@ -11,6 +12,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/limiter/gateway/internal/mcpwire"
+	"github.com/weir/weir/limiter/gateway/internal/upstream"
 	"github.com/weir/weir/limiter/internal/mcpcall"
 	"github.com/weir/weir/subjects"
 )
@@ -28,10 +30,26 @@ const (
 // toolCatalog remembers what the server has said of its tools, in its replies to tools/list.
 type toolCatalog struct {
 	mu    sync.Mutex
-	tools map[routeTool]listedTool
+	tools map[serverTool]listedTool
 }
 
-type routeTool struct{ route, tool string }
+// mcpServer tells apart the servers whose tools may share a name. One route can lead to several upstreams, and one
+// upstream can serve several hosts.
+type mcpServer struct {
+	upstream *upstream.Upstream
+	route    string
+	// host is a digest, since the client chooses its length.
+	host [sha256.Size]byte
+}
+
+func (m *mcpRequest) server() mcpServer {
+	return mcpServer{m.upstream, m.Route.Path, sha256.Sum256([]byte(m.r.Host))}
+}
+
+type serverTool struct {
+	server mcpServer
+	tool   string
+}
 
 type listedTool struct {
 	mcpwire.Traits
@@ -39,28 +57,28 @@ type listedTool struct {
 }
 
 // learn keeps the other tools, since a server may list different ones to different callers.
-func (c *toolCatalog) learn(route string, tools map[string]mcpwire.Traits, now time.Time) {
+func (c *toolCatalog) learn(server mcpServer, tools map[string]mcpwire.Traits, now time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.tools == nil || len(c.tools) >= maxTools {
-		c.tools = map[routeTool]listedTool{} // Those that are still called are asked for again.
+		c.tools = map[serverTool]listedTool{} // Those that are still called are asked for again.
 	}
 	for name, traits := range tools {
-		c.tools[routeTool{route, name}] = listedTool{traits, now}
+		c.tools[serverTool{server, name}] = listedTool{traits, now}
 	}
 }
 
 // lookUp takes a tool that was never listed for one that writes.
-func (c *toolCatalog) lookUp(route, tool string) listedTool {
+func (c *toolCatalog) lookUp(server mcpServer, tool string) listedTool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.tools[routeTool{route, tool}]
+	return c.tools[serverTool{server, tool}]
 }
 
 // traitsOf says what the server declares of a call's tool. A client may have listed the tools long ago, or
 // through another replica. So if the answer could change the call or its charge, the proxy asks for itself.
 func (m *mcpRequest) traitsOf(call *mcpwire.Message, check subjects.Check) mcpwire.Traits {
-	known := m.mcp.tools.lookUp(m.Route.Path, call.Call.Tool)
+	known := m.mcp.tools.lookUp(m.server(), call.Call.Tool)
 	if m.Now().Sub(known.at) < toolLife || m.listed || !m.dependsOnTraits(check) {
 		return known.Traits
 	}
@@ -68,7 +86,7 @@ func (m *mcpRequest) traitsOf(call *mcpwire.Message, check subjects.Check) mcpwi
 	if m.mcp.guard.IsFree(m.r.Context(), m.rules.client, mcpcall.Listing, &m.Check) {
 		m.listTools(call)
 	}
-	return m.mcp.tools.lookUp(m.Route.Path, call.Call.Tool).Traits
+	return m.mcp.tools.lookUp(m.server(), call.Call.Tool).Traits
 }
 
 func (m *mcpRequest) dependsOnTraits(check subjects.Check) bool {
@@ -108,7 +126,7 @@ func (m *mcpRequest) listPage(ctx context.Context, message []byte) (nextCursor s
 	held := m.bodies.roomFor(m.Check.IP)
 	defer held.release()
 	editor := mcpwire.Editor{Hold: held.grow, Listed: func(tools map[string]mcpwire.Traits, cursor string) {
-		m.mcp.tools.learn(m.Route.Path, tools, m.Now())
+		m.mcp.tools.learn(m.server(), tools, m.Now())
 		nextCursor = cursor
 		original.Close() // A server may leave its stream of events open.
 	}}

@@ -84,7 +84,7 @@ func (a *admission) readForFields(body *heldBody) ([]byte, error) {
 
 func (a *admission) servePlain(match route.Match) {
 	if a.takeLeaseFor(match) && a.chargeMatch(match) {
-		a.forward(nil)
+		a.forwardInPlace(nil, false)
 	}
 }
 

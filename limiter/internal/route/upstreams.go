@@ -1,6 +1,7 @@
 package route
 
 import (
+	"cmp"
 	"net/http"
 	"slices"
 	"strings"
@@ -46,14 +47,42 @@ func (t *Table) UpstreamOf(request Request) string {
 	return t.upstreams.find(method, hostOf(request), path)
 }
 
-// UpstreamOfRoute is [Table.UpstreamOf] for the requests that fit a route.
-func (t *Table) UpstreamOfRoute(route *policy.Route) string {
-	if route.Upstream != "" {
-		return route.Upstream
+// MCPRoutes yields each MCP route with the upstream that its requests go to. After them all come the routes without
+// a host again, with the upstream that they lead to on each host that has its own.
+func (t *Table) MCPRoutes(yield func(route *policy.Route, upstream string) bool) {
+	var hosts []string
+	var onEveryHost []*policy.Route
+	for i := range t.policy.Gateway.Routes {
+		route := &t.policy.Gateway.Routes[i]
+		host, _ := hostAndPath(route)
+		if host != "" && route.Upstream != "" {
+			hosts = append(hosts, host)
+		}
+		if route.MCP && host == "" && route.Upstream == "" {
+			onEveryHost = append(onEveryHost, route)
+		}
+		if route.MCP && !yield(route, cmp.Or(route.Upstream, t.upstreamOn(host, route))) {
+			return
+		}
 	}
+	for _, route := range onEveryHost {
+		for _, host := range hosts {
+			if !yield(route, t.upstreamOn(host, route)) {
+				return
+			}
+		}
+	}
+}
+
+func (t *Table) upstreamOn(host string, route *policy.Route) string {
+	_, path := hostAndPath(route)
+	return t.UpstreamOf(Request{Method: http.MethodPost, Host: host, Target: path})
+}
+
+func hostAndPath(route *policy.Route) (host, path string) {
 	_, rest := route.Method()
-	host, path, _ := strings.Cut(rest, "/")
-	return t.UpstreamOf(Request{Method: http.MethodPost, Host: host, Target: "/" + strings.TrimSuffix(path, "{$}")})
+	host, path, _ = strings.Cut(rest, "/")
+	return host, "/" + strings.TrimSuffix(path, "{$}")
 }
 
 // Climbs says whether an app might find a ".." in a request's path, and so leave the path that its upstream has.
