@@ -22,7 +22,7 @@ type keyCreateCommand struct {
 	Tenant   string   `help:"The tenant whose key it is."`
 	User     string   `help:"The user whose key it is. A key needs a tenant, a user or both."`
 	Name     string   `help:"What reports and alerts call the key."`
-	Tier     string   `help:"The key's own tier. Without it, the tenant's applies."`
+	Tier     string   `help:"The key's own tier, for rules that do not count per tenant. To change a tenant's plan, use tier set."`
 	Scopes   []string `aliases:"scope" help:"The key's scopes."`
 	For      string   `placeholder:"TIME" help:"How long it lasts, such as 90d. The default is until it is revoked."`
 	SHA256   string   `name:"sha256" placeholder:"HEX" help:"Register the key that has this SHA-256, instead of making one."`

@@ -11,6 +11,7 @@ import (
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/limiter/internal/route"
+	"github.com/weir/weir/subjects"
 )
 
 // counted is the units of a route's count, which are reserved until the app has answered. They are taken first and
@@ -33,12 +34,29 @@ func (a *admission) chargeMatch(match route.Match) bool {
 	if len(match.Route.Count) == 0 || len(match.Check.Units) == 0 {
 		return a.charge(match.Check)
 	}
-	reservation, err := a.rules.client.Reserve(a.r.Context(), match.Check)
+	reservation, err := a.reserveUnits(a.r.Context(), match.Check)
 	if err != nil {
 		return a.fail(err)
 	}
 	a.counted = append(a.counted, counted{reservation, match.Route.Count})
 	return a.accept(&reservation.Decision, nil) && a.hold(&match.Check, &reservation.Decision)
+}
+
+// reserveUnits is [client.Client.Reserve], except that it takes back a check that was refused for want of an
+// answer. A limiter may have charged that one before it died, and its caller must not pay for a 503.
+func (a *admission) reserveUnits(ctx context.Context, check subjects.Check) (*client.Reservation, error) {
+	reservation, err := a.rules.client.Reserve(ctx, check)
+	if err != nil || reservation.Decision.Reason != subjects.StoreUnavailable || reservation.Decision.Rule != "" {
+		return reservation, err
+	}
+	nothing := client.Usage{Cost: new(int64), Units: map[string]int64{}}
+	for unit := range check.Units {
+		nothing.Units[unit] = 0
+	}
+	charged := *reservation
+	charged.Decision.Allowed = true // Only what was admitted can be settled.
+	go a.refund(withSpanOf(a.background, a.r), &charged, nothing, 1)
+	return reservation, nil
 }
 
 // settleCount gives back each unit that the status does not count. The client has its answer only afterwards, so

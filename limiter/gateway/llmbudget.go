@@ -76,7 +76,7 @@ func unitsOf(u llm.Usage) map[string]int64 {
 
 // reserve waits for its answer even if the client leaves, since what was sent is charged, and has to be settled.
 func (c *modelCall) reserve(check subjects.Check) (*client.Reservation, error) {
-	return c.rules.client.Reserve(withSpanOf(c.background, c.r), check)
+	return c.reserveUnits(withSpanOf(c.background, c.r), check)
 }
 
 // firstCheck is the check for the prompt and so much output.
