@@ -26,6 +26,18 @@ var (
 	randomParts = regexp.MustCompile(`\b[0-9a-f]{16}\b|weir_sk_\w+`)
 )
 
+// sellersGuide returns the two parts of the guide to selling an API, each of which has a policy of its own.
+func sellersGuide(t *testing.T) (keys, overage string) {
+	t.Helper()
+	page, err := os.ReadFile("../../docs/guides/sell-an-api.md")
+	testenv.Must(t, err)
+	keys, overage, found := strings.Cut(string(page), "## Add overage")
+	if !found {
+		t.Fatal("the guide has no section on overage")
+	}
+	return keys, overage
+}
+
 // withoutChance hides the ids of keys and their first characters, and the order that follows from them.
 func withoutChance(output string) []string {
 	return slices.Sorted(strings.Lines(randomParts.ReplaceAllString(output, "RANDOM")))
@@ -34,14 +46,13 @@ func withoutChance(output string) []string {
 func TestTheGuideSellsAnUnchangedAppOnIssuedKeys(t *testing.T) {
 	t.Parallel()
 	testenv.Program(t, "curl")
-	page, err := os.ReadFile("../../docs/guides/sell-an-api.md")
-	testenv.Must(t, err)
+	page, _ := sellersGuide(t)
 	dir, appAddress, proxy := t.TempDir(), testenv.FreeAddress(t), testenv.FreeAddress(t)
 	_, appPort, _ := net.SplitHostPort(appAddress)
 	guide := strings.NewReplacer(
 		"127.0.0.1:3000", appAddress, ", 3000)", ", "+appPort+")", "127.0.0.1:8080", proxy, " :8080", " "+proxy,
 		"127.0.0.1:8470", testenv.FreeAddress(t), "--policy ", "--policy "+dir+"/",
-	).Replace(string(page))
+	).Replace(page)
 	for _, file := range regexp.MustCompile("(?s)```\\w+\n# (\\S+)\n(.*?)```").FindAllStringSubmatch(guide, -1) {
 		testenv.Must(t, os.WriteFile(filepath.Join(dir, file[1]), []byte(file[2]), 0o600))
 	}

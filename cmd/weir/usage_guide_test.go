@@ -21,14 +21,60 @@ import (
 )
 
 // guideStep matches a comment that tells the test what to do, or a command and its output.
-var guideStep = regexp.MustCompile("(?m)^<!-- (.+) -->$|^\\$ weir (.+)\n((?:[^$`].*\n)*)")
+var guideStep = regexp.MustCompile("(?m)^<!-- (.+) -->$|^\\$ weir (.+)\n((?:[^$`<].*\n)*)")
+
+// These steps carry the guide's story further, through a cycle day, two new months and a lost Redis.
+const (
+	usageAfterTheUpgrade = `$ weir usage --tenant acme
+RULE    USED          LIMIT                   LEFT    RESETS
+calls   1002          60000 (50000 included)  58998   2027-01-31T23:00:00Z
+export  1             10                      9       2027-01-20T23:00:00Z
+ai      25000 tokens  1000000                 975000  2027-01-20T23:00:00Z
+`
+	monthsAfterTheGuide = `$ weir tier set globex enterprise --cycle-day 31
+Set: tenant globex has tier enterprise and cycle day 31
+<!-- at 2027-01-31T23:00:00Z -->
+$ weir check search --tenant acme --cost 300
+allowed  59700 of 60000 left under calls; resets 2027-02-28T23:00:00Z
+$ weir check search --tenant globex --cost 70000
+allowed  unlimited under calls
+$ weir usage --tenant globex
+RULE    USED      LIMIT      LEFT  RESETS
+calls   70000     unlimited  -     2027-02-27T23:00:00Z
+export  0         unlimited  -     2027-02-01T23:00:00Z
+ai      0 tokens  unlimited  -     2027-02-01T23:00:00Z
+<!-- lose Redis -->
+$ weir usage --tenant acme
+RULE    USED      LIMIT                   LEFT     RESETS
+calls   300       60000 (50000 included)  59700    2027-02-28T23:00:00Z
+export  0         10                      10       2027-02-01T23:00:00Z
+ai      0 tokens  1000000                 1000000  2027-02-01T23:00:00Z
+<!-- at 2027-02-28T09:00:00Z -->
+$ weir check search --tenant globex --cost 40
+allowed  unlimited under calls
+<!-- at 2027-03-01T09:00:00Z -->
+$ weir usage report --month 2027-01
+TENANT  RULE   UNIT    FROM        TO          USED   INCLUDED  OVERAGE
+acme    ai     tokens  2027-01-01  2027-01-31  25000  -         -
+acme    calls  -       2027-01-01  2027-01-31  62000  50000     12000
+$ weir usage report --month 2027-02 --by period --csv
+tenant,principal,detail,rule,unit,from,to,used,included,overage,degraded,key_name
+acme,,,calls,,2027-02-01,2027-02-28,300,50000,0,,
+globex,,,calls,,2027-01-01,2027-02-27,70000,,,,
+globex,,,calls,,2027-02-28,2027-03-30,40,,,,
+`
+)
 
 func TestThePlansGuideEndsWithTheReportThatWasSpent(t *testing.T) {
 	t.Parallel()
-	guide, err := os.ReadFile("../../docs/guides/plans.md")
-	testenv.Must(t, err)
-	policyFile := filepath.Join(t.TempDir(), "plans.yaml")
-	testenv.Must(t, os.WriteFile(policyFile, regexp.MustCompile("(?s)```yaml\n(.*?)```").FindSubmatch(guide)[1], 0o600))
+	_, guide := sellersGuide(t)
+	const tokensSpent = "975000 of 1000000 left under ai; resets 2027-01-20T23:00:00Z\n"
+	before, after, found := strings.Cut(guide, tokensSpent)
+	if !found {
+		t.Fatal("the guide spends no tokens")
+	}
+	script := before + tokensSpent + usageAfterTheUpgrade + after + monthsAfterTheGuide
+	policyFile := policyFile(t, regexp.MustCompile("(?s)```yaml\n(.*?)```").FindStringSubmatch(guide)[1])
 	zone, err := time.LoadLocation("Europe/Bratislava")
 	testenv.Must(t, err)
 	clock, redis := new(testenv.Clock), testenv.StartRedis(t)
@@ -37,7 +83,7 @@ func TestThePlansGuideEndsWithTheReportThatWasSpent(t *testing.T) {
 	testenv.Must(t, err)
 
 	tally := map[string]int64{}
-	for _, step := range guideStep.FindAllStringSubmatch(string(guide), -1) {
+	for _, step := range guideStep.FindAllStringSubmatch(script, -1) {
 		instruction, command, want := step[1], step[2], step[3]
 		args := append(strings.Fields(command), "--nats", url)
 		switch {
