@@ -10,6 +10,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/cmd/internal/app"
+	"github.com/weir/weir/cmd/internal/dashboard/dashboardtest"
 	"github.com/weir/weir/internal/role"
 	"github.com/weir/weir/internal/testenv"
 )
@@ -75,4 +76,17 @@ func TestTheLimiterAndTheAlertsRoleEachTellOfTheOthersStop(t *testing.T) {
 	if strings.Contains(got.out, "weir serve") {
 		t.Errorf("a command is offered that would start another limiter:\n%s", got.out)
 	}
+}
+
+func TestWhileLimitersDifferEachAnswerSaysWhoseItIs(t *testing.T) {
+	t.Parallel()
+	d := dashboardtest.Deploy(t)
+	d.Serve("rules: []", "--roles=limiter")
+	d.Serve("extends: simple", "--roles=limiter")
+	for _, command := range [][]string{{"policy", "show", "--live"}, {"policy", "explain", "a", "--live", "--attrs", "model=a"}} {
+		testenv.Eventually(t, "a warning", func() bool {
+			return strings.Contains(weir(t, append(command, "--nats", d.NATS.URL)...).err, "Another is in force in")
+		})
+	}
+	weir(t, "status", "--nats", d.NATS.URL).expect(t, 0, "medium  policies_differ", "critical  limiters_split")
 }
