@@ -176,12 +176,29 @@ func TestTheGuidesRouteLimitAlsoHoldsCallersWithoutAToken(t *testing.T) {
 
 func TestTheGuidesMCPRefusal(t *testing.T) {
 	t.Parallel()
-	policyText, want := (&guide{t: t, blocks: readBlocks(t, "guides/any-app.md"), localize: strings.NewReplacer()}).block("# mcp.yaml")
-	session := connectMCP(t, deploy(t, policyText, newMCPServer(nil)).proxy+"/mcp", "2025-11-25", key)
+	g := openGuide(t, newMCPServer(nil))
+	g.blocks = readBlocks(t, "guides/mcp-server.md")
+	policyText, _ := g.block("# mcp.yaml")
+	g.save("mcp.yaml", policyText)
+	command, want := g.block("weir serve")
+	g.serve(command)
+	session := connectMCP(t, "http://"+g.front+"/mcp", "2025-11-25", key)
 	for range 2 {
 		_, _ = session.CallTool(t.Context(), &mcp.CallToolParams{Name: "send_message"}) // The server need not have the tool.
 	}
 	expectTool(t, session, "send_message", `{}`, true, strings.TrimSpace(want))
+}
+
+func TestTheGuidesMCPLimitCanCountBearerTokens(t *testing.T) {
+	t.Parallel()
+	policyText, _ := (&guide{t: t, blocks: readBlocks(t, "guides/mcp-server.md"), localize: strings.NewReplacer()}).block("# mcp.yaml")
+	d := deploy(t, strings.Replace(policyText, "gateway:", "gateway:\n  api_key_header: Authorization", 1), nil)
+	for _, token := range []string{"a", "a", "a", "b"} {
+		send(t, "POST", d.proxy+"/mcp", call(1, "send_message", ""), asJSON, "Authorization: Bearer "+token).expect(200)
+	}
+	if d.served.Load() != 3 {
+		t.Errorf("%d calls ran", d.served.Load())
+	}
 }
 
 func TestTheGuidesImportAndTheReferencesPolicy(t *testing.T) {

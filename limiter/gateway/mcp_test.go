@@ -209,7 +209,7 @@ func TestASpentCallerCanStillKeepItsSession(t *testing.T) {
 func TestAToolCallIsCountedOnWhateverPathItArrives(t *testing.T) {
 	t.Parallel()
 	var received atomic.Int64
-	policyText, _ := (&guide{t: t, blocks: readBlocks(t, "guides/any-app.md"), localize: strings.NewReplacer()}).block("# mcp.yaml")
+	policyText, _ := (&guide{t: t, blocks: readBlocks(t, "guides/mcp-server.md"), localize: strings.NewReplacer()}).block("# mcp.yaml")
 	d := deploy(t, policyText, func(w http.ResponseWriter, r *http.Request) {
 		body, _ := io.ReadAll(r.Body)
 		var message struct{ Method string }
