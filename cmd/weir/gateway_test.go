@@ -76,3 +76,13 @@ func TestOneProcessWithBothRolesCountsWhileNATSIsAway(t *testing.T) {
 		}
 	}
 }
+
+func TestTheBannerSaysWhereCountsAreSavedWithoutRedis(t *testing.T) {
+	t.Parallel()
+	var banner strings.Builder
+	data := t.TempDir()
+	serve(t, app.Host{Out: &banner}, "--roles=limiter", "--data", data)
+	if !strings.Contains(banner.String(), "saved in "+data) {
+		t.Errorf("the banner is:\n%s", &banner)
+	}
+}

@@ -33,7 +33,7 @@ func (s *service) printBanner() {
 	if runsLimiter && s.cfg.Redis != "" {
 		line("Counters", "%s (%s)", secreturl.Redact(s.cfg.Redis), check.Name(s.cfg.RedisMode))
 	} else if runsLimiter {
-		line("Counters", "in memory; --redis shares them between replicas")
+		line("Counters", "in memory, and saved in %s; --redis shares them between replicas", s.cfg.Data)
 	}
 	source := s.cfg.Policy
 	if source == "" {
