@@ -66,8 +66,6 @@ func (r runningRole) serve(ctx context.Context, parts ...func() (stop func(), er
 		}
 		defer stop() // Each part runs until serve returns.
 	}
-	// Requests are answered once the server has the subscriptions. If NATS is away, it gets them on reconnection.
-	_ = r.NATS.FlushTimeout(store.CallTimeout)
 	r.Ready()
 	<-ctx.Done()
 	return nil

@@ -64,7 +64,6 @@ func Run(ctx context.Context, cfg Config) error {
 		defer cancel()
 		rpc.Drain(draining, searches...)
 	}()
-	_ = cfg.NATS.FlushTimeout(3 * time.Second) // If NATS is away, the subscription is sent on reconnecting.
 	intake := newIntake(cfg.Env)
 	cfg.Ready()
 	return sink.Consume(ctx, intake)

@@ -89,7 +89,6 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	if err != nil {
 		return fmt.Errorf("subscribe: %w", err)
 	}
-	_ = cfg.NATS.Flush() // If NATS has just gone away, the library subscribes again when it is back.
 	cfg.Ready()
 	k.keepCompacting(ctx)
 

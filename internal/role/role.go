@@ -19,6 +19,9 @@ import (
 	"github.com/weir/weir/internal/bus/streams"
 )
 
+// flushTimeout is how long a role that has started waits for NATS to confirm its subscriptions.
+const flushTimeout = 2 * time.Second
+
 // Env is what every role is given. Only NATS is required.
 type Env struct {
 	// NATS must reach a server with JetStream, and should reconnect without limit. The role does not close it.
@@ -93,6 +96,8 @@ func (e *Env) Start(role string) (err error) {
 		heart.SetProblem(problem)
 	})
 	e.Ready = func() {
+		// The server must know of the role's subscriptions first. If it is away, they are sent on reconnecting.
+		_ = e.NATS.FlushTimeout(flushTimeout)
 		close(ready)
 		announce()
 	}
