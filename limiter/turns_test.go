@@ -79,6 +79,57 @@ func TestTurnsGoOnWithoutRedis(t *testing.T) {
 	d.expectDelays(`{"resource":"r"}`, 0, 205, 410)
 }
 
+func TestWithoutRedisEachReplicaGivesItsShareOfTheTurns(t *testing.T) {
+	t.Parallel()
+	redis := testenv.StartRedis(t)
+	d := deploy(t, `
+rules:
+  - {name: pay, match: {resource: pay}, per: [user], limit: 5/second, wait: 1h}
+  - {name: bulk, match: {resource: bulk}, per: [], limit: 4/second, wait: 1h, algorithm: token_bucket}`, func(d *deployment) {
+		d.config.Redis = limiter.Redis{URL: redis.URL, Timeout: time.Second}
+	})
+	d.addReplica()
+	redis.Kill()
+	leaveWithin := func(check string, ms int64) (count int) {
+		for range 40 {
+			if d.decide("check", check).DelayMS < ms {
+				count++
+			}
+		}
+		return count
+	}
+	round := 0
+	testenv.Eventually(t, "the replicas, once they know of each other, to give 10 turns in 2 s", func() bool {
+		round++
+		return leaveWithin(fmt.Sprintf(`{"resource":"pay","user":%d}`, round), 2000) == 10
+	})
+	if burst := leaveWithin(`{"resource":"bulk"}`, 1); burst != 4 {
+		t.Errorf("%d calls left at once, want 4", burst)
+	}
+	if pace := d.decide("check", `{"resource":"pay","user":0,"pace":true}`).Pace; pace.GapMicros != 205_000 {
+		t.Errorf("the pace is %+v, want the rule's", pace)
+	}
+}
+
+func TestTurnsQueueBehindThoseGivenBeforeRedisWentOrCameBack(t *testing.T) {
+	t.Parallel()
+	redis := testenv.StartRedis(t)
+	d := deploy(t, "rules: [{name: pay, match: {resource: pay}, per: [user], limit: 5/second, wait: 1m}]", func(d *deployment) {
+		d.config.Redis = limiter.Redis{URL: redis.URL, Timeout: 2 * time.Second}
+	})
+	const check = `{"resource":"pay","user":"ada"}`
+	d.expectDelays(check, 0, 205, 410)
+	redis.Kill()
+	d.expectDelays(check, 615, 820)
+	d.at(time.Second)
+	d.expectDelays(check, 25, 230, 435)
+	redis.Start()
+	testenv.Eventually(t, "Redis to be used", func() bool { return !d.decide("peek", check).Degraded })
+	d.expectDelays(check, 640, 845)
+	d.at(time.Minute)
+	d.expectDelays(check, 0, 205)
+}
+
 func TestThePresetGivesPaymentsTurns(t *testing.T) {
 	t.Parallel()
 	d := deploy(t, "")

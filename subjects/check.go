@@ -41,7 +41,7 @@ type Check struct {
 	// ID makes the check safe to send again, and is needed to settle it or to hold a lease.
 	// Make one per attempt; never take it from an end user.
 	ID string `json:"id,omitempty"`
-	// Stage marks a reservation for a model's call whose output is paid for in stages. It needs an ID.
+	// Stage marks a reservation for a model's call whose output is paid for in stages, or a new turn. It needs an ID.
 	Stage Stage `json:"stage,omitempty"`
 
 	// Headers and Detail add Headers and Gates to the decision.
@@ -62,6 +62,8 @@ const (
 	Opening Stage = "opening"
 	// Step is a further reservation. Only rules with a unit count it, it waits for no turn, and its refusal is no hit.
 	Step Stage = "step"
+	// NewTurn is for an admitted call that has missed its turn. Only rules with a wait and no meter count it.
+	NewTurn Stage = "turn"
 )
 
 // Room is how many output tokens fit beside a check's other units, had it not been charged. Each amount is

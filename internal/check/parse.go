@@ -185,8 +185,8 @@ func (r *reader) finishCheck(c *Request) {
 	if strings.TrimSpace(c.Resource) == "" {
 		r.fail(subjects.BadRequest, "resource: is required")
 	}
-	if c.Stage != "" && (c.ID == "" || (c.Stage != subjects.Opening && c.Stage != subjects.Step)) {
-		r.fail(subjects.BadRequest, "stage: must be %s or %s, in a check with an id", subjects.Opening, subjects.Step)
+	if c.Stage != "" && (c.ID == "" || (c.Stage != subjects.Opening && c.Stage != subjects.Step && c.Stage != subjects.NewTurn)) {
+		r.fail(subjects.BadRequest, "stage: must be %s, %s or %s, in a check with an id", subjects.Opening, subjects.Step, subjects.NewTurn)
 	}
 	r.finishIdentity(c)
 }

@@ -163,6 +163,18 @@ func (r *Roster) Runs(process string) bool {
 	})
 }
 
+// Running counts the replicas of a role that have neither stopped nor been found silent.
+func (r *Roster) Running(name string) (count int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, known := range r.replicas {
+		if known.Role == name && known.State == admin.Running {
+			count++
+		}
+	}
+	return count
+}
+
 func (r *Roster) heardLately(known *replica) bool {
 	return known.heardHere && r.lastHeard.Sub(known.LastHeard) < MaxGap
 }

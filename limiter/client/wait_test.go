@@ -199,3 +199,33 @@ func TestHeldCallsAreBoundedAndThoseWithTheMostGiveWay(t *testing.T) {
 		t.Errorf("%s was refused too", <-refused)
 	}
 }
+
+// frozenClock oversleeps once, as a process does that is stopped, and records the sleeps after that.
+type frozenClock struct {
+	stoppedClock
+	thawed bool
+}
+
+func (c *frozenClock) Sleep(_ context.Context, d time.Duration) error {
+	if c.thawed {
+		c.sleeps = append(c.sleeps, d)
+	} else {
+		time.Sleep(d + 300*time.Millisecond)
+	}
+	c.thawed = true
+	return nil
+}
+
+func TestAHeldCallThatMissedItsTurnTakesANewOneAndIsChargedOnce(t *testing.T) {
+	t.Parallel()
+	service, clock := limitertest.Start(t, turnRules+"  - {name: quota, per: [], limit: 2/hour}"), new(frozenClock)
+	weir := newClient(t, testenv.Connect(t, service.URL), client.Config{Timeout: testenv.Patience, Clock: clock})
+	_, err := weir.Check(t.Context(), payment)
+	testenv.Must(t, err)
+	second, err := weir.Check(t.Context(), payment)
+	testenv.Must(t, err)
+	held, err := weir.Hold(t.Context(), payment, second)
+	if want := []time.Duration{410 * time.Millisecond}; err != nil || !held.Allowed || !slices.Equal(clock.sleeps, want) {
+		t.Errorf("it slept for %v more, want %v, and got %+v, %v", clock.sleeps, want, held, err)
+	}
+}

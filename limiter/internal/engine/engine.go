@@ -41,6 +41,10 @@ type Engine struct {
 	Factors   Factors
 	// Keys may be nil. Every API key is then taken as it comes.
 	Keys Keys
+	// Replicas counts the limiters that run, which share the turns while Store is failing. Nil means one.
+	Replicas func() int
+
+	backlogs backlogs
 }
 
 // PartitionOf says which partition of the store a task needs, as [store.Store] numbers them.
@@ -78,6 +82,7 @@ func (e *Engine) Run(ctx context.Context, tasks []*Task) {
 	}
 	for _, task := range tasks {
 		e.applyCooldowns(task)
+		e.queueBehindBacklog(task)
 	}
 }
 
@@ -101,6 +106,7 @@ func (e *Engine) RunLocally(ctx context.Context, tasks []*Task) {
 	for _, task := range tasks {
 		task.result = store.Result{OK: !task.isSettlement(), Now: task.planned.UnixMilli()}
 		if task.keepLocalGates(); len(task.op.Gates) > 0 {
+			e.shareTurns(task)
 			counted, ops = append(counted, task), append(ops, task.op)
 		}
 	}

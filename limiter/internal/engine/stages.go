@@ -10,7 +10,8 @@ import (
 	"github.com/weir/weir/subjects"
 )
 
-// This file holds what is particular to the checks of a model's call that is paid for in stages.
+// This file holds what is particular to the checks of a call that asks more than once, as a model's call does that is
+// paid for in stages.
 
 const (
 	// openSuffix ends the key of a second counter, which holds what openings have reserved and not yet settled.
@@ -40,6 +41,9 @@ func (t *Task) applyStage() {
 		stored := t.op.Gates[i]
 		if stage == subjects.Step && gate.Rule.Unit == "" {
 			continue
+		}
+		if stage == subjects.NewTurn && (gate.Rule.Wait == 0 || gate.Rule.Meter) {
+			continue // The call has been charged, and must not be billed twice.
 		}
 		if stage == subjects.Step && paces(gate.Rule) {
 			stored.Capacity = store.UnlimitedCapacity // The call has had its turn, so later ones wait for this.

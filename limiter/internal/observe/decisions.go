@@ -40,7 +40,7 @@ func (r *Reporter) reportDecision(task *engine.Task, d *subjects.Decision) {
 	case d.Reason == subjects.Limited, d.Reason == subjects.Blocked, d.Reason == subjects.OverCapacity:
 		r.reportHit(task, d)
 	}
-	if request.Stage == subjects.Step {
+	if request.Stage == subjects.Step || request.Stage == subjects.NewTurn {
 		return // Its call has been reported.
 	}
 	if len(d.Shadow) > 0 {

@@ -1,6 +1,6 @@
 import { randomUUID } from "node:crypto";
-import { setTimeout as sleep } from "node:timers/promises";
 import { Batcher } from "./batch.js";
+import { hold } from "./hold.js";
 import { holdLease, type Lease } from "./lease.js";
 import { LoadCollector } from "./load.js";
 import type { Broadcast, Check, Decision, RuleUsage, Usage } from "./messages.js";
@@ -88,20 +88,11 @@ export class Weir {
 
   /**
    * Sleeps for a decision's delay, as a server does for a request. If the signal ends that, it gives the turn back
-   * and throws.
+   * and throws. It returns the decision, or a refusal if the process holds too many calls already, or if the call
+   * woke well after its turn and no new one is free.
    */
-  async hold(check: Check, { delay_ms, turn }: Decision, { signal }: WaitOptions = {}): Promise<void> {
-    if (!delay_ms) {
-      return;
-    }
-    try {
-      await sleep(delay_ms, undefined, { signal });
-    } catch (error) {
-      if (turn) {
-        await this.#giveBack({ ...check, id: turn });
-      }
-      throw error;
-    }
+  async hold(check: Check, decision: Decision, { signal }: WaitOptions = {}): Promise<Decision> {
+    return hold(this.#waiting.asker, check, decision, signal);
   }
 
   /** A turn that cannot be given back passes unused, which keeps the limit. */

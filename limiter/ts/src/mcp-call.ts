@@ -115,10 +115,16 @@ export class ToolCall {
         return this.#refusal(decision);
       }
       if (decision.delay_ms) {
-        await this.weir.hold(this.check, decision, { signal: cancelled }).catch(async (error: unknown) => {
-          await this.#settle({ refund: true }); // The tool never ran.
-          throw error;
-        });
+        this.#decision = await this.weir
+          .hold(this.check, decision, { signal: cancelled })
+          .catch(async (error: unknown) => {
+            await this.#settle({ refund: true }); // The tool never ran.
+            throw error;
+          });
+        if (!this.#decision.allowed) {
+          await this.#settle({ refund: true });
+          return this.#refusal(this.#decision);
+        }
       }
     }
     let result: ToolResult | undefined;

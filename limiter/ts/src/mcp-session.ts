@@ -30,12 +30,12 @@ export class SessionLimiter {
     if (await this.#isFree(errands.get(method), check)) {
       return;
     }
-    const decision = await this.weir.check({ ...check, detail: true });
+    const asked = await this.weir.check({ ...check, detail: true });
+    const decision = await this.weir.hold(check, asked, { signal: cancelled });
     if (!decision.allowed) {
       const { gates: _gates, ...brief } = decision;
       throw Object.assign(new Error(explain(check, decision)), { code: serverError, data: { "weir/decision": brief } });
     }
-    await this.weir.hold(check, decision, { signal: cancelled });
   }
 
   /** Nothing is free for a caller whom an operator has blocked, or whose key is invalid. */

@@ -28,6 +28,8 @@ export interface Check {
   units?: Record<string, number> | undefined;
   /** Makes the check safe to send again. Make one per attempt; never take it from an end user. */
   id?: Id | undefined;
+  /** Marks a further check of one call. It needs an id. */
+  stage?: "opening" | "step" | "turn" | undefined;
   /** Adds `headers` to the decision. */
   headers?: boolean | undefined;
   /** Adds `gates` to the decision, and `about` to a refusal. */

@@ -7,6 +7,7 @@ const { nc, weir, stop } = await serve(`
 rules:
   - {name: payments, match: {resource: pay}, per: [], limit: 20/second, wait: 30s}
   - {name: slow, match: {resource: slow}, per: [], limit: 1/hour, wait: 24h}
+  - {name: full, match: {resource: full}, per: [], limit: 1/hour, wait: 1s}
   - {name: plain, match: {resource: plain}, per: [], limit: 1/50ms, algorithm: sliding_log}
   - {name: paid, match: {resource: paid}, limit: none}
 `);
@@ -78,4 +79,34 @@ test("without Weir a backlog keeps the last pace", async () => {
   for (const [i, ms] of went.sort((a, b) => a - b).entries()) {
     assert.ok(ms >= i * 50 - 10, `call ${i} went after ${ms} ms`);
   }
+});
+
+test("held calls are bounded, and those with the most give way", async () => {
+  const callers: AbortController[] = [];
+  const hold = (tenant: string) => {
+    const caller = new AbortController();
+    callers.push(caller);
+    return weir.hold({ resource: "pay", tenant }, { allowed: true, resource: "pay", delay_ms: 3_600_000 }, caller).then(
+      ({ reason }) => reason,
+      () => "held",
+    );
+  };
+  const outcomes = (tenants: string[]) => {
+    const ends = tenants.map(hold);
+    for (const caller of callers.splice(0)) {
+      caller.abort("over");
+    }
+    return Promise.all(ends);
+  };
+  const flood = await outcomes([...Array(16_002).fill("greedy"), "quiet"]);
+  assert.deepEqual(flood.slice(15_999), ["held", "overloaded", "overloaded", "held"]);
+  assert.deepEqual(await outcomes(["greedy"]), ["held"]);
+});
+
+test("a held call that has missed its turn takes a new one, or is refused", async () => {
+  const check = { resource: "full" };
+  await weir.check(check);
+  const held = weir.hold(check, { allowed: true, resource: "full", delay_ms: 1, turn: "missed" });
+  Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 300); // The process stands still.
+  assert.equal((await held).reason, "limited");
 });
