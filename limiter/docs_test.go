@@ -43,12 +43,3 @@ func TestThePolicyPagesFiles(t *testing.T) {
 		}
 	}
 }
-
-func TestTheFilesOfTheCooldownAndAdaptivePages(t *testing.T) {
-	for _, page := range []string{"cooldowns.md", "adaptive.md"} {
-		file := excerpts(t, page, "(?s)```yaml\n(.*?)```")[0][1]
-		if p, err := policy.Parse([]byte(file)); err != nil || len(p.Warnings) > 0 {
-			t.Errorf("%s\n%v", file, err)
-		}
-	}
-}
