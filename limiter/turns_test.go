@@ -106,8 +106,8 @@ rules:
 	if burst := leaveWithin(`{"resource":"bulk"}`, 1); burst != 4 {
 		t.Errorf("%d calls left at once, want 4", burst)
 	}
-	if pace := d.decide("check", `{"resource":"pay","user":0,"pace":true}`).Pace; pace.GapMicros != 205_000 {
-		t.Errorf("the pace is %+v, want the rule's", pace)
+	if pace := d.decide("check", `{"resource":"pay","user":0,"pace":true}`).Pace; pace.GapMicros != 410_000 {
+		t.Errorf("the pace is %+v, want the replica's share", pace)
 	}
 }
 

@@ -14,12 +14,10 @@ import (
 func (e *Engine) shareTurns(t *Task) {
 	for i := range t.op.Gates {
 		if gate := &t.op.Gates[i]; gate.GivesTurns() && gate.Capacity != store.UnlimitedCapacity {
-			if t.sharers == 0 {
-				t.sharers = e.replicas()
-			}
-			gate.WindowMS *= t.sharers
+			replicas := e.replicas()
+			gate.WindowMS *= replicas
 			if gate.Algorithm == store.TokenBucket {
-				gate.Capacity = min(gate.Capacity, max(1, gate.Capacity/t.sharers, gate.Amount))
+				gate.Capacity = min(gate.Capacity, max(1, gate.Capacity/replicas, gate.Amount))
 			}
 		}
 	}
@@ -30,14 +28,6 @@ func (e *Engine) replicas() int64 {
 		return 1
 	}
 	return int64(max(1, e.Replicas()))
-}
-
-// gapMicros is how long a gate's amount takes at the whole rate of its rule.
-func (t *Task) gapMicros(gate *store.Gate) int64 {
-	if !gate.GivesTurns() {
-		return gate.GapMicros()
-	}
-	return gate.GapMicros() / max(1, t.sharers)
 }
 
 // maxBacklogs bounds the counters whose last turn is remembered. A full table is emptied, and learnt again.
@@ -84,8 +74,11 @@ func (e *Engine) queueBehindBacklog(t *Task) {
 			delay = max(delay, given+known.shiftMS)
 			continue
 		}
-		free := known.lastTurn + t.gapMicros(gate)*e.replicas()/1000
-		known.shiftMS = min(known.shiftMS, max(0, free-now-given))
+		gapMicros := gate.GapMicros()
+		if !t.Degraded { // A local gate is this replica's share already.
+			gapMicros *= e.replicas()
+		}
+		known.shiftMS = min(known.shiftMS, max(0, known.lastTurn+gapMicros/1000-now-given))
 		delay = max(delay, given+known.shiftMS)
 	}
 	for i := range t.op.Gates {

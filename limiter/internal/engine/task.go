@@ -43,8 +43,6 @@ type Task struct {
 	open []store.Usage
 	// turn is the id by which the check can give its turn back. It is empty unless a rule has a wait.
 	turn string
-	// sharers is how many replicas share the rate of such a rule. It is 0 unless the task was decided locally.
-	sharers int64
 	// group is nil unless the task is charged together with others.
 	group *Group
 	// storeless and unsentGates are empty unless the task was decided without the store.

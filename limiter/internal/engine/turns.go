@@ -73,7 +73,7 @@ func (t *Task) addTurnAndPace(d *subjects.Decision) {
 		slowest = t.DecidingGate()
 	}
 	if t.Call.Pace && slowest >= 0 && t.op.Gates[slowest].Limit > 0 {
-		d.Pace = &subjects.Pace{Counter: t.op.Gates[slowest].Key, GapMicros: t.gapMicros(&t.op.Gates[slowest])}
+		d.Pace = &subjects.Pace{Counter: t.op.Gates[slowest].Key, GapMicros: t.op.Gates[slowest].GapMicros()}
 	}
 }
 
