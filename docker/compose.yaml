@@ -78,8 +78,8 @@ services:
       WEIR_GATEWAY: 0.0.0.0:8470
       WEIR_GATEWAY_TOKEN: ${GATEWAY_TOKEN:?run docker/make-env}
       WEIR_GATEWAY_GRPC: 0.0.0.0:8471
-      # The proxy runs once .env names an app for it.
-      WEIR_PROXY: ${WEIR_UPSTREAM:+0.0.0.0:8472}
+      # The proxy runs once .env names an app for it, or has WEIR_PROXY=:8472 because the policy's routes name theirs.
+      WEIR_PROXY: ${WEIR_PROXY:-${WEIR_UPSTREAM:+0.0.0.0:8472}}
       WEIR_UPSTREAM:
       WEIR_JWT_SECRET:
 

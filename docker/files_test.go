@@ -38,12 +38,12 @@ type container struct {
 	Volumes     []struct{ Type, Source string }
 }
 
-// compose resolves compose.yaml with fresh secrets, in a copy of this folder.
-func compose(t *testing.T) map[string]container {
+// compose resolves compose.yaml with fresh secrets and any other lines of .env, in a copy of this folder.
+func compose(t *testing.T, env ...string) map[string]container {
 	t.Helper()
 	program, dir := testenv.Program(t, "docker-compose"), t.TempDir()
 	testenv.Must(t, os.CopyFS(dir, os.DirFS(".")))
-	testenv.Must(t, os.RemoveAll(filepath.Join(dir, ".env")))
+	testenv.Must(t, os.WriteFile(filepath.Join(dir, ".env"), []byte(strings.Join(env, "\n")), 0o600))
 	run(t, filepath.Join(dir, "make-env"))
 	var project struct{ Services map[string]container }
 	resolved := run(t, program, "--file", filepath.Join(dir, "compose.yaml"), "--profile", "commands", "config", "--format", "json")
@@ -61,6 +61,14 @@ func TestComposeMountsWhatExistsAndPrometheusScrapesEveryWeir(t *testing.T) {
 		}
 		if roles := service.Environment["WEIR_ROLES"]; roles != nil && !strings.Contains(scraped, `"`+name+`:8480"`) {
 			t.Errorf("%s is not scraped", name)
+		}
+	}
+}
+
+func TestComposeRunsTheProxyForOneAppOrForTheRoutesOwn(t *testing.T) {
+	for env, want := range map[string]string{"": "", "WEIR_UPSTREAM=app:3000": "0.0.0.0:8472", "WEIR_PROXY=:8472": ":8472"} {
+		if got := *compose(t, env)["gateway"].Environment["WEIR_PROXY"]; got != want {
+			t.Errorf("with %q, the proxy is on %q", env, got)
 		}
 	}
 }

@@ -137,6 +137,23 @@ roles:
 	}
 }
 
+func TestTheProxyRunsOnceItHasAnApp(t *testing.T) {
+	for values, want := range map[string]bool{
+		`settings: {upstream: "app:3000"}`:                                         true,
+		`secrets: {upstream: {name: app, key: url}}`:                               true,
+		`policy: "gateway: {routes: [{path: /a, upstream: app}, {path: /other}]}"`: true,
+		`policy: "gateway: {routes: [{path: /a}]}"`:                                false,
+		`policy: "gateway: {routes: }"`:                                            false,
+	} {
+		file := write(t, filepath.Join(t.TempDir(), "values.yaml"), values+"\nroles: {gateway: {replicas: 1}}")
+		gateway := render(t, append(addresses, "--values", file)...)["Deployment/weir-gateway"].Spec.Template.Spec.Containers[0]
+		listens := slices.Contains(gateway.Env, struct{ Name, Value string }{"WEIR_PROXY", ":8472"})
+		if hasPort := slices.Contains(gateway.Ports, port{"proxy", 8472}); listens != want || hasPort != want {
+			t.Errorf("%s: the proxy listens: %v, and has a port: %v", values, listens, hasPort)
+		}
+	}
+}
+
 func TestAStoppingGatewayServesUntilNothingIsSentToIt(t *testing.T) {
 	const drainSeconds = 10
 	gateway := render(t, "--values", "values.example.yaml")["Deployment/weir-gateway"].Spec.Template.Spec

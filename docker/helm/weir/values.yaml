@@ -42,7 +42,7 @@ roles:
   alerts: {replicas: 1}
   usage: {replicas: 1}
   audit: {replicas: 1}
-  # It serves the HTTP API and Envoy's protocol, and the proxy too if its settings have `upstream`.
+  # It serves the HTTP API and Envoy's protocol, and the proxy too if its settings or a route of the policy have `upstream`.
   gateway: {replicas: 0}
   # A gateway that serves the admin API, apart from the one that faces callers. It needs `admin-token` in `secrets`.
   admin: {replicas: 0}

@@ -43,7 +43,11 @@ Its `settings` and `secrets` then hold every flag that the role is given, and `p
   {{- if eq $name "gateway" }}
     {{- $flags = merge $flags (dict "gateway" ":8470" "gateway-grpc" ":8471") }}
     {{- $ports = merge $ports (dict "api" 8470 "grpc" 8471) }}
-    {{- if $role.settings.upstream }}
+    {{- $hasApp := or $role.settings.upstream $role.secrets.upstream }}
+    {{- range (fromYaml $.Values.policy).gateway | default dict | dig "routes" list }}
+      {{- $hasApp = or $hasApp (and (kindIs "map" .) .upstream) }}
+    {{- end }}
+    {{- if $hasApp }}
       {{- $_ := set $flags "proxy" ":8472" }}
       {{- $_ := set $ports "proxy" 8472 }}
     {{- end }}
