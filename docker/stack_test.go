@@ -57,7 +57,11 @@ func startStack(t *testing.T) *stack {
 	redis := testenv.StartRedis(t, s.services["redis"].Command...)
 	policy := filepath.Join(t.TempDir(), "policy.yaml")
 	const more = "outbound: {allow_networks: [127.0.0.1/32]}\nalerts: {subnet_surge: {above: 1, addresses: 1, block: 1h}}\n" +
-		"rules: [{name: metered, match: {resource: metered}, per: [tenant], algorithm: fixed_window, limit: 1000/month, meter: true}]\n"
+		`rules:
+  - {name: metered, match: {resource: metered}, per: [tenant], algorithm: fixed_window, limit: 1000/month, meter: true}
+  - {name: sold, match: {resource: sold}, per: [principal], algorithm: fixed_window, limit: 1000/month, meter: true}
+  - {name: turns, match: {resource: turns}, per: [], limit: 1/minute, wait: 90s}
+`
 	testenv.Must(t, os.WriteFile(policy, append(read(t, "policy/policy.yaml"), more...), 0o600))
 	s.localize = strings.NewReplacer("nats:4222", s.nats.Address, "redis:6379", redis.Address, "/policy/policy.yaml", policy,
 		"0.0.0.0:8470", testenv.FreeAddress(t), "0.0.0.0:8471", testenv.FreeAddress(t), "0.0.0.0:8473", testenv.FreeAddress(t))
@@ -138,6 +142,8 @@ func TestTheStackWorksWithinItsPermissions(t *testing.T) {
 	s.actAsDispatcher(ctx)
 	s.actAsHTTPCaller(ctx)
 	s.actAsOperator()
+	s.sellAKey(ctx)
+	s.takeTurns(ctx)
 	s.askEveryAdminRoute(ctx)
 	s.discoverEveryProcess(ctx)
 	s.followAuditLog()
@@ -271,6 +277,65 @@ func (s *stack) actAsOperator() {
 		{"", "alerts test"},
 	} {
 		s.operate(step[0], step[1])
+	}
+}
+
+// sellAKey follows a key from its creation to its revocation.
+func (s *stack) sellAKey(ctx context.Context) {
+	t := s.t
+	created, err := admin.CreateKey.Call(ctx, admin.Over(s.connect("operator", nats.CustomInboxPrefix("_WEIR.operator"))),
+		admin.CreateKeyRequest{Tenant: "acme", Name: "production"})
+	testenv.Must(t, err)
+	nc := s.connect("caller")
+	weir, err := client.New(nc, client.Config{Timeout: testenv.Patience})
+	testenv.Must(t, err)
+	const enoughForBothLimiters = 20
+	expect := func(reason subjects.Reason) {
+		for range enoughForBothLimiters {
+			decision, err := weir.Check(ctx, subjects.Check{Resource: "sold", APIKey: created.Key, Detail: true})
+			if err != nil || decision.Degraded || decision.Reason != reason || (decision.Allowed && (decision.Key == nil || decision.Key.Tenant != "acme")) {
+				t.Fatalf("want the reason %q, got %+v, %v", reason, decision, err)
+			}
+		}
+	}
+	expect("")
+	// Without a tenant, the broadcast role has to ask a limiter whose key it is.
+	sent, err := rpc.Call[subjects.Decision](ctx, nc, subjects.BroadcastSubject, subjects.Broadcast{
+		Check: subjects.Check{Resource: "broadcast.send", APIKey: created.Key, ID: "b2"}, Recipients: []string{"bob"}, Payload: []byte("1"),
+	})
+	if err != nil || sent.Recipients != 1 {
+		t.Errorf("a broadcast by key: %+v, %v", sent, err)
+	}
+	// The dashboard asks under the limiter's user.
+	dashboard := admin.Over(s.connect("limiter", nats.CustomInboxPrefix("_WEIR.limiter")))
+	testenv.Eventually(t, "the key's calls", func() bool {
+		calls, err := admin.ListCalls.Call(ctx, dashboard, admin.CallsRequest{Tenant: "acme"})
+		testenv.Must(t, err)
+		return slices.ContainsFunc(calls.Calls, func(call admin.JudgedCall) bool { return call.Check.Resource == "sold" })
+	})
+	s.operate("production", "key list --tenant acme")
+	s.operate("production", "usage report --tenant acme --from 2020-01-01 --to 2200-01-01")
+	s.operate("Revoked", "key revoke "+created.ID)
+	expect(subjects.InvalidKey)
+	s.operate("key.revoke", "audit --tenant acme")
+}
+
+// takeTurns waits behind a first call. The rule has room for one to wait, so the second turn must have been given back.
+func (s *stack) takeTurns(ctx context.Context) {
+	weir, err := client.New(s.connect("caller"), client.Config{Timeout: testenv.Patience})
+	testenv.Must(s.t, err)
+	check := subjects.Check{Resource: "turns", Tenant: "slovan"}
+	for i := range 3 {
+		decision, err := weir.Check(ctx, check)
+		if err != nil || !decision.Allowed || decision.Degraded || (decision.DelayMS > 0) != (i > 0) {
+			s.t.Fatalf("call %d: %+v, %v", i, decision, err)
+		}
+		if i == 1 {
+			turn := check
+			turn.ID = decision.Turn
+			_, err := rpc.Call[json.RawMessage](ctx, s.connect("caller"), subjects.SettleSubject, map[string]any{"check": turn, "cost": 0})
+			testenv.Must(s.t, err)
+		}
 	}
 }
 

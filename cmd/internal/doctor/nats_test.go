@@ -70,6 +70,16 @@ func TestPermissionsThatCannotBeReadAreTriedWhereThatIsHarmless(t *testing.T) {
 	expectNone(t, check("grouped"), Warning, Failure)
 }
 
+func TestAGatewayMustPeekAndShouldReachItsReplicas(t *testing.T) {
+	t.Parallel()
+	url := startNATS(t, `authorization { users: [{user: gateway, password: p, permissions: {
+		publish: {deny: ["ratelimit.v1.peek", "ratelimit.v1.internal.round.*"]}, subscribe: {deny: ["ratelimit.v1.internal.round.*"]}
+	}}]}`).URL
+	findings := process(t, url, broker.Access{User: "gateway", Password: "p"}, "gateway").Check(t.Context())
+	expect(t, findings, Failure, "publish on ratelimit.v1.peek")
+	expect(t, findings, Warning, "subscribe to ratelimit.v1.internal.round.call, nor publish on ratelimit.v1.internal.round.call")
+}
+
 func TestStorageIsComparedWithTheAccountsLimit(t *testing.T) {
 	t.Parallel()
 	nats := startNATS(t, `max_payload: 512KB, no_auth_user: weir, accounts {
