@@ -6,6 +6,7 @@
 package lastcall
 
 import (
+	"context"
 	"hash/maphash"
 	"net/netip"
 	"slices"
@@ -20,6 +21,8 @@ import (
 const (
 	// Retention is how long a call is remembered if its place is not needed.
 	Retention = time.Hour
+	// sweepInterval is how long after that it may still be in memory. docs/operations.md repeats both.
+	sweepInterval = time.Minute
 	// MaxBytes bounds a call with its caller's ids. Of a longer one, only the ids are kept.
 	MaxBytes = 1024
 
@@ -74,6 +77,8 @@ type entry struct {
 	data           []byte
 }
 
+func (e *entry) hasExpired(nowMS int64) bool { return nowMS-e.atMS >= Retention.Milliseconds() }
+
 // New returns an empty table.
 func New() *Table { return &Table{seed: maphash.MakeSeed()} }
 
@@ -105,6 +110,7 @@ func (t *Table) Remember(r *check.Request, text []byte, lease bool, d *subjects.
 		s.kinds[place] = tag
 	}
 	e := &s.entries[place]
+	clear(e.data) // Or the end of a longer call would stay behind this one.
 	e.lease, e.refused, e.atMS, e.addr, e.data = lease, !d.Allowed, at.UnixMilli(), r.Addr, e.data[:0]
 	e.delayMS = d.DelayMS
 	for i, id := range [...]string{r.Tenant, r.User, r.Token, r.APIKey} {
@@ -122,7 +128,7 @@ func (t *Table) take(s *set, caller uint32, owner uint16, nowMS int64) (place in
 	own, oldestOwn, most := 0, 0, int32(-1)
 	for i := range s.entries {
 		e, held := &s.entries[i], int32(setCount*setSize+1)
-		if s.kinds[i] != 0 && nowMS-e.atMS < Retention.Milliseconds() {
+		if s.kinds[i] != 0 && !e.hasExpired(nowMS) {
 			held = t.held[e.owner].Load()
 			if e.caller == caller {
 				if own++; own == 1 || e.atMS < s.entries[oldestOwn].atMS {
@@ -148,13 +154,41 @@ func (t *Table) take(s *set, caller uint32, owner uint16, nowMS int64) (place in
 	return place
 }
 
+// Sweep erases the calls that have expired, until ctx ends. They hold addresses, accounts and tokens, and on a quiet
+// replica nothing would overwrite them.
+func (t *Table) Sweep(ctx context.Context, now func() time.Time) {
+	for tick := time.Tick(sweepInterval); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick:
+		}
+		nowMS := now().UnixMilli()
+		for i := range t.sets {
+			t.eraseExpired(&t.sets[i], nowMS)
+		}
+	}
+}
+
+func (t *Table) eraseExpired(s *set, nowMS int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for i := range s.entries {
+		if e := &s.entries[i]; s.kinds[i] != 0 && e.hasExpired(nowMS) {
+			t.held[e.owner].Add(-1)
+			clear(e.data)
+			s.kinds[i], *e = 0, entry{}
+		}
+	}
+}
+
 // Find returns up to so many of the calls whose caller is wanted, and how many there are. The latest comes first,
 // then those that were refused, then the others, each by their time.
 func (t *Table) Find(wanted func(Caller) bool, most int, now time.Time) (calls []Call, total int) {
 	var inSet []Call
 	var latest Call
 	for i := range t.sets {
-		inSet = t.sets[i].appendCalls(inSet[:0], func(e *entry) bool { return now.UnixMilli()-e.atMS < Retention.Milliseconds() })
+		inSet = t.sets[i].appendCalls(inSet[:0], func(e *entry) bool { return !e.hasExpired(now.UnixMilli()) })
 		for _, call := range inSet {
 			if !wanted(call.Caller) {
 				continue

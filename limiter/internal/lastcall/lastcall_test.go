@@ -2,9 +2,11 @@ package lastcall
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/weir/weir/internal/check"
@@ -40,6 +42,39 @@ func TestARefusalOutlastsTheCallsThatPass(t *testing.T) {
 	if got := textsOf(table, "ada", 3700); got != nil {
 		t.Errorf("after an hour: %q", got)
 	}
+}
+
+func TestNothingOfACallStaysInMemoryPastItsHour(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		table := New()
+		go table.Sweep(t.Context(), time.Now)
+		remember := func(user, text, address string) {
+			request := &check.Request{Check: subjects.Check{User: user}, Addr: netip.MustParseAddr(address)}
+			table.Remember(request, []byte(text), false, &subjects.Decision{Allowed: true}, time.Now())
+		}
+		remember("ada", "her token", "192.0.2.1")
+		remember("bob", "a longer call, with his account", "192.0.2.2")
+		time.Sleep(30 * time.Minute)
+		remember("bob", " again", "192.0.2.3")
+		time.Sleep(31 * time.Minute)
+		synctest.Wait()
+
+		var held []string
+		var places int32
+		for i := range table.sets {
+			for _, e := range table.sets[i].entries {
+				if e.data != nil || e.addr.IsValid() {
+					held = append(held, strings.TrimRight(string(e.data[:cap(e.data)]), "\x00"), e.addr.String())
+				}
+			}
+		}
+		for i := range table.held {
+			places += table.held[i].Load()
+		}
+		if want := []string{"bob again", "192.0.2.3"}; !slices.Equal(held, want) || places != 1 {
+			t.Errorf("%d places hold %q, want only %q", places, held, want)
+		}
+	})
 }
 
 func TestOneCallerKeepsFewCallsAndNoLongOne(t *testing.T) {
