@@ -15,6 +15,8 @@ export interface WeirOptions {
   timeoutMs?: number;
   /** Refuses checks, as store_unavailable, while Weir cannot be reached. */
   failClosed?: boolean;
+  /** Does so for the checks that have an `api_key`, since only Weir knows whether that is valid. */
+  failClosedForKeys?: boolean;
   /** Called for each check or renewal that Weir did not answer. The default warns at most once in 10 s. */
   onUnreachable?: (error: WeirError) => void;
 }
@@ -46,7 +48,8 @@ export class Weir {
 
   /** The connection stays the caller's to close. Connect with `maxReconnectAttempts: -1`. */
   constructor(nc: Connection, options: WeirOptions = {}) {
-    const { timeoutMs = 1000, failClosed = false, onUnreachable = occasionalWarning() } = options;
+    const { timeoutMs = 1000, onUnreachable = occasionalWarning() } = options;
+    const { failClosed = false, failClosedForKeys = false } = options;
     if (typeof nc?.request !== "function") {
       throw new TypeError("new Weir: needs a NATS connection; is an await missing before connect()?");
     }
@@ -54,7 +57,7 @@ export class Weir {
       throw new RangeError(`timeoutMs: ${timeoutMs} is not from 1 to ${maxTimeoutMs}`);
     }
     this.#nc = nc;
-    this.#options = { timeoutMs, failClosed, onUnreachable };
+    this.#options = { timeoutMs, failClosed, failClosedForKeys, onUnreachable };
     this.#checks = new Batcher(nc, timeoutMs, { alone: "check", together: "batch" });
     this.#settlements = new Batcher(nc, timeoutMs, { alone: "settle", together: "settle" });
     this.#load = new LoadCollector(nc);
@@ -180,8 +183,9 @@ export class Weir {
         throw error;
       }
       this.#options.onUnreachable(error);
+      const closed = this.#options.failClosed || (this.#options.failClosedForKeys && (check.api_key ?? "") !== "");
       return {
-        ...(this.#options.failClosed ? { allowed: false, reason: "store_unavailable" } : { allowed: true }),
+        ...(closed ? { allowed: false, reason: "store_unavailable" } : { allowed: true }),
         resource: check.resource,
         degraded: true,
         ...(check.headers && { headers: { "X-RateLimit-Resource": printable(check.resource) } }),

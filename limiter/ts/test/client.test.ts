@@ -135,6 +135,16 @@ test("without Weir the client fails open, or closed, and says so", async (t) => 
   }
 });
 
+test("a client can fail closed only for the checks that have a key", async () => {
+  const connection: Connection = { request: (_, payload, options) => nc.request("nobody.listens", payload, options) };
+  const weir = new Weir(connection, { failClosedForKeys: true, onUnreachable: () => {} });
+  const keyed = { resource: "call", api_key: "revoked" };
+  for (const decision of [await weir.check(keyed), await weir.peek(keyed), (await weir.lease(keyed)).decision]) {
+    assert.deepEqual([decision.allowed, decision.reason], [false, "store_unavailable"]);
+  }
+  assert.equal((await weir.check({ resource: "call", user: "ada", api_key: "" })).allowed, true);
+});
+
 test("bad settings are named", () => {
   assert.throws(() => new Weir(nc, { timeoutMs: 0 }), /timeoutMs/);
   assert.throws(() => new Weir(Promise.resolve(nc) as never), /await/);
