@@ -51,12 +51,13 @@ func (g *gateway) newAdmission(w http.ResponseWriter, r *http.Request, entry adm
 // match finds who makes the request and what it is for. It charges every reading of the path but the
 // last, and returns that one, which is nearly always the only one.
 func (a *admission) match(request route.Request, address string) (route.Match, bool) {
-	caller, err := a.rules.identifier.Identify(a.r.Context(), a.r.Header)
+	caller, keyBesideToken, err := a.rules.identifier.Identify(a.r.Context(), a.r.Header)
 	var matches []route.Match
 	if err == nil {
 		caller.IP, caller.Headers = address, true
-		a.caller.check = caller
-		matches, err = a.matchRoutes(request)
+		if a.caller.check = caller; a.vetKeyBesideToken(keyBesideToken) {
+			matches, err = a.matchRoutes(request)
+		}
 	}
 	switch {
 	case a.answered: // The body could not be read, or the key is not valid.

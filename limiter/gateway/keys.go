@@ -54,6 +54,21 @@ func (a *admission) vetKey() bool {
 	return (refusal == nil && err == nil) || a.accept(refusal, err)
 }
 
+// vetKeyBesideToken judges any key that came with a verified token, since the app may go by either. An issued key
+// joins the check, so that the owner of whom the app is told is the one who pays. Any other leaves it the token's.
+func (a *admission) vetKeyBesideToken(hash string) bool {
+	if hash == "" {
+		return true
+	}
+	byToken := a.caller.check
+	a.caller.check = identity.WithKey(byToken, hash)
+	passes := a.vetKey()
+	if a.caller.key == nil {
+		a.caller.check = byToken
+	}
+	return passes
+}
+
 // matchRoutes is [route.Table.Match], except that a request need not have a field that its issued key gives.
 func (a *admission) matchRoutes(request route.Request) ([]route.Match, error) {
 	known := a.caller.check

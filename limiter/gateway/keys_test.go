@@ -167,6 +167,44 @@ func TestUnknownKeysAreRejectedAndPassNoDoorWithoutALimiter(t *testing.T) {
 	get(t, d.proxy).expect(200)
 }
 
+func TestAVerifiedTokenCarriesNoKeyPastItsJudgement(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, soldPolicy+"  unknown_keys: reject", echoOwner)
+	ada := bearer(t, jwt.MapClaims{"sub": "ada"})
+	id, acme := issue(t, d.nc, admin.CreateKeyRequest{Tenant: "acme"})
+	get(t, d.proxy+"/export/", ada, acme).expect(200, "told[weir-key="+id+" weir-tenant=acme]")
+	get(t, d.proxy+"/export/", ada, acme).expect(429)
+	get(t, d.proxy+"/named", ada, acme, "X-Tenant: globex").expect(200)
+	if used := get(t, d.proxy+"/usage", acme).used(); used["plan"] != 2 {
+		t.Errorf("the key's tenant has used %v", used)
+	}
+	revoke(t, d.nc, id)
+	for _, key := range []string{acme, "X-API-Key: made-up"} {
+		get(t, d.proxy, ada, key).expect(401)
+		get(t, d.proxy+"/health", ada, key).expect(401)
+		get(t, d.api+"/v1/auth", "X-Forwarded-Method: GET", "X-Forwarded-Uri: /", ada, key).expect(401)
+	}
+	d.stopLimiter()
+	get(t, d.proxy, ada, acme).expect(503)
+	get(t, d.proxy, ada).expect(200)
+}
+
+func TestAMadeUpKeyGivesATokensHolderNoNewCount(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "rules: [{name: one, per: [principal], limit: 1/hour}]", nil)
+	ada := bearer(t, jwt.MapClaims{"sub": "ada"})
+	get(t, d.proxy, ada, "X-API-Key: one").expect(200)
+	get(t, d.proxy, ada, "X-API-Key: another").expect(429)
+}
+
+func TestATokenInTheHeaderOfKeysIsNoUnknownKey(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, "extends: simple\ngateway: {api_key_header: Authorization, unknown_keys: reject}", nil)
+	ada := bearer(t, jwt.MapClaims{"sub": "ada"})
+	get(t, d.proxy, ada).expect(200)
+	get(t, d.proxy, "Cookie: __session="+strings.TrimPrefix(ada, "Authorization: Bearer "), "Authorization: Bearer made-up").expect(401)
+}
+
 func (d *deployment) envoyPasses(key string) bool {
 	conn, err := grpc.NewClient("passthrough:///"+d.grpc, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	testenv.Must(d.t, err)

@@ -123,7 +123,7 @@ func (g *logRouter) checks(entry *logEntry) ([]*check.Request, error) {
 	caller := subjects.Check{User: entry.user, Attrs: signedIn}
 	if entry.user == "" {
 		// The identifier has no keys for tokens, so it fetches nothing and needs no real context.
-		if caller, err = g.identifier.Identify(context.Background(), entry.Header); err != nil {
+		if caller, _, err = g.identifier.Identify(context.Background(), entry.Header); err != nil {
 			return nil, err
 		}
 	}

@@ -70,38 +70,48 @@ func New(cfg Config) *Identifier {
 	return id
 }
 
-// Identify returns a check that holds the caller's identity and attrs.credential. It is an error to
-// send two tokens or two keys, since the app might take one and Weir the other.
-func (id *Identifier) Identify(ctx context.Context, header http.Header) (subjects.Check, error) {
-	anonymous := Anonymous()
-	switch token, err := id.token(ctx, header); {
-	case err != nil:
-		return subjects.Check{}, err
-	case token == nil:
+// Identify returns a check that holds the caller's identity and attrs.credential. If a token names the caller, the
+// hash of any key is returned apart, or the caller could make up a key for each request and be counted afresh.
+// It is an error to send two tokens or two keys, since the app might take one and Weir the other.
+func (id *Identifier) Identify(ctx context.Context, header http.Header) (caller subjects.Check, keyBesideToken string, err error) {
+	token, inAuthorization, err := id.token(ctx, header)
+	if err != nil {
+		return subjects.Check{}, "", err
+	}
+	if caller = Anonymous(); token != nil {
+		caller = token.caller // Even one that names no caller may have a tenant.
+	}
+	if inAuthorization && id.keyHeader == "Authorization" {
+		return caller, "", nil
+	}
+	switch key, err := id.apiKey(header); {
+	case err != nil || key == "":
+		return caller, "", err
 	case token.namesCaller():
-		return token.caller, nil
+		return caller, hash(key), nil
 	default:
-		anonymous = token.caller // It may still have a tenant.
+		return subjects.Check{APIKey: hash(key), Attrs: attrs[APIKey]}, "", nil
 	}
-	key, err := id.apiKey(header)
-	if err != nil || key == "" {
-		return anonymous, err
-	}
-	return subjects.Check{APIKey: hash(key), Attrs: attrs[APIKey]}, nil
+}
+
+// WithKey returns a token's check with an issued key, whose word replaces the token's wherever it has one.
+func WithKey(caller subjects.Check, hash string) subjects.Check {
+	caller.APIKey, caller.Attrs = hash, attrs[APIKey]
+	return caller
 }
 
 // sessionCookie is where Clerk keeps a browser's token. Its SDKs accept the token there as well as in
 // Authorization, so a user could otherwise move it there and go uncounted.
 const sessionCookie = "__session"
 
-// token returns the request's valid token, or nil.
-func (id *Identifier) token(ctx context.Context, header http.Header) (token *verifiedToken, err error) {
+// token returns the request's valid token, or nil, and whether the Authorization header has named the caller.
+func (id *Identifier) token(ctx context.Context, header http.Header) (token *verifiedToken, inAuthorization bool, err error) {
 	if id.tokens == nil {
-		return nil, nil
+		return nil, false, nil
 	}
 	if authorization := header["Authorization"]; len(authorization) > 0 {
 		if token, err = id.tokens.verify(ctx, authorization); err != nil || token.namesCaller() {
-			return token, err
+			return token, true, err
 		}
 	}
 	// Of several such cookies, an app takes the first or the last.
@@ -112,10 +122,10 @@ func (id *Identifier) token(ctx context.Context, header http.Header) (token *ver
 		}
 		value, _ := url.PathUnescape(cookie.Value) // Apps decode a cookie if they can.
 		if inCookie, err := id.tokens.verify(ctx, []string{cmp.Or(value, cookie.Value)}); err != nil || inCookie.namesCaller() {
-			return inCookie, err
+			return inCookie, false, err
 		}
 	}
-	return token, nil
+	return token, false, nil
 }
 
 func (id *Identifier) apiKey(header http.Header) (string, error) {

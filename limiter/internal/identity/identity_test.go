@@ -93,7 +93,7 @@ func (i *issuer) sign(id string, claims jwt.MapClaims) string {
 }
 
 func (i *issuer) identify(header http.Header) string {
-	c, err := i.identifier.Identify(i.t.Context(), header)
+	c, _, err := i.identifier.Identify(i.t.Context(), header)
 	if err != nil {
 		return err.Error()
 	}
@@ -319,7 +319,7 @@ func FuzzNoHeaderNamesAUserWithoutTheirToken(f *testing.F) {
 	f.Add("Bearer " + i.sign("other", ada))
 	f.Add("Bearer ey..=")
 	f.Fuzz(func(t *testing.T, authorization string) {
-		if caller, _ := i.identifier.Identify(t.Context(), http.Header{"Authorization": {authorization}}); caller.User+caller.Token != "" {
+		if caller, _, _ := i.identifier.Identify(t.Context(), http.Header{"Authorization": {authorization}}); caller.User+caller.Token != "" {
 			t.Errorf("%q is %+v", authorization, caller)
 		}
 	})
