@@ -14,10 +14,15 @@ import (
 
 func TestAGroupIsChargedAllOrNoneAcrossReplicas(t *testing.T) {
 	t.Parallel()
+	t.Run("redis", func(t *testing.T) { raceGroups(t, onRedis(testenv.StartRedis(t).URL)) })
+	t.Run("cluster", func(t *testing.T) { raceGroups(t, onCluster) })
+}
+
+func raceGroups(t *testing.T, store option) {
 	d := deploy(t, `
 rules:
   - {name: user, match: {resource: user}, per: [user], limit: 5/day, algorithm: fixed_window}
-  - {name: all, match: {resource: all}, per: [tenant], limit: 20/day, algorithm: fixed_window, meter: true}`, onRedis(testenv.StartRedis(t).URL))
+  - {name: all, match: {resource: all}, per: [tenant], limit: 20/day, algorithm: fixed_window, meter: true}`, store)
 	d.addReplica()
 	weir, err := client.New(d.nc, client.Config{Timeout: testenv.Patience})
 	testenv.Must(t, err)
@@ -44,4 +49,8 @@ rules:
 	if used := d.decide("peek", `{"resource": "all", "tenant": "acme", "detail": true}`).Gates[0].Used; total.Load() != 20 || used != 120 {
 		t.Errorf("%d groups were admitted and %d is used; want 20 and 120", total.Load(), used)
 	}
+	if admitted(check.Group{}, subjects.Check{Resource: "user", User: "late", Cost: 1}, subjects.Check{Resource: "all", Tenant: "acme", Cost: 1}) {
+		t.Error("a group passed the tenant's limit")
+	}
+	d.expectUsed(`{"user": "late"}`, map[string]int64{})
 }

@@ -44,6 +44,17 @@ func onRedis(url string) option {
 	return func(d *deployment) { d.config.Redis = limiter.Redis{URL: url, Timeout: testenv.Patience} }
 }
 
+// onCluster spreads the keys over three masters, so that nearly every check spans partitions.
+func onCluster(d *deployment) {
+	d.config.Redis = limiter.Redis{URL: testenv.StartRedisCluster(d.t)[0].URL, Mode: "cluster", Partitions: 16, Timeout: testenv.Patience}
+}
+
+// onEveryStore runs a test on a cluster too.
+func onEveryStore(t *testing.T, policy string, test func(*testing.T, *deployment)) {
+	onBothStores(t, policy, test)
+	t.Run("cluster", func(t *testing.T) { test(t, deploy(t, policy, onCluster)) })
+}
+
 // deploy starts one replica. An empty policy is the platform preset.
 func deploy(t *testing.T, policy string, options ...option) *deployment {
 	t.Helper()

@@ -29,7 +29,7 @@ func chat(id, model, units string) string {
 const acme = `{"tenant":"acme"}`
 
 func TestABudgetInDollarsIsReservedSettledAndToppedUp(t *testing.T) {
-	onBothStores(t, pricedAt(10), func(t *testing.T, d *deployment) {
+	onEveryStore(t, pricedAt(10), func(t *testing.T, d *deployment) {
 		first := chat("1", "big-1", `"input_tokens":50000,"output_tokens":80000`)
 		d.admit(2, first)
 		d.expectUsed(acme, map[string]int64{"spend": 900_000, "tokens": 130_000})
@@ -53,6 +53,33 @@ func TestABudgetInDollarsIsReservedSettledAndToppedUp(t *testing.T) {
 		if sent := d.events(events.Quota); len(sent) != 1 || sent[0].Unit != subjects.MicroUSD || sent[0].Limit != 1_000_000 {
 			t.Errorf("the notices were %+v", sent)
 		}
+	})
+}
+
+func TestAnOpeningHoldsItsRoomUntilItIsSettled(t *testing.T) {
+	onEveryStore(t, pricedAt(10), func(t *testing.T, d *deployment) {
+		staged := func(stage subjects.Stage, id string, output int) string {
+			return fmt.Sprintf(`{"stage":%q,`, stage) + chat(id, "big-1", fmt.Sprintf(`"input_tokens":5000,"output_tokens":%d`, output))[1:]
+		}
+		expect := func(check string, allowed bool, now, later int64) {
+			t.Helper()
+			if got := d.decide("check", check); got.Allowed != allowed || got.Room == nil || got.Room.Now != now || got.Room.Later != later {
+				t.Fatalf("%s got %+v with room %+v", check, got, got.Room)
+			}
+		}
+		first, second := staged(subjects.Opening, "1", 59_000), staged(subjects.Opening, "2", 59_000)
+		expect(first, true, 99_000, 99_000)
+		expect(second, false, 39_000, 99_000)
+		expect(second, false, 39_000, 99_000)
+		d.expectUsed(acme, map[string]int64{"spend": 600_000, "tokens": 64_000})
+		for range 2 {
+			d.send("settle", settle(first, `"units":{"output_tokens":9000}`))
+			d.expectUsed(acme, map[string]int64{"spend": 100_000, "tokens": 14_000})
+		}
+		expect(second, true, 89_000, 89_000)
+		expect(staged(subjects.Opening, "3", 59_000), false, 29_000, 89_000)
+		d.admit(1, staged(subjects.Step, "2.1", 29_000))
+		d.expectUsed(acme, map[string]int64{"spend": 1_000_000, "tokens": 112_000})
 	})
 }
 
