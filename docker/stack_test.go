@@ -59,7 +59,7 @@ func startStack(t *testing.T) *stack {
 	const more = "outbound: {allow_networks: [127.0.0.1/32]}\nalerts: {subnet_surge: {above: 1, addresses: 1, block: 1h}}\n" +
 		`rules:
   - {name: metered, match: {resource: metered}, per: [tenant], algorithm: fixed_window, limit: 1000/month, meter: true}
-  - {name: sold, match: {resource: sold}, per: [principal], algorithm: fixed_window, limit: 1000/month, meter: true}
+  - {name: sold, match: {resource: sold}, per: [tenant, principal], algorithm: fixed_window, limit: 1000/month, meter: true}
   - {name: turns, match: {resource: turns}, per: [], limit: 1/minute, wait: 90s}
 `
 	testenv.Must(t, os.WriteFile(policy, append(read(t, "policy/policy.yaml"), more...), 0o600))
@@ -159,7 +159,8 @@ func TestTheStackWorksWithinItsPermissions(t *testing.T) {
 		// requests are denied under the role's NATS user.
 		off := s.services[name].Environment["WEIR_DASHBOARD_TOKEN"] == nil
 		for line := range strings.Lines(weir.Output()) {
-			if strings.Contains(line, "permissions violation") && (!off || !strings.Contains(line, `"logger":"dashboard"`)) {
+			denied := strings.Contains(line, "permissions violation") && (!off || !strings.Contains(line, `"logger":"dashboard"`))
+			if denied || strings.Contains(line, "this user may not") { // The second is the doctor's word.
 				t.Errorf("%s: %s", name, line)
 			}
 		}

@@ -85,7 +85,7 @@ func (s *service) logDiagnosis(ctx context.Context) {
 func (c *Config) natsDoctor(budget streams.Budget) doctor.NATS {
 	nats := doctor.NATS{
 		URL: c.NATS, Access: c.Access, Roles: c.Roles, Replicas: c.Replicas, SecretsKeys: c.SecretsKey, Budget: budget,
-		AdminAPI: c.Gateway.AdminToken != "",
+		AdminAPI: c.Gateway.AdminToken != "", Proxy: c.Gateway.Proxy != "",
 	}
 	if prefix, err := redisconn.KeyPrefix(c.RedisPrefix); err == nil && c.Redis != "" && slices.Contains(c.Roles, limiterRole) {
 		nats.Layout = redisconn.Layout(prefix, c.RedisPartitions, check.Name(c.RedisPlacement))

@@ -37,6 +37,8 @@ type NATS struct {
 	SecretsKeys []string
 	// AdminAPI says that --admin-token is set, so that a gateway sends operators' requests.
 	AdminAPI bool
+	// Proxy says that --proxy is set.
+	Proxy bool
 	// Layout says where in Redis the process would count. It is empty if it would not.
 	Layout string
 	// Budget has the policy, even if it has no Bytes.

@@ -70,12 +70,15 @@ func TestPermissionsThatCannotBeReadAreTriedWhereThatIsHarmless(t *testing.T) {
 	expectNone(t, check("grouped"), Warning, Failure)
 }
 
-func TestAGatewayMustPeekAndShouldReachItsReplicas(t *testing.T) {
+func TestAGatewayMustPeekAndAProxyShouldReachItsReplicas(t *testing.T) {
 	t.Parallel()
 	url := startNATS(t, `authorization { users: [{user: gateway, password: p, permissions: {
 		publish: {deny: ["ratelimit.v1.peek", "ratelimit.v1.internal.round.*"]}, subscribe: {deny: ["ratelimit.v1.internal.round.*"]}
 	}}]}`).URL
-	findings := process(t, url, broker.Access{User: "gateway", Password: "p"}, "gateway").Check(t.Context())
+	gateway := process(t, url, broker.Access{User: "gateway", Password: "p"}, "gateway")
+	expectNone(t, gateway.Check(t.Context()), Warning)
+	gateway.Proxy = true
+	findings := gateway.Check(t.Context())
 	expect(t, findings, Failure, "publish on ratelimit.v1.peek")
 	expect(t, findings, Warning, "subscribe to ratelimit.v1.internal.round.call, nor publish on ratelimit.v1.internal.round.call")
 }

@@ -64,24 +64,28 @@ var forMetering = map[string]needs{
 
 // optional is what a deployment may withhold on purpose: a lone gateway that is only a proxy needs none of this.
 var optional = map[string]needs{
-	"gateway": {
-		subscribe: list(`internal.round.call`),
-		publish:   list(`settle usage broadcast webhook.send webhook.status webhook.cancel internal.round.call`),
-	},
+	"gateway": {publish: list(`settle usage broadcast webhook.send webhook.status webhook.cancel`)},
 }
+
+// forRounds lets the replicas of a proxy hand each other the MCP calls that wait for input.
+var forRounds = needs{subscribe: list(`internal.round.call`), publish: list(`internal.round.call`)}
 
 func (n *needs) add(more needs) {
 	n.subscribe, n.publish = append(n.subscribe, more.subscribe...), append(n.publish, more.publish...)
 }
 
 // needsOf returns what the roles cannot do without, and what else they can use.
-func needsOf(roles []string, metering, adminAPI bool, opened []streams.Known) (must, may needs) {
+func (n NATS) needsOf(opened []streams.Known) (must, may needs) {
+	roles, metering := n.Roles, n.Budget.Policy().Meters()
 	may.subscribe = role.DiscoverySubjects("replica")
+	if n.Proxy && slices.Contains(roles, "gateway") {
+		may.add(forRounds)
+	}
 	for _, request := range admin.Table() {
 		if slices.ContainsFunc(request.Roles, func(name string) bool { return slices.Contains(roles, name) }) {
 			must.subscribe = append(must.subscribe, request.Subject)
 		}
-		if adminAPI && !request.InParts && slices.Contains(roles, "gateway") {
+		if n.AdminAPI && !request.InParts && slices.Contains(roles, "gateway") {
 			must.publish = append(must.publish, request.Subject)
 		}
 	}

@@ -59,7 +59,7 @@ func (n NATS) checkPermissions(ctx context.Context, probe *probe, opened []strea
 		probe.permits = &reply.Data.Permissions
 	}
 
-	must, may := needsOf(n.Roles, n.Budget.Policy().Meters(), n.AdminAPI, opened)
+	must, may := n.needsOf(opened)
 	const mend = "allow them, as docker/nats.conf does, or leave the role out of --roles"
 	var findings []Finding
 	if denied := probe.denied(ctx, must); denied != "" {
