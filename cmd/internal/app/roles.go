@@ -43,7 +43,8 @@ var roleSpecs = []roleSpec{
 	{name: "alerts", run: runAlerts, needsStorage: true, oldestNATS: natsVersion{2, 10, 0}},
 	{name: "usage", run: runUsage, needsStorage: true, oldestNATS: natsVersion{2, 9, 0}},
 	{name: limiterRole, run: runLimiter, oldestNATS: natsVersion{2, 9, 0}},
-	// These two set the first sequence number of their streams, which also came with 2.10.
+	// These two need 2.10 to renumber a stream that an earlier release made, which takes a stream's metadata, a
+	// subject transform and the server's time.
 	// Before 2.12.15, a cluster can remember the id of a message that it refused to store.
 	{name: "outbound", run: runOutbound, needsStorage: true, oldestNATS: natsVersion{2, 10, 0}, advisedNATS: natsVersion{2, 12, 15}},
 	{name: "broadcast", run: runBroadcast, needsStorage: true, oldestNATS: natsVersion{2, 10, 0}, advisedNATS: natsVersion{2, 12, 15}},
