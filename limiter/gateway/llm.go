@@ -45,6 +45,7 @@ func (a *admission) admitCall(match route.Match, endpoint llm.Endpoint, body *he
 	if !a.readWhole(body, llm.MaxBodyBytes) || !a.decompress(body) {
 		return nil
 	}
+	a.bodyInMemory = true
 	request, err := llm.Parse(endpoint, body.data)
 	if err != nil {
 		a.reject(http.StatusBadRequest, err.Error())

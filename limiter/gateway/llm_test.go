@@ -369,3 +369,75 @@ func TestWhatCannotBeCountedIsRefusedAndNothingIsLogged(t *testing.T) {
 		}
 	}
 }
+
+// heldOpen makes plain calls that the provider holds at its gate, and returns once it has so many of them and the
+// others have had time to follow.
+func (p *provider) heldOpen(t *testing.T, all *sync.WaitGroup, proxy string, calls, reach, maxTokens int) {
+	before := p.open.Load()
+	for range calls {
+		all.Go(func() {
+			if got := p.call(t, proxy, chat(10, 0, fmt.Sprintf(`, "max_tokens": %d`, maxTokens)), 0); got != (completion{status: 200, words: 10}) {
+				t.Errorf("a plain call got %+v", got)
+			}
+		})
+	}
+	testenv.Eventually(t, "the plain calls", func() bool { return p.open.Load() >= before+int64(reach) })
+	time.Sleep(200 * time.Millisecond)
+}
+
+// pausedStream opens a stream, whose provider waits after the first word. Finish reads the rest.
+func (p *provider) pausedStream(t *testing.T, proxy string, words int) (finish func() completion) {
+	next := make(chan struct{})
+	p.readers.Store("paused", next)
+	response := open(t, http.DefaultClient, "POST", proxy+"/v1/chat/completions", strings.NewReader(chat(words, 0, streamed)), "X-User: ada", "X-Call: paused")
+	return func() completion {
+		defer response.Body.Close()
+		close(next)
+		text, _ := io.ReadAll(response.Body)
+		return completion{response.StatusCode, bytes.Count(text, []byte(" cat")), bytes.Contains(text, []byte(`"length"`))}
+	}
+}
+
+func TestPlainCallsLeaveRoomForARunningStream(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		calls, reach, maxTokens int
+		patience                time.Duration
+	}{
+		"many that fill the budget":     {calls: 12, reach: 7, maxTokens: 970},
+		"one that just fits":            {calls: 1, maxTokens: 9800},
+		"one that has waited its limit": {calls: 1, reach: 1, maxTokens: 32000, patience: time.Millisecond},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			p, plain := &provider{gate: make(chan struct{})}, new(sync.WaitGroup)
+			d := deploy(t, llmPolicy(daily(10_000), "{name: calls, per: [user], limit: 60/day}"), p.serve,
+				func(config *gateway.Config) { config.Bounds.OpenReservations = c.patience })
+			finish := p.pausedStream(t, d.proxy, 2000)
+			p.heldOpen(t, plain, d.proxy, c.calls, c.reach, c.maxTokens)
+			if got := finish(); got != (completion{status: 200, words: 2000}) {
+				t.Errorf("the stream got %+v", got)
+			}
+			close(p.gate)
+			plain.Wait()
+			if tokens, calls := d.used("daily"), d.used("calls"); tokens != p.spent.Load() || calls != int64(c.calls+1) {
+				t.Errorf("charged %d tokens of %d, and %d calls of %d", tokens, p.spent.Load(), calls, c.calls+1)
+			}
+		})
+	}
+}
+
+func TestAStreamStartsOnlyWhenItHasRoomToRun(t *testing.T) {
+	t.Parallel()
+	p, all := &provider{gate: make(chan struct{})}, new(sync.WaitGroup)
+	d := deploy(t, llmPolicy(daily(10_000)), p.serve)
+	p.heldOpen(t, all, d.proxy, 1, 1, 9500)
+	if got := p.call(t, d.proxy, chat(150, 0, streamed+`, "max_tokens": 200`), 0); got != (completion{status: 200, words: 150}) {
+		t.Errorf("a stream whose limit fits got %+v", got)
+	}
+	time.AfterFunc(500*time.Millisecond, func() { close(p.gate) })
+	if got := p.call(t, d.proxy, chat(600, 0, streamed), 0); got != (completion{status: 200, words: 600}) {
+		t.Errorf("a stream that needs more got %+v", got)
+	}
+	all.Wait()
+}

@@ -22,6 +22,8 @@ const (
 	stepTokens = 100
 	// A step is about one stepShare of the output so far, so a long stream takes few, and holds little in vain.
 	stepShare = 16
+	// One spareShare of the unspent budget is kept free for steps while several calls are open.
+	spareShare = 4
 	// maxRefundableSteps is how many of its latest steps a stream can give back. They hold most of its output.
 	maxRefundableSteps = 32
 	// maxStepWait is how long a stream pauses for a step that will soon fit.
@@ -99,37 +101,76 @@ func (c *modelCall) open() bool {
 	if c.isBlocked() && !c.refuseForGood(least) {
 		return false
 	}
-	for start, output := time.Now(), full; ; {
-		check, usage := c.firstCheck(subjects.Opening, output)
-		reservation, err := c.reserve(check)
+	for start, output, hasWaited := time.Now(), full, false; ; {
+		waited := time.Since(start)
+		overdue := waited > c.Bounds.OpenReservations
+		opening, room, err := c.tryOpening(output, hasWaited, overdue)
 		if err != nil {
 			return c.fail(err)
 		}
-		room := reservation.Decision.Room
-		if reservation.Decision.Allowed || room == nil {
-			return c.accept(&reservation.Decision, nil) && c.begin(reserved{reservation, usage})
+		if room == nil {
+			return c.accept(&opening.Decision, nil) && c.begin(opening)
 		}
-		waited, due := time.Since(start), min(full, room.Later)
-		overdue := waited > c.Bounds.OpenReservations
+		free, due := c.mayTake(room, overdue), min(full, room.Later)
 		if overdue {
 			due = max(least, due/2)
 		}
-		switch fits := min(full, room.Now) / c.Choices * c.Choices; {
+		switch fits := min(full, free) / c.Choices * c.Choices; {
 		case room.Later < least:
 			if !c.refuseForGood(least) {
 				return false
 			}
-		case room.Now >= due && least <= fits && fits < output:
+		case free >= due && least <= fits && fits < output:
 			output = fits
 			continue
 		case overdue:
 			c.w.Header().Set("Retry-After", "1")
 			return c.reject(http.StatusTooManyRequests, "What is left of the budget is reserved by calls that are still running. Try again soon.")
 		}
-		if output = full; !c.wait(min(max(waited/4, 10*time.Millisecond), time.Second).Milliseconds()) {
+		if output, hasWaited = full, true; !c.wait(min(max(waited/4, 10*time.Millisecond), time.Second).Milliseconds()) {
 			return false
 		}
 	}
+}
+
+// tryOpening returns an opening whose decision is final, or else the room, which is too small for so much output.
+// A call that has waited looks first, so that it does not keep taking the room of streams for a moment.
+func (c *modelCall) tryOpening(output int64, lookFirst, overdue bool) (reserved, *subjects.Room, error) {
+	check, usage := c.firstCheck(subjects.Opening, output)
+	isShort := func(room *subjects.Room) bool { return room != nil && c.mayTake(room, overdue) < output }
+	if lookFirst {
+		if seen, _ := c.rules.client.Peek(c.r.Context(), check); isShort(seen.Room) { // The reservation meets the same error.
+			return reserved{}, seen.Room, nil
+		}
+	}
+	reservation, err := c.reserve(check)
+	if err != nil {
+		return reserved{}, nil, err
+	}
+	switch d := &reservation.Decision; {
+	case !d.Allowed:
+		return reserved{reservation, usage}, d.Room, nil
+	case isShort(d.Room) && d.Room.Now < d.Room.Later:
+		c.giveUp(reservation)
+		return reserved{}, d.Room, nil
+	}
+	return reserved{reservation, usage}, nil, nil
+}
+
+// mayTake is the most output that an opening may reserve. A running stream cannot wait for room, since its provider
+// would go on spending unseen. So while other calls are open, an opening leaves some for their steps and its own.
+func (c *modelCall) mayTake(room *subjects.Room, overdue bool) int64 {
+	if room.Now <= 0 || room.Now >= room.Later || c.Endpoint == llm.Embeddings {
+		return room.Now
+	}
+	spare := room.Later / spareShare
+	if !c.whole {
+		spare = min(spare, max(0, c.limit*c.Choices-stepTokens))
+	}
+	if overdue { // The others may belong to a gateway that was killed.
+		spare = min(spare, room.Now/2)
+	}
+	return room.Now - spare
 }
 
 // isBlocked looks for the block of a rule with a unit, which an opening does not meet.
@@ -172,12 +213,11 @@ func (c *modelCall) begin(opening reserved) bool {
 	default:
 		c.limit = c.MaxOutput
 	}
-	held, err := c.rules.client.Hold(c.r.Context(), *c.asked, opening.Decision)
-	if err = cmp.Or(c.r.Context().Err(), err); err != nil || !held.Allowed {
+	if err := c.r.Context().Err(); err != nil {
 		c.giveUp(opening.Reservation)
-		return c.accept(&held, err)
+		return c.fail(err)
 	}
-	return true
+	return c.hold(c.asked, &opening.Decision)
 }
 
 // Cover implements [llm.Budget].
