@@ -65,6 +65,14 @@ type modelRoute struct {
 	transport *http.Transport
 	// pace is the time between a stream's tokens.
 	pace time.Duration
+	// servers are those of both routes, and cost adds up what they spend on this one's events.
+	servers servers
+	cost    *eventCost
+}
+
+type eventCost struct {
+	spent  processorTime
+	events int64
 }
 
 func chatBody(prompt string) string {
@@ -129,9 +137,12 @@ func (m modelRoute) eventRate(ctx context.Context, duration time.Duration) (floa
 	for flowing.Load() < llmStreams && ctx.Err() == nil {
 		time.Sleep(10 * time.Millisecond)
 	}
-	before, start := events.Load(), time.Now()
+	before, spentBefore, start := events.Load(), m.servers.timeSoFar(), time.Now()
 	interrupted := retry.Sleep(ctx, duration) != nil
-	rate := float64(events.Load()-before) / time.Since(start).Seconds()
+	passed := events.Load() - before
+	rate := float64(passed) / time.Since(start).Seconds()
+	m.cost.events += passed
+	m.cost.spent.addDifference(spentBefore, m.servers.timeSoFar())
 	stop()
 	if err := streams.Wait(); interrupted {
 		return 0, err
@@ -147,7 +158,10 @@ func (c *comparison) compareLLM() error {
 		return c.err
 	}
 	transport := &http.Transport{MaxIdleConnsPerHost: llmStreams}
-	routes := [...]modelRoute{{"http://" + s.proxy + "/plain/chat/completions", transport, 0}, {"http://" + s.proxy + "/llm/chat/completions", transport, 0}}
+	routes := [...]modelRoute{
+		{url: "http://" + s.proxy + "/plain/chat/completions", transport: transport, servers: s.servers},
+		{url: "http://" + s.proxy + "/llm/chat/completions", transport: transport, servers: s.servers},
+	}
 	megabyte := chatBody(strings.Repeat(`The quick fox, 42 times.\n`, 1_000_000/26))
 	added := func(without, with float64) float64 { return with - without }
 	ratio := func(without, with float64) float64 { return with / without }
@@ -172,9 +186,11 @@ func (c *comparison) compareLLM() error {
 		{"the same with no pause between events", rateAt(0), ratio, target{least: 0.8}},
 	} {
 		var figures [len(routes)][]float64
+		var costs [len(routes)]eventCost
 		var compared []float64
 		for round := range c.rounds {
 			for i, route := range routes {
+				route.cost = &costs[i]
 				figure, err := trial.measure(route)
 				if err != nil {
 					return fmt.Errorf("%s: %w", trial.name, err)
@@ -186,6 +202,18 @@ func (c *comparison) compareLLM() error {
 		median := loadgen.Median(compared)
 		fmt.Fprintf(table, "%s\t%.2f\t%.2f\t%.2f\t%.2f to %.2f\t%s\n", trial.name, loadgen.Median(figures[0]), loadgen.Median(figures[1]),
 			median, slices.Min(compared), slices.Max(compared), trial.goal.judge(median))
+		reportEventCost(table, costs[0], costs[1])
 	}
 	return s.expectAllAllowed(c.ctx)
+}
+
+// reportEventCost adds rows of processor time, which depends less than a rate on what else the machine is doing.
+func reportEventCost(table io.Writer, without, with eventCost) {
+	if without.events == 0 || with.events == 0 {
+		return
+	}
+	for i, name := range [...]string{"the clients", "NATS", "Weir", "Redis"} {
+		each := func(c eventCost) float64 { return float64(c.spent[i].Microseconds()) / float64(c.events) }
+		fmt.Fprintf(table, "  processor µs an event, in %s\t%.2f\t%.2f\t\t\t\n", name, each(without), each(with))
+	}
 }
