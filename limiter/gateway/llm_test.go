@@ -7,6 +7,7 @@ import (
 	"compress/gzip"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -440,4 +441,34 @@ func TestAStreamStartsOnlyWhenItHasRoomToRun(t *testing.T) {
 		t.Errorf("a stream that needs more got %+v", got)
 	}
 	all.Wait()
+}
+
+func TestALongStreamUnderAnAmpleBudgetTakesFewStepsAndIsChargedExactly(t *testing.T) {
+	t.Parallel()
+	p := new(provider)
+	d := deploy(t, llmPolicy(daily(10_000_000)), p.serve)
+	checks, err := d.nc.SubscribeSync(subjects.Prefix + "*")
+	testenv.Must(t, errors.Join(err, d.nc.Flush()))
+	if got := p.pausedStream(t, d.proxy, 6050)(); got != (completion{status: 200, words: 6050}) {
+		t.Errorf("got %+v", got)
+	}
+	testenv.Must(t, d.nc.Flush())
+	if n, _, _ := checks.Pending(); n == 0 || n > 15 || d.used("daily") != p.spent.Load() {
+		t.Errorf("%d requests to the limiter charged %d tokens of %d", n, d.used("daily"), p.spent.Load())
+	}
+}
+
+func TestACallThatLeavesBeforeItsTurnCostsNothing(t *testing.T) {
+	t.Parallel()
+	p := new(provider)
+	d := deploy(t, llmPolicy(daily(1000), "{name: provider, per: [attrs.model], limit: 1/minute, wait: 5m}"), p.serve)
+	body := chat(10, 0, `, "max_tokens": 500`)
+	p.call(t, d.proxy, body, 0)
+	conn := d.dial(d.proxy, fmt.Sprintf("POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nX-User: ada\r\nContent-Length: %d\r\n\r\n%s", len(body), body))
+	testenv.Eventually(t, "the reservation", func() bool { return d.used("daily") > 500 })
+	conn.Close()
+	testenv.Eventually(t, "the refund", func() bool { return d.used("daily") == 10+promptTokens })
+	if d.served.Load() != 1 {
+		t.Error("the call reached the provider")
+	}
 }

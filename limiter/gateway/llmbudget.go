@@ -22,6 +22,8 @@ const (
 	stepTokens = 100
 	// A step is about one stepShare of the output so far, so a long stream takes few, and holds little in vain.
 	stepShare = 16
+	// Where a budget is far from spent, steps double instead, up to ampleStep and to one ampleShare of the room.
+	ampleStep, ampleShare = 2000, 1000
 	// One spareShare of the unspent budget is kept free for steps while several calls are open.
 	spareShare = 4
 	// maxRefundableSteps is how many of its latest steps a stream can give back. They hold most of its output.
@@ -46,6 +48,8 @@ type modelCall struct {
 	steps   []reserved
 	// granted is the output that the opening and all steps have reserved.
 	granted int64
+	// ample is the step that the least room seen so far could well spare.
+	ample   int64
 	settled bool
 }
 
@@ -202,6 +206,8 @@ func (c *modelCall) giveUp(reservation *client.Reservation) {
 // begin settles on the provider's limit, and waits for the call's turn.
 func (c *modelCall) begin(opening reserved) bool {
 	c.opening, c.opened, c.granted = opening, c.Now(), opening.usage.Output
+	c.ample = ampleStep
+	c.noteRoom(opening.Decision.Room)
 	switch room := opening.Decision.Room; {
 	case room == nil:
 		c.limit = c.MaxOutput
@@ -220,6 +226,12 @@ func (c *modelCall) begin(opening reserved) bool {
 	return c.hold(c.asked, &opening.Decision)
 }
 
+func (c *modelCall) noteRoom(room *subjects.Room) {
+	if room != nil {
+		c.ample = min(c.ample, room.Now/ampleShare)
+	}
+}
+
 // Cover implements [llm.Budget].
 func (c *modelCall) Cover(output int64) bool {
 	for output > c.granted {
@@ -227,7 +239,7 @@ func (c *modelCall) Cover(output int64) bool {
 		if ceiling := c.limit * c.Choices; ceiling > 0 && c.granted >= ceiling && output <= ceiling+ceiling/4+stepTokens {
 			return true
 		}
-		size := max(1, c.granted/stepShare/stepTokens) * stepTokens
+		size := max(stepTokens, c.granted/stepShare, min(c.granted, c.ample)) / stepTokens * stepTokens
 		if left := c.limit*c.Choices - c.granted; left > 0 {
 			size = min(size, left)
 		}
@@ -249,6 +261,7 @@ func (c *modelCall) takeStep(size int64) bool {
 		if err != nil {
 			return false
 		}
+		c.noteRoom(step.Decision.Room)
 		switch d, wait := &step.Decision, time.Duration(step.Decision.RetryAfterMS)*time.Millisecond; {
 		case d.Allowed:
 			if len(c.steps) == maxRefundableSteps {

@@ -37,7 +37,10 @@ type reply struct {
 	err   error
 	// passing says that the start of the present event has gone already.
 	passing bool
+	// inEvent says that some of the present event has been read.
+	inEvent bool
 	line    line
+	lead    lead
 }
 
 // line is the part of a line of a stream that has been read.
@@ -107,6 +110,9 @@ func (r *reply) fill(buffer []byte) {
 	n, err := r.source.Read(buffer)
 	var last ending
 	for data := buffer[:n]; len(data) > 0; {
+		if !r.inEvent {
+			data = r.readLead(data)
+		}
 		wasCut := r.cutOff
 		if data = r.readLine(data); r.cutOff && !wasCut {
 			last = r.ending.clone() // What has arrived after this is paid for too, but the client does not see it.
@@ -135,6 +141,7 @@ func (r *reply) readLine(data []byte) (rest []byte) {
 		}
 		return data[1:]
 	}
+	r.inEvent = true
 	text, _, ends := bytes.Cut(data, []byte("\n"))
 	text, _, returns := bytes.Cut(text, []byte("\r"))
 	inField := min(len(text), max(0, len(field)-r.line.length))
@@ -158,6 +165,7 @@ func (r *reply) readLine(data []byte) (rest []byte) {
 }
 
 func (r *reply) endEvent() {
+	r.inEvent = false
 	finishes := r.document.finishes
 	tokens, onlyUsage := r.endDocument()
 	if r.cutOff {

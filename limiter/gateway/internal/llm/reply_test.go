@@ -61,6 +61,12 @@ var replies = map[string]struct {
 	"a chat with no usage": {
 		Call{Endpoint: Chat}, `{"usage":{"prompt_tokens":0,"completion_tokens":0},"choices":[{"message":{"content":"a b c"}}]}`, Usage{Input: 7, Output: 3},
 	},
+	"events that begin alike": {
+		Call{Endpoint: Chat, Stream: true}, events(chatWord, strings.Replace(chatWord, "cat", "cat a b", 1), chatFinish, chatWord, chatWord), Usage{Input: 7, Output: 6},
+	},
+	"named events that begin alike": {
+		Call{Endpoint: Messages, Stream: true}, strings.Repeat("event: content_block_delta\n"+events(claudeWord), 3), Usage{Input: 7, Output: 3},
+	},
 	"a call of a tool": {
 		Call{Endpoint: Chat, Stream: true}, events(`{"choices":[{"delta":{"tool_calls":[{"id":"x","function":{"arguments":"cat"}}]}}]}`), Usage{Input: 7, Output: 1},
 	},
@@ -129,6 +135,16 @@ func TestOutputThatArrivedPastTheCutIsChargedButNotPassed(t *testing.T) {
 	end := `{"choices":[{"delta":{},"finish_reason":"length","index":0,"logprobs":null}],"created":0,"id":"c","model":"","object":"chat.completion.chunk"}`
 	if passed != events(chatWord, chatWord, end, "[DONE]") || used.Output != 4 {
 		t.Errorf("got %+v and %s", used, passed)
+	}
+}
+
+func TestACutEndsTheChoicesThatAreOpenAmongEventsThatBeginAlike(t *testing.T) {
+	word := strings.Replace(chatWord, `"index":0`, `"index":1`, 1)
+	start := events(chatWord, chatWord, word, strings.Replace(word, "null", `"stop"`, 1), chatWord)
+	passed, _ := follow(t, Call{Endpoint: Chat, Stream: true}, http.Header{}, strings.NewReader(start+events(chatWord)), 5)
+	end := `{"choices":[{"delta":{},"finish_reason":"length","index":0,"logprobs":null}],"created":0,"id":"c","model":"","object":"chat.completion.chunk"}`
+	if passed != start+events(end, "[DONE]") {
+		t.Errorf("got %s", passed)
 	}
 }
 
