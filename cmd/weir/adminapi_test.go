@@ -306,7 +306,7 @@ func TestAnActWaitsForEveryReplicaThatIsStillConnected(t *testing.T) {
 	command("block user:bob").expect(t, 0)
 	blocked := asked.Load()
 	command("block remove user:bob").expect(t, 0)
-	if blocked == 0 || asked.Load() != blocked+1 {
+	if blocked == 0 || asked.Load() <= blocked {
 		t.Errorf("the peer was asked for the revisions %d and %d", blocked, asked.Load())
 	}
 	command("reset --user ada").expect(t, exitError, "has not confirmed")

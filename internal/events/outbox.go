@@ -84,7 +84,7 @@ func (o *outbox) addAs(class class, event *Event) (readyEarly bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if class == ordered && o.orderedBytes >= o.bounds.buffer {
-		class = paced // Past even their own bound, they are counted like any other event.
+		class, event.ID = paced, "" // Past even their own bound, they are counted like any other event.
 	}
 	o.table.add(event, count, class, o.eventTime)
 	if o.table.bytes < o.bounds.table {
@@ -142,7 +142,9 @@ func (o *outbox) moveToBuffer(first class) {
 		first = ordered
 	}
 	o.table.take(first, func(event *Event, class class) {
-		event.ID = nuid.Next()
+		if event.ID == "" {
+			event.ID = nuid.Next()
+		}
 		data, _ := json.Marshal(event) // Strings, numbers and times always encode.
 		o.buffer = append(o.buffer, encoded{kind: event.Type, id: event.ID, count: event.Count, class: class, data: data})
 		o.countBytes(class, len(data))

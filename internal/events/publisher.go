@@ -75,8 +75,8 @@ func Start(ctx context.Context, cfg role.Env, roleName string) (*Publisher, erro
 	return p, nil
 }
 
-// Emit records an event and returns without waiting for NATS. It sets the ID, and the time unless
-// that is set. A count of zero means one, except on a Budget event.
+// Emit records an event and returns without waiting for NATS. It sets the ID and the time, unless
+// they are set. A count of zero means one, except on a Budget event.
 func (p *Publisher) Emit(event Event) {
 	if readyEarly := p.outbox.add(&event); readyEarly {
 		p.publishEarly()

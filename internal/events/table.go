@@ -73,7 +73,7 @@ func newTable() *table {
 	}
 }
 
-// add counts occurrences of an event that has no id or count.
+// add counts occurrences of an event that has no count.
 func (t *table) add(event *Event, count int64, class class, now func() time.Time) {
 	from := event.From
 	event.From = "" // It would tell apart events that are published alike.

@@ -18,8 +18,8 @@ import (
 const (
 	// maxEarlierDays is how many of a tenant's earlier cycle days are remembered.
 	maxEarlierDays = 50
-	// concurrentCycleWrites bounds the writes that a policy with many cycle days has in flight.
-	concurrentCycleWrites = 32
+	// concurrentWrites bounds the writes in flight when many entries are rewritten.
+	concurrentWrites = 32
 	// notingTimeout is the longest that writing them may hold up a start or a reload.
 	notingTimeout = 10 * time.Second
 	// newBucketAge is how much older than this replica the bucket can be, and still have been made
@@ -161,7 +161,7 @@ func (l *Live) noteCycleDays(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, notingTimeout)
 	defer cancel()
 	writes, ctx := errgroup.WithContext(ctx)
-	writes.SetLimit(concurrentCycleWrites)
+	writes.SetLimit(concurrentWrites)
 	for tenant, day := range l.unnotedDays(l.policy) {
 		writes.Go(func() error {
 			return l.rewrite(ctx, cycleOf(tenant), func(e *draft) (verdict, error) {

@@ -105,6 +105,9 @@ func (l *Live) Grant(ctx context.Context, p *policy.Policy, r GrantRequest) (Gra
 		isOwnWork := d.inDoubt && slices.ContainsFunc(d.Grants, func(g policy.Grant) bool { return g.ID == added.ID && g.At.Equal(added.At) })
 		known, err := d.addGrant(added, reply.Unit, start)
 		reply.Duplicate, reply.Granted, reply.Until = known && !isOwnWork, policy.GrantedSince(d.Grants, start), end
+		if d.act = reply.act(r); reply.Duplicate {
+			d.act = events.Event{}
+		}
 		if known {
 			return leave, nil
 		}

@@ -38,6 +38,8 @@ type Live struct {
 	bounds  bounds
 	current atomic.Pointer[watch]
 	started time.Time
+	// auditing is nil in a role that only follows.
+	auditing *auditing
 
 	// noting is held while the cycle days of policy are written to the bucket, and guards the rest.
 	noting sync.Mutex
@@ -210,7 +212,7 @@ func (l *Live) deleteExpired(ctx context.Context, bucket jetstream.KeyValue) {
 	expired, now := map[string]uint64{}, l.cfg.Now()
 	l.mu.RLock()
 	for key, change := range l.byKey {
-		if !change.inForce(now) && !l.lagging[change.Tenant] {
+		if !change.inForce(now) && !l.lagging[change.Tenant] && !l.unaudited[change] {
 			expired[key] = change.revision
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/weir/weir/internal/bus/streams"
+	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/retry"
 )
@@ -35,6 +36,8 @@ type entry struct {
 	cycleHistory
 	// Grants is in the order of time.
 	Grants []policy.Grant `json:"grants,omitempty"`
+	// Unaudited has the events of acts on this entry that the event stream may not have yet.
+	Unaudited []events.Event `json:"unaudited,omitempty"`
 }
 
 // verdict is what an edit wants done with its entry.
@@ -57,6 +60,8 @@ type draft struct {
 	old *parsedChange
 	// inDoubt says that NATS did not answer an earlier attempt, so old may be that attempt's work.
 	inDoubt bool
+	// act is the audit event of an operator's edit. It lasts from one attempt to the next.
+	act events.Event
 }
 
 // act is [Live.rewrite] for an operator. It outlasts the request, because a change that NATS may have stored
@@ -67,7 +72,7 @@ func (l *Live) act(ctx context.Context, about Change, edit func(*draft) (verdict
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), outcomeTimeout)
 	defer cancel()
-	return l.rewrite(ctx, about, edit)
+	return l.audited(ctx, about, edit)
 }
 
 // rewrite edits the entry that has the same target as about. It returns once the result is stored and, unless

@@ -41,6 +41,8 @@ type contents struct {
 	operatorsByKind map[Kind]int
 	// lagging holds the tenants whose cycleHistory has yet to follow the day that was given with their tier.
 	lagging map[string]bool
+	// unaudited holds the entries that have events in them.
+	unaudited map[*parsedChange]bool
 }
 
 type blockedNetwork struct {
@@ -193,7 +195,7 @@ func (s *Set) List(kind Kind, after string, now time.Time) Listing {
 func newContents(byKey map[string]*parsedChange) contents {
 	c := contents{
 		byKey: map[string]*parsedChange{}, byTarget: map[target]*parsedChange{}, byNetwork: map[blockedNetwork]*parsedChange{},
-		prefixLengths: map[int]int{}, operatorsByKind: map[Kind]int{}, lagging: map[string]bool{},
+		prefixLengths: map[int]int{}, operatorsByKind: map[Kind]int{}, lagging: map[string]bool{}, unaudited: map[*parsedChange]bool{},
 	}
 	for _, key := range slices.Sorted(maps.Keys(byKey)) {
 		c.put(key, byKey[key])
@@ -214,6 +216,7 @@ func (c *contents) put(key string, change *parsedChange) {
 	}
 	if old := c.byKey[key]; old != nil {
 		delete(c.byKey, key)
+		delete(c.unaudited, old)
 		delete(c.byTarget, old.target())
 		delete(c.byNetwork, blockedNetwork{old.network, old.Anonymous})
 		c.count(old, -1)
@@ -224,6 +227,9 @@ func (c *contents) put(key string, change *parsedChange) {
 	c.byKey[key], c.byTarget[change.target()] = change, change
 	if change.network.IsValid() {
 		c.byNetwork[blockedNetwork{change.network, change.Anonymous}] = change
+	}
+	if len(change.Unaudited) > 0 {
+		c.unaudited[change] = true
 	}
 	c.count(change, 1)
 }

@@ -1,10 +1,11 @@
 package overrides
 
 import (
+	"cmp"
 	"context"
-	"time"
 
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/subjects"
 )
 
@@ -42,7 +43,7 @@ func (l *Live) Put(ctx context.Context, change Change) error {
 		return l.putTier(ctx, change)
 	}
 	return l.act(ctx, change, func(d *draft) (verdict, error) {
-		d.entry = entry{Change: change}
+		d.entry, d.act = entry{Change: change}, actOn(change, "set", change.Setting)
 		return overwrite, nil
 	})
 }
@@ -59,6 +60,9 @@ func (l *Live) putTier(ctx context.Context, change Change) error {
 		if d.Change = change; day != 0 {
 			d.SetsDay = &day
 		}
+		shown := change
+		shown.CycleDay = cmp.Or(day, l.OwnCycleDay(change.Tenant))
+		d.act = actOn(shown, "set", change.Setting)
 		return replace, nil
 	})
 	if err == nil {
@@ -73,9 +77,12 @@ func (l *Live) PutAutomatic(ctx context.Context, block Change) (inForce Change, 
 	err = l.act(ctx, block, func(d *draft) (verdict, error) {
 		if old := d.old; old != nil && (old.Until.IsZero() || !old.Until.Before(block.Until)) {
 			inForce, stored = old.Change, d.inDoubt && old.Automatic && old.Since.Equal(block.Since)
+			if !stored {
+				d.act = events.Event{}
+			}
 			return leave, nil
 		}
-		d.Change, inForce, stored = block, block, true
+		d.Change, d.act, inForce, stored = block, actOn(block, "set", block.Setting), block, true
 		return replace, l.checkRoom(block)
 	})
 	return inForce, stored && err == nil, err
@@ -98,11 +105,12 @@ func (l *Live) Remove(ctx context.Context, like Change) (removed Change, err err
 		case gone:
 			return leave, rpc.Errorf(subjects.UnknownID, "no such %s is in force", like.Kind)
 		}
+		d.act = actOn(found, "unset", like.Setting)
 		if removed = found; found.CycleDay == 0 && d.SetsDay == nil {
 			return erase, nil
 		}
 		// A tier that has long expired stays behind, to say that the day is to go too.
-		d.entry = entry{Change: Change{Kind: Tier, Setting: Setting{Tenant: like.Tenant}, Until: time.Unix(1, 0).UTC()}, SetsDay: new(0)}
+		d.entry = entry{Change: Change{Kind: Tier, Setting: Setting{Tenant: like.Tenant}, Until: longAgo}, SetsDay: new(0)}
 		return replace, nil
 	})
 	if err == nil && like.Kind == Tier {

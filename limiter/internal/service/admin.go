@@ -3,18 +3,14 @@ package service
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"strings"
 	"sync"
-	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/admin"
-	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/overrides"
-	"github.com/weir/weir/subjects"
 )
 
 // recordedPartBytes keeps each part of a recording small, since replies to callers share its connection.
@@ -76,7 +72,7 @@ func (s *service) sendRecording(recorder string, r admin.Record, send func(admin
 }
 
 // set stores a change and returns the one now in force. An automatic block is not stored if a longer
-// block exists, and then there is nothing to audit.
+// block exists.
 func (s *service) set(ctx context.Context, kind overrides.Kind, r overrides.Request) (overrides.Change, error) {
 	change, err := r.Change(kind, s.Engine.Policy(), s.Engine.Now())
 	if err != nil {
@@ -92,7 +88,6 @@ func (s *service) set(ctx context.Context, kind overrides.Kind, r overrides.Requ
 		change.CycleDay = s.Overrides.OwnCycleDay(change.Tenant)
 	}
 	if err == nil && stored {
-		s.auditChange("set", change, r.Setting)
 		s.notePlanChange(change)
 	}
 	return change, err
@@ -105,25 +100,13 @@ func (s *service) unset(ctx context.Context, kind overrides.Kind, r overrides.Re
 	}
 	change, err = s.Overrides.Remove(ctx, change)
 	if err == nil {
-		s.auditChange("unset", change, r.Setting)
 		s.notePlanChange(change)
 	}
 	return change, err
 }
 
-// grant adds to a tenant's quota. A repeat adds nothing, and so is not audited.
 func (s *service) grant(ctx context.Context, r overrides.GrantRequest) (overrides.Granted, error) {
-	granted, err := s.Overrides.Grant(ctx, s.Engine.Policy(), r)
-	if err == nil && !granted.Duplicate {
-		detail := fmt.Sprintf("%s until %s", subjects.FormatAmount(granted.Amount, granted.Unit), granted.Until.Format(time.RFC3339))
-		if r.ID != "" {
-			detail += " (id " + r.ID + ")"
-		}
-		event := events.OperatorAct("grant", r.By, r.Reason)
-		event.Tenant, event.Rule, event.Detail = granted.Tenant, granted.Rule, detail
-		s.audit(event)
-	}
-	return granted, err
+	return s.Overrides.Grant(ctx, s.Engine.Policy(), r)
 }
 
 func (s *service) notePlanChange(change overrides.Change) {
@@ -132,27 +115,9 @@ func (s *service) notePlanChange(change overrides.Change) {
 	}
 }
 
-func (s *service) auditChange(verb string, change overrides.Change, asked overrides.Setting) {
-	event := events.OperatorAct(string(change.Kind)+"."+verb, asked.By, asked.Reason)
-	event.Tenant, event.User, event.Rule, event.Detail = change.Tenant, change.User, change.Rule, change.Tier+change.Limit
-	switch {
-	case change.IP != "": // The audit log holds no addresses. The service log has this one.
-		event.Detail, event.AddressFingerprint = "a network", events.AddressFingerprint(change.IP)
-	case change.Fingerprint != "":
-		event.Detail, event.Principal = "a token", check.Token+":"+change.Fingerprint
-	case change.User != "":
-		event.Principal = check.User + ":" + change.User
-	}
-	if change.CycleDay != 0 {
-		event.Detail += fmt.Sprintf(" (cycle day %d)", change.CycleDay)
-	}
-	if change.Anonymous {
-		event.Detail += " (anonymous only)"
-	}
-	if !change.Until.IsZero() {
-		event.Detail += " until " + change.Until.Format(time.RFC3339)
-	}
-	s.audit(event, zap.String("ip", change.IP))
+// auditChange logs a blocked address, which the event does not have.
+func (s *service) auditChange(act events.Event, about overrides.Change) {
+	s.audit(act, zap.String("ip", about.IP))
 }
 
 func (s *service) audit(event events.Event, more ...zap.Field) {

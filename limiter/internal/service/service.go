@@ -100,6 +100,7 @@ func Run(ctx context.Context, cfg Config) error {
 		Engine: cfg.Engine, Observers: append([]pipeline.Observer{settlementForwarder{s}, s.recordings, callRecorder{s.lastCalls}}, cfg.Observers...),
 		Reply: s.publish, MaxReplyBytes: cfg.NATS.MaxPayload, Metrics: cfg.Metrics,
 	})
+	defer cfg.Overrides.Audit(cfg.Events, s.auditChange)()
 	watching, stopWatching := context.WithCancel(ctx)
 	var watchers sync.WaitGroup
 	watchers.Go(func() { s.lastCalls.Sweep(watching, cfg.Engine.Now) })
