@@ -110,7 +110,7 @@ func (b *billing) expectCount(tenant string, want int64) {
 
 // survivesKills kills the limiter after a reservation, after a settlement, and under load.
 func (b *billing) survivesKills() {
-	const real = `"units":{"tokens":100}`
+	const actual = `"units":{"tokens":100}`
 	var callers sync.WaitGroup
 	var calls atomic.Int64
 	var done atomic.Bool
@@ -119,18 +119,18 @@ func (b *billing) survivesKills() {
 			for ; !done.Load(); time.Sleep(2 * time.Millisecond) {
 				check := reservation("busy", calls.Add(1), 40_000)
 				b.insist("check", check)
-				b.insist("settle", settle(check, real))
+				b.insist("settle", settle(check, actual))
 			}
 		})
 	}
 	testenv.Eventually(b.t, "some load", func() bool { return calls.Load() > 50 })
 	b.insist("check", reservation("acme", 1, 40_000))
 	b.killAndStart()
-	b.insist("settle", settle(reservation("acme", 1, 40_000), real))
+	b.insist("settle", settle(reservation("acme", 1, 40_000), actual))
 	before := calls.Load()
 	testenv.Eventually(b.t, "more load", func() bool { return calls.Load() > before+50 })
 	b.insist("check", reservation("acme", 2, 40_000))
-	b.insist("settle", settle(reservation("acme", 2, 40_000), real))
+	b.insist("settle", settle(reservation("acme", 2, 40_000), actual))
 	b.killAndStart()
 	done.Store(true)
 	callers.Wait()

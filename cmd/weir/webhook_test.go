@@ -87,7 +87,11 @@ func TestWebhookCommands(t *testing.T) {
 	webhook("purge", "--tenant", "slovan").expect(t, exitError, "--backlog")
 	webhook("purge", "--backlog").expect(t, exitError, "--all")
 	webhook("purge", "--queue", "hourly", "--backlog").expect(t, 0, "Deleted 3 pending")
+}
 
+func TestWebhookSecretsAndWrongSends(t *testing.T) {
+	t.Parallel()
+	_, webhook := serveWebhooks(t)
 	secret := webhook("secret", "slovan")
 	secret.expect(t, 0, "whsec_")
 	webhook("secret", "slovan").expect(t, 0, secret.out)
@@ -96,9 +100,10 @@ func TestWebhookCommands(t *testing.T) {
 		t.Error("the secret did not change")
 	}
 
-	webhook("send", receiver.URL, "--tenant", "a").expect(t, exitError, "--payload")
-	webhook("send", receiver.URL, "--tenant", "a", "--payload", "{").expect(t, exitError, "not valid JSON")
-	webhook("send", receiver.URL, "--tenant", "a", "--body", "x", "-H", "Host: b").expect(t, exitError, "Host is set by Weir")
+	const url = "https://hooks.example/in"
+	webhook("send", url, "--tenant", "a").expect(t, exitError, "--payload")
+	webhook("send", url, "--tenant", "a", "--payload", "{").expect(t, exitError, "not valid JSON")
+	webhook("send", url, "--tenant", "a", "--body", "x", "-H", "Host: b").expect(t, exitError, "Host is set by Weir")
 }
 
 func TestStalledLinkFailsReadinessAndTheBacklogDrainsAfterwards(t *testing.T) {

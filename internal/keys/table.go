@@ -94,7 +94,8 @@ func (t *table) apply(e *Entry) {
 		t.blocks, last = append(t.blocks, block[:0]), last+1
 	}
 	s := span{block: uint16(last), offset: uint16(len(t.blocks[last])), length: uint16(len(added))}
-	t.blocks[last], t.spans, t.digests, t.ids = append(t.blocks[last], added...), append(spans, s), digests, ids
+	spans = append(spans, s)
+	t.blocks[last], t.spans, t.digests, t.ids = append(t.blocks[last], added...), spans, digests, ids
 	t.enter(&t.digests, s)
 	t.enter(&t.ids, s)
 }

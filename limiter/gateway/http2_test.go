@@ -123,7 +123,7 @@ func TestHTTP2IsJudgedAsHTTP1Is(t *testing.T) {
 	}
 	sendWith(t, client, "POST", d.proxy+"/login", guess, asJSON).expect(429, `"action":"challenge"`)
 	// An app that splits the first line at its spaces would read this as /login.
-	response, err := client.Do(&http.Request{Method: "POST", URL: &url.URL{Scheme: "http", Host: strings.TrimPrefix(d.proxy, "http://"), Opaque: "/login HTTP/1.1"}})
+	response, err := client.Do(&http.Request{Method: http.MethodPost, URL: &url.URL{Scheme: "http", Host: strings.TrimPrefix(d.proxy, "http://"), Opaque: "/login HTTP/1.1"}})
 	testenv.Must(t, err)
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusBadRequest || response.Header.Get("Content-Type") != "application/json" {
@@ -172,8 +172,8 @@ func TestEachHTTP2RequestCountsAsAConnectionOfItsClient(t *testing.T) {
 	greedy := http2Client(t, otherHost(t))
 	var held []*http.Response
 	for range 20 {
-		if response := open(t, greedy, "GET", d.proxy+"/slow", nil); response.StatusCode == http.StatusOK {
-			held = append(held, response)
+		if response := open(t, greedy, "GET", d.proxy+"/slow", nil); response.StatusCode == http.StatusOK { //nolint:bodyclose // open closes it.
+			held = append(held, response) //nolint:bodyclose // Likewise.
 		}
 	}
 	if len(held) < 3 || len(held) > 5 {

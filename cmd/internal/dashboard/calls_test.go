@@ -127,13 +127,8 @@ func keepSlow(t *testing.T, d dashboardtest.Deployment, floor float64) {
 	})
 }
 
-func TestACallersPageSaysWhatACheckWouldBeTold(t *testing.T) {
-	t.Parallel()
-	random := rand.New(rand.NewPCG(27, 1))
-	policy, all := scenarios(random)
-	d := dashboardtest.Deploy(t)
-	d.Serve(policy, "--roles=limiter")
-	keepSlow(t, d, 0.75)
+// enterStates has each scenario's caller spend its limit, and be blocked or cooled down if the scenario says so.
+func enterStates(t *testing.T, d dashboardtest.Deployment, random *rand.Rand, all []scenario) {
 	var cooling []scenario
 	for _, s := range all {
 		spends := []int{1, s.limit, s.limit + 3}[random.IntN(3)]
@@ -143,9 +138,10 @@ func TestACallersPageSaysWhatACheckWouldBeTold(t *testing.T) {
 		for range spends {
 			s.send(d)
 		}
-		if s.state == "cooldown" {
+		switch s.state {
+		case "cooldown":
 			cooling = append(cooling, s)
-		} else if s.state == "operator" {
+		case "operator":
 			block := []overrides.Setting{{User: s.check.User}, {Tenant: s.check.Tenant}, {IP: s.check.IP}}[random.IntN(3)]
 			dashboardtest.Call[overrides.Change](d, admin.SetBlock.Subject, overrides.Request{Setting: block, For: "3h"})
 		}
@@ -154,6 +150,16 @@ func TestACallersPageSaysWhatACheckWouldBeTold(t *testing.T) {
 		cooling = slices.DeleteFunc(cooling, func(s scenario) bool { return s.send(d).Reason == subjects.Blocked })
 		return len(cooling) == 0
 	})
+}
+
+func TestACallersPageSaysWhatACheckWouldBeTold(t *testing.T) {
+	t.Parallel()
+	random := rand.New(rand.NewPCG(27, 1))
+	policy, all := scenarios(random)
+	d := dashboardtest.Deploy(t)
+	d.Serve(policy, "--roles=limiter")
+	keepSlow(t, d, 0.75)
+	enterStates(t, d, random, all)
 
 	handler, reasons := mount(t, dashboard.Config{NATS: d.Conn, Loopback: true}), map[subjects.Reason]int{}
 	for _, s := range all {

@@ -84,6 +84,20 @@ func (s *scenario) anyOp() store.Op {
 	return op
 }
 
+func (s *scenario) batch(step, maxBatch int) []store.Op {
+	ops := make([]store.Op, 1+s.IntN(maxBatch))
+	for i := range ops {
+		ops[i] = s.anyOp()
+		if step%3 == 0 { // The Redis store has a faster way for a batch of nothing but checks.
+			ops[i] = store.Op{Kind: store.Check, Gates: s.someGates()}
+		}
+		if step%6 == 0 && s.IntN(2) == 0 {
+			ops[i].ID, ops[i].KeepMS = fmt.Sprint(s.prefix, "-", s.IntN(6)), 3_600_000
+		}
+	}
+	return ops
+}
+
 // Agree feeds two stores the same timelines, of batches up to a size, and demands the same results.
 func Agree(t *testing.T, reference, other store.Store, maxBatch int) {
 	for seed := range uint64(60) {
@@ -99,16 +113,7 @@ func Agree(t *testing.T, reference, other store.Store, maxBatch int) {
 			if g := &s.gates[s.IntN(len(s.gates))]; s.IntN(15) == 0 && g.Limit < 1000 {
 				g.Limit, g.Capacity = g.Limit*2, g.Capacity*2
 			}
-			ops := make([]store.Op, 1+s.IntN(maxBatch))
-			for i := range ops {
-				ops[i] = s.anyOp()
-				if step%3 == 0 { // The Redis store has a faster way for a batch of nothing but checks.
-					ops[i] = store.Op{Kind: store.Check, Gates: s.someGates()}
-				}
-				if step%6 == 0 && s.IntN(2) == 0 {
-					ops[i].ID, ops[i].KeepMS = fmt.Sprint(s.prefix, "-", s.IntN(6)), 3_600_000
-				}
-			}
+			ops := s.batch(step, maxBatch)
 			want, got := reference.Apply(context.Background(), s.now, ops), other.Apply(context.Background(), s.now, ops)
 			for i := range ops {
 				if a, b := visible(ops[i], want[i]), visible(ops[i], got[i]); a.Err != nil || !reflect.DeepEqual(a, b) {
