@@ -59,13 +59,20 @@ func StartHeart(nc *nats.Conn, role, replica string) *Heart {
 	s.running.Go(func() {
 		defer stopDiscovery()
 		for {
-			s.publish(s.message(time.Now()))
+			s.Beat()
 			if retry.Sleep(ctx, HeartbeatInterval) != nil {
 				return
 			}
 		}
 	})
 	return s
+}
+
+// Beat sends a heartbeat now.
+func (s *Heart) Beat() {
+	if s != nil {
+		s.publish(s.message(time.Now()))
+	}
 }
 
 // Replica returns the name of this run of the role.

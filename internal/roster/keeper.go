@@ -73,6 +73,9 @@ func Listen(cfg role.Env) (k *Keeper, err error) {
 			noteHeard()
 		}
 	})
+	// The first heartbeat may have gone before the subscription. Until this replica hears itself it is not
+	// in the stored roster, and one that starts meanwhile would not ask it to confirm an act.
+	cfg.Heart.Beat()
 	return k, err
 }
 
