@@ -68,7 +68,7 @@ func commandLine(t *testing.T, b build, command []string) []string {
 // appear only after a failure, so this test looks for every name in the source.
 func TestMetricNamesStay(t *testing.T) {
 	released, current := builds(t)
-	name := regexp.MustCompile(`"(weir_[a-z_]+)"`)
+	name := regexp.MustCompile(`"(?:KV_)?(weir_[a-z_]+)"`) // Buckets are named alike, and stay too.
 	expectKept(t, "metric", released.shown(t, findInSource(t, released, name)), findInSource(t, current, name))
 }
 
