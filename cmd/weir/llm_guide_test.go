@@ -24,7 +24,7 @@ func writeBook(w http.ResponseWriter, r *http.Request) {
 	var call struct {
 		Limit int `json:"max_completion_tokens"`
 	}
-	json.NewDecoder(r.Body).Decode(&call)
+	_ = json.NewDecoder(r.Body).Decode(&call)
 	output, finish := 20_000, "stop"
 	if call.Limit < output {
 		output, finish = call.Limit, "length"

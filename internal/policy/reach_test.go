@@ -131,8 +131,8 @@ rules:
   - {name: c, limit: 99, per: ip, algorithm: concurrency}
 gateway:
   routes:
-    - {path: /login, upstream: app, fields: {account: body.email, user: header.U, tenant: query.t}, count: {failures: 401, failurs: 403}}`
-	const route, misspelt = "gateway: routes: /login: ", `gateway: routes: /login: count: no rule has "unit: failurs"`
+    - {path: /login, upstream: app, fields: {account: body.email, user: header.U, tenant: query.t}, count: {failures: 401, flops: 403}}`
+	const route, misspelt = "gateway: routes: /login: ", `gateway: routes: /login: count: no rule has "unit: flops"`
 	for door, want := range map[*Door][]string{
 		Proxy: {misspelt},
 		ForwardAuth: {

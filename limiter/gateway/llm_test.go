@@ -59,7 +59,7 @@ func (p *provider) serve(w http.ResponseWriter, r *http.Request) {
 		Limit            int `json:"max_tokens"`
 		NewLimit         int `json:"max_completion_tokens"`
 	}{N: 1}
-	if json.NewDecoder(r.Body).Decode(&call); call.Words < 0 {
+	if _ = json.NewDecoder(r.Body).Decode(&call); call.Words < 0 {
 		http.Error(w, "no such model", http.StatusNotFound)
 		return
 	}
@@ -353,7 +353,7 @@ func TestWhatCannotBeCountedIsRefusedAndNothingIsLogged(t *testing.T) {
 	compress := func(text string) string {
 		var packed bytes.Buffer
 		writer, _ := gzip.NewWriterLevel(&packed, gzip.BestSpeed)
-		io.WriteString(writer, text)
+		_, _ = io.WriteString(writer, text)
 		writer.Close()
 		return packed.String()
 	}
@@ -390,7 +390,7 @@ func (p *provider) heldOpen(t *testing.T, all *sync.WaitGroup, proxy string, cal
 func (p *provider) pausedStream(t *testing.T, proxy string, words int) (finish func() completion) {
 	next := make(chan struct{})
 	p.readers.Store("paused", next)
-	response := open(t, http.DefaultClient, "POST", proxy+"/v1/chat/completions", strings.NewReader(chat(words, 0, streamed)), "X-User: ada", "X-Call: paused")
+	response := open(t, http.DefaultClient, "POST", proxy+"/v1/chat/completions", strings.NewReader(chat(words, 0, streamed)), "X-User: ada", "X-Call: paused") //nolint:bodyclose // open closes it.
 	return func() completion {
 		defer response.Body.Close()
 		close(next)

@@ -27,7 +27,7 @@ type Weir struct {
 	// Weir's clock.
 	Client *client.Client
 
-	clock clock
+	clock *clock
 }
 
 // Start runs Weir with a policy, given as YAML. An empty one is the platform preset. A wrong one
@@ -39,7 +39,7 @@ func Start(t testing.TB, policy string) *Weir {
 		text = []byte(policy)
 	}
 	server := testenv.StartNATS(t)
-	w := &Weir{URL: server.URL, NATS: server.Connect(), clock: clock{sleepers: map[chan struct{}]time.Time{}}}
+	w := &Weir{URL: server.URL, NATS: server.Connect(), clock: &clock{sleepers: map[chan struct{}]time.Time{}}}
 	service := server.Connect()
 	testenv.Run(t, func(ctx context.Context, ready func()) error {
 		return limiter.Run(ctx, limiter.Config{Env: role.Env{NATS: service, Policy: text, Now: w.Now, Ready: ready}})
@@ -48,7 +48,7 @@ func Start(t testing.TB, policy string) *Weir {
 		return outbound.RunBroadcast(ctx, outbound.Config{Env: role.Env{NATS: service, Policy: text, Now: w.Now, Ready: ready}})
 	})
 	var err error
-	w.Client, err = client.New(w.NATS, client.Config{Timeout: testenv.Patience, Clock: &w.clock})
+	w.Client, err = client.New(w.NATS, client.Config{Timeout: testenv.Patience, Clock: w.clock})
 	testenv.Must(t, err)
 	return w
 }

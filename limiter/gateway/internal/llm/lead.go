@@ -18,7 +18,7 @@ type lead struct {
 func (r *reply) readLead(data []byte) (rest []byte) {
 	last := &r.lead
 	if n := len(last.text); 0 < n && n < len(data) && bytes.HasPrefix(data, last.text) {
-		r.skimmer.copyFrom(&last.skimmer)
+		r.copyFrom(&last.skimmer)
 		r.document.copyFrom(&last.document)
 		r.line, r.inEvent, r.out = last.line, true, append(r.out, last.text...)
 		return data[n:]
@@ -41,13 +41,13 @@ func (r *reply) readLead(data []byte) (rest []byte) {
 }
 
 func (s *skimmer) copyFrom(from *skimmer) {
-	path, value := append(s.path[:0], from.path...), append(s.value[:0], from.value...)
+	path, value := s.path[:0], s.value[:0]
 	*s = *from
-	s.path, s.value = path, value
+	s.path, s.value = append(path, from.path...), append(value, from.value...) //nolint:gocritic // Its own memory is used again.
 }
 
 func (d *document) copyFrom(from *document) {
-	kind := append(d.kind[:0], from.kind...)
+	kind := d.kind[:0]
 	*d = *from
-	d.kind = kind
+	d.kind = append(kind, from.kind...) //nolint:gocritic // Its own memory is used again.
 }

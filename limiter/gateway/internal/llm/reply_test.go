@@ -114,7 +114,7 @@ func TestACompressedReplyIsReadToo(t *testing.T) {
 	} {
 		var body bytes.Buffer
 		writer, header := compress(&body), http.Header{"Content-Encoding": {encoding}}
-		io.WriteString(writer, c.body)
+		_, _ = io.WriteString(writer, c.body)
 		writer.Close()
 		if passed, used := follow(t, c.call, header, &body, maxCount); passed != c.body || used != c.want || len(header) > 0 {
 			t.Errorf("%s: got %+v, %v and %q", encoding, used, header, passed)
@@ -165,7 +165,7 @@ func TestALongStreamTakesNoMoreMemory(t *testing.T) {
 		testenv.Must(t, Follow(Call{Endpoint: Responses, Stream: true}, response, &purse{output: maxCount}))
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
-		io.CopyN(io.Discard, response.Body, 4<<20)
+		_, _ = io.CopyN(io.Discard, response.Body, 4<<20)
 		if runtime.ReadMemStats(&after); after.TotalAlloc-before.TotalAlloc > 256<<10 {
 			t.Errorf("4 MB of %.20q took %d bytes", text, after.TotalAlloc-before.TotalAlloc)
 		}
@@ -191,8 +191,8 @@ func FuzzReply(f *testing.F) {
 func BenchmarkAnEvent(b *testing.B) {
 	event := events(`{"id":"chatcmpl-123","object":"chat.completion.chunk","created":1800000000,"model":"m",` + chatWord[1:])
 	response, buffer := &http.Response{Body: io.NopCloser(&endless{text: event})}, make([]byte, 16<<10)
-	Follow(Call{Endpoint: Chat, Stream: true}, response, &purse{output: maxCount})
+	_ = Follow(Call{Endpoint: Chat, Stream: true}, response, &purse{output: maxCount})
 	for b.Loop() {
-		response.Body.Read(buffer)
+		_, _ = response.Body.Read(buffer)
 	}
 }

@@ -2,6 +2,7 @@ package llm
 
 import (
 	"encoding/json"
+	"net/http"
 	"net/http/httptest"
 	"reflect"
 	"strings"
@@ -22,9 +23,9 @@ func TestOnlyWhatCanBeCountedOrSpendsNothingPasses(t *testing.T) {
 			t.Errorf("%s is endpoint %d, want %d", request, got, want)
 		}
 	}
-	realtime := httptest.NewRequest("GET", "/v1/realtime", nil)
+	realtime := httptest.NewRequest(http.MethodGet, "/v1/realtime", nil)
 	realtime.Header.Set("Upgrade", "websocket")
-	if EndpointOf(realtime) != Uncountable || EndpointOf(httptest.NewRequest("GET", "/v1/responses", strings.NewReader("{}"))) != Uncountable {
+	if EndpointOf(realtime) != Uncountable || EndpointOf(httptest.NewRequest(http.MethodGet, "/v1/responses", strings.NewReader("{}"))) != Uncountable {
 		t.Error("a WebSocket, or a GET with a body, passes as a read")
 	}
 }
