@@ -55,6 +55,9 @@ type Call struct {
 type Table struct {
 	seed maphash.Seed
 	sets [setCount]set
+	// latest has a hash of each caller's last call and its second. It is small enough for the processor's cache,
+	// which the sets are not, so a caller that repeats itself costs one visit to its set a second.
+	latest [setCount * setSize]atomic.Uint32
 	// held counts each owner's places.
 	held [ownerCount]atomic.Int32
 }
@@ -83,7 +86,8 @@ func (e *entry) hasExpired(nowMS int64) bool { return nowMS-e.atMS >= Retention.
 func New() *Table { return &Table{seed: maphash.MakeSeed()} }
 
 // Remember notes a call and its decision. It replaces the caller's last call of the same resource that
-// ended in the same way, so a refusal outlasts the calls that pass meanwhile.
+// ended in the same way, so a refusal outlasts the calls that pass meanwhile. A call that repeats the caller's
+// last within a second keeps that one's time.
 func (t *Table) Remember(r *check.Request, text []byte, lease bool, d *subjects.Decision, at time.Time) {
 	const mix = 0x9E3779B97F4A7C15
 	tenant := maphash.String(t.seed, r.Tenant)
@@ -99,6 +103,11 @@ func (t *Table) Remember(r *check.Request, text []byte, lease bool, d *subjects.
 	}
 	if lease {
 		kind = ^kind
+	}
+
+	stamp := uint32(((kind*mix+maphash.Bytes(t.seed, text))*mix+uint64(at.Unix()))*mix>>32) | 1
+	if repeats := t.latest[caller%uint64(len(t.latest))].Swap(stamp) == stamp; repeats && d.DelayMS == 0 {
+		return
 	}
 
 	s, tag := &t.sets[caller%setCount], uint32(kind>>32)|1
