@@ -82,8 +82,12 @@ const (
 
 // reportStreams holds streams open through the proxy, each with a lease, and prints the process's peak memory.
 func (c *comparison) reportStreams() error {
-	s := c.startWeir(c.weir, gatewayPolicy) // A new process, whose peak is the streams' alone.
-	if c.err != nil {
+	c.tokens() // The policy names their key set.
+	// The proxy is the only port, so that it has all the descriptors that the gateway may use.
+	proxy := c.freeAddress()
+	s := c.startStack(c.weir, gatewayPolicy, "--proxy", proxy, "--upstream", c.app().address)
+	s.proxy = proxy
+	if c.awaitListening("the proxy", proxy); c.err != nil {
 		return c.err
 	}
 	ctx, closeAll := context.WithTimeout(c.ctx, 2*time.Minute)
