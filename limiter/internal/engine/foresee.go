@@ -45,9 +45,10 @@ func (e *Engine) Look(ctx context.Context, t *Task) {
 
 // WithLimits returns an engine that decides as if a tenant had been given limits of its own, by rule.
 func (e *Engine) WithLimits(tenant string, limits map[string]policy.Limit) *Engine {
-	trial := *e
-	trial.Overrides = trialLimits{e.Overrides, tenant, limits}
-	return &trial
+	return &Engine{
+		Policy: e.Policy, Overrides: trialLimits{e.Overrides, tenant, limits}, Store: e.Store, Local: e.Local, Now: e.Now,
+		StoreTime: e.StoreTime, Cooldowns: e.Cooldowns, Factors: e.Factors, Keys: e.Keys, Replicas: e.Replicas,
+	}
 }
 
 type trialLimits struct {
