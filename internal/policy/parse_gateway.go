@@ -143,6 +143,9 @@ func (r *fileReader) readRoute(item *node) (route Route, disabled bool) {
 	}
 	lines := r.readKeys(item, readers)
 	r.checkFields(&route, lines["fields"])
+	if lines["llm"] != 0 && !route.LLM {
+		r.policy.pathsWithoutLLM = append(r.policy.pathsWithoutLLM, route.Path)
+	}
 	switch {
 	case lines["path"] == 0 && item.shape == mapping:
 		r.faultAt(item.line, `each route needs a path, as in "- path: /search"`)

@@ -151,6 +151,38 @@ gateway:
 	}
 }
 
+func TestARouteThatTakesRequestsFromACountOrAnLLMIsNamed(t *testing.T) {
+	const (
+		file    = "extends: simple\nrules: [{name: a, per: ip, limit: 99/m, unit: served}]\ngateway:\n  routes: [{path: /sold, count: {served: 2xx}}, "
+		count   = "{path: /v1/, count: {served: 2xx}}, "
+		llm     = "{path: /v1/, llm: true}, "
+		noCount = `: is not charged the count of the wider route /v1/; repeat that here, or write "count: {}" if it is free`
+		noLLM   = `: is not charged the tokens that the wider route /v1/ is; write "llm: true" here, or "llm: false" if it is free`
+	)
+	for routes, warning := range map[string]string{
+		count + "{path: 'POST /v1/{id}/x', cost: 5}":                        "POST /v1/{id}/x" + noCount,
+		count + "{path: 'a.test/v1/x/{rest...}'}":                           "a.test/v1/x/{rest...}" + noCount,
+		count + "{path: /v1/x, count: {served: 200}}":                       "",
+		count + "{path: /v1/free/, count: {}}, {path: /v1/free/x}":          "",
+		count + "{path: /}, {path: /v1}, {path: /v2/x}":                     "",
+		count + "{path: /v1/usage, usage: true}, {path: /v1/m, mcp: true}":  "",
+		count + "{path: a.test/v1/, upstream: app}":                         "",
+		"{path: /, count: {served: 2xx}}":                                   "",
+		"{path: '/v1/{$}', count: {served: 2xx}}, {path: /v1/}":             "",
+		llm + "{path: /v1/messages, upstream: app}":                         "/v1/messages" + noLLM,
+		llm + "{path: /v1/messages, llm: true}":                             "",
+		llm + "{path: /v1/images/, llm: false}, {path: 'GET /v1/models/x'}": "",
+	} {
+		var want []string
+		if warning != "" {
+			want = []string{"gateway: routes: " + warning}
+		}
+		if diff := cmp.Diff(want, warningsAt(t, file+routes+"]", Proxy)); diff != "" {
+			t.Errorf("%s: %s", routes, diff)
+		}
+	}
+}
+
 func TestARuleThatACallerEscapesByGivingNoKeyIsNamed(t *testing.T) {
 	const (
 		file = "extends: simple\ngateway: {routes: [{path: /mcp, mcp: true}]}\nrules:\n" +

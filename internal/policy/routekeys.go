@@ -1,9 +1,11 @@
 package policy
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
+	"net/http"
 	"net/url"
 	"regexp"
 	"slices"
@@ -185,13 +187,15 @@ func (r *fileReader) readCount(n *node) map[string]Statuses {
 }
 
 // reviewRoutes warns of the keys of a route that do nothing: those that need the proxy where there is only forward
-// auth, and a unit that no rule counts.
+// auth, and a unit that no rule counts. It also names a route that takes requests away from a count or an llm.
 func (p *Policy) reviewRoutes(doors []*Door) (warnings []Fault) {
 	onlyAuth := slices.Contains(doors, ForwardAuth) && !slices.Contains(doors, Proxy)
 	counted := map[string]bool{}
 	for _, rule := range p.Rules {
 		counted[rule.Unit] = true
 	}
+	widerCount := p.widerRoutes(func(r *Route) bool { return r.Count != nil })
+	widerLLM := p.widerRoutes(func(r *Route) bool { return r.LLM || slices.Contains(p.pathsWithoutLLM, r.Path) })
 	for _, route := range p.Gateway.Routes {
 		warn := func(format string, args ...any) {
 			warnings = append(warnings, Fault{p.ownRouteLines[route.Path], "gateway: routes: " + route.Path + ": " + fmt.Sprintf(format, args...)})
@@ -215,6 +219,55 @@ func (p *Policy) reviewRoutes(doors []*Door) (warnings []Fault) {
 				warn(`count: no rule has "unit: %s"`, unit)
 			}
 		}
+		if !slices.Contains(doors, Proxy) || p.ownRouteLines[route.Path] == 0 || route.Usage || route.MCP || route.LLM {
+			continue
+		}
+		if wider := widerCount(&route); len(wider.Count) > 0 {
+			warn(`is not charged the count of the wider route %s; repeat that here, or write "count: {}" if it is free`, wider.Path)
+		}
+		if wider := widerLLM(&route); wider.LLM && !route.onlyReads() {
+			warn(`is not charged the tokens that the wider route %s is; write "llm: true" here, or "llm: false" if it is free`, wider.Path)
+		}
 	}
 	return warnings
+}
+
+func (r *Route) onlyReads() bool {
+	method, _ := r.Method()
+	return r.OnlyGet || method == http.MethodGet || method == http.MethodHead
+}
+
+// routeHandler lets a mux hold a route.
+type routeHandler struct {
+	http.Handler
+	route *Route
+}
+
+// endWildcard matches the end of a pattern that fits a path with nothing after its last slash.
+var endWildcard = regexp.MustCompile(`\{(\$|[^/]*\.\.\.)\}$`)
+
+// widerRoutes returns a search among the routes that give a key, for the narrowest that fits all of another's requests.
+// The search returns an empty route if it finds none, or if the other gives the key itself.
+func (p *Policy) widerRoutes(givesKey func(*Route) bool) func(*Route) *Route {
+	mux := http.NewServeMux()
+	for _, route := range p.Gateway.Routes {
+		if givesKey(&route) {
+			mux.Handle(route.Path, routeHandler{route: &route})
+		}
+	}
+	return func(route *Route) *Route {
+		method, rest := route.Method()
+		host, path, _ := strings.Cut(rest, "/")
+		// Taken as a request, a pattern's {name} fits only a wildcard, and a made-up method only a pattern without one.
+		handler, _ := mux.Handler(&http.Request{Method: cmp.Or(method, "ANY"), Host: host, URL: &url.URL{Path: "/" + endWildcard.ReplaceAllString(path, "")}})
+		found, fits := handler.(routeHandler)
+		switch {
+		case !fits, givesKey(route),
+			host != "" && route.Upstream != "", // It is another app's, or leaves the charge to the routes without a host.
+			found.route.OnlyGet && method != "" && !route.onlyReads(),
+			strings.HasSuffix(found.route.Path, "{$}") && !strings.HasSuffix(path, "{$}"):
+			return new(Route)
+		}
+		return found.route
+	}
 }
