@@ -15,7 +15,7 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
-	"github.com/weir/weir/internal/overrides"
+	"github.com/weir/weir/internal/bus/streams"
 	"github.com/weir/weir/internal/redisconn"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/limiter/internal/redisstore"
@@ -98,7 +98,7 @@ func (w *splitWatch) keepLooking(ctx context.Context) {
 func (w *splitWatch) identifyNATS(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 2*presenceInterval)
 	defer cancel()
-	stream, err := w.cfg.JS.Stream(ctx, "KV_"+overrides.BucketName)
+	stream, err := w.cfg.JS.Stream(ctx, streams.Overrides.Name)
 	if err == nil {
 		w.mu.Lock()
 		defer w.mu.Unlock()

@@ -124,7 +124,7 @@ func firstOf(values []string) string {
 // hashIfLonger keeps an id that is too long for a check distinct, so that its owner is still counted.
 func hashIfLonger(id string, maxBytes int) string {
 	if len(id) > maxBytes {
-		return hash(id)
+		return check.KeyDigest(id)
 	}
 	return id
 }

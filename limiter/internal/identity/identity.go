@@ -7,8 +7,6 @@ package identity
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -17,6 +15,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/subjects"
 )
@@ -24,13 +23,13 @@ import (
 // The values of attrs.credential.
 const (
 	JWT    = "jwt"
-	APIKey = "api_key"
+	APIKey = check.UnverifiedKey
 	None   = "none"
 )
 
 // attrs holds the attributes for each kind of credential. Checks share these maps and never change them.
 var attrs = map[string]map[string]string{
-	JWT: {"credential": JWT}, APIKey: {"credential": APIKey}, None: {"credential": None},
+	JWT: {check.Credential: JWT}, APIKey: {check.Credential: APIKey}, None: {check.Credential: None},
 }
 
 // Anonymous is the caller of a request that has no usable credentials.
@@ -88,9 +87,9 @@ func (id *Identifier) Identify(ctx context.Context, header http.Header) (caller 
 	case err != nil || key == "":
 		return caller, "", err
 	case token.namesCaller():
-		return caller, hash(key), nil
+		return caller, check.KeyDigest(key), nil
 	default:
-		return subjects.Check{APIKey: hash(key), Attrs: attrs[APIKey]}, "", nil
+		return subjects.Check{APIKey: check.KeyDigest(key), Attrs: attrs[APIKey]}, "", nil
 	}
 }
 
@@ -161,8 +160,3 @@ func soleValue(header http.Header, name string) (string, error) {
 // isSpace also takes a byte that is not UTF-8 for a space. Python and Node read a header as Latin-1,
 // and trim or split at such bytes as 0xA0.
 func isSpace(r rune) bool { return unicode.IsSpace(r) || r == utf8.RuneError }
-
-func hash(text string) string {
-	sum := sha256.Sum256([]byte(text))
-	return hex.EncodeToString(sum[:])
-}

@@ -12,6 +12,7 @@ import (
 	"github.com/golang-jwt/jwt/v5"
 	lru "github.com/hashicorp/golang-lru/v2"
 
+	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/subjects"
 )
 
@@ -119,7 +120,7 @@ func (v *verifier) parse(token string, keys *keys) (*verifiedToken, error) {
 	case claims["client_id"] != nil:
 		// A program's own token has no user. The signature is left out, because a holder can write the
 		// same one in several ways.
-		parsed.caller.Token = hash(token[:strings.LastIndex(token, ".")])
+		parsed.caller.Token = check.KeyDigest(token[:strings.LastIndex(token, ".")])
 	default: // Every visitor may hold this very token, as those of a Supabase app do.
 		parsed.caller.Attrs = attrs[None]
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
 
+	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/limiter/client"
 	"github.com/weir/weir/subjects"
 )
@@ -88,7 +89,7 @@ func (g *SessionGuard) IsFree(ctx context.Context, weir *client.Client, errand E
 }
 
 func (g *SessionGuard) count(errand Errand, c *subjects.Check) bool {
-	if c.Attrs["credential"] == "api_key" { // Nobody has verified the key, so it may be made up.
+	if c.Attrs[check.Credential] == check.UnverifiedKey { // Nobody has verified the key, so it may be made up.
 		c = &subjects.Check{IP: c.IP}
 	}
 	caller := string(errand) + callerOf(c)
