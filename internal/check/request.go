@@ -100,8 +100,8 @@ func (r *Request) Fingerprints() (all []string) {
 	return all
 }
 
-// Digest is how a repeat of a check is recognised. It covers every field but Headers and Detail, which
-// only change the reply, so the same id on a different check has a different digest.
+// Digest is how a repeat of a check is recognised. It covers every field but Headers, Detail, Pace and Retry,
+// which do not change what is charged, so the same id on a different check has a different digest.
 func (r *Request) Digest() [sha256.Size]byte {
 	var scratch [512]byte
 	framed := r.Addr.AppendTo(scratch[:0])

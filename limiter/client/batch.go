@@ -18,8 +18,9 @@ const (
 	holdBackDivisor = 20
 )
 
-// batcher lets concurrent checks share a message, and another does so for settlements. Under a light load, a check is sent at once. Under a
-// heavy one, it is held back until others have joined it or the batches before it have been answered.
+// batcher lets concurrent checks share a message, and a second one does so for settlements. Under a light load, a
+// check is sent at once. Under a heavy one, it is held back until others have joined it or the batches before it
+// have been answered.
 //
 // A batch is also sent when it is full, or has been held back for a twentieth of the time-out. So at
 // most 1000 checks wait here, and waiting here never takes enough of their time to make them fail open.

@@ -70,7 +70,8 @@ func (e *Engine) applyCooldowns(t *Task) {
 }
 
 // PlanStillHolds says that no cooldown of the task's counters has begun or ended since it was planned,
-// and that none of its limits has adapted. Only then may its refusal be given again.
+// that none of its limits has adapted, and that its key has been neither issued nor ended. Only then may its
+// refusal be given again.
 func (e *Engine) PlanStillHolds(t *Task, now time.Time) bool {
 	if !e.keyStillHolds(t.Call.Request, now) {
 		return false

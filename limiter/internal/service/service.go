@@ -13,10 +13,9 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/prometheus/client_golang/prometheus"
+	"go.opentelemetry.io/otel/attribute"
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
-
-	"go.opentelemetry.io/otel/attribute"
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/direct"
