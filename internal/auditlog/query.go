@@ -81,6 +81,6 @@ type Page struct {
 func (p *Page) Add(r Record) (full bool) {
 	p.Records = append(p.Records, r)
 	p.textBytes += len(r.ID) + len(r.Resource) + len(r.PersonID) + len(r.TenantID) + len(r.Rule) + len(r.Intent) + len(r.Detail) + len(r.By) +
-		len(r.Reason) + len(r.Principal)
+		len(r.Reason) + len(r.Principal) + len(r.KeyName)
 	return len(p.Records) >= MaxPageRecords || p.textBytes >= maxPageText
 }

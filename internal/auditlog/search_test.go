@@ -2,11 +2,13 @@ package auditlog
 
 import (
 	"bytes"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -131,5 +133,18 @@ func TestAnotherCopyOfTheLogGoesOnFromTheSameRecordOrSaysThatItCannot(t *testing
 	}
 	if _, err := copyOf(text[:10_000]).Search(t.Context(), Query{After: first.Next}); !errors.Is(err, errOtherCopy) {
 		t.Errorf("a copy that is behind answers %v", err)
+	}
+}
+
+func TestAPageOfNamedKeysFitsOneNATSMessage(t *testing.T) {
+	escaped := strings.Repeat("<", 128)
+	var page Page
+	for full := false; !full; {
+		full = page.Add(Record{Action: RateLimited, Resource: escaped, KeyName: escaped})
+	}
+	text, err := json.Marshal(page)
+	testenv.Must(t, err)
+	if len(text) > 1<<20 {
+		t.Errorf("a page of %d records has %d bytes", len(page.Records), len(text))
 	}
 }
