@@ -52,6 +52,8 @@ type GatewayStatus struct {
 	Started time.Time `json:"started"`
 	// Addresses holds the host and port of each entry that is served.
 	Addresses map[Entry]string `json:"addresses"`
+	// APIOff says that the API takes no checks, since it is not on a loopback address and has no --gateway-token.
+	APIOff bool `json:"api_off,omitempty"`
 	// Requests holds the totals since the start, for each entry that is served.
 	Requests map[Entry]map[Outcome]int64 `json:"requests"`
 	// Unanswered counts the checks and lease renewals that no limiter answered.

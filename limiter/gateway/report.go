@@ -72,6 +72,9 @@ func (g *gateway) status(context.Context, struct{}) (admin.GatewayStatus, error)
 		Replica: g.replica, Started: g.started.UTC(), Addresses: g.addresses(), Unanswered: g.counts.unanswered.Load(),
 		Requests: map[admin.Entry]map[admin.Outcome]int64{}, KeySet: g.keySetStatus(), Upstream: g.upstreamStatus(),
 	}
+	if listener := g.listeners[admin.API]; listener != nil {
+		status.APIOff = g.Token == "" && !listener.IsLoopback()
+	}
 	for entry := range status.Addresses {
 		status.Requests[entry] = map[admin.Outcome]int64{}
 		for outcome, total := range g.counts.requests[entry].byOutcome {

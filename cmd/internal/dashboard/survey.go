@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -108,7 +107,11 @@ func firstChecks(f *problems.Facts, scheme string) []admin.Offer {
 	offers := []admin.Offer{{Text: "Over NATS:", Command: "weir check hello --user ada"}}
 	doors := map[admin.Entry]string{}
 	for _, gateway := range *cmp.Or(f.Gateways.Current(), new([]admin.GatewayStatus)) {
-		maps.Copy(doors, gateway.Addresses)
+		for entry, address := range gateway.Addresses {
+			if entry != admin.API || !gateway.APIOff {
+				doors[entry] = address
+			}
+		}
 	}
 	// url also says whether other machines can connect, in which case the API wants its token.
 	url := func(address string) (text string, open bool) {
