@@ -52,7 +52,6 @@ type Config struct {
 type keeper struct {
 	Config
 	policy *policy.Source
-	beats  *role.Heart
 
 	historyBytes, journalBatches prometheus.Gauge
 	combined                     prometheus.Counter
@@ -74,14 +73,14 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	}
 	metrics := promauto.With(cfg.Metrics)
 	k := &keeper{
-		Config: cfg, policy: source, beats: cfg.Heart, lastCompaction: time.Now(),
+		Config: cfg, policy: source, lastCompaction: time.Now(),
 		historyBytes:   metrics.NewGauge(prometheus.GaugeOpts{Name: "weir_usage_history_bytes", Help: "Size of the history of use."}),
 		journalBatches: metrics.NewGauge(prometheus.GaugeOpts{Name: "weir_usage_journal_batches", Help: "Batches of use that are not yet in the history."}),
 		combined: metrics.NewCounter(prometheus.CounterOpts{
 			Name: "weir_usage_combined_total", Help: "Records of use that were added to a row of others, because their day was full.",
 		}),
 	}
-	reports, err := admin.Guard{NATS: cfg.NATS, Heart: k.beats}.Serve(admin.ReportUsage.HandledBy(k.report))
+	reports, err := admin.Guard{NATS: cfg.NATS, Heart: k.Heart}.Serve(admin.ReportUsage.HandledBy(k.report))
 	if err != nil {
 		return err
 	}
@@ -204,7 +203,7 @@ func (k *keeper) compactIfDue(ctx context.Context) (caughtUp bool, err error) {
 	}
 	if done.combined > 0 {
 		k.combined.Add(float64(done.combined))
-		k.beats.ReportFull(role.Full{
+		k.Heart.ReportFull(role.Full{
 			What: "usage/day", Holder: role.TenantHolder(done.crowdedBy),
 			Effect: `Today has more callers than the history can name. The smallest are reported together, as "others".`,
 		})
@@ -219,7 +218,7 @@ func (k *keeper) watchSize(history *jetstream.StreamInfo, usualBlockBytes int) i
 	if size <= 0 || used < warningShare*size {
 		return usualBlockBytes
 	}
-	k.beats.ReportFull(role.Full{
+	k.Heart.ReportFull(role.Full{
 		What: "usage/history", Effect: "The history of use is over three quarters full. Raise max_bytes of the stream " + history.Config.Name + ".",
 	})
 	if used < savingShare*size {

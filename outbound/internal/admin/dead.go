@@ -9,7 +9,6 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
-	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/outbound/internal/queue"
 	"github.com/weir/weir/outbound/internal/store"
 	"github.com/weir/weir/subjects"
@@ -77,7 +76,7 @@ func (s *Service) dead(ctx context.Context, r admin.DeadRequest) (reply admin.De
 
 func (s *Service) replay(ctx context.Context, r admin.ReplayRequest) (reply admin.Replayed, err error) {
 	key, err := s.parseFilter(r.Filter)
-	if err := cmp.Or(err, events.CheckByAndReason(r.By, r.Reason), rpc.ID(r.ID).Optional("id")); err != nil {
+	if err := cmp.Or(err, rpc.ID(r.ID).Optional("id")); err != nil {
 		return reply, err
 	}
 	if key == (queue.Key{}) && r.ID == "" && !r.All {

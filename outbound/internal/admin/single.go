@@ -117,9 +117,6 @@ func bodyIsGone(state subjects.WebhookState) error {
 // withdraw finds a webhook. If it is pending or retrying, it has the webhook's bucket carry out the request,
 // and audits that. Otherwise, or if it isDone already, there is nothing to withdraw, and the result is empty.
 func (s *Service) withdraw(ctx context.Context, r change, request pacer.Withdrawal, isDone func(*queue.Webhook) bool) (found queue.Found, result pacer.WithdrawalResult, err error) {
-	if err := events.CheckByAndReason(r.By, r.Reason); err != nil {
-		return found, "", err
-	}
 	done, err := s.withdrawals.begin(r.Tenant)
 	if err != nil {
 		return found, "", err
