@@ -17,7 +17,6 @@ import (
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/overrides"
 	"github.com/weir/weir/internal/policy"
-
 	"github.com/weir/weir/limiter/gateway"
 	"github.com/weir/weir/subjects"
 )

@@ -22,7 +22,7 @@ import (
 // one that hovers at its bound would page again and again.
 const fullFor = time.Minute
 
-// Heart publishes the heartbeats of one replica. A nil *Heart ignores what it is told, so a test
+// Heart publishes the heartbeats of one replica. A nil *Heart ignores reports of trouble, so a test
 // of one part of a role need not start one.
 type Heart struct {
 	nc      *nats.Conn

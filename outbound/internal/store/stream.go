@@ -44,7 +44,7 @@ var errBusy = errors.New("too many calls are waiting for it")
 type Client struct {
 	NATS      *nats.Conn
 	JetStream jetstream.JetStream
-	// Heartbeat is told when a stream is full. It may be nil.
+	// Heartbeat is told when a stream is full, and names the worker. A client that only stores needs none.
 	Heartbeat *role.Heart
 	replicas  int
 	log       *zap.Logger

@@ -170,7 +170,7 @@ func Truncate(text string, maxBytes int) string {
 	return strings.ToValidUTF8(text[:maxBytes-len(mark)], "") + mark
 }
 
-// Webhook returns a target that gets each alert as the JSON of an [alertadmin.Alert].
+// Webhook returns a target that gets each alert as the JSON of an [admin.Alert].
 func Webhook(address string) (*Target, error) {
 	endpoint, err := parseURL(address)
 	return &Target{
