@@ -460,15 +460,20 @@ func TestALongStreamUnderAnAmpleBudgetTakesFewStepsAndIsChargedExactly(t *testin
 
 func TestACallThatLeavesBeforeItsTurnCostsNothing(t *testing.T) {
 	t.Parallel()
-	p := new(provider)
-	d := deploy(t, llmPolicy(daily(1000), "{name: provider, per: [attrs.model], limit: 1/minute, wait: 5m}"), p.serve)
-	body := chat(10, 0, `, "max_tokens": 500`)
-	p.call(t, d.proxy, body, 0)
-	conn := d.dial(d.proxy, fmt.Sprintf("POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nX-User: ada\r\nContent-Length: %d\r\n\r\n%s", len(body), body))
-	testenv.Eventually(t, "the reservation", func() bool { return d.used("daily") > 500 })
-	conn.Close()
-	testenv.Eventually(t, "the refund", func() bool { return d.used("daily") == 10+promptTokens })
-	if d.served.Load() != 1 {
-		t.Error("the call reached the provider")
+	for _, delay := range []string{"wait: 5m", "algorithm: leaky_bucket, queue: 5"} {
+		t.Run(delay, func(t *testing.T) {
+			t.Parallel()
+			p := new(provider)
+			d := deploy(t, llmPolicy(daily(1000), "{name: provider, per: [attrs.model], limit: 1/minute, "+delay+"}"), p.serve)
+			body := chat(10, 0, `, "max_tokens": 500`)
+			p.call(t, d.proxy, body, 0)
+			conn := d.dial(d.proxy, fmt.Sprintf("POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nX-User: ada\r\nContent-Length: %d\r\n\r\n%s", len(body), body))
+			testenv.Eventually(t, "the reservation", func() bool { return d.used("daily") > 500 })
+			conn.Close()
+			testenv.Eventually(t, "the refund", func() bool { return d.used("daily") == 10+promptTokens })
+			if d.served.Load() != 1 {
+				t.Error("the call reached the provider")
+			}
+		})
 	}
 }

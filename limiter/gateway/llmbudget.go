@@ -223,7 +223,11 @@ func (c *modelCall) begin(opening reserved) bool {
 		c.giveUp(opening.Reservation)
 		return c.fail(err)
 	}
-	return c.hold(c.asked, &opening.Decision)
+	if !c.hold(c.asked, &opening.Decision) {
+		c.Settle(llm.Usage{}, false) // A leaky bucket's queue has no turn whose return would refund the tokens.
+		return false
+	}
+	return true
 }
 
 func (c *modelCall) noteRoom(room *subjects.Room) {
