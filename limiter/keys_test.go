@@ -166,3 +166,32 @@ func TestAKeyThatIsRegisteredKeepsItsCountAndItsOpenReservations(t *testing.T) {
 	d.send("settle", settle(reservation, `"cost":1`))
 	d.expectUsed(withKey(hash, "", ""), map[string]int64{"each": 1})
 }
+
+func TestAResetTakesAnIssuedKeyAsTheCustomerHasIt(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, keysPolicy)
+	created, err := admin.CreateKey.Call(t.Context(), admin.Over(d.nc), admin.CreateKeyRequest{Tenant: "acme"})
+	testenv.Must(t, err)
+	call := withKey(check.KeyDigest(created.Key), "api", "")
+	d.expectReason("check", call, "")
+	_, err = admin.ResetCounters.Call(t.Context(), admin.Over(d.nc), admin.Reset{Check: subjects.Check{APIKey: created.Key}})
+	testenv.Must(t, err)
+	d.expectUsed(call, map[string]int64{"plan": 1})
+}
+
+func TestTheStepsOfAModelsCallAreNoFurtherDecisions(t *testing.T) {
+	t.Parallel()
+	d := deploy(t, keysPolicy)
+	for id, stage := range []subjects.Stage{subjects.Opening, subjects.Step, subjects.Step} {
+		d.expectReason("check", fmt.Sprintf(`{"resource":"chat","tenant":"acme","id":"%d","stage":%q,"units":{"tokens":5}}`, id, stage), "")
+	}
+	status, err := admin.ShowLimiters.Call(t.Context(), admin.Over(d.nc), struct{}{})
+	testenv.Must(t, err)
+	var allowed int64
+	for _, tally := range status.Services {
+		allowed += tally.Allowed
+	}
+	if allowed != 1 {
+		t.Errorf("%d calls count as allowed", allowed)
+	}
+}

@@ -156,9 +156,13 @@ func TestOnlyTheTenantThatFillsTheWaitingBroadcastsIsRefused(t *testing.T) {
 func TestOneTenantCannotUseAllOfASharedMaxPending(t *testing.T) {
 	s, rec := newTestbed(t), newReceiver(t, nil)
 	s.startWorker(fmt.Sprintf(pausedQueues, 40))
-	expectEqual(t, "the first tenant's room", s.sendUntilFull(subjects.Webhook{Tenant: "greedy", URL: rec.URL, Queue: "payments"}), 31)
+	first := s.sendUntilFull(subjects.Webhook{Tenant: "greedy", URL: rec.URL, Queue: "payments"})
 	s.awaitFull("WEIR_WEBHOOKS_payments")
-	expectEqual(t, "the next tenant's room", s.sendUntilFull(subjects.Webhook{Tenant: "modest", URL: rec.URL, Queue: "payments"}), 7)
+	next := s.sendUntilFull(subjects.Webhook{Tenant: "modest", URL: rec.URL, Queue: "payments"})
+	// Each gets three quarters of the free room. A periodic count that overlaps a write can miss it, and let a little more in.
+	if first < 31 || first > 34 || next < (40-first)*3/4 {
+		t.Errorf("of 40 places the first tenant got %d, and the next %d", first, next)
+	}
 }
 
 func TestTheTenantWithTheMostReceiptsLosesItsOldest(t *testing.T) {

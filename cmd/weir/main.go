@@ -33,7 +33,7 @@ type commands struct {
 	Check  checkCommand   `cmd:"" help:"Ask whether a call may go ahead. Exits 0 if allowed, 1 if refused, 2 on an error."`
 	Policy policyCommands `cmd:"" help:"Validate, print or explain a policy."`
 	Usage  usageCommands  `cmd:"" help:"Show what a tenant or a caller has used."`
-	Status statusCommand  `cmd:"" help:"Show every limiter replica and its store, and any process that is missing."`
+	Status statusCommand  `cmd:"" help:"Show every limiter replica and its store, and the list of problems."`
 	Roster rosterCommands `embed:""`
 
 	Record   recordCommand   `cmd:"" help:"Print what the limiters are asked, for simulate to read."`

@@ -78,7 +78,7 @@ func (o *Metrics) Observe(outcome *pipeline.Outcome) {
 	switch {
 	case outcome.Err != nil:
 		o.countError(outcome.Err)
-	case outcome.IsAttempt():
+	case outcome.IsAttempt() && !outcome.Continues():
 		o.countDecision(outcome.Task, outcome.Decision)
 	}
 }

@@ -57,6 +57,12 @@ func (o *Outcome) IsAttempt() bool {
 	return o.Decision != nil && o.Task.Kind != store.Peek && !o.Task.IsTrial() && (o.Decision.Allowed || !o.Task.Call.Retry)
 }
 
+// Continues says whether an attempt is a further step or a new turn of a call that had been admitted already.
+func (o *Outcome) Continues() bool {
+	stage := o.Task.Call.Stage
+	return o.Decision.Allowed && (stage == subjects.Step || stage == subjects.NewTurn)
+}
+
 // Charged says whether the request was admitted for the first time, and so was charged to each of
 // its gates whose usage is Allowed.
 func (o *Outcome) Charged() bool { return o.IsAttempt() && o.Decision.Allowed && !o.Decision.Duplicate }

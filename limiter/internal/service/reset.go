@@ -53,6 +53,10 @@ func (s *service) resetCounters(ctx context.Context, r admin.Reset, local bool) 
 		return nil, nil, err
 	}
 	request.Resource = resource
+	// An issued key is counted under its hash. Its owner is left out, whose counters were not asked for.
+	if _, hash := s.Engine.Keys.Find(request.APIKey); hash != "" {
+		request.APIKey = hash
+	}
 
 	record := s.Meter.BeginReset(ctx, request, rule, local)
 	rules, err := s.Engine.Reset(ctx, request, rule, local)
