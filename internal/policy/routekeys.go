@@ -200,19 +200,8 @@ func (p *Policy) reviewRoutes(doors []*Door) (warnings []Fault) {
 		warn := func(format string, args ...any) {
 			warnings = append(warnings, Fault{p.ownRouteLines[route.Path], "gateway: routes: " + route.Path + ": " + fmt.Sprintf(format, args...)})
 		}
-		for _, field := range slices.Sorted(maps.Keys(route.Fields)) {
-			if part, _ := route.Fields[field].Split(); part == InBody && onlyAuth {
-				warn("fields: forward auth does not see the body, so %s stays empty; that needs the proxy", field)
-			}
-		}
-		if len(route.Count) > 0 && onlyAuth {
-			warn("count: forward auth does not see the app's answer, so nothing is counted; that needs the proxy")
-		}
-		if route.Usage && onlyAuth {
-			warn("usage: forward auth answers no request itself, so the app gets these; that needs the proxy")
-		}
-		if route.Upstream != "" && onlyAuth {
-			warn("upstream: forward auth passes no request on; that needs the proxy")
+		if onlyAuth {
+			route.warnOfForwardAuth(warn)
 		}
 		for _, unit := range slices.Sorted(maps.Keys(route.Count)) {
 			if !counted[unit] {
@@ -230,6 +219,24 @@ func (p *Policy) reviewRoutes(doors []*Door) (warnings []Fault) {
 		}
 	}
 	return warnings
+}
+
+// warnOfForwardAuth names the route's keys that do nothing without the proxy.
+func (r *Route) warnOfForwardAuth(warn func(format string, args ...any)) {
+	for _, field := range slices.Sorted(maps.Keys(r.Fields)) {
+		if part, _ := r.Fields[field].Split(); part == InBody {
+			warn("fields: forward auth does not see the body, so %s stays empty; that needs the proxy", field)
+		}
+	}
+	if len(r.Count) > 0 {
+		warn("count: forward auth does not see the app's answer, so nothing is counted; that needs the proxy")
+	}
+	if r.Usage {
+		warn("usage: forward auth answers no request itself, so the app gets these; that needs the proxy")
+	}
+	if r.Upstream != "" {
+		warn("upstream: forward auth passes no request on; that needs the proxy")
+	}
 }
 
 func (r *Route) onlyReads() bool {
