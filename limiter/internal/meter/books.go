@@ -40,8 +40,9 @@ type book struct {
 	trimDue chan struct{}
 
 	mu sync.Mutex
-	// name changes when another replica closes the book.
+	// name changes when another replica closes the book, and after each of the partition's outages.
 	name       string
+	outages    int64
 	lastNumber int64
 	// pages are not sealed yet. The last is the present one, unless it is in a closed book.
 	pages []*page
@@ -84,10 +85,15 @@ func newBooks(shared store.Shared, like *table) *books {
 }
 
 // Open implements [store.Bookkeeper].
-func (all *books) Open(partition int) store.Page {
+func (all *books) Open(partition int, outages int64) store.Page {
 	b := all.byPartition[partition]
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	// After an outage the store may be another server, which lacks the book's earlier use. Were the book to go on there
+	// and be adopted, the history would take this replica's complete pages for repeats of the adopted ones.
+	if outages > b.outages {
+		b.outages, b.name = outages, rand.Text()
+	}
 	if len(b.pages) == 0 || b.pages[len(b.pages)-1].book != b.name {
 		b.lastNumber++
 		b.pages = append(b.pages, &page{of: b, book: b.name, number: b.lastNumber, table: all.newTable()})

@@ -40,7 +40,7 @@ func (p *partition) upkeep(ctx context.Context, book string, args ...any) (reply
 // KeepBooks implements [store.Shared].
 func (s *Store) KeepBooks(keeper store.Bookkeeper) {
 	for i, p := range s.partitions {
-		p.openPage.Store(new(func() store.Page { return keeper.Open(i) }))
+		p.openPage.Store(new(func() store.Page { return keeper.Open(i, p.outages.Load()) }))
 	}
 }
 

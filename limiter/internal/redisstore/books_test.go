@@ -25,7 +25,7 @@ type onePage struct {
 	told   []store.Use
 }
 
-func (p *onePage) Open(int) store.Page { return p }
+func (p *onePage) Open(int, int64) store.Page { return p }
 
 func (p *onePage) Name() (string, int64) {
 	p.mu.Lock()

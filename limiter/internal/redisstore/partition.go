@@ -45,6 +45,7 @@ type partition struct {
 	idleSenders chan *sender
 	outage      atomic.Pointer[Outage]
 	outageBegan chan struct{}
+	outages     atomic.Int64
 
 	lastSlowAnswer atomic.Pointer[time.Time]
 	loneFailures   rate.Sometimes
@@ -256,6 +257,7 @@ func (p *partition) beginOutage(err error) error {
 	} else if !p.outage.CompareAndSwap(before, &Outage{err, time.Now()}) {
 		return err
 	}
+	p.outages.Add(1)
 	if errors.Is(err, store.ErrDenied) {
 		p.log.Error("Redis denies what Weir needs; counting in this replica's memory", zap.Error(err))
 	} else {

@@ -122,7 +122,8 @@ type Shared interface {
 // Bookkeeper lends a [Shared] store the pages to write on.
 type Bookkeeper interface {
 	// Open returns a partition's present page, which is not published until [Page.Done] has been called.
-	Open(partition int) Page
+	// outages is how many the partition has had so far.
+	Open(partition int, outages int64) Page
 }
 
 // Page is a part of a book.
