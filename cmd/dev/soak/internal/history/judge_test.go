@@ -218,6 +218,11 @@ var changes = []struct {
 		h.Buffers["weir1"][44].UnpublishedUse = time.Second
 		meter(h, "quota", 1)
 	}},
+	{"a limiter that is cut off loses use that Redis had", []string{"usage"}, func(h *History) {
+		h.Faults = append(h.Faults, Fault{Span: span(4500, 5000), Kind: Sever, Part: "weir1"})
+		h.Buffers["weir1"][44].UnpublishedUse = time.Second
+		meter(h, "quota", 1)
+	}},
 	{"a kill loses a check whose repeat was a duplicate", []string{"usage"}, func(h *History) {
 		killWeir(h, 1005)
 		find(h, "first").Attempts[0].Outcome = Unknown

@@ -6,9 +6,10 @@ import (
 )
 
 // checkUsage holds that each user's metered total is the sum of its admissions and settlements. A kill excuses
-// nothing that Redis has kept: only use that Redis never had, or lost in a failover, can die with a process.
+// nothing that Redis has kept: only use that Redis never had, or lost in a failover, can die with a process. What a
+// failover lost is also excused if its limiter was cut off or frozen, since another then publishes what Redis has instead.
 func checkUsage(h *History, result *Result) {
-	bills := billing{failoversOf(h), unpublishedUseAtKills(h)}
+	bills := billing{failoversOf(h), unpublishedUseAt(h, Kill), unpublishedUseAt(h, Sever, Stall, Freeze)}
 	var certain, doubtful, exactUsers int64
 	for _, user := range usersOf(h) {
 		if !user.rule.Metered {
@@ -37,8 +38,8 @@ func checkUsage(h *History, result *Result) {
 
 type billing struct {
 	redis failovers
-	// unpublished holds the times whose use a killed process had not published.
-	unpublished []Span
+	// unpublished holds the times whose use a killed process had not published, and adopted those of one that was away.
+	unpublished, adopted []Span
 }
 
 // timesBilled bounds how often the attempts at one request are billed. Redis bills it once, and again each time that a
@@ -47,6 +48,7 @@ func (b billing) timesBilled(attempts []Attempt, acceptableWithoutRedis bool) (f
 	var byRedis int64
 	for _, attempt := range attempts {
 		published := accepted(attempt) && !attempt.Duplicate && !slices.ContainsFunc(b.unpublished, attempt.Overlaps)
+		published = published && (attempt.Degraded || !slices.ContainsFunc(b.adopted, attempt.Overlaps))
 		if published || b.redis.acceptedForGood(attempt) {
 			fewest = 1
 		}
@@ -67,12 +69,12 @@ func (b billing) timesBilled(attempts []Attempt, acceptableWithoutRedis bool) (f
 	return fewest, min(most+byRedis, int64(len(attempts)))
 }
 
-// unpublishedUseAtKills returns, for each kill of a Weir, the time whose metered use may have died with it.
+// unpublishedUseAt returns, for each such fault of a Weir, the time whose metered use it may not have published.
 // That goes back to the oldest use that was unpublished at the last reading.
-func unpublishedUseAtKills(h *History) (spans []Span) {
+func unpublishedUseAt(h *History, kinds ...FaultKind) (spans []Span) {
 	for _, fault := range h.Faults {
 		readings, isWeir := h.Buffers[fault.Part]
-		if !isWeir || fault.Kind != Kill {
+		if !isWeir || !slices.Contains(kinds, fault.Kind) {
 			continue
 		}
 		lost := Span{To: fault.From}
