@@ -88,12 +88,7 @@ func (s *Service) redeliver(ctx context.Context, r admin.RedeliverRequest) (repl
 		return hook.RequeuedSince(since) && cmp.Or(r.URL, hook.URL) == hook.URL
 	}
 	redelivery := change{r.ChangeRequest, admin.RedeliverWebhook.Subject, s.Events.Emit}
-	withdrawal := pacer.Withdrawal{Requeue: true, URL: r.URL}
-	found, result, err := s.withdraw(ctx, redelivery, withdrawal, isDone)
-	if err == nil && found.Stored == nil && result != pacer.Withdrawn && result != pacer.InFlight {
-		// Another redelivery may have moved it since its history was read. That one has written the history by now.
-		found, result, err = s.withdraw(ctx, redelivery, withdrawal, isDone)
-	}
+	found, result, err := s.withdraw(ctx, redelivery, pacer.Withdrawal{Requeue: true, URL: r.URL}, isDone)
 	switch {
 	case err != nil, result == pacer.Withdrawn:
 	case result == pacer.InFlight:

@@ -44,6 +44,9 @@ func (f *Finder) Find(ctx context.Context, key Key, id string) (Found, error) {
 		switch {
 		case err != nil:
 			return Found{}, err
+		case hook == nil && latest.State == subjects.WebhookDelivered && latest.Seq != 0 && latest.Place != previous.Latest.Place:
+			previous = timeline // Its kept copy is gone, which a redelivery may have done just now.
+			continue
 		case hook != nil || latest.State == subjects.WebhookDelivered || latest.State == subjects.WebhookCancelled:
 			return describe(timeline, hook), nil
 		case latest.Place != previous.Latest.Place:
