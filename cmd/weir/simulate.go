@@ -38,7 +38,7 @@ func (c *simulateCommand) Run(ctx context.Context, term terminal) error {
 
 	stopProgress := showProgress(ctx, term.progress(), reader)
 	report, err := simulate.Run(ctx, simulate.Config{
-		Draft: draft, Current: current, Calls: func(yield func(*simulate.Call) bool) { reader.Calls(ctx, yield) },
+		Draft: draft, Current: current, Calls: func(yield func(simulate.Call) bool) { reader.Calls(ctx, yield) },
 	})
 	stopProgress()
 	if err != nil {

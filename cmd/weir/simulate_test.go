@@ -120,6 +120,31 @@ func TestSimulatingARecordingGivesTheLiveTotals(t *testing.T) {
 	}
 }
 
+func TestATurnThatWasGivenBackIsFreeInASimulation(t *testing.T) {
+	t.Parallel()
+	var clock testenv.Clock
+	file, server := policyFile(t, "rules: [{name: pay, per: [], limit: 1/second, wait: 1m}]"), testenv.StartNATS(t)
+	serve(t, app.Host{Now: clock.Now}, "--policy", file, "--roles=limiter", "--nats", server.URL)
+	nc, longestMS := server.Connect(), int64(0)
+	recorded := recordDuring(t, []string{"record", "--nats", server.URL}, func() {
+		for i := range 10 {
+			check := subjects.Check{Resource: "pay"}
+			decision, err := rpc.Call[subjects.Decision](t.Context(), nc, subjects.CheckSubject, check)
+			testenv.Must(t, err)
+			longestMS = max(longestMS, decision.DelayMS)
+			if check.ID = decision.Turn; i > 1 {
+				_, err = rpc.Call[subjects.Settled](t.Context(), nc, subjects.SettleSubject, subjects.Settle{Check: check, Cost: new(int64)})
+				testenv.Must(t, err)
+			}
+		}
+	})
+	var report simulate.Report
+	testenv.Must(t, json.Unmarshal([]byte(weir(t, "simulate", saveFile(t, t.TempDir(), "traffic", recorded.out), "--policy", file, "--json").out), &report))
+	if got := report.Rules[0].LongestWaitMS; got != longestMS || longestMS > 3000 {
+		t.Errorf("the longest wait was %d ms, and is simulated as %d ms", longestMS, got)
+	}
+}
+
 // awaitRecorders returns once every replica has taken the recorder's first request, which came before its own.
 func awaitRecorders(t *testing.T, nc *nats.Conn, replicas int) {
 	inbox, err := nc.SubscribeSync(nc.NewInbox())

@@ -184,4 +184,6 @@ type RecordedCall struct {
 	Settle json.RawMessage `json:"settle,omitempty"`
 	// TenantTier is the tier that an operator had given the check's tenant, if it was not the policy's.
 	TenantTier string `json:"tenant_tier,omitempty"`
+	// Turn is the id by which a check that has none of its own can give its turn back.
+	Turn string `json:"turn,omitempty"`
 }

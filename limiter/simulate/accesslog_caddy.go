@@ -7,51 +7,64 @@ import (
 	"strconv"
 	"strings"
 	"time"
-
-	"github.com/go-json-experiment/json/jsontext"
 )
 
-// caddyLine is the part of a line of Caddy's JSON access log that a check needs.
-type caddyLine struct {
-	// Time is when the request ended. It and Duration are numbers or text, as Caddy was told.
-	Time     jsontext.Value `json:"ts"`
-	Duration jsontext.Value `json:"duration"`
-	// Logger tells the access log from the error log, which describes a failed request a second time.
-	Logger  string `json:"logger"`
-	User    string `json:"user_id"`
-	Status  int    `json:"status"`
-	Request struct {
-		// Caddy has had three fields for the client. The first is the newest, and heeds its trusted proxies.
-		ClientIP   string              `json:"client_ip"`
-		RemoteIP   string              `json:"remote_ip"`
-		RemoteAddr string              `json:"remote_addr"`
-		Method     string              `json:"method"`
-		Host       string              `json:"host"`
-		URI        string              `json:"uri"`
-		Headers    map[string][]string `json:"headers"`
-	} `json:"request"`
+// parseCaddy reads a line of Caddy's JSON access log.
+func parseCaddy(text []byte, entry *logEntry) error {
+	var ended, duration, logger string
+	line := jsonLine{text: string(text)}
+	err := line.eachOfLine(func(name string) {
+		switch name {
+		case "ts": // It and the duration are numbers or text, as Caddy was told.
+			ended = line.raw()
+		case "duration":
+			duration = line.raw()
+		case "logger":
+			logger = line.string(name)
+		case "user_id":
+			entry.user = line.string(name)
+		case "status":
+			entry.Status, _ = strconv.Atoi(line.raw()) // Without one, a route's count is left out.
+		case "request":
+			readCaddyRequest(&line, entry)
+		}
+	})
+	if err != nil {
+		return err
+	}
+	// The error log describes a failed request a second time.
+	if entry.Method == "" || (logger != "" && !strings.HasPrefix(logger, "http.log.access")) {
+		return errors.New("it is not an entry of the access log")
+	}
+	entry.time = caddyTime(ended).Add(-caddyDuration(duration))
+	return nil
 }
 
-func parseCaddy(text []byte) (entry logEntry, err error) {
-	line, err := decodeJSON[caddyLine](text)
-	if err != nil {
-		return entry, err
-	}
-	request := &line.Request
-	if request.Method == "" || (line.Logger != "" && !strings.HasPrefix(line.Logger, "http.log.access")) {
-		return entry, errors.New("it is not an entry of the access log")
-	}
-	entry = logEntry{
-		time:   caddyTime(string(line.Time)).Add(-caddyDuration(string(line.Duration))),
-		client: cmp.Or(request.ClientIP, request.RemoteIP, request.RemoteAddr), user: line.User, allHeaders: request.Headers != nil,
-	}
-	entry.Method, entry.Host, entry.Target, entry.Status = request.Method, request.Host, request.URI, line.Status
-	for name, values := range request.Headers {
-		for _, value := range values {
-			entry.setHeader(name, value)
+func readCaddyRequest(line *jsonLine, entry *logEntry) {
+	// Caddy has had three fields for the client. The first is the newest, and heeds its trusted proxies.
+	var clientIP, remoteIP, remoteAddr string
+	line.each("request", func(name string) {
+		switch name {
+		case "client_ip":
+			clientIP = line.string(name)
+		case "remote_ip":
+			remoteIP = line.string(name)
+		case "remote_addr":
+			remoteAddr = line.string(name)
+		case "method":
+			entry.Method = line.string(name)
+		case "host":
+			entry.Host = line.string(name)
+		case "uri":
+			entry.Target = line.string(name)
+		case "headers":
+			entry.allHeaders = line.peek() == '{'
+			line.each(name, func(header string) {
+				line.eachString(name, func(value string) { entry.setHeader(header, value) })
+			})
 		}
-	}
-	return entry, nil
+	})
+	entry.client = cmp.Or(clientIP, remoteIP, remoteAddr)
 }
 
 // caddyTime reads each time format that Caddy has a name for. It gives the zero time for any other.

@@ -23,22 +23,22 @@ type combinedParser struct {
 
 var errNotCombined = errors.New(`it does not have the form ADDRESS - USER [TIME] "REQUEST" STATUS`)
 
-func (p *combinedParser) parse(line []byte) (entry logEntry, err error) {
+func (p *combinedParser) parse(line []byte, entry *logEntry) (err error) {
 	// A user's name may have spaces and brackets, but not a bare quote.
 	start, rest, _ := bytes.Cut(line, []byte(`] "`))
 	bracket := bytes.LastIndexByte(start, '[')
 	request, rest, closed := cutQuoted(rest)
 	if bracket < 0 || !closed || len(rest) == 0 {
-		return entry, errNotCombined
+		return errNotCombined
 	}
 	if bytes.IndexByte(rest, '\r') >= 0 {
-		return entry, errCarriageReturn
+		return errCarriageReturn
 	}
 	if entry.time, err = p.parseTime(start[bracket+1:]); err != nil {
-		return entry, err
+		return err
 	}
 	if entry.client, entry.Host, entry.user, err = splitCaller(string(bytes.TrimSpace(start[:bracket]))); err != nil {
-		return entry, err
+		return err
 	}
 
 	// A connection that sent nothing, or something else than HTTP, is logged too.
@@ -47,13 +47,13 @@ func (p *combinedParser) parse(line []byte) (entry logEntry, err error) {
 		target = target[:version]
 	}
 	if strings.ContainsFunc(method, func(r rune) bool { return r < '-' || r > 'z' }) {
-		return entry, errNoRequest
+		return errNoRequest
 	}
 	entry.Method, entry.Target = method, strings.TrimSpace(target)
 	status, _, _ := bytes.Cut(bytes.TrimSpace(rest), []byte(" "))
 	entry.Status, _ = strconv.Atoi(string(status)) // Traefik writes a dash if there is none.
 	entry.setHeader("X-Forwarded-For", forwardedFor(rest))
-	return entry, nil
+	return nil
 }
 
 func (p *combinedParser) parseTime(text []byte) (time.Time, error) {
@@ -92,7 +92,7 @@ func splitCaller(text string) (client, host, user string, err error) {
 }
 
 func isAddress(text string) bool {
-	if !strings.ContainsAny(text, ".:") { // This spares most lines the making of an error.
+	if len(text) < len("::") || !strings.ContainsAny(text, ".:") { // This spares most lines the making of an error.
 		return false
 	}
 	_, err := netip.ParseAddr(strings.Trim(text, `[]"`))
@@ -112,15 +112,17 @@ func cutClient(text string) (client, rest string) {
 // cutQuoted cuts at the quote that ends a field, whose opening quote is already gone. Apache writes a
 // quote in a field as \", and Traefik as it is, so only one before a space or the end counts.
 func cutQuoted(text []byte) (field, rest []byte, closed bool) {
-	for i := 0; i < len(text); i++ {
-		switch {
-		case text[i] == '\\':
-			i++
-		case text[i] == '"' && (i+1 == len(text) || text[i+1] == ' '):
-			return text[:i], text[i+1:], true
+	for from := 0; ; {
+		quote := bytes.IndexByte(text[from:], '"')
+		if quote < 0 {
+			return nil, nil, false
+		}
+		field, from = text[:from+quote], from+quote+1
+		backslashes := len(field) - len(bytes.TrimRight(field, `\`))
+		if rest = text[from:]; backslashes%2 == 0 && (len(rest) == 0 || rest[0] == ' ') {
+			return field, rest, true
 		}
 	}
-	return nil, nil, false
 }
 
 // forwardedFor returns the quoted field that directly follows the referrer and the user agent, which

@@ -1,93 +1,52 @@
 package simulate
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"strconv"
+	"strings"
 	"time"
-
-	"github.com/go-json-experiment/json/jsontext"
 )
 
-// traefikParser reads Traefik's JSON access log. It walks through a line's members, since each header
-// is a member of its own, and decoding some thirty of them into a map is several times slower.
-type traefikParser struct {
-	line    bytes.Buffer
-	decoder jsontext.Decoder
-}
-
-func (p *traefikParser) parse(line []byte) (entry logEntry, err error) {
+// parseTraefik reads a line of Traefik's JSON access log, in which each header is a member of its own.
+func parseTraefik(text []byte, entry *logEntry) error {
 	var startUTC, startLocal, peer string
-	wellFormed := p.eachMember(line, func(name []byte, value jsontext.Value) {
-		switch string(name) {
+	line := jsonLine{text: string(text)}
+	err := line.eachOfLine(func(name string) {
+		switch name {
 		case "StartUTC":
-			startUTC = unquoted(value)
+			startUTC = line.string(name)
 		case "StartLocal":
-			startLocal = unquoted(value)
+			startLocal = line.string(name)
 		case "ClientHost":
-			entry.client = unquoted(value)
+			entry.client = line.string(name)
 		case "ClientAddr":
-			peer = unquoted(value)
+			peer = line.string(name)
 		case "ClientUsername":
-			entry.user = unquoted(value)
+			entry.user = line.string(name)
 		case "RequestMethod":
-			entry.Method = unquoted(value)
+			entry.Method = line.string(name)
 		case "RequestHost":
-			entry.Host = unquoted(value)
+			entry.Host = line.string(name)
 		case "DownstreamStatus":
-			entry.Status, _ = strconv.Atoi(string(value)) // Without one, a route's count is left out.
+			entry.Status, _ = strconv.Atoi(line.raw()) // Without one, a route's count is left out.
 		case "RequestPath":
-			entry.Target = unquoted(value)
+			entry.Target = line.string(name)
 		default:
-			if header, isHeader := bytes.CutPrefix(name, []byte("request_")); isHeader {
-				entry.setHeader(string(header), unquoted(value))
+			if header, isHeader := strings.CutPrefix(name, "request_"); isHeader {
+				entry.setHeader(header, line.string("request_*"))
 			}
 		}
 	})
-	if !wellFormed {
-		return entry, notJSON(line)
+	if err != nil {
+		return err
 	}
 	if entry.Method == "" {
-		return entry, errors.New("it has no RequestMethod")
+		return errors.New("it has no RequestMethod")
 	}
 	entry.client = cmp.Or(entry.client, peer)
 	if entry.time, err = time.Parse(time.RFC3339, cmp.Or(startUTC, startLocal)); err != nil {
-		return entry, errNotRFC3339
+		return errNotRFC3339
 	}
-	return entry, nil
-}
-
-// eachMember visits each member whose value is a string or a number, and says whether the line is one JSON object.
-func (p *traefikParser) eachMember(line []byte, visit func(name []byte, value jsontext.Value)) bool {
-	p.line.Reset()
-	p.line.Write(line)
-	p.decoder.Reset(&p.line, asServersWrite)
-	if opening, err := p.decoder.ReadToken(); err != nil || opening.Kind() != '{' {
-		return false
-	}
-	for p.decoder.PeekKind() == '"' {
-		quoted, err := p.decoder.ReadValue()
-		if err != nil {
-			return false
-		}
-		// The decoder's copy of the name does not outlast its next read. Traefik's names have no escapes.
-		nameEnd := int(p.decoder.InputOffset())
-		name := line[nameEnd-len(quoted)+1 : nameEnd-1]
-		value, err := p.decoder.ReadValue()
-		if err != nil {
-			return false
-		}
-		if value.Kind() == '"' || value.Kind() == '0' {
-			visit(name, value)
-		}
-	}
-	_, err := p.decoder.ReadToken()
-	return err == nil && int(p.decoder.InputOffset()) == len(line)
-}
-
-func unquoted(value jsontext.Value) string {
-	var scratch [128]byte
-	text, _ := jsontext.AppendUnquote(scratch[:0], value) // It replaces broken UTF-8, and reports only that.
-	return string(text)
+	return nil
 }

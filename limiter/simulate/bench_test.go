@@ -24,7 +24,7 @@ func BenchmarkAccessLog(b *testing.B) {
 	b.ResetTimer()
 	traffic, err := OpenTraffic(TrafficConfig{Paths: []string{"-"}, Stdin: &log, Format: "combined", Draft: draft})
 	testenv.Must(b, err)
-	report, err := Run(b.Context(), Config{Draft: draft, Calls: func(yield func(*Call) bool) { traffic.Calls(b.Context(), yield) }})
+	report, err := Run(b.Context(), Config{Draft: draft, Calls: func(yield func(Call) bool) { traffic.Calls(b.Context(), yield) }})
 	if err != nil || report.Checks != int64(b.N) {
 		b.Fatalf("%d of %d lines were decided: %v", report.Checks, b.N, err)
 	}

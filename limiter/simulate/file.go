@@ -33,8 +33,8 @@ type file struct {
 	close      func()
 	lineNumber int64
 	wrappers   unwrapper
-	// next is the call that has been read but not yet passed on.
-	next *Call
+	// next is the call that has been read but not yet passed on. It has no Asked if there is none.
+	next Call
 }
 
 // openFile adds each byte that is read of the stored file to readBytes.

@@ -1,21 +1,18 @@
 package simulate
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"reflect"
+	"hash/maphash"
+	"net/http"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/go-json-experiment/json"
-	"github.com/go-json-experiment/json/jsontext"
-
-	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/suggest"
+	"github.com/weir/weir/limiter/internal/route"
 )
 
 // Formats lists what can be read. The first is what [Record] writes, and the others are access logs.
@@ -26,20 +23,20 @@ var (
 	errNotRFC3339     = errors.New("its time is not like 2027-01-04T09:30:00Z or 2027-01-04T10:30:00+01:00")
 )
 
-// asServersWrite accepts broken UTF-8 and repeated names.
-var asServersWrite = json.JoinOptions(jsontext.AllowInvalidUTF8(true), jsontext.AllowDuplicateNames(true))
-
 // converter turns a line into a call, which keeps no reference to the line. Its error says why the
 // line is unreadable.
-type converter func(line []byte) (*Call, error)
+type converter func(line []byte) (Call, error)
 
-// logParser returns the parser of an access log's lines, or nil if the format is not one.
-func logParser(format string) func(line []byte) (logEntry, error) {
+// lineParser fills an empty entry from a line of an access log.
+type lineParser func(line []byte, entry *logEntry) error
+
+// logParser returns nil if the format is not that of an access log.
+func logParser(format string) lineParser {
 	switch format {
 	case "combined":
 		return new(combinedParser).parse
 	case "traefik-json":
-		return new(traefikParser).parse
+		return parseTraefik
 	case "caddy-json":
 		return parseCaddy
 	}
@@ -53,7 +50,7 @@ func newConverter(written string, draft, current *policy.Policy) (converter, err
 	}
 	parse := logParser(Formats[at])
 	if parse == nil {
-		return parseRecorded, nil
+		return recordingReader{newRecent[recorded]()}.read, nil
 	}
 	return logConverter(parse, draft, current), nil
 }
@@ -64,39 +61,15 @@ func adviceFor(line []byte, tried string) string {
 	for _, format := range others {
 		var err error
 		if parse := logParser(format); parse != nil {
-			_, err = parse(line)
+			err = parse(line, &logEntry{Request: route.Request{Header: http.Header{}}})
 		} else {
-			_, err = parseRecorded(line)
+			_, err = recordingReader{newRecent[recorded]()}.read(line)
 		}
 		if err == nil {
 			return "try --format " + format
 		}
 	}
 	return "the other formats are " + strings.Join(others, ", ")
-}
-
-// decodeJSON says in its error what is wrong, but never quotes the line, which may hold secrets.
-func decodeJSON[T any](line []byte) (T, error) {
-	var value T
-	err := json.Unmarshal(line, &value, asServersWrite)
-	if err == nil {
-		return value, nil
-	}
-	switch wrong, inField := errors.AsType[*json.SemanticError](err); {
-	case inField && wrong.JSONPointer != "" && wrong.GoType == reflect.TypeFor[time.Time]():
-		return value, errNotRFC3339
-	case inField && wrong.JSONPointer != "":
-		return value, fmt.Errorf("%s: has the wrong type", wrong.JSONPointer[1:])
-	}
-	return value, notJSON(line)
-}
-
-// notJSON says why a line is not a JSON object.
-func notJSON(line []byte) error {
-	if bytes.IndexByte(line, '\r') >= 0 {
-		return errCarriageReturn
-	}
-	return errors.New("it is not one whole JSON object")
 }
 
 // checkTime keeps out the times that are missing or absurd. A store's arithmetic needs one after 1970.
@@ -108,32 +81,84 @@ func checkTime(at time.Time) error {
 	return nil
 }
 
-// parseRecorded reads a line that [Record] wrote.
-func parseRecorded(line []byte) (*Call, error) {
-	recorded, err := decodeJSON[admin.RecordedCall](line)
-	if err != nil {
-		return nil, err
-	}
-	call := &Call{Time: recorded.Time, TenantTier: recorded.TenantTier}
-	switch {
-	case (recorded.Check == nil) == (recorded.Settle == nil):
-		return nil, errors.New(`it must have either "check" or "settle"`)
-	case recorded.Check != nil:
-		request, err := check.Parse(recorded.Check)
-		if err != nil {
-			return nil, err
-		}
-		call.Draft = []*check.Request{request}
-		call.Current = call.Draft
-	default:
-		settlement, err := check.ParseSettlement(recorded.Settle)
-		if err != nil {
-			return nil, err
-		}
-		call.Settlement = &settlement
-	}
-	if err := checkTime(call.Time); err != nil {
-		return nil, err
-	}
-	return call, nil
+// recent remembers what recent lines asked, so that calls which ask the same share one [Asked]. Most callers
+// repeat themselves, and the calls that wait to be sorted then take little memory, and no time to make.
+type recent[K comparable] struct {
+	seed   maphash.Seed
+	places [1 << 16]recentPlace[K]
 }
+
+type recentPlace[K comparable] struct {
+	key   K
+	asked *Asked
+}
+
+func newRecent[K comparable]() *recent[K] { return &recent[K]{seed: maphash.MakeSeed()} }
+
+// placeOf returns the one place that a key can have. Another key may be in it, and is then to be replaced.
+func (r *recent[K]) placeOf(key K) *recentPlace[K] {
+	return &r.places[maphash.Comparable(r.seed, key)%uint64(len(r.places))]
+}
+
+// recordingReader reads the lines that [Record] wrote, each an [admin.RecordedCall].
+type recordingReader struct{ recent *recent[recorded] }
+
+// recorded is a line without its time. The check and the settlement are JSON.
+type recorded struct{ check, settle, tenantTier, turn string }
+
+func (r recordingReader) read(text []byte) (call Call, err error) {
+	var at string
+	var rest recorded
+	line := jsonLine{text: string(text)}
+	err = line.eachOfLine(func(name string) {
+		switch name {
+		case "time":
+			at = line.string(name)
+		case "check":
+			rest.check = line.raw()
+		case "settle":
+			rest.settle = line.raw()
+		case "tenant_tier":
+			rest.tenantTier = line.string(name)
+		case "turn":
+			rest.turn = line.string(name)
+		}
+	})
+	if err != nil {
+		return call, err
+	}
+	if call.Time, err = time.Parse(time.RFC3339, at); err != nil && at != "" {
+		return call, errNotRFC3339
+	}
+	place := r.recent.placeOf(rest)
+	if call.Asked = place.asked; call.Asked == nil || place.key != rest {
+		if call.Asked, err = rest.parse(); err != nil {
+			return call, err
+		}
+		const maxRememberedBytes = 512
+		if len(text) <= maxRememberedBytes && call.mayRecur() {
+			place.key, place.asked = rest, call.Asked
+		}
+	}
+	return call, checkTime(call.Time)
+}
+
+func (r recorded) parse() (*Asked, error) {
+	asked := &Asked{TenantTier: strings.Clone(r.tenantTier), Turn: strings.Clone(r.turn)}
+	switch {
+	case (r.check == "") == (r.settle == ""):
+		return nil, errors.New(`it must have either "check" or "settle"`)
+	case r.check != "":
+		request, err := check.Parse([]byte(r.check))
+		asked.Draft = []*check.Request{request}
+		asked.Current = asked.Draft
+		return asked, err
+	default:
+		settlement, err := check.ParseSettlement([]byte(r.settle))
+		asked.Settlement = &settlement
+		return asked, err
+	}
+}
+
+// mayRecur is false of whatever has an id.
+func (a *Asked) mayRecur() bool { return a.Settlement == nil && a.Turn == "" && a.Draft[0].ID == "" }

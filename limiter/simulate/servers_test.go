@@ -89,7 +89,7 @@ func TestTheLogsOfRealServersAreReadWhole(t *testing.T) {
 			testenv.Must(t, err)
 			defer r.Close()
 			var got []string
-			r.Calls(t.Context(), func(call *Call) bool {
+			r.Calls(t.Context(), func(call Call) bool {
 				_, described, _ := strings.Cut(describe(call), " 127.0.0.1 ")
 				if described != "http write 1" { // Those asked whether the server was ready.
 					got = append(got, described)

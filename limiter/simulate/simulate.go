@@ -18,12 +18,17 @@ type Config struct {
 	// Current is the policy to compare the draft with. It may be nil.
 	Current *policy.Policy
 	// Calls should come in the order of their times.
-	Calls iter.Seq[*Call]
+	Calls iter.Seq[Call]
 }
 
 // Call is a check, a request from an access log, or a settlement.
 type Call struct {
 	Time time.Time
+	*Asked
+}
+
+// Asked is what a call asks. Calls may share one, so it is never changed.
+type Asked struct {
 	// Draft and Current hold the checks to make under each policy, which differ if their routes do.
 	// There is nearly always one. If there are more, the first that is refused refuses the call.
 	Draft, Current []*check.Request
@@ -31,6 +36,8 @@ type Call struct {
 	Settlement *check.Settlement
 	// TenantTier is the tier that an operator had given the call's tenant, if any.
 	TenantTier string
+	// Turn is the id that the limiter made for the check's turn, by which a later settlement may give that back.
+	Turn string
 }
 
 // Run decides every call, unless ctx ends first.
@@ -57,9 +64,9 @@ func Run(ctx context.Context, cfg Config) (Report, error) {
 		if call.Settlement == nil {
 			report.Checks++
 		}
-		verdict := draft.decide(ctx, call, call.Draft)
+		verdict := draft.decide(ctx, call.Asked, call.Draft)
 		if changes != nil {
-			changes.add(verdict, changes.current.decide(ctx, call, call.Current))
+			changes.add(verdict, changes.current.decide(ctx, call.Asked, call.Current))
 		}
 	}
 	report.Totals, report.Warnings = draft.totals(), draft.warnings("the draft")

@@ -16,12 +16,12 @@ import (
 // traffic is a list of calls under construction.
 type traffic struct {
 	t     *testing.T
-	calls []*Call
+	calls []Call
 }
 
 // add repeats a check or a settlement at a second. The fields are JSON without braces, in single quotes.
 func (tr *traffic) add(second, times int, fields string) *traffic {
-	call := &Call{Time: testenv.Epoch.Add(time.Duration(second) * time.Second)}
+	call := Call{Time: testenv.Epoch.Add(time.Duration(second) * time.Second), Asked: new(Asked)}
 	fields = strings.ReplaceAll(fields, "'", `"`)
 	if strings.HasPrefix(fields, `"check"`) {
 		settlement, err := check.ParseSettlement([]byte("{" + fields + "}"))
@@ -32,7 +32,7 @@ func (tr *traffic) add(second, times int, fields string) *traffic {
 		testenv.Must(tr.t, err)
 		call.Draft, call.Current = []*check.Request{request}, []*check.Request{request}
 	}
-	tr.calls = append(tr.calls, slices.Repeat([]*Call{call}, times)...)
+	tr.calls = append(tr.calls, slices.Repeat([]Call{call}, times)...)
 	return tr
 }
 

@@ -9,6 +9,7 @@ import (
 	"io"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/weir/weir/internal/policy"
 )
@@ -92,7 +93,7 @@ func (t *Traffic) Progress() (lines, percent int64) {
 
 // Calls passes each call to yield. It reads ahead in another goroutine, so that reading and deciding
 // each have a processor. It may be called once.
-func (t *Traffic) Calls(ctx context.Context, yield func(*Call) bool) {
+func (t *Traffic) Calls(ctx context.Context, yield func(Call) bool) {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	batches := make(chan []numberedCall)
@@ -106,17 +107,24 @@ func (t *Traffic) Calls(ctx context.Context, yield func(*Call) bool) {
 		case <-ctx.Done():
 			return
 		case batch, open := <-batches:
-			if !open || slices.ContainsFunc(batch, func(c numberedCall) bool { return !yield(c.call) }) {
+			if !open || slices.ContainsFunc(batch, func(c numberedCall) bool { return !yield(Call{time.Unix(0, c.time), c.asked}) }) {
 				return
 			}
 		}
 	}
 }
 
-// numberedCall has what sorting needs beside the call. Calls of the same time keep the order of their lines.
+// numberedCall is a call as it is sorted. Calls of the same time keep the order of their lines.
 type numberedCall struct {
 	time, number int64
-	call         *Call
+	asked        *Asked
+}
+
+func earlierFirst(a, b numberedCall) int {
+	if a.time != b.time {
+		return cmp.Compare(a.time, b.time)
+	}
+	return cmp.Compare(a.number, b.number)
 }
 
 // read merges the files by their next calls. Whenever it holds twice maxDisorder calls, it sorts them
@@ -127,7 +135,7 @@ func (t *Traffic) read(ctx context.Context, batches chan<- []numberedCall) error
 		if err := t.advance(ctx, f); err != nil {
 			return err
 		}
-		if f.next != nil {
+		if f.next.Asked != nil {
 			heap.Push(&unfinished, f)
 		}
 	}
@@ -136,9 +144,7 @@ func (t *Traffic) read(ctx context.Context, batches chan<- []numberedCall) error
 	}
 	var held []numberedCall
 	send := func(count int) {
-		slices.SortFunc(held, func(a, b numberedCall) int {
-			return cmp.Or(cmp.Compare(a.time, b.time), cmp.Compare(a.number, b.number))
-		})
+		slices.SortFunc(held, earlierFirst)
 		select {
 		case batches <- slices.Clone(held[:count]):
 		case <-ctx.Done():
@@ -147,13 +153,13 @@ func (t *Traffic) read(ctx context.Context, batches chan<- []numberedCall) error
 	}
 	for number := int64(0); len(unfinished) > 0; number++ {
 		f := unfinished[0]
-		if held = append(held, numberedCall{f.next.Time.UnixNano(), number, f.next}); len(held) == 2*maxDisorder {
+		if held = append(held, numberedCall{f.next.Time.UnixNano(), number, f.next.Asked}); len(held) == 2*maxDisorder {
 			send(maxDisorder)
 		}
 		if err := t.advance(ctx, f); err != nil {
 			return err
 		}
-		if f.next == nil {
+		if f.next.Asked == nil {
 			heap.Pop(&unfinished)
 		} else {
 			heap.Fix(&unfinished, 0)
@@ -163,12 +169,13 @@ func (t *Traffic) read(ctx context.Context, batches chan<- []numberedCall) error
 	return nil
 }
 
-// advance sets f.next to the file's next call, or to nil at its end.
+// advance sets f.next to the file's next call, or to an empty one at its end.
 func (t *Traffic) advance(ctx context.Context, f *file) error {
-	hadCalls := f.next != nil
+	hadCalls := f.next.Asked != nil
 	// Until a line has been read, the first that was not is kept to explain why.
 	var firstProblem, advice string
-	for f.next = nil; ctx.Err() == nil; {
+	for f.next = (Call{}); ctx.Err() == nil; {
+		var call Call
 		line, err := f.readLine()
 		switch {
 		case errors.Is(err, io.EOF) && (hadCalls || firstProblem == ""):
@@ -176,12 +183,13 @@ func (t *Traffic) advance(ctx context.Context, f *file) error {
 		case errors.Is(err, io.EOF):
 			return fmt.Errorf("%s has no line in the format %s (%s); %s", f.name, t.cfg.Format, firstProblem, advice)
 		case err == nil:
-			f.next, err = t.convert(line)
+			call, err = t.convert(line)
 		case !errors.Is(err, errLineTooLong):
 			return fmt.Errorf("%s: %w", f.name, err)
 		}
 		t.lines.Add(1)
 		if err == nil {
+			f.next = call
 			return nil
 		}
 		if t.Skipped++; len(t.Unreadable) < maxShown {

@@ -35,7 +35,7 @@ func parsePolicy(t testing.TB, text string) *policy.Policy {
 }
 
 // describe gives a call's time of day and what its last check has.
-func describe(call *Call) string {
+func describe(call Call) string {
 	at := call.Time.UTC().Format("15:04:05.999")
 	if call.Settlement != nil {
 		return fmt.Sprint(at, " settle ", call.Settlement.Real.Cost)
@@ -156,7 +156,7 @@ func TestLogsAreReadAsContainersAndConsolesHandThemOut(t *testing.T) {
 		} {
 			traffic, err := OpenTraffic(TrafficConfig{Paths: []string{"-"}, Stdin: strings.NewReader(log), Format: format, Draft: parsePolicy(t, routes)})
 			testenv.Must(t, err)
-			calls := slices.Collect(func(yield func(*Call) bool) { traffic.Calls(t.Context(), yield) })
+			calls := slices.Collect(func(yield func(Call) bool) { traffic.Calls(t.Context(), yield) })
 			if len(calls) != 1 || describe(calls[0]) != want || traffic.Skipped != 0 {
 				t.Errorf("%.300q gave %d calls: %v %v", log, len(calls), traffic.Err, traffic.Unreadable)
 			}
@@ -214,7 +214,7 @@ func FuzzLines(f *testing.F) {
 }
 
 // readFiles takes pairs of a file's name and its content, in the combined format.
-func readFiles(t *testing.T, files ...string) (r *Traffic, calls []*Call) {
+func readFiles(t *testing.T, files ...string) (r *Traffic, calls []Call) {
 	cfg, dir := TrafficConfig{Format: "combined", Draft: parsePolicy(t, routes)}, t.TempDir()
 	for pair := range slices.Chunk(files, 2) {
 		cfg.Paths = append(cfg.Paths, filepath.Join(dir, pair[0]))
@@ -223,7 +223,7 @@ func readFiles(t *testing.T, files ...string) (r *Traffic, calls []*Call) {
 	r, err := OpenTraffic(cfg)
 	testenv.Must(t, err)
 	defer r.Close()
-	return r, slices.Collect(func(yield func(*Call) bool) { r.Calls(t.Context(), yield) })
+	return r, slices.Collect(func(yield func(Call) bool) { r.Calls(t.Context(), yield) })
 }
 
 func logOf(user string, seconds ...int) string {
@@ -263,7 +263,7 @@ func TestLinesAreSortedAcrossBatches(t *testing.T) {
 	// The first batch is cut just before the lines of second 1.
 	log := strings.Repeat(logOf("-", 0), maxDisorder) + strings.Repeat(logOf("-", 2), maxDisorder) + logOf("-", 1, 1)
 	_, calls := readFiles(t, "a.log", log)
-	if len(calls) != 2*maxDisorder+2 || !slices.IsSortedFunc(calls, func(a, b *Call) int { return a.Time.Compare(b.Time) }) {
+	if len(calls) != 2*maxDisorder+2 || !slices.IsSortedFunc(calls, func(a, b Call) int { return a.Time.Compare(b.Time) }) {
 		t.Errorf("%d calls are not in order", len(calls))
 	}
 }

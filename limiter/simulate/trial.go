@@ -81,7 +81,7 @@ func newTrial(p *policy.Policy, clock func() time.Time) *trial {
 }
 
 // decide takes the checks that the call makes under this trial's policy.
-func (t *trial) decide(ctx context.Context, call *Call, checks []*check.Request) verdict {
+func (t *trial) decide(ctx context.Context, call *Asked, checks []*check.Request) verdict {
 	t.tiers.tier = call.TenantTier
 	if call.Settlement != nil {
 		t.settle(ctx, *call.Settlement)
@@ -94,6 +94,7 @@ func (t *trial) decide(ctx context.Context, call *Call, checks []*check.Request)
 			t.firstError = cmp.Or(t.firstError, err)
 			return verdict{}
 		}
+		task.NameTurn(call.Turn)
 		t.run(ctx, task)
 		t.countTowardsCooldowns(task)
 		refusedCaller := t.tally(task)

@@ -3,24 +3,20 @@ package simulate
 import (
 	"bytes"
 	"regexp"
-
-	"github.com/go-json-experiment/json"
+	"strings"
 )
 
-var (
-	// label is what a console puts before a line: the service in Docker Compose, perhaps in colour, the pod
-	// in kubectl, or the time, host and program in the system's journal.
-	label = regexp.MustCompile(`^(?:(?:\x1b\[[\d;]*m)*[\w.@-]+ +\| ?(?:\x1b\[0m ?)?|\[pod/[^ \]]+\] |` +
-		`(?:[A-Z][a-z]{2} [ \d]\d [\d:]{8}|\d{4}-\d\d-\d\dT[\d:.+Z-]+) [\w.-]+ [\w.-]+(?:\[\d+\])?: )`)
-	// stamp is the time that --timestamps adds. In a Kubernetes node's files, the stream follows, and then P
-	// for a part of a long line or F for its end.
-	stamp = regexp.MustCompile(`^\d{4}-\d\d-\d\dT[\d:.+Z-]+ (?:(stdout|stderr) ([FP])(?: |$))?`)
-)
+// label is what a console puts before a line: the service in Docker Compose, perhaps in colour, the pod
+// in kubectl, or the time, host and program in the system's journal.
+var label = regexp.MustCompile(`^(?:(?:\x1b\[[\d;]*m)*[\w.@-]+ +\| ?(?:\x1b\[0m ?)?|\[pod/[^ \]]+\] |` +
+	`(?:[A-Z][a-z]{2} [ \d]\d [\d:]{8}|\d{4}-\d\d-\d\dT[\d:.+Z-]+) [\w.-]+ [\w.-]+(?:\[\d+\])?: )`)
 
 // unwrapper takes off what containers and consoles put round the lines of a log, and joins those that they cut.
 type unwrapper struct {
 	// started holds the first parts of a line, for standard output and for standard error.
 	started [2][]byte
+	// label is the last that was found. Most lines have the label of the line before, and the pattern is slow.
+	label []byte
 }
 
 // unwrap takes a line without its ending, and returns what the server wrote. That is nil until it is whole.
@@ -29,23 +25,55 @@ func (u *unwrapper) unwrap(line []byte) ([]byte, error) {
 		return line, nil
 	}
 	if bytes.HasPrefix(line, []byte(dockerStart)) {
-		var entry struct {
-			Log    string `json:"log"`
-			Stream string `json:"stream"`
-		}
-		if json.Unmarshal(line, &entry, asServersWrite) != nil {
-			return line, nil //nolint:nilerr // The format's parser counts it as unreadable.
-		}
-		part, ended := bytes.CutSuffix([]byte(entry.Log), []byte("\n"))
-		// Docker cuts lines at 16 KiB. A shorter one without an ending has only lost that to a collector.
-		return u.join(entry.Stream, part, ended || len(part) < 16<<10)
+		return u.unwrapDocker(line)
 	}
-	line = line[len(label.Find(line)):]
-	found := stamp.FindSubmatch(line)
-	if found == nil {
-		return line, nil
+	rest, sameLabel := bytes.CutPrefix(line, u.label)
+	inside, stream, ended := cutStamp(rest)
+	if !sameLabel || (stream == "" && !isBare(inside)) {
+		u.label = append(u.label[:0], label.Find(line)...)
+		rest = line[len(u.label):]
+		inside, stream, ended = cutStamp(rest)
 	}
-	return u.join(string(found[1]), line[len(found[0]):], string(found[2]) != "P")
+	if len(inside) == len(rest) {
+		return rest, nil
+	}
+	return u.join(stream, inside, ended)
+}
+
+func (u *unwrapper) unwrapDocker(text []byte) ([]byte, error) {
+	var log, stream string
+	line := jsonLine{text: string(text)}
+	err := line.eachOfLine(func(name string) {
+		switch name {
+		case "log":
+			log = line.string(name)
+		case "stream":
+			stream = line.string(name)
+		}
+	})
+	if err != nil {
+		return text, nil //nolint:nilerr // The format's parser counts it as unreadable.
+	}
+	part, ended := strings.CutSuffix(log, "\n")
+	// Docker cuts lines at 16 KiB. A shorter one without an ending has only lost that to a collector.
+	return u.join(stream, []byte(part), ended || len(part) < 16<<10)
+}
+
+// cutStamp takes off the time that --timestamps adds, if there is one. In a Kubernetes node's files, the stream
+// follows, and then P for a part of a long line or F for its end.
+func cutStamp(line []byte) (rest []byte, stream string, ended bool) {
+	const date, digits = len("2027-01-04T"), "0123456789"
+	stamp, rest, cut := bytes.Cut(line, []byte(" "))
+	if !cut || len(stamp) <= date || stamp[4] != '-' || stamp[7] != '-' || stamp[date-1] != 'T' ||
+		len(bytes.TrimLeft(stamp[:date-1], digits+"-")) > 0 || len(bytes.TrimLeft(stamp[date:], digits+":.+Z-")) > 0 {
+		return line, "", true
+	}
+	for _, mark := range [...]string{"stdout F", "stdout P", "stderr F", "stderr P"} {
+		if after, marked := bytes.CutPrefix(rest, []byte(mark)); marked && (len(after) == 0 || after[0] == ' ') {
+			return after[min(1, len(after)):], mark[:len("stdout")], strings.HasSuffix(mark, "F")
+		}
+	}
+	return rest, "", true
 }
 
 const dockerStart = `{"log":`

@@ -44,6 +44,13 @@ func (t *Task) prepareTurn() {
 	}
 }
 
+// NameTurn replaces the id that the task made for its turn, if it made one, by that of a recording.
+func (t *Task) NameTurn(id string) {
+	if id != "" && t.turn != "" && t.Call.ID == "" {
+		t.turn, t.op.ID = id, id
+	}
+}
+
 // keepOneTurn leaves only the first member with a turn able to give it back, since an operation has one receipt.
 func (g *Group) keepOneTurn() {
 	taken := g.terms.Spent

@@ -22,7 +22,7 @@ type recordedSettlement struct {
 	Units map[string]int64 `json:"units,omitempty"`
 }
 
-// line writes a call as a [limiteradmin.RecordedCall].
+// line writes a call as a [admin.RecordedCall].
 func (r *Recordings) line(c call, text []byte) ([]byte, error) {
 	settlement, err := parse(c.kind, text)
 	if err != nil {
@@ -30,7 +30,7 @@ func (r *Recordings) line(c call, text []byte) ([]byte, error) {
 	}
 	request := settlement.Reserved
 	r.engine.Identify(r.engine.Policy(), request) // A simulation does not know the issued keys.
-	line := admin.RecordedCall{Time: c.time.UTC().Truncate(time.Microsecond), TenantTier: r.operatorsTier(request.Tenant, c.time)}
+	line := admin.RecordedCall{Time: c.time.UTC().Truncate(time.Microsecond), TenantTier: r.operatorsTier(request.Tenant, c.time), Turn: c.turn}
 	if c.kind == store.Check {
 		line.Check, err = json.Marshal(withoutSecrets(request))
 	} else {

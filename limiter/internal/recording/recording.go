@@ -21,7 +21,7 @@ const (
 	// maxWaitingBytes is how much may wait for one recorder. Calls that do not fit are dropped.
 	maxWaitingBytes = 8 << 20
 	// bytesPerCall is what a waiting call takes besides its text.
-	bytesPerCall = 64
+	bytesPerCall = 112
 )
 
 // Recordings is an observer of the pipeline. It is safe for concurrent use.
@@ -52,6 +52,8 @@ type call struct {
 	time      time.Time
 	kind      store.Kind
 	textBytes int
+	// turn is empty unless the limiter made an id for the check's turn.
+	turn string
 }
 
 // New returns an observer that records nothing until [Recordings.Fetch] is called.
@@ -69,6 +71,9 @@ func (r *Recordings) Observe(outcome *pipeline.Outcome) {
 		return
 	}
 	observed := call{time: r.timeOf(outcome), kind: kind, textBytes: len(outcome.Text)}
+	if outcome.Decision != nil && outcome.Task.Call.ID == "" {
+		observed.turn = outcome.Decision.Turn
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, rec := range r.all {
