@@ -150,20 +150,21 @@ func (l *load) attempt(ctx context.Context, door history.Door, subject string, r
 }
 
 // attemptUntilAnswered sends a request that is safe to repeat until Weir gives an answer that is not
-// degraded, or the attempts run out. With repeat, it sends an accepted request one more time.
-func (l *load) attemptUntilAnswered(ctx context.Context, door history.Door, subject string, request any, repeat bool) (attempts []history.Attempt) {
+// degraded, or the attempts run out. A caller that repeats sends an accepted request one more time.
+func (l *load) attemptUntilAnswered(ctx context.Context, door history.Door, subject string, request any, habits habits) (attempts []history.Attempt) {
 	nextPause := resending.Pauses()
 	for {
 		attempt := l.attempt(ctx, door, subject, request)
 		attempts = append(attempts, attempt)
 		answered := attempt.Outcome != history.Unknown && attempt.Outcome != history.NotSent
+		pause := nextPause()
 		switch {
-		case attempt.Outcome == history.Accepted && repeat:
-			repeat = false
+		case attempt.Outcome == history.Accepted && habits.repeats:
+			habits.repeats, pause = false, max(pause, habits.lateBy)
 		case answered && !attempt.Degraded, attempt.Duplicate, len(attempts) >= maxAttempts:
 			return attempts
 		}
-		if retry.Sleep(ctx, nextPause()) != nil {
+		if retry.Sleep(ctx, pause) != nil {
 			return attempts
 		}
 	}

@@ -22,20 +22,23 @@ import (
 )
 
 const (
-	operationInterval = 25 * time.Millisecond
-	// operationsPerUser is how long each rule keeps one user. A user then gets about twice the limit.
-	operationsPerUser = 120
+	operationInterval = 15 * time.Millisecond
+	// operationsPerUser is how long each rule keeps one user, or for each second of a short window. A user then gets about twice the limit.
+	operationsPerUser = 200
 	// Webhooks come in bursts, which make a backlog, so that the pace is what holds them back.
-	operationsPerBurst = 120
+	operationsPerBurst = 200
 	webhooksPerBurst   = 15
 	webhookTenants     = 3
 
 	tenant          = "soak"
 	estimatedTokens = 100
+	// longestLateness bounds the pause before a repeat or a settlement.
+	longestLateness = 12 * time.Second
 )
 
 // load plays Weir's callers, the app behind its proxy and its webhooks' receiver, and records every request and reply.
 type load struct {
+	ids      history.IDs
 	clock    history.Clock
 	conns    []*nats.Conn
 	gateways map[history.Door][]string
@@ -53,8 +56,8 @@ type load struct {
 }
 
 // newLoad starts the receiver on loopback.
-func newLoad() *load {
-	l := &load{failedOnce: map[string]bool{}, reachedApp: map[string]bool{}}
+func newLoad(ids history.IDs) *load {
+	l := &load{ids: ids, failedOnce: map[string]bool{}, reachedApp: map[string]bool{}}
 	routes := http.NewServeMux()
 	routes.Handle("/", l.receive())
 	routes.HandleFunc("/app/", func(_ http.ResponseWriter, r *http.Request) {
@@ -97,9 +100,9 @@ func (l *load) Run(ctx context.Context, seed uint64, duration time.Duration) {
 	var running sync.WaitGroup
 	defer running.Wait()
 	for n := 0; l.clock.Now() < duration && retry.Sleep(ctx, operationInterval) == nil; n++ {
-		check, repeat := drawCheck(random, n), random.IntN(3) == 0
-		door := drawDoor(random, check)
-		running.Go(func() { l.sendCheck(ctx, door, check, repeat) })
+		check := drawCheck(random, n)
+		door, habits := drawDoor(random, check), l.drawHabits(random, check)
+		running.Go(func() { l.sendCheck(ctx, door, check, habits) })
 		if n%operationsPerBurst != 0 {
 			continue
 		}
@@ -116,12 +119,18 @@ func (l *load) Run(ctx context.Context, seed uint64, duration time.Duration) {
 // drawCheck returns the nth operation. Every other user gives its checks ids, so that the doubt about
 // checks without one does not loosen the bounds on those with one.
 func drawCheck(random *rand.Rand, n int) history.Check {
-	mix := []string{"window", "window", "window", "bucket", "bucket", "bucket", "local", "local", "log", "log", "log", "log", tokensRule, tokensRule, broadcastRule}
-	rule, user := mix[random.IntN(len(mix))], n/operationsPerUser
+	mix := []string{
+		"window", "window", "window", "bucket", "bucket", "bucket", "local", "local", "log", "log", "log", "log", tokensRule, tokensRule, broadcastRule,
+		"fixed", "fixed", "fixed", "sliding", "sliding", "sliding", "refill", "refill", refundsRule, refundsRule,
+	}
+	rule := mix[random.IntN(len(mix))]
+	user := n / operationsPerUser / max(1, int(rules[rule].Window.Seconds()))
 	check := history.Check{Rule: rule, User: fmt.Sprint(rule, user), ID: fmt.Sprint("c", n), Amount: 1}
 	switch {
 	case rule == tokensRule:
 		check.Amount, check.SettledAmount = estimatedTokens, random.Int64N(2*estimatedTokens)
+	case rule == refundsRule:
+		check.Amount, check.SettledAmount = estimatedTokens, random.Int64N(estimatedTokens)
 	case rule == broadcastRule:
 		for i := range 1 + random.IntN(8) {
 			check.Recipients = append(check.Recipients, fmt.Sprint("r", i))
@@ -142,9 +151,28 @@ func drawDoor(random *rand.Rand, check history.Check) history.Door {
 	return doors[random.IntN(len(doors))]
 }
 
-// sendCheck sends a check or a broadcast, and settles a check that has tokens. With repeat, it sends
-// each request once more after Weir has accepted it, like a caller that missed the reply.
-func (l *load) sendCheck(ctx context.Context, door history.Door, check history.Check, repeat bool) {
+// habits is what a caller does after Weir has accepted its request.
+type habits struct {
+	// repeats says that it sends the request once more, like one that missed the reply.
+	repeats bool
+	// lateBy is a pause before that repeat. A caller that settles spreads it over its repeats and its settlement.
+	lateBy time.Duration
+}
+
+// drawHabits has half of the callers pause for any part of the time for which their id is kept.
+func (l *load) drawHabits(random *rand.Rand, check history.Check) habits {
+	drawn, keep := habits{repeats: random.IntN(2) == 0}, l.ids.Keep
+	if rules[check.Rule].Unit != "" {
+		keep = l.ids.KeepWithUnits
+	}
+	if random.IntN(2) == 0 {
+		drawn.lateBy = time.Duration(random.Float64() * float64(min(keep, longestLateness)))
+	}
+	return drawn
+}
+
+// sendCheck sends a check or a broadcast, and settles a check that has tokens.
+func (l *load) sendCheck(ctx context.Context, door history.Door, check history.Check, habits habits) {
 	wire := subjects.Check{Resource: check.Rule, User: check.User, Tenant: tenant, ID: check.ID}
 	switch {
 	case door == history.Proxy:
@@ -153,16 +181,19 @@ func (l *load) sendCheck(ctx context.Context, door history.Door, check history.C
 		check.Attempts = []history.Attempt{l.attempt(ctx, door, subjects.CheckSubject, wire)}
 	case check.Rule == broadcastRule:
 		broadcast := subjects.Broadcast{Check: wire, Recipients: check.Recipients, Payload: json.RawMessage(`{}`)}
-		check.Attempts = l.attemptUntilAnswered(ctx, door, subjects.BroadcastSubject, broadcast, repeat)
-	case check.Rule == tokensRule:
+		check.Attempts = l.attemptUntilAnswered(ctx, door, subjects.BroadcastSubject, broadcast, habits)
+	case rules[check.Rule].Unit != "":
+		if habits.repeats {
+			habits.lateBy /= 3
+		}
 		wire.Units = map[string]int64{"tokens": check.Amount}
-		check.Attempts = l.attemptUntilAnswered(ctx, door, subjects.CheckSubject, wire, repeat)
-		if slices.ContainsFunc(check.Attempts, history.Attempt.AcceptedExactly) {
+		check.Attempts = l.attemptUntilAnswered(ctx, door, subjects.CheckSubject, wire, habits)
+		if slices.ContainsFunc(check.Attempts, history.Attempt.AcceptedExactly) && retry.Sleep(ctx, habits.lateBy) == nil {
 			settle := subjects.Settle{Check: wire, Units: map[string]int64{"tokens": check.SettledAmount}}
-			check.Settlements = l.attemptUntilAnswered(ctx, door, subjects.SettleSubject, settle, repeat)
+			check.Settlements = l.attemptUntilAnswered(ctx, door, subjects.SettleSubject, settle, habits)
 		}
 	default:
-		check.Attempts = l.attemptUntilAnswered(ctx, door, subjects.CheckSubject, wire, repeat)
+		check.Attempts = l.attemptUntilAnswered(ctx, door, subjects.CheckSubject, wire, habits)
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -171,7 +202,7 @@ func (l *load) sendCheck(ctx context.Context, door history.Door, check history.C
 
 func (l *load) sendWebhook(ctx context.Context, webhook history.Webhook) {
 	wire := subjects.Webhook{Tenant: webhook.Tenant, ID: webhook.ID, URL: l.receiver.URL + "/" + webhook.Tenant, Payload: json.RawMessage(`{}`)}
-	webhook.Attempts = l.attemptUntilAnswered(ctx, history.NATS, subjects.WebhookSendSubject, wire, false)
+	webhook.Attempts = l.attemptUntilAnswered(ctx, history.NATS, subjects.WebhookSendSubject, wire, habits{})
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.webhooks = append(l.webhooks, webhook)
@@ -181,7 +212,7 @@ func (l *load) sendWebhook(ctx context.Context, webhook history.Webhook) {
 func (l *load) Record(h *history.History) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	h.Rules, h.WebhooksPerSecond = rules, webhooksPerSecond
+	h.IDs, h.Rules, h.WebhooksPerSecond = l.ids, rules, webhooksPerSecond
 	h.Checks, h.Webhooks, h.Deliveries = slices.Clone(l.checks), slices.Clone(l.webhooks), slices.Clone(l.deliveries)
 }
 

@@ -77,10 +77,10 @@ func (c *runCommand) runSeed(ctx context.Context, seed uint64) ([]history.Result
 		return nil, err
 	}
 	began := time.Now()
-	callers := newLoad()
+	callers := newLoad(idsOf(seed))
 	defer callers.Close()
 	cluster := rig.New(rig.Config{
-		Dir: dir, Weir: c.Weir, NATS: []string{self, "nats"}, Policy: policyFile(), Upstream: callers.receiver.URL, JWTSecret: jwtSecret,
+		Dir: dir, Weir: c.Weir, NATS: []string{self, "nats"}, Policy: policyFile(callers.ids), Upstream: callers.receiver.URL, JWTSecret: jwtSecret,
 		Patience: c.Patience,
 	})
 	h, err := record(ctx, cluster, callers, seed, c.Duration)
@@ -157,6 +157,6 @@ func record(ctx context.Context, cluster *rig.Rig, callers *load, seed uint64, d
 	stopWatching()
 	watching.Wait()
 	await(func(ctx context.Context) []string { return cluster.FindSurvivors(ctx, h) })
-	h.Crashes = cluster.Crashes()
+	h.Crashes, h.Ended = cluster.Crashes(), clock.Now()
 	return h, nil
 }

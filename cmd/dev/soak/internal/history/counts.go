@@ -1,70 +1,10 @@
 package history
 
 import (
-	"cmp"
 	"slices"
 	"strings"
 	"time"
 )
-
-// clockTolerance covers the whole milliseconds in which Redis tells the time.
-const clockTolerance = 2 * time.Millisecond
-
-// checkLimits holds that no window has more admissions than its limit, apart from those that a failover
-// may have forgotten.
-func checkLimits(h *History, result *Result) {
-	redis := failoversOf(h)
-	var held, excused int64
-	for _, user := range usersOf(h) {
-		if user.rule.Unit != "" {
-			continue
-		}
-		var admissions []Span
-		for _, check := range user.checks {
-			if span, kept := keptAdmission(redis, check); kept {
-				admissions = append(admissions, span)
-				held++
-			} else if slices.ContainsFunc(check.Attempts, admittedAnew) {
-				excused++
-			}
-		}
-		if most := mostInOneWindow(admissions, user.rule.Window); most > user.rule.Limit {
-			result.violate("%s was admitted %d times in one window, and the limit is %d", user.name, most, user.rule.Limit)
-		}
-	}
-	result.Figures = []Figure{{int64(len(h.Checks)), "checks"}, {held, "admissions held to the limit"}, {excused, "excused by a failover"}}
-}
-
-// keptAdmission returns a span in which the check was charged for good. A duplicate shows a charge at any
-// time since the first attempt.
-func keptAdmission(redis failovers, check Check) (span Span, kept bool) {
-	i := slices.IndexFunc(check.Attempts, redis.acceptedForGood)
-	switch {
-	case i < 0:
-		return span, false
-	case check.Attempts[i].Duplicate:
-		return Span{From: check.Attempts[0].From, To: check.Attempts[i].To}, true
-	}
-	return check.Attempts[i].Span, true
-}
-
-// mostInOneWindow returns the most spans that lie wholly within one window. A window of zero has no end.
-func mostInOneWindow(spans []Span, window time.Duration) (most int64) {
-	if window == 0 {
-		return int64(len(spans))
-	}
-	slices.SortFunc(spans, func(a, b Span) int { return cmp.Compare(a.From, b.From) })
-	for i, first := range spans {
-		var inside int64
-		for _, span := range spans[i:] {
-			if span.To < first.From+window-clockTolerance {
-				inside++
-			}
-		}
-		most = max(most, inside)
-	}
-	return most
-}
 
 // checkGateway holds that both of the gateway's doors admitted something. Their requests share users with those
 // over NATS, so every other property holds them too, but would pass if they all failed.
@@ -126,29 +66,75 @@ func weirProcessesDuring(h *History, span Span) int64 {
 	return int64(len(h.Buffers) + len(restarts))
 }
 
-// checkIDs holds that once a check with an id is admitted for good, Redis answers each repeat of it as a
-// duplicate. That no repeat was charged in silence is for checkCounters to see.
+// checkIDs holds that once a check with an id is admitted for good, and for as long as the policy keeps the id, Redis
+// answers each repeat of it as a duplicate, and can settle it. That no repeat was charged in silence is for checkCounters to see.
 func checkIDs(h *History, result *Result) {
 	redis := failoversOf(h)
-	var repeats, excused int64
+	var repeats, settlements, late, excused int64
 	for _, check := range h.Checks {
 		admitted, admittedForGood := false, false
-		for _, attempt := range check.Attempts {
-			decidedByRedis := !attempt.Degraded && (attempt.Outcome == Accepted || attempt.Outcome == Limited)
+		for i, attempt := range slices.Concat(check.Attempts, check.Settlements) {
+			isSettlement := i >= len(check.Attempts)
+			forgotten := attempt.Detail == unknownID
+			decidedByRedis := !attempt.Degraded && (attempt.Outcome == Accepted || attempt.Outcome == Limited || forgotten)
 			switch {
 			case !admitted || !decidedByRedis:
-			case !admittedForGood || !redis.kept(attempt.Span):
+				admitted = admitted || attempt.AcceptedExactly()
+			case !admittedForGood || !redis.kept(attempt.Span) || attempt.To >= h.keptUntil(check):
 				excused++
-			case attempt.Duplicate:
-				repeats++
-			default:
+			case forgotten:
+				result.violate("check %s of %s had been admitted, and at %v its settlement found no such id", check.ID, check.User, attempt.From)
+			case !isSettlement && !attempt.Duplicate:
 				result.violate("check %s of %s had been admitted, and at %v its repeat was %s as a new check", check.ID, check.User, attempt.From, attempt.Outcome)
+			default:
+				if isSettlement {
+					settlements++
+				} else {
+					repeats++
+				}
+				if attempt.From-check.Attempts[0].From > lateAfter {
+					late++
+				}
 			}
-			admitted = admitted || attempt.AcceptedExactly()
 			admittedForGood = admittedForGood || redis.acceptedForGood(attempt)
 		}
 	}
-	result.Figures = []Figure{{repeats, "repeats known as duplicates"}, {excused, "excused by a failover"}}
+	result.Figures = []Figure{
+		{repeats, "repeats known as duplicates"}, {settlements, "settlements"}, {late, "of both over 5 s late"}, {excused, "excused by a failover or by age"},
+	}
+}
+
+const (
+	// unknownID is the Detail of a settlement whose check Weir does not know.
+	unknownID = "unknown_id"
+	lateAfter = 5 * time.Second
+)
+
+// keptUntil returns the time before which Weir must remember a check's id.
+func (h *History) keptUntil(check Check) time.Duration {
+	keep := h.IDs.Keep
+	if h.Rules[check.Rule].Unit != "" {
+		keep = h.IDs.KeepWithUnits
+	}
+	return check.Attempts[0].From + keep - clockTolerance
+}
+
+// chargesAfterExpiry returns how many more times than once a check may have been charged because its id had expired.
+func (h *History) chargesAfterExpiry(check Check) int64 {
+	var charging, expired int64
+	for _, attempt := range check.Attempts {
+		if !mayStillRun(attempt) && !admittedAnew(attempt) {
+			continue
+		}
+		if mayStillRun(attempt) {
+			attempt.To = h.Ended
+		}
+		charging++
+		if attempt.To >= h.keptUntil(check) {
+			expired++
+		}
+	}
+	return max(0, min(expired, charging-1))
 }
 
 // checkCounters holds that each counter ends at the sum of its checks, each charged once and settled
@@ -163,8 +149,8 @@ func checkCounters(h *History, result *Result) {
 		if h.Rules[check.Rule].Window > 0 {
 			continue
 		}
-		charges := possibleCharges(redis, check)
-		least, most := slices.Min(charges), slices.Max(charges)
+		charges := possibleCharges(redis, check, h.keptUntil(check))
+		least, most := slices.Min(charges), slices.Max(charges)+h.chargesAfterExpiry(check)*max(check.Amount, check.SettledAmount)
 		expected[check.User] = bounds{expected[check.User].least + least, expected[check.User].most + most}
 		full[check.User] = full[check.User] || limitedForGood(redis, check)
 		if least == most {
@@ -202,17 +188,18 @@ func limitedForGood(redis failovers, check Check) bool {
 	})
 }
 
-// possibleCharges returns every amount that a check may have left in its counter.
-func possibleCharges(redis failovers, check Check) []int64 {
-	// A degraded reply can follow a script that timed out, and that may still have run.
-	mayHaveCharged := func(attempt Attempt) bool { return accepted(attempt) || unknown(attempt) || attempt.Degraded }
+// possibleCharges returns every amount that a check may have left in its counter under one id.
+func possibleCharges(redis failovers, check Check, keptUntil time.Duration) []int64 {
+	mayHaveCharged := func(attempt Attempt) bool { return accepted(attempt) || mayStillRun(attempt) }
+	// Had an earlier attempt been charged, a later one would be its duplicate, and not be refused.
+	remembered := check.Attempts[len(check.Attempts)-1].To < keptUntil
 	charged := slices.ContainsFunc(check.Attempts, redis.acceptedForGood)
 	if check.Recipients != nil {
 		// A repeated broadcast gets the first decision back from JetStream, which says nothing about Redis.
 		charged = redis.acceptedForGood(check.Attempts[0])
 	}
 	switch {
-	case !slices.ContainsFunc(check.Attempts, mayHaveCharged), !charged && limitedForGood(redis, check):
+	case !slices.ContainsFunc(check.Attempts, mayHaveCharged), !charged && remembered && limitedForGood(redis, check):
 		return []int64{0}
 	case slices.ContainsFunc(check.Settlements, redis.acceptedForGood):
 		return []int64{check.SettledAmount}

@@ -16,8 +16,11 @@ const FailoverDelay = 2 * time.Second
 type History struct {
 	Seed uint64
 	// Began is the time of day from which all other times count, for reading the logs beside them.
-	Began  time.Time
+	Began time.Time
+	// Ended is when the last of the results had been read.
+	Ended  time.Duration
 	Faults []Fault
+	IDs    IDs
 	// Rules are the limits of the policy, by name.
 	Rules map[string]Rule
 	// WebhooksPerSecond is the pace of each tenant's webhooks.
@@ -78,6 +81,9 @@ type Fault struct {
 	Kind FaultKind
 	Part string
 }
+
+// IDs says how long the policy keeps the id of a check without units, and of one with them.
+type IDs struct{ Keep, KeepWithUnits time.Duration }
 
 // Rule is a limit for each user. It applies to the resource of the same name.
 type Rule struct {

@@ -14,6 +14,7 @@ var properties = []struct {
 	check func(*History, *Result)
 }{
 	{"limits", checkLimits},
+	{"refusals", checkRefusals},
 	{"gateway", checkGateway},
 	{"degraded", checkDegraded},
 	{"ids", checkIDs},
@@ -76,6 +77,9 @@ func usersOf(h *History) (users []user) {
 func accepted(attempt Attempt) bool { return attempt.Outcome == Accepted }
 
 func unknown(attempt Attempt) bool { return attempt.Outcome == Unknown }
+
+// mayStillRun says that Redis may have charged the attempt at any later time. A degraded reply can follow a script that timed out.
+func mayStillRun(attempt Attempt) bool { return unknown(attempt) || attempt.Degraded }
 
 // admittedAnew says that Redis admitted the attempt as a check that it had not seen.
 func admittedAnew(attempt Attempt) bool {

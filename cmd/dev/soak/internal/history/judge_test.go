@@ -54,6 +54,7 @@ func setAudit(h *History, records ...AuditRecord) {
 // sound returns ten seconds in which every guarantee held and nothing failed.
 func sound() *History {
 	h := &History{
+		Began: time.Unix(1_800_000_000, 0), Ended: 10 * time.Second, IDs: IDs{Keep: time.Hour, KeepWithUnits: time.Hour},
 		Rules: map[string]Rule{
 			"quota":  {Limit: 2, OnStoreFailure: "closed"},
 			"log":    {Limit: 2, Window: time.Second, OnStoreFailure: "open"},
@@ -113,6 +114,23 @@ func meter(h *History, name string, used int64) {
 	h.Rules[name], h.Usage = rule, map[string]int64{name: used}
 }
 
+// useShortWindow has a user of a further rule, of 2 in 2 s, admitted at each of the times.
+func useShortWindow(h *History, algorithm string, times ...int) {
+	h.Rules["short"] = Rule{Algorithm: algorithm, Limit: 2, Window: 2 * time.Second, OnStoreFailure: "closed"}
+	for _, ms := range times {
+		add(h, "short", "", at(ms, Accepted))
+	}
+}
+
+func refuseShortWindow(h *History, ms int) {
+	add(h, "short", "", at(ms, Limited))
+	setAudit(h, append(h.AuditLogs["weir1"], AuditRecord{ID: "b", User: "short", Count: 1})...)
+}
+
+func forgotten(ms int) Attempt {
+	return Attempt{Span: span(ms, ms+10), Outcome: Refused, Detail: unknownID}
+}
+
 func killWeir(h *History, ms int) {
 	h.Faults = append(h.Faults, Fault{Span: span(ms, ms+500), Kind: Kill, Part: "weir1"})
 }
@@ -134,6 +152,22 @@ var changes = []struct {
 
 	{"one too many is admitted", []string{"limits", "counters"}, func(h *History) { add(h, "quota", "", at(6000, Accepted)) }},
 	{"one too many is admitted in a window", []string{"limits"}, func(h *History) { add(h, "log", "", at(2400, Accepted)) }},
+	{"a fixed window begins afresh", nil, func(h *History) { useShortWindow(h, "fixed_window", 1800, 1900, 2100, 2200) }},
+	{"a fixed window forgets early", []string{"limits"}, func(h *History) { useShortWindow(h, "fixed_window", 2100, 2200, 3900) }},
+	{"a sliding window fades", nil, func(h *History) { useShortWindow(h, "sliding_window", 1800, 1900, 3100) }},
+	{"a sliding window forgets the last", []string{"limits"}, func(h *History) { useShortWindow(h, "sliding_window", 1800, 1900, 2900) }},
+	{"a bucket refills", nil, func(h *History) { useShortWindow(h, "token_bucket", 1000, 1100, 2100, 3100) }},
+	{"a bucket refills too fast", []string{"limits"}, func(h *History) { useShortWindow(h, "token_bucket", 1000, 1100, 2100, 2900) }},
+	{"a full window refuses", nil, func(h *History) { useShortWindow(h, "fixed_window", 1000, 1100); refuseShortWindow(h, 1900) }},
+	{"a window that has ended refuses", []string{"refusals"}, func(h *History) {
+		useShortWindow(h, "fixed_window", 1000, 1100)
+		refuseShortWindow(h, 2100)
+	}},
+	{"a refund does not arrive", []string{"refusals"}, func(h *History) {
+		useShortWindow(h, "fixed_window", 1000, 1100)
+		h.Checks[len(h.Checks)-1].Settlements = []Attempt{at(1500, Accepted)}
+		refuseShortWindow(h, 1900)
+	}},
 	{"a slow reply may belong to the next window", nil, func(h *History) {
 		add(h, "log", "", Attempt{Span: span(2400, 2600), Outcome: Accepted})
 	}},
@@ -171,6 +205,12 @@ var changes = []struct {
 	}},
 
 	{"a repeat is admitted as new", []string{"ids"}, func(h *History) { find(h, "first").Attempts[1].Duplicate = false }},
+	{"a settlement finds no id", []string{"ids"}, func(h *History) { find(h, "tokens").Settlements[1] = forgotten(3000) }},
+	{"a settlement comes after its id has expired", nil, func(h *History) {
+		h.IDs.KeepWithUnits, find(h, "tokens").Settlements[1] = 2*time.Second, forgotten(3000)
+	}},
+	{"a repeat is charged after its id has expired", nil, func(h *History) { h.IDs.Keep = 3 * time.Second; setUsed(h, "news", 2) }},
+	{"an id that has expired excuses no duplicate", []string{"usage"}, func(h *History) { h.IDs.Keep = time.Second; meter(h, "quota", 3) }},
 	{"a repeat is charged in silence", []string{"counters"}, func(h *History) { setUsed(h, "news", 2) }},
 	{"a charge is forgotten", []string{"counters"}, func(h *History) { setUsed(h, "quota", 1) }},
 	{"a settlement is ignored", []string{"counters"}, func(h *History) { setUsed(h, "tokens", 100) }},

@@ -21,9 +21,10 @@ func checkUsage(h *History, result *Result) {
 			certain, doubtful = certain+fewest, doubtful+mostTimes-fewest
 		}
 		for _, check := range user.checks {
-			fewest, mostTimes := bills.timesBilled(check.Attempts, user.rule.OnStoreFailure != "closed")
+			again := h.chargesAfterExpiry(check)
+			fewest, mostTimes := bills.timesBilled(check.Attempts, again, user.rule.OnStoreFailure != "closed")
 			add(check.Amount, fewest, mostTimes)
-			fewest, mostTimes = bills.timesBilled(check.Settlements, true)
+			fewest, mostTimes = bills.timesBilled(check.Settlements, again, true)
 			add(check.SettledAmount-check.Amount, fewest, mostTimes)
 		}
 		if got := h.Usage[user.name]; got < least || got > most {
@@ -43,8 +44,9 @@ type billing struct {
 }
 
 // timesBilled bounds how often the attempts at one request are billed. Redis bills it once, and again each time that a
-// failover has made it forget. So does each process that accepts it without Redis, if the request is of a kind that it can.
-func (b billing) timesBilled(attempts []Attempt, acceptableWithoutRedis bool) (fewest, most int64) {
+// failover has made it forget or its id has expired. So does each process that accepts it without Redis, if the request is of
+// a kind that it can.
+func (b billing) timesBilled(attempts []Attempt, afterExpiry int64, acceptableWithoutRedis bool) (fewest, most int64) {
 	var byRedis int64
 	for _, attempt := range attempts {
 		published := accepted(attempt) && !attempt.Duplicate && !slices.ContainsFunc(b.unpublished, attempt.Overlaps)
@@ -52,8 +54,8 @@ func (b billing) timesBilled(attempts []Attempt, acceptableWithoutRedis bool) (f
 		if published || b.redis.acceptedForGood(attempt) {
 			fewest = 1
 		}
-		if unknown(attempt) || attempt.Degraded {
-			attempt.To = math.MaxInt64 // Its script may have timed out, and may still run.
+		if mayStillRun(attempt) {
+			attempt.To = math.MaxInt64
 			if acceptableWithoutRedis && attempt.Outcome != Limited {
 				most++
 			}
@@ -66,7 +68,7 @@ func (b billing) timesBilled(attempts []Attempt, acceptableWithoutRedis bool) (f
 			most++
 		}
 	}
-	return fewest, min(most+byRedis, int64(len(attempts)))
+	return fewest, min(most+byRedis+afterExpiry, int64(len(attempts)))
 }
 
 // unpublishedUseAt returns, for each such fault of a Weir, the time whose metered use it may not have published.

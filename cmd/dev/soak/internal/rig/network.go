@@ -25,7 +25,7 @@ type network struct {
 	links     map[*link]bool
 	listeners []net.Listener
 	closed    bool
-	usedPorts map[int]bool
+	nextPort  int
 	// redisReplies holds when each Redis sent bytes to a caller that may be a Weir.
 	redisReplies map[string][]time.Time
 }
@@ -39,27 +39,44 @@ type link struct {
 }
 
 func newNetwork() *network {
-	n := &network{isCutOff: map[string]bool{}, links: map[*link]bool{}, usedPorts: map[int]bool{}, redisReplies: map[string][]time.Time{}}
+	n := &network{isCutOff: map[string]bool{}, links: map[*link]bool{}, redisReplies: map[string][]time.Time{}}
 	n.changed = sync.NewCond(&n.mu)
 	return n
 }
 
 func loopback(port int) string { return fmt.Sprint("127.0.0.1:", port) }
 
-// listen listens on a port that the rig has not used. The port is below the range that the system hands
-// out, so that no other program is given it while its process is dead.
-func (n *network) listen() (listener net.Listener, port int, err error) {
-	for range 100 {
-		port = 10000 + rand.IntN(20000)
-		if n.usedPorts[port] {
-			continue
+// The ports are below the range that the system hands out, so that no other program is given one while its process is dead.
+const firstPort, portsInBlock, portBlocks = 10000, 100, 200
+
+// claimPorts takes a block of ports for this rig, by listening on its first until the end. So no rig that runs
+// beside this one takes a port whose process has not started yet, or has been killed.
+func (n *network) claimPorts() (err error) {
+	for _, block := range rand.Perm(portBlocks) {
+		var claim net.Listener
+		port := firstPort + block*portsInBlock
+		if claim, err = net.Listen("tcp", loopback(port)); err == nil {
+			n.listeners, n.nextPort = append(n.listeners, claim), port+1
+			return nil
 		}
-		n.usedPorts[port] = true
+	}
+	return fmt.Errorf("find a free block of ports: %w", err)
+}
+
+// listen listens on a port that the rig has not used.
+func (n *network) listen() (listener net.Listener, port int, err error) {
+	for {
+		if n.nextPort%portsInBlock == 0 {
+			if err := n.claimPorts(); err != nil {
+				return nil, 0, err
+			}
+		}
+		port = n.nextPort
+		n.nextPort++
 		if listener, err = net.Listen("tcp", loopback(port)); err == nil {
 			return listener, port, nil
 		}
 	}
-	return nil, 0, fmt.Errorf("find a free port: %w", err)
 }
 
 // freePort picks a port for a process to listen on.

@@ -48,6 +48,22 @@ func TestAScheduleIsRepeatableAndItsFaultsOverlapOnlyOnDifferentParts(t *testing
 	}
 }
 
+func TestRigsSideBySideShareNoPort(t *testing.T) {
+	taken := map[int]bool{}
+	for range 15 {
+		n := newNetwork()
+		defer n.close()
+		for range 50 {
+			port, err := n.freePort()
+			testenv.Must(t, err)
+			if taken[port] {
+				t.Fatalf("port %d was given twice", port)
+			}
+			taken[port] = true
+		}
+	}
+}
+
 func TestARelayHoldsBackOnlyTheCallerThatIsCutOff(t *testing.T) {
 	n := newNetwork()
 	defer n.close()
