@@ -28,12 +28,12 @@ type Heart struct {
 	nc      *nats.Conn
 	cancel  context.CancelFunc
 	running sync.WaitGroup
+	// policyProblem may be nil.
+	policyProblem func() string
 
 	mu    sync.Mutex
 	state Heartbeat
 	full  map[string]foundFull // by Full.What
-	// policyProblem may be nil.
-	policyProblem func() string
 	// announced holds the subscriptions that service discovery lists.
 	announced []*nats.Subscription
 }
@@ -45,11 +45,15 @@ type foundFull struct {
 
 // StartHeart sends heartbeats and answers service discovery until [Heart.Stop]. If replica is empty, it makes up a name.
 func StartHeart(nc *nats.Conn, role, replica string) *Heart {
+	return startHeart(nc, role, replica, nil)
+}
+
+func startHeart(nc *nats.Conn, role, replica string, policyProblem func() string) *Heart {
 	host, _ := os.Hostname() // Without a host name, the process is named by its id alone.
 	replica = cmp.Or(replica, host+"-"+strings.ToLower(rand.Text()[:6]))
 	ctx, cancel := context.WithCancel(context.Background())
 	s := &Heart{
-		nc: nc, cancel: cancel, full: map[string]foundFull{},
+		nc: nc, cancel: cancel, policyProblem: policyProblem, full: map[string]foundFull{},
 		state: Heartbeat{
 			Role: role, Replica: replica, Process: fmt.Sprintf("%s:%d", host, os.Getpid()), Started: time.Now().UTC(),
 			FailingTargets: map[string]string{},

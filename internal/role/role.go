@@ -86,11 +86,8 @@ func (e *Env) Start(role string) (err error) {
 	if *e, err = e.WithDefaults(); err != nil {
 		return fmt.Errorf("%s: %w", role, err)
 	}
-	heart, health, announce, ready := StartHeart(e.NATS, role, ""), e.Health, e.Ready, make(chan struct{})
+	heart, health, announce, ready := startHeart(e.NATS, role, "", e.PolicyProblem), e.Health, e.Ready, make(chan struct{})
 	e.Heart, e.ready = heart, ready
-	heart.mu.Lock()
-	heart.policyProblem = e.PolicyProblem
-	heart.mu.Unlock()
 	e.Problems = NewProblems(func(problem error) {
 		health(problem)
 		heart.SetProblem(problem)

@@ -44,3 +44,17 @@ func TestWhatAStartingRoleWaitsForIsItsProblemAndALaterWaitIsNot(t *testing.T) {
 		t.Errorf("on-call was told %q and then %q, and Health %q", starting, running, reports)
 	}
 }
+
+func TestTheFirstHeartbeatHasThePolicysProblem(t *testing.T) {
+	nc := testenv.StartNATS(t).Connect()
+	heartbeats, err := nc.SubscribeSync(HeartbeatSubject)
+	testenv.Must(t, err)
+	env := Env{NATS: nc, PolicyProblem: func() string { return "line 3 is wrong" }}
+	testenv.Must(t, env.Start("limiter"))
+	defer env.Heart.Stop()
+	msg, err := heartbeats.NextMsg(testenv.Patience)
+	testenv.Must(t, err)
+	if heartbeat, err := DecodeHeartbeat(msg.Data); err != nil || heartbeat.PolicyProblem != "line 3 is wrong" {
+		t.Errorf("got %+v, %v", heartbeat, err)
+	}
+}
