@@ -195,8 +195,11 @@ func (l *Live) apply(to *table, sequence uint64, text []byte) error {
 		return fmt.Errorf("entry %d of %s: %w", sequence, streams.Keys.Name, err)
 	case err != nil:
 		l.env.Logger.Warn("passing over a message that is no entry of the issued keys", zap.Uint64("sequence", sequence), zap.Error(err))
+	case entry.Audited > 0:
+		to.unaudited.trim(entry.Audited)
 	default:
 		to.apply(&entry)
+		to.unaudited.add(sequence, &entry)
 	}
 	return nil
 }

@@ -9,7 +9,6 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/base32"
-	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -92,13 +91,14 @@ func checkRoom(stream *jetstream.StreamInfo) error {
 }
 
 // Revoke has a key refused for good. If it was revoked already, isNew is false.
-func (l *Live) Revoke(ctx context.Context, id string) (key admin.Key, isNew bool, err error) {
+func (l *Live) Revoke(ctx context.Context, r admin.RevokeKeyRequest) (key admin.Key, isNew bool, err error) {
 	// It may be pasted from an alert or a report, which put "api_key:" before it.
-	id = strings.TrimPrefix(check.Name(id), check.APIKey+":")
+	id := strings.TrimPrefix(check.Name(r.ID), check.APIKey+":")
 	if len(id) != check.FingerprintLength { // The text is not quoted, since it may be the key itself.
 		return key, false, rpc.BadRequest("id: must be a key's %d hex digits, as a list shows them", check.FingerprintLength)
 	}
-	if _, err := l.catchUp(ctx); err != nil {
+	state, err := l.catchUp(ctx)
+	if err != nil {
 		return key, false, unavailable(err)
 	}
 	key, exists := l.table.Load().byID(id)
@@ -108,7 +108,11 @@ func (l *Live) Revoke(ctx context.Context, id string) (key admin.Key, isNew bool
 	case !key.Revoked.IsZero():
 		return key, false, nil
 	}
-	key, err = l.store(ctx, Entry{Revokes: id, At: l.env.Now().UnixMilli()}, id)
+	revocation := Entry{Revokes: id, At: l.env.Now().UnixMilli()}
+	if checkRoom(state) == nil { // The room that is kept for revocations is enough only for bare ones.
+		revocation.Operator = &Operator{r.By, r.Reason}
+	}
+	key, err = l.store(ctx, revocation, id)
 	return key, err == nil, err
 }
 
@@ -133,7 +137,7 @@ func unavailable(cause error) error {
 func creationOf(r admin.CreateKeyRequest, p *policy.Policy, now time.Time) (Entry, error) {
 	e := Entry{
 		SHA256: check.Name(r.SHA256), At: now.UnixMilli(), Tenant: r.Tenant, User: r.User, Name: strings.TrimSpace(r.Name),
-		Tier: check.Name(r.Tier), Scopes: slices.Compact(slices.Sorted(slices.Values(r.Scopes))),
+		Tier: check.Name(r.Tier), Scopes: slices.Compact(slices.Sorted(slices.Values(r.Scopes))), Operator: &Operator{r.By, r.Reason},
 	}
 	err := cmp.Or(checkText("tenant", e.Tenant, check.MaxIDBytes), checkText("user", e.User, check.MaxValueBytes), checkText("name", e.Name, check.MaxIDBytes))
 	for _, scope := range e.Scopes {
@@ -205,22 +209,4 @@ func (l *Live) List(ctx context.Context, r admin.KeysRequest, maxBytes int) (adm
 		page.Keys = append(page.Keys, record.key())
 	}
 	return page, ctx.Err()
-}
-
-// Describe says in words what an audit record does not hold in fields of its own.
-func Describe(key admin.Key) string {
-	var terms []string
-	if key.Start == "" {
-		terms = append(terms, "registered")
-	}
-	if key.Tier != "" {
-		terms = append(terms, "tier "+key.Tier)
-	}
-	if len(key.Scopes) > 0 {
-		terms = append(terms, fmt.Sprintf("scopes %.300s", strings.Join(key.Scopes, " ")))
-	}
-	if !key.Expires.IsZero() {
-		terms = append(terms, "until "+key.Expires.Format(time.RFC3339))
-	}
-	return strings.Join(terms, ", ")
 }

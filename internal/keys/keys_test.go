@@ -51,8 +51,10 @@ func TestTheStoredFormat(t *testing.T) {
 		creation = `{"v":1,"sha256":"` + hash + `","at":1800000000000,"tenant":"acme","user":"ada","name":"CI","tier":"pro",` +
 			`"scopes":["read","write"],"start":"weir_sk_abcd","expires":1800000060000}`
 		revocation = `{"v":1,"revokes":"` + id + `","at":1800000001000}`
+		named      = `{"v":1,"revokes":"` + id + `","at":1800000001000,"operator":{"by":"bob","reason":"leaked"}}`
+		audited    = `{"v":1,"at":1800000002000,"audited":2}`
 	)
-	for _, text := range []string{creation, revocation} {
+	for _, text := range []string{creation, revocation, named, audited} {
 		if entry, err := decode([]byte(text)); err != nil || string(entry.Encode()) != text {
 			t.Errorf("%s is stored again as %s, %v", text, entry.Encode(), err)
 		}
@@ -113,7 +115,7 @@ func TestWrongRequestsAreRefusedAndStoreNothing(t *testing.T) {
 			t.Errorf("want %q, got %v", want, err)
 		}
 	}
-	if _, _, err := live.Revoke(t.Context(), "0123456789abcdef"); rpc.ErrorCode(err) != subjects.UnknownID {
+	if _, _, err := live.Revoke(t.Context(), admin.RevokeKeyRequest{ID: "0123456789abcdef"}); rpc.ErrorCode(err) != subjects.UnknownID {
 		t.Errorf("revoking an unknown key gave %v", err)
 	}
 	if size := live.table.Load().size(); size != 0 {
@@ -132,7 +134,7 @@ func TestRegisteringAgainNeitherChangesAKeyNorBringsItBack(t *testing.T) {
 	if _, _, _, err := other.Create(t.Context(), plans, admin.CreateKeyRequest{Tenant: "rival", SHA256: request.SHA256}); err == nil {
 		t.Error("another tenant took the key")
 	}
-	_, _, err := one.Revoke(t.Context(), "api_key:"+key.ID)
+	_, _, err := one.Revoke(t.Context(), admin.RevokeKeyRequest{ID: "api_key:" + key.ID})
 	testenv.Must(t, err)
 	if _, _, _, err := other.Create(t.Context(), plans, request); err == nil {
 		t.Error("a revoked key was registered again")
@@ -199,7 +201,7 @@ func TestAFullStreamStillTakesEveryRevocation(t *testing.T) {
 		t.Errorf("after %d keys: %v", len(issued), err)
 	}
 	for _, key := range issued {
-		_, _, err := live.Revoke(t.Context(), key.ID)
+		_, _, err := live.Revoke(t.Context(), admin.RevokeKeyRequest{ID: key.ID, Reason: strings.Repeat("why ", 50)})
 		testenv.Must(t, err)
 	}
 }

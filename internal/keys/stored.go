@@ -30,7 +30,8 @@ const (
 )
 
 // Entry is one message of the log: the creation of the key that has a SHA256, or the revocation of the key
-// whose id is in Revokes. Of several that say the same of one key, the first stands. Times are in Unix milliseconds.
+// whose id is in Revokes. Of several that say the same of one key, the first stands. A third kind has only Audited.
+// Times are in Unix milliseconds.
 type Entry struct {
 	Version int      `json:"v"`
 	SHA256  string   `json:"sha256,omitempty"`
@@ -43,6 +44,10 @@ type Entry struct {
 	Scopes  []string `json:"scopes,omitempty"`
 	Start   string   `json:"start,omitempty"`
 	Expires int64    `json:"expires,omitzero"`
+	// Operator, if set, has the entry audited even if its maker dies.
+	Operator *Operator `json:"operator,omitzero"`
+	// Audited is the sequence of the entry up to which the event stream has every act.
+	Audited uint64 `json:"audited,omitzero"`
 }
 
 // Encode returns the entry as it is stored.
@@ -62,7 +67,7 @@ func decode(text []byte) (e Entry, err error) {
 		return e, fmt.Errorf("format %d: %w", e.Version, errLaterFormat)
 	case len(text) > maxEntryBytes:
 		return e, errors.New("it is too large")
-	case err == nil && (e.Version < 1 || e.At <= 0 || check.IsKeyDigest(e.SHA256) == (e.Revokes != "")):
+	case err == nil && e.Audited == 0 && (e.Version < 1 || e.At <= 0 || check.IsKeyDigest(e.SHA256) == (e.Revokes != "")):
 		return e, errors.New("it neither creates nor revokes a key")
 	}
 	return e, err

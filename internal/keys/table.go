@@ -20,6 +20,8 @@ const blockBytes = 1 << 16
 // The blocks are outside Go's heap, where they would take twice their size and slow every check's garbage down.
 // So a record is always copied out, under the lock.
 type table struct {
+	unaudited unaudited
+
 	mu     sync.RWMutex
 	blocks [][]byte
 	// spans says where the record of each key is.

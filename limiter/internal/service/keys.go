@@ -5,8 +5,6 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
-	"github.com/weir/weir/internal/check"
-	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/keys"
 )
 
@@ -19,19 +17,19 @@ func (s *service) createKey(ctx context.Context, r admin.CreateKeyRequest) (admi
 		return admin.CreatedKey{}, err
 	}
 	if isNew {
-		s.auditKey(events.OperatorAct(admin.CreateKey.Name, r.By, r.Reason), key)
+		s.audit(keys.Creation(key, keys.Operator{By: r.By, Reason: r.Reason}))
 	}
 	return admin.CreatedKey{ID: key.ID, Key: secret}, s.AskPeers(ctx, peerKeys, struct{}{}, "limiter")
 }
 
 // revokeKey asks the other replicas after a repeat too, since the first request may have failed for want of one.
 func (s *service) revokeKey(ctx context.Context, r admin.RevokeKeyRequest) (admin.Key, error) {
-	key, isNew, err := s.Keys.Revoke(ctx, r.ID)
+	key, isNew, err := s.Keys.Revoke(ctx, r)
 	if err != nil {
 		return key, err
 	}
 	if isNew {
-		s.auditKey(events.OperatorAct(admin.RevokeKey.Name, r.By, r.Reason), key)
+		s.audit(keys.Revocation(key, keys.Operator{By: r.By, Reason: r.Reason}))
 	}
 	return key, s.AskPeers(ctx, peerKeys, struct{}{}, "limiter")
 }
@@ -42,10 +40,4 @@ func (s *service) listKeys(ctx context.Context, r admin.KeysRequest) (admin.Keys
 
 func (s *service) catchUpWithKeys(ctx context.Context, _ struct{}) (struct{}, error) {
 	return struct{}{}, s.Keys.CatchUp(ctx)
-}
-
-func (s *service) auditKey(event events.Event, key admin.Key) {
-	event.Tenant, event.User, event.Detail = key.Tenant, key.User, keys.Describe(key)
-	event.Principal, event.KeyName = check.APIKey+":"+key.ID, key.Name
-	s.audit(event)
 }

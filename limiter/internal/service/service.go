@@ -100,6 +100,7 @@ func Run(ctx context.Context, cfg Config) error {
 		Reply: s.publish, MaxReplyBytes: cfg.NATS.MaxPayload, Metrics: cfg.Metrics,
 	})
 	defer cfg.Overrides.Audit(cfg.Events, s.auditChange)()
+	defer cfg.Keys.Audit(cfg.Events)()
 	watching, stopWatching := context.WithCancel(ctx)
 	var watchers sync.WaitGroup
 	watchers.Go(func() { s.lastCalls.Sweep(watching, cfg.Engine.Now) })
