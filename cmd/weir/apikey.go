@@ -9,6 +9,7 @@ import (
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/check"
+	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/subjects"
 )
 
@@ -46,12 +47,19 @@ func (r *remote) keyIDs(ctx context.Context, key string) []string {
 	}
 }
 
-// gatewayReadsKeys says whether a proxy or forward auth is running, and looks for keys.
+// gatewayReadsKeys says whether a proxy or forward auth is in use, and looks for keys. Forward auth shares its port with
+// the APIs, so it is in use only if it has been asked, or the policy lists it.
 func gatewayReadsKeys(ctx context.Context, nc *nats.Conn) bool {
 	document, err := admin.ShowPolicy.All(ctx, admin.Over(nc), admin.PolicyRequest{})
 	if err != nil || document.Gateway == nil || document.Gateway.APIKeyHeader == "" {
 		return false
 	}
 	gateways, _ := admin.ShowGateways.Gather(ctx, admin.Over(nc))
-	return slices.ContainsFunc(gateways, func(g admin.GatewayStatus) bool { return g.Addresses[admin.Proxy]+g.Addresses[admin.API] != "" })
+	return slices.ContainsFunc(gateways, func(g admin.GatewayStatus) bool {
+		var asked int64
+		for _, count := range g.Requests[admin.ForwardAuth] {
+			asked += count
+		}
+		return g.Addresses[admin.Proxy] != "" || asked > 0 || slices.Contains(document.Doors, policy.ForwardAuth.Name)
+	})
 }

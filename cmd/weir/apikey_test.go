@@ -84,3 +84,22 @@ func TestEveryCommandTakesAKeyAsTheCustomerHasIt(t *testing.T) {
 	on("check r --api-key id-7").expect(t, 0)
 	expectUsed("id-7", 2)
 }
+
+func TestAKeyIsHashedForAGatewaysPortOnlyOnceForwardAuthIsInUse(t *testing.T) {
+	t.Parallel()
+	file := policyFile(t, "gateway: {api_key_header: X-API-Key}\nrules: [{name: keys, per: principal, limit: 3/day}]")
+	service := serve(t, app.Host{}, "--roles=limiter,gateway", "--policy", file, "--gateway=127.0.0.1:0", "--admin-token=the-token-of-the-operators")
+	expectIDs := func(want string) {
+		t.Helper()
+		if got := (&remote{NATS: service.NATS}).keyIDs(t.Context(), "acme-1"); !slices.Equal(got, []string{want}) {
+			t.Errorf("the key is counted as %q, want %q", got, want)
+		}
+	}
+	expectIDs("acme-1")
+	request, _ := http.NewRequest(http.MethodGet, "http://"+service.Gateway[admin.API]+"/v1/auth", nil)
+	request.Header = http.Header{"X-Forwarded-Method": {"GET"}, "X-Forwarded-Uri": {"/"}}
+	response, err := http.DefaultClient.Do(request)
+	testenv.Must(t, err)
+	response.Body.Close()
+	expectIDs(check.KeyDigest("acme-1"))
+}
