@@ -105,6 +105,8 @@ func TestTheAPIAnswersAsItsOpenAPISays(t *testing.T) {
 	post("check", reserved, 200, `"duplicate":true`)
 	post("settle", `{"check":`+reserved+`,"units":{"tokens":1}}`, 200, `"settled":true`)
 	post("settle", `{"check":`+strings.Replace(reserved, "c1", "c2", 1)+`}`, 404, "unknown_id")
+	known, unknown := `{"check":`+reserved+`}`, `{"check":`+strings.Replace(reserved, "c1", "c2", 1)+`}`
+	post("settle", "["+strings.Repeat(known+",", subjects.MaxBatch-1)+unknown+"]", 200, `"settled":true`, "unknown_id")
 	post("batch", `[`+export+`,{"resource":"r","tier":"none"}]`, 200, `"allowed":false`, `"bad_request"`)
 	post("lease/acquire", lease, 200, "lease_ttl_ms")
 	post("lease/renew", lease, 200, `"held":true`)

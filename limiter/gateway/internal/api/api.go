@@ -55,7 +55,7 @@ var endpoints = []endpoint{
 	{subjects.PeekSubject, subjects.MaxCheckBytes, decideTimeout},
 	{subjects.UsageSubject, subjects.MaxCheckBytes, decideTimeout},
 	{subjects.BatchSubject, maxMessageBytes, decideTimeout},
-	{subjects.SettleSubject, 2 * subjects.MaxCheckBytes, decideTimeout},
+	{subjects.SettleSubject, maxMessageBytes, decideTimeout},
 	{subjects.LeaseAcquireSubject, subjects.MaxCheckBytes, decideTimeout},
 	{subjects.LeaseRenewSubject, subjects.MaxCheckBytes, decideTimeout},
 	{subjects.LeaseReleaseSubject, subjects.MaxCheckBytes, decideTimeout},
