@@ -240,7 +240,7 @@ func (a Alerts) document() map[string]AlertDocument {
 	}
 }
 
-func formatShare(share float64) string { return fmt.Sprintf("%.6g%%", share*100) }
+func formatShare(share float64) string { return fmt.Sprintf("%.14g%%", share*100) }
 
 // alertDocument returns the document of an alert, which is nil if it is disabled.
 func alertDocument[T any](alert *T, write func(*T) AlertDocument) AlertDocument {

@@ -261,7 +261,7 @@ func (r *Route) proxiedProfiles(request profile) []profile {
 		units["units."+unit] = only("1")
 	}
 	profiles := []profile{request.with(units), request.asLease()}
-	if r.LLM { // Its reads have neither a model nor tokens.
+	if r.IsLLM() { // Its reads have neither a model nor tokens.
 		call := request.with(map[string]values{modelField: anything})
 		for _, unit := range append(check.TokenKinds[:], subjects.Tokens, subjects.MicroUSD) {
 			units["units."+unit] = anything

@@ -60,14 +60,15 @@ type Route struct {
 	Upstream string `json:"upstream,omitempty"`
 	// Fields says, by a field of the check, where in the request its value is.
 	Fields map[string]FieldSource `json:"fields,omitempty" yaml:"fields,omitempty,flow"`
-	// Count says, by a unit, at which of the app's statuses a request counts as one of it.
-	Count map[string]Statuses `json:"count,omitempty" yaml:"count,omitempty,flow"`
+	// Count says, by a unit, at which of the app's statuses a request counts as one of it. An empty one that is not
+	// nil says that the route is free on purpose.
+	Count map[string]Statuses `json:"count,omitzero" yaml:"count,omitzero,flow"`
 	// Stream makes a request hold a lease for as long as it is open.
 	Stream bool `json:"stream,omitempty"`
 	// Usage makes the proxy itself answer, with what the caller has used.
 	Usage bool `json:"usage,omitempty"`
-	// LLM makes the proxy read calls to a model provider's API, and charge their tokens.
-	LLM bool `json:"llm,omitempty"`
+	// LLM makes the proxy read calls to a model provider's API, and charge their tokens. False says that the route is free on purpose.
+	LLM *bool `json:"llm,omitzero"`
 	// MCP makes each tool call in a request a check of its own.
 	MCP bool `json:"mcp,omitempty"`
 	// Tools holds, by the tool's name, the charges that differ from the default.
@@ -81,6 +82,9 @@ type Charge struct {
 	Operation string `json:"operation,omitempty"`
 	Cost      int64  `json:"cost,omitempty"`
 }
+
+// IsLLM says whether the route's requests are calls to a model provider's API.
+func (r *Route) IsLLM() bool { return r.LLM != nil && *r.LLM }
 
 // Method splits the route's pattern into its method, which may be empty, and the rest.
 func (r Route) Method() (method, rest string) {

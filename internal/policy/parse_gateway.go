@@ -131,7 +131,10 @@ func (r *fileReader) readRoute(item *node) (route Route, disabled bool) {
 	readers["count"] = func(n *node) { route.Count = r.readCount(n) }
 	readers["stream"] = into(r, &route.Stream, parseBool)
 	readers["usage"] = into(r, &route.Usage, parseBool)
-	readers["llm"] = into(r, &route.LLM, parseBool)
+	readers["llm"] = func(n *node) {
+		route.LLM = new(bool)
+		into(r, route.LLM, parseBool)(n)
+	}
 	readers["mcp"] = into(r, &route.MCP, parseBool)
 	readers["tools"] = func(n *node) {
 		route.Tools = map[string]Charge{}
@@ -143,9 +146,6 @@ func (r *fileReader) readRoute(item *node) (route Route, disabled bool) {
 	}
 	lines := r.readKeys(item, readers)
 	r.checkFields(&route, lines["fields"])
-	if lines["llm"] != 0 && !route.LLM {
-		r.policy.pathsWithoutLLM = append(r.policy.pathsWithoutLLM, route.Path)
-	}
 	switch {
 	case lines["path"] == 0 && item.shape == mapping:
 		r.faultAt(item.line, `each route needs a path, as in "- path: /search"`)
@@ -155,7 +155,7 @@ func (r *fileReader) readRoute(item *node) (route Route, disabled bool) {
 		r.faultAt(lines["count"], "count: does not go with mcp, where a status says nothing of a tool call")
 	case route.Usage && (route.Stream || route.MCP || lines["upstream"]+lines["fields"]+lines["count"]+lines["llm"] != 0):
 		r.faultAt(lines["usage"], "usage: the proxy itself answers such a route, so it takes only a path")
-	case route.LLM && (route.MCP || lines["count"] != 0):
+	case route.IsLLM() && (route.MCP || lines["count"] != 0):
 		r.faultAt(lines["llm"], "llm: goes with neither mcp nor count")
 	case route.Stream && route.MCP:
 		r.faultAt(lines["stream"], "stream: does not go with mcp, whose listening streams hold a lease already")

@@ -48,8 +48,6 @@ type Policy struct {
 	ownRuleLines map[*Rule]int
 	// ownRouteLines is the same for routes, by their paths.
 	ownRouteLines map[string]int
-	// pathsWithoutLLM are those of the routes that say "llm: false".
-	pathsWithoutLLM []string
 	// setsUpGateway says that the file itself has a gateway section.
 	setsUpGateway bool
 }

@@ -195,7 +195,7 @@ func (p *Policy) reviewRoutes(doors []*Door) (warnings []Fault) {
 		counted[rule.Unit] = true
 	}
 	widerCount := p.widerRoutes(func(r *Route) bool { return r.Count != nil })
-	widerLLM := p.widerRoutes(func(r *Route) bool { return r.LLM || slices.Contains(p.pathsWithoutLLM, r.Path) })
+	widerLLM := p.widerRoutes(func(r *Route) bool { return r.LLM != nil })
 	for _, route := range p.Gateway.Routes {
 		warn := func(format string, args ...any) {
 			warnings = append(warnings, Fault{p.ownRouteLines[route.Path], "gateway: routes: " + route.Path + ": " + fmt.Sprintf(format, args...)})
@@ -208,13 +208,13 @@ func (p *Policy) reviewRoutes(doors []*Door) (warnings []Fault) {
 				warn(`count: no rule has "unit: %s"`, unit)
 			}
 		}
-		if !slices.Contains(doors, Proxy) || p.ownRouteLines[route.Path] == 0 || route.Usage || route.MCP || route.LLM {
+		if !slices.Contains(doors, Proxy) || p.ownRouteLines[route.Path] == 0 || route.Usage || route.MCP || route.IsLLM() {
 			continue
 		}
 		if wider := widerCount(&route); len(wider.Count) > 0 {
 			warn(`is not charged the count of the wider route %s; repeat that here, or write "count: {}" if it is free`, wider.Path)
 		}
-		if wider := widerLLM(&route); wider.LLM && !route.onlyReads() {
+		if wider := widerLLM(&route); wider.IsLLM() && !route.onlyReads() {
 			warn(`is not charged the tokens that the wider route %s is; write "llm: true" here, or "llm: false" if it is free`, wider.Path)
 		}
 	}

@@ -45,7 +45,7 @@ func (g *gateway) serveProxy(w http.ResponseWriter, r *http.Request) {
 		a.serveUsage()
 	case a.upstream == nil:
 		a.reject(http.StatusNotFound, "no route with an upstream fits this request")
-	case match.Route.LLM:
+	case match.Route.IsLLM():
 		a.serveLLM(match)
 	case match.Route.MCP:
 		a.serveMCP(match)

@@ -46,7 +46,7 @@ func (t *Table) withoutCovered(matches []Match) ([]Match, error) {
 	return matches, nil
 }
 
-func (m Match) needsProxy() bool { return m.Route.Stream || m.Route.MCP || m.Route.LLM }
+func (m Match) needsProxy() bool { return m.Route.Stream || m.Route.MCP || m.Route.IsLLM() }
 
 func (m Match) particularity() int {
 	switch {

@@ -67,7 +67,7 @@ var unrouted = &policy.Route{}
 // NewTable indexes the routes of a policy.
 func NewTable(p *policy.Policy) *Table {
 	t := &Table{policy: p, leaseRules: p.LeaseRules()}
-	t.hasLLM = slices.ContainsFunc(p.Gateway.Routes, func(route policy.Route) bool { return route.LLM })
+	t.hasLLM = slices.ContainsFunc(p.Gateway.Routes, func(route policy.Route) bool { return route.IsLLM() })
 	var routes []*policy.Route
 	for i := range p.Gateway.Routes {
 		routes = append(routes, &p.Gateway.Routes[i])
@@ -107,7 +107,7 @@ func (t *Table) IsLLM(request Request) bool {
 		return false
 	}
 	found, also := t.forOthers.asWritten.findOnHost(request.Method, hostOf(request), path, false)
-	return found.route.LLM || (also != nil && also.route.LLM)
+	return found.route.IsLLM() || (also != nil && also.route.IsLLM())
 }
 
 // IsRouted says whether the request fits a route of the policy.
