@@ -344,7 +344,7 @@ func (s *stack) takeTurns(ctx context.Context) {
 func (s *stack) askEveryAdminRoute(ctx context.Context) {
 	t, settings := s.t, s.services["admin"].Environment
 	for _, spec := range admin.Table() {
-		if spec.InParts || spec.OnlyIf != "" {
+		if spec.InParts {
 			continue
 		}
 		url := "http://" + s.localize.Replace(*settings["WEIR_GATEWAY"]) + "/v1/admin/" + strings.ReplaceAll(spec.Name, ".", "/")

@@ -162,6 +162,13 @@ func TestThePlansPagesCommands(t *testing.T) {
 	runLine("grant acme calls 5/day").expect(t, exitError, "without a window")
 }
 
+func TestAPolicyWithoutCooldownsHasNoneToListOrLift(t *testing.T) {
+	t.Parallel()
+	nats := "--nats=" + serve(t, app.Host{}, "--policy", policyFile(t, "version: 1"), "--roles=limiter").NATS
+	weir(t, "cooldown", "list", nats).expect(t, 0, "No cooldown is in force.")
+	weir(t, "cooldown", "lift", "search:1", nats).expect(t, exitError, "no cooldown is in force")
+}
+
 func TestACooldownIsListedExplainedAuditedAndLifted(t *testing.T) {
 	t.Parallel()
 	file := filepath.Join(t.TempDir(), "policy.yaml")

@@ -57,11 +57,7 @@ func whoShouldAnswer(subject string) string {
 			spec = line
 		}
 	}
-	question := "is the " + strings.Join(spec.Roles, " or ") + " role running?"
-	if spec.OnlyIf != "" {
-		question += " It answers only if " + spec.OnlyIf + "."
-	}
-	return question
+	return "is the " + strings.Join(spec.Roles, " or ") + " role running?"
 }
 
 // Call sends the request, and returns the first reply.

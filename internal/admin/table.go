@@ -37,8 +37,8 @@ var (
 	ShowLimiters  = read[struct{}, LimiterStatus]("status", "limiter", "Show a limiter replica and its store.").fromEveryReplica()
 	ListCalls     = read[CallsRequest, Calls]("call.list", "limiter", "Judge what a caller lately asked a limiter. Nothing is charged.").fromEveryReplica()
 	RecordCalls   = read[Record, Recorded]("record", "limiter", "Fetch the calls recorded since the last request.").fromEveryReplica().inParts()
-	ListCooldowns = read[CooldownsRequest, Cooldowns]("cooldown.list", "limiter", "List the cooldowns in force.").inPages((*Cooldowns).addPage).onlyIf(hasCooldown)
-	LiftCooldown  = change[LiftRequest, Cooldown]("cooldown.lift", "limiter", "End a cooldown and forget its steps.").onlyIf(hasCooldown)
+	ListCooldowns = read[CooldownsRequest, Cooldowns]("cooldown.list", "limiter", "List the cooldowns in force.").inPages((*Cooldowns).addPage)
+	LiftCooldown  = change[LiftRequest, Cooldown]("cooldown.lift", "limiter", "End a cooldown and forget its steps.")
 
 	ListQueues       = read[QueuesRequest, Queues]("webhook.queues", "outbound", "Show the largest backlogs of webhooks.")
 	ListDead         = read[DeadRequest, DeadLetters]("webhook.dead", "outbound", "List the webhooks that were given up.").inPages((*DeadLetters).addPage)
@@ -65,8 +65,6 @@ var (
 	ShowGateways = read[struct{}, GatewayStatus]("gateway.status", "gateway", "Show a gateway replica.").fromEveryReplica()
 )
 
-const hasCooldown = "its policy has a cooldown"
-
 // Spec is a line of the table, for code that treats all requests alike.
 type Spec struct {
 	// Name is the subject after its prefix, such as "tier.set".
@@ -83,8 +81,6 @@ type Spec struct {
 	EveryReplica bool
 	// InParts says that one request has many replies, which only NATS can carry.
 	InParts bool
-	// OnlyIf says when the role answers, if it does not always.
-	OnlyIf string
 }
 
 // Request is a line of the table, with its types.
@@ -128,11 +124,6 @@ func (r Request[In, Out]) fromEveryReplica() Request[In, Out] {
 
 func (r Request[In, Out]) inParts() Request[In, Out] {
 	r.InParts = true
-	return r
-}
-
-func (r Request[In, Out]) onlyIf(condition string) Request[In, Out] {
-	r.OnlyIf = condition
 	return r
 }
 

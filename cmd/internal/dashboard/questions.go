@@ -118,8 +118,7 @@ type cooldownList struct {
 	Total     int              `json:"total"`
 }
 
-// askCooldowns sends no request while the limiters report no cooldown, because they answer only if
-// their policy has one.
+// askCooldowns sends no request while the limiters report no cooldown.
 func (d *Dashboard) askCooldowns(ctx context.Context) (cooldownList, error) {
 	all := []admin.Cooldown{}
 	replicas := d.lastPoll(ctx)

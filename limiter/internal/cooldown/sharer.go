@@ -55,8 +55,8 @@ type Config struct {
 	Now      func() time.Time
 }
 
-// Sharer is the [pipeline.Observer] that makes one replica's table part of the deployment's. It makes no
-// use of NATS until the policy has a cooldown.
+// Sharer is the [pipeline.Observer] that makes one replica's table part of the deployment's. Until the
+// policy has a cooldown, it only answers operators.
 type Sharer struct {
 	Config
 	table   *Table
@@ -83,6 +83,8 @@ func Start(cfg Config) *Sharer {
 	ctx, stop := context.WithCancel(context.Background())
 	s := &Sharer{Config: cfg, table: NewTable(cfg.Replica), peers: rpc.NewPeers(cfg.NATS, "cooldown", cfg.Replica), stop: stop}
 	s.connectIfNeeded(ctx)
+	subs, err := s.Guard.Serve(admin.ListCooldowns.HandledBy(s.list), admin.LiftCooldown.HandledBy(s.lift))
+	s.keep(err, subs...)
 	s.running.Go(func() { s.runPeriodicTasks(ctx) })
 	return s
 }
@@ -91,11 +93,11 @@ func Start(cfg Config) *Sharer {
 func (s *Sharer) Close() {
 	s.stop()
 	s.running.Wait()
-	if s.storage.Load() == nil {
-		return
-	}
 	for _, sub := range s.subs {
 		_ = sub.Unsubscribe() // It fails only on a closed connection.
+	}
+	if s.storage.Load() == nil {
+		return
 	}
 	s.tellPeers()
 	s.auditToldBefore(time.Now().Add(time.Hour))
@@ -157,12 +159,16 @@ func (s *Sharer) connectIfNeeded(ctx context.Context) {
 	s.registerMetrics()
 	news, newsErr := s.peers.Listen(s.hearPeer)
 	lifts, liftsErr := rpc.Handle(s.NATS, liftPrefix+subjects.Escape(s.Replica), s.confirmLift)
-	subs, err := s.Guard.Serve(admin.ListCooldowns.HandledBy(s.list), admin.LiftCooldown.HandledBy(s.lift))
-	s.subs = append([]*nats.Subscription{news, lifts}, subs...)
-	if err := errors.Join(newsErr, liftsErr, err); err != nil {
+	s.keep(errors.Join(newsErr, liftsErr), news, lifts)
+	s.storage.Store(openStorage(ctx, &s.Config, func(records []*Record) { s.table.Hear(News{Records: records}, s.Now()) }))
+}
+
+// keep holds subscriptions until [Sharer.Close], and logs why any could not be made.
+func (s *Sharer) keep(err error, subs ...*nats.Subscription) {
+	s.subs = append(s.subs, subs...)
+	if err != nil {
 		s.Logger.Error("cannot subscribe to a subject that cooldowns need", zap.Error(err))
 	}
-	s.storage.Store(openStorage(ctx, &s.Config, func(records []*Record) { s.table.Hear(News{Records: records}, s.Now()) }))
 }
 
 func (s *Sharer) hearPeer(msg *nats.Msg) {

@@ -106,7 +106,6 @@ func describe(spec *admin.Spec) (object, error) {
 		applies bool
 		text    string
 	}{
-		{spec.OnlyIf != "", " It does so only if " + spec.OnlyIf + "."},
 		{spec.EveryReplica, " The reply is that of the first replica to answer."},
 		{spec.Paged, " While the reply has next, send that as after for the rest."},
 		{spec.Changes, " This is audited, with by and reason."},
