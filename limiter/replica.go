@@ -73,7 +73,8 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 
 	decider := &engine.Engine{
 		Policy: r.policy.Current, Overrides: r.live, Store: r.counters.primary(), Local: r.counters.memory, Now: cfg.Now, StoreTime: storeTime,
-		Cooldowns: cooldowns, Factors: adapter, Keys: r.keys, Replicas: func() int { return r.keeper.Running("limiter") },
+		Cooldowns: cooldowns, Factors: adapter, Keys: r.keys, Backlogs: new(engine.Backlogs),
+		Replicas: func() int { return r.keeper.Running("limiter") },
 	}
 	usage, err := meter.Start(meter.Config{
 		NATS: cfg.NATS, JS: cfg.JS, Replicas: cfg.Replicas, Engine: decider, Emit: r.events.Emit, Heartbeat: r.beats, Logger: cfg.Logger, Metrics: cfg.Metrics, Pace: meter.PaceOf(cmp.Or(cfg.Tick, time.Second)),

@@ -34,6 +34,8 @@ type contents struct {
 	prefixLengths map[int]int
 	// fingerprints counts the blocks on tokens. While there is none, no token needs to be hashed.
 	fingerprints int
+	// ownLimits counts each tenant's limits. One that has none needs no lookup for each rule.
+	ownLimits map[string]int
 	// sortedKeys lets a page of a listing start where the last one ended. A key begins with its kind.
 	sortedKeys []string
 	// automatic counts the automatic blocks, and operatorsByKind all other changes.
@@ -92,6 +94,13 @@ func (s *Set) Limit(p *policy.Policy, tenant, name string, now time.Time) (polic
 	}
 	limit, ok := p.Tenants[tenant].Limits[name]
 	return limit, ok
+}
+
+// HasOwnLimits says whether an operator or the policy has given the tenant any limit, even one that has lapsed.
+func (s *Set) HasOwnLimits(p *policy.Policy, tenant string) bool {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.ownLimits[tenant] > 0 || len(p.Tenants[tenant].Limits) > 0
 }
 
 // Rate is the pace of a tenant's bucket in a queue: its own limit, else the queue's rate scaled by
@@ -195,7 +204,7 @@ func (s *Set) List(kind Kind, after string, now time.Time) Listing {
 func newContents(byKey map[string]*parsedChange) contents {
 	c := contents{
 		byKey: map[string]*parsedChange{}, byTarget: map[target]*parsedChange{}, byNetwork: map[blockedNetwork]*parsedChange{},
-		prefixLengths: map[int]int{}, operatorsByKind: map[Kind]int{}, lagging: map[string]bool{}, unaudited: map[*parsedChange]bool{},
+		prefixLengths: map[int]int{}, ownLimits: map[string]int{}, operatorsByKind: map[Kind]int{}, lagging: map[string]bool{}, unaudited: map[*parsedChange]bool{},
 	}
 	for _, key := range slices.Sorted(maps.Keys(byKey)) {
 		c.put(key, byKey[key])
@@ -240,6 +249,11 @@ func (c *contents) count(change *parsedChange, step int) {
 		c.automatic += step
 	} else {
 		c.operatorsByKind[change.Kind] += step
+	}
+	if change.Kind == Limit {
+		if c.ownLimits[change.Tenant] += step; c.ownLimits[change.Tenant] == 0 {
+			delete(c.ownLimits, change.Tenant)
+		}
 	}
 	if change.Fingerprint != "" {
 		c.fingerprints += step

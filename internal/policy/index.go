@@ -124,7 +124,9 @@ func (x *index) candidates(positions []int, call Call) []int {
 			continue
 		}
 		positions = f.appendMatches(positions, f.field.value(call))
-		positions = f.networks.appendMatches(positions, call.Addr)
+		if f.networks.items != nil {
+			positions = f.networks.appendMatches(positions, call.Addr)
+		}
 	}
 	slices.Sort(positions)
 	return slices.Compact(positions)

@@ -8,7 +8,7 @@ import (
 
 // comesFromKey says whether an issued key can change a field, after the gateway has sent its check.
 func (f Field) comesFromKey() bool {
-	return f.Name == tierField || slices.Contains(fieldsOfIssuedKeys, f.Name)
+	return slices.Contains([]string{check.User, tenantField, tierField, scopesField, "attrs.credential"}, f.Name)
 }
 
 // KeyMayTellApart says whether a rule could hold the other check to more than the one, once the limiter has added
@@ -18,11 +18,8 @@ func (p *Policy) KeyMayTellApart(one, other *check.Request) bool {
 		return false
 	}
 	a, b := Call{Request: one}, Call{Request: other}
-	mayFit := func(m Matcher) bool {
-		return !slices.ContainsFunc(m, func(c condition) bool { return !c.field.comesFromKey() && !c.fits(b) })
-	}
 	return slices.ContainsFunc(p.Rules, func(rule *Rule) bool {
-		if len(rule.Match) > 0 && !slices.ContainsFunc(rule.Match, mayFit) {
+		if !rule.mayMatch(b, func(field Field) bool { return !field.comesFromKey() }) {
 			return false
 		}
 		goesByKey, differs := false, other.Cost > one.Cost

@@ -26,22 +26,14 @@ func (p *Policy) LeaseRules() *LeaseRules {
 func (l *LeaseRules) MayApply(request *check.Request) bool {
 	call := Call{Request: request}
 	// Only the limiter knows a tenant's tier, and whose an API key is.
-	unknown := func(field Field) bool {
-		return field.Name == tierField || (request.APIKey != "" && slices.Contains(fieldsOfIssuedKeys, field.Name))
+	known := func(field Field) bool {
+		return field.Name != tierField && (request.APIKey == "" || !field.comesFromKey())
 	}
-	mayFit := func(m Matcher) bool {
-		return !slices.ContainsFunc(m, func(c condition) bool { return !unknown(c.field) && !c.fits(call) })
-	}
-	surelyFits := func(m Matcher) bool {
-		return !slices.ContainsFunc(m, func(c condition) bool { return unknown(c.field) || !c.fits(call) })
-	}
-	lacks := func(field Field) bool { return !unknown(field) && field.value(call) == "" }
+	lacks := func(field Field) bool { return known(field) && field.value(call) == "" }
 	applies := func(rule *Rule) bool {
-		return (len(rule.Match) == 0 || slices.ContainsFunc(rule.Match, mayFit)) && !slices.ContainsFunc(rule.Unless, surelyFits) &&
+		return rule.mayMatch(call, known) && !rule.Unless.surelyFits(call, known) &&
 			(len(rule.Require) > 0 || !slices.ContainsFunc(rule.Per, lacks))
 	}
 	return slices.ContainsFunc(l.rules, applies) &&
-		!slices.ContainsFunc(l.bypass, func(bypass Bypass) bool { return slices.ContainsFunc(bypass.Match, surelyFits) })
+		!slices.ContainsFunc(l.bypass, func(bypass Bypass) bool { return bypass.Match.surelyFits(call, known) })
 }
-
-var fieldsOfIssuedKeys = []string{check.User, tenantField, scopesField, "attrs.credential"}

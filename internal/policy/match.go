@@ -23,6 +23,13 @@ func (a AnyOf) Fits(call Call) bool {
 	return false
 }
 
+// surelyFits says whether one of the matchers fits, whatever the fields that are not known turn out to be.
+func (a AnyOf) surelyFits(call Call, known func(Field) bool) bool {
+	return slices.ContainsFunc(a, func(m Matcher) bool {
+		return !slices.ContainsFunc(m, func(c condition) bool { return !known(c.field) || !c.fits(call) })
+	})
+}
+
 // String describes the matchers in words.
 func (a AnyOf) String() string { return strings.Join(convertEach(a, Matcher.String), ", or ") }
 

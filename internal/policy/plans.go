@@ -127,18 +127,15 @@ func (p *Policy) Meters() bool {
 // GateOf returns a rule's gate, without a counter or an amount, for a check of this tenant and tier.
 // Either may be empty, and a tier that the policy does not have counts as none.
 func (p *Policy) GateOf(rule *Rule, tenant, tier string, settings TenantSettings, now time.Time) Gate {
-	var r Resolution
+	tenantTier := ""
 	if tenant != "" {
-		r.tenantTier = settings.Tier(p, tenant, now)
+		tenantTier = settings.Tier(p, tenant, now)
 	}
 	if _, known := p.Tiers[tier]; !known {
 		tier = ""
 	}
-	var request check.Request
-	request.Tenant = tenant
-	r.Call = Call{Request: &request, AppliedTier: cmp.Or(tier, r.tenantTier, DefaultTier)}
 	gate := Gate{Rule: rule}
-	p.setLimit(&gate, &r, settings, now)
+	p.setLimit(&gate, new(p.termsOf(tenant, cmp.Or(tier, tenantTier, DefaultTier), tenantTier, settings, now)))
 	return gate
 }
 
@@ -158,7 +155,7 @@ func (r *Rule) CounterLabels(call Call) (tenant, principal, detail string) {
 		}
 		switch {
 		case name == tenantField:
-			tenant = strings.Clone(value)
+			tenant = value
 		case principal == "" && (name == check.User || name == check.Token || name == check.APIKey):
 			principal = name + ":" + value
 		default:

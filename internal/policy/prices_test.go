@@ -37,6 +37,7 @@ prices:
 type noSettings struct{}
 
 func (noSettings) Tier(*Policy, string, time.Time) string                 { return "" }
+func (noSettings) HasOwnLimits(*Policy, string) bool                      { return false }
 func (noSettings) Limit(*Policy, string, string, time.Time) (Limit, bool) { return Limit{}, false }
 func (noSettings) Cycle(*Policy, string) *calendar.Cycle                  { return nil }
 func (noSettings) Grants(string, string, time.Time) []Grant               { return nil }

@@ -15,6 +15,8 @@ import (
 type TenantSettings interface {
 	Tier(p *Policy, tenant string, now time.Time) string
 	Limit(p *Policy, tenant, name string, now time.Time) (Limit, bool)
+	// HasOwnLimits is false only if Limit would find none for the tenant.
+	HasOwnLimits(p *Policy, tenant string) bool
 	Cycle(p *Policy, tenant string) *calendar.Cycle
 	Grants(tenant, rule string, now time.Time) []Grant
 }
@@ -104,6 +106,17 @@ type Purpose struct {
 	Lease bool
 	// Settlement says that the check has been admitted. It keeps its gates even if its model has lost its price since.
 	Settlement bool
+	// KeepsCost says that the settlement changes units alone. It then gets no gate that it could only leave as it is.
+	KeepsCost bool
+}
+
+// needs says whether a rule has a part in the purpose. A settlement meets a rule that is metered, gives turns or
+// does not fail open even if the amount stays, since those act on it without the store too.
+func (to Purpose) needs(rule *Rule) bool {
+	if to.KeepsCost && rule.Unit == "" && !rule.Meter && rule.Wait == 0 && rule.OnStoreFailure == FailOpen {
+		return false
+	}
+	return to.Lease == (rule.Algorithm == Concurrency)
 }
 
 // ResolveInto is [Policy.Resolve] for a caller that has memory to spare for the gates.
@@ -120,14 +133,12 @@ func (p *Policy) ResolveInto(gates []Gate, request *check.Request, to Purpose, s
 	tier := p.Tiers[call.AppliedTier]
 	matching := slices.DeleteFunc(p.ruleIndex.candidates(scratch[:0], call), func(position int) bool {
 		rule := p.Rules[position]
-		return !tier.isSubjectTo(rule) || !rule.matches(call) || rule.exempts(call)
+		return !to.needs(rule) || !tier.isSubjectTo(rule) || !rule.matches(call) || rule.exempts(call)
 	})
 	r.Gates = slices.Grow(gates[:0], len(matching))
+	terms := p.termsOf(request.Tenant, call.AppliedTier, r.tenantTier, settings, now)
 	for _, position := range matching {
 		rule := p.Rules[position]
-		if to.Lease != (rule.Algorithm == Concurrency) {
-			continue
-		}
 		unpriced := rule.cannotPrice(call)
 		if !rule.Require.Fits(call) || (unpriced && !to.Settlement && rule.concernsUnpriced(call)) {
 			r.Unmet = append(r.Unmet, rule)
@@ -142,25 +153,52 @@ func (p *Policy) ResolveInto(gates []Gate, request *check.Request, to Purpose, s
 			r.Skipped = append(r.Skipped, Skip{rule, lacking})
 			continue
 		}
-		r.Gates = append(r.Gates, Gate{Rule: rule, Counter: counter, FormerCounter: rule.FormerCounter(call), Amount: amount})
-		p.setLimit(&r.Gates[len(r.Gates)-1], &r, settings, now)
+		r.Gates = append(r.Gates, Gate{})
+		gate := &r.Gates[len(r.Gates)-1]
+		gate.Rule, gate.Counter, gate.FormerCounter, gate.Amount = rule, counter, rule.FormerCounter(call), amount
+		p.setLimit(gate, &terms)
 	}
 	return r, nil
 }
 
+// terms is all that a caller's limits depend on. It is looked up once for all of a check's gates.
+type terms struct {
+	tenant       string
+	hasOwnLimits bool
+	// The tenant's plan serves the rules that count per tenant. All of its callers share those counters, so their
+	// own tiers must not move the limits.
+	ofCaller, ofTenant plan
+	settings           TenantSettings
+	now                time.Time
+}
+
+// plan is the tier whose limits apply, and the multiplier for a rule that scales.
+type plan struct {
+	tier       string
+	multiplier float64
+}
+
+// termsOf takes the tier that applies to a call, and the tenant's, which may be "".
+func (p *Policy) termsOf(tenant, appliedTier, tenantTier string, settings TenantSettings, now time.Time) terms {
+	ofCaller := plan{appliedTier, p.Tiers[appliedTier].Multiplier}
+	ofTenant := plan{DefaultTier, ofCaller.multiplier}
+	if tenantTier != "" {
+		ofTenant = plan{tenantTier, p.Tiers[tenantTier].Multiplier}
+	}
+	return terms{tenant, tenant != "" && settings.HasOwnLimits(p, tenant), ofCaller, ofTenant, settings, now}
+}
+
 // setLimit fills in the gate's tier, cycle, limit and capacity. A tenant's own limit is used as it is,
 // and so is a limit by tier. Any other is multiplied by a tier, if the rule scales.
-func (p *Policy) setLimit(gate *Gate, r *Resolution, settings TenantSettings, now time.Time) {
-	rule, tenant := gate.Rule, r.Call.Tenant
-	gate.Tier = r.Call.AppliedTier
-	scalingTier := gate.Tier
+func (p *Policy) setLimit(gate *Gate, t *terms) {
+	rule, plan := gate.Rule, &t.ofCaller
 	if rule.PerTenant() {
-		// All of a tenant's callers share this counter, so their own tiers must not move its limit.
-		gate.Tier, scalingTier = cmp.Or(r.tenantTier, DefaultTier), cmp.Or(r.tenantTier, scalingTier)
+		plan = &t.ofTenant
 	}
+	gate.Tier = plan.tier
 	limit, own := Limit{}, false
-	if tenant != "" {
-		limit, own = settings.Limit(p, tenant, rule.Name, now)
+	if t.hasOwnLimits {
+		limit, own = t.settings.Limit(p, t.tenant, rule.Name, t.now)
 	}
 	tier := Tier{Multiplier: 1}
 	switch {
@@ -171,7 +209,7 @@ func (p *Policy) setLimit(gate *Gate, r *Resolution, settings TenantSettings, no
 		limit, _ = forTier(rule.ByTier, gate.Tier)
 	default:
 		if rule.Scale {
-			tier = p.Tiers[scalingTier]
+			tier.Multiplier = plan.multiplier
 		}
 		limit = rule.Limit
 		limit.Count = tier.Scale(limit.Count)
@@ -179,10 +217,10 @@ func (p *Policy) setLimit(gate *Gate, r *Resolution, settings TenantSettings, no
 	limit.Dollars = rule.Unit == subjects.MicroUSD
 	gate.Limit = limit
 	if rule.followsCycleDay(limit) {
-		gate.Cycle = settings.Cycle(p, tenant)
+		gate.Cycle = t.settings.Cycle(p, t.tenant)
 	}
 	if rule.TakesGrants() {
-		p.addGrants(gate, settings.Grants(tenant, rule.Name, now), now)
+		p.addGrants(gate, t.settings.Grants(t.tenant, rule.Name, t.now), t.now)
 	}
 	gate.Capacity = gate.Limit.Count
 	if rule.Capacity != nil && limit.Count > 0 {

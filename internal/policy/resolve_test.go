@@ -19,6 +19,10 @@ type fileSettings struct{}
 
 func (fileSettings) Tier(p *Policy, tenant string, _ time.Time) string { return p.Tenants[tenant].Tier }
 
+func (fileSettings) HasOwnLimits(p *Policy, tenant string) bool {
+	return len(p.Tenants[tenant].Limits) > 0
+}
+
 func (fileSettings) Limit(p *Policy, tenant, name string, _ time.Time) (Limit, bool) {
 	limit, ok := p.Tenants[tenant].Limits[name]
 	return limit, ok

@@ -85,10 +85,19 @@ type Rule struct {
 // matches is true of every call if the rule has no Match.
 func (r *Rule) matches(call Call) bool { return len(r.Match) == 0 || r.Match.Fits(call) }
 
+// mayMatch is matches for a call of which only some fields are known. The others might have any value.
+func (r *Rule) mayMatch(call Call, known func(Field) bool) bool {
+	return len(r.Match) == 0 || slices.ContainsFunc(r.Match, func(m Matcher) bool {
+		return !slices.ContainsFunc(m, func(c condition) bool { return known(c.field) && !c.fits(call) })
+	})
+}
+
 func (r *Rule) exempts(call Call) bool { return r.Unless.Fits(call) }
 
 // PerTenant says whether each tenant has counters of its own.
-func (r *Rule) PerTenant() bool { return r.countsBy(tenantField) }
+func (r *Rule) PerTenant() bool {
+	return slices.ContainsFunc(r.Per, func(field Field) bool { return field.Name == tenantField })
+}
 
 func (r *Rule) perNames() []string {
 	return convertEach(r.Per, func(field Field) string { return field.Name })

@@ -27,6 +27,7 @@ func (p *Policy) ResolveUsage(request *check.Request, settings TenantSettings, n
 		r.Call.AppliedTier = cmp.Or(request.Tier, r.tenantTier, DefaultTier)
 	}
 	var gates []UsageGate
+	terms := p.termsOf(request.Tenant, r.Call.AppliedTier, r.tenantTier, settings, now)
 	for _, rule := range p.Rules {
 		if !rule.Limited || !slices.ContainsFunc(rule.Per, Field.canBeAbsent) {
 			continue
@@ -39,7 +40,7 @@ func (p *Policy) ResolveUsage(request *check.Request, settings TenantSettings, n
 			Gate{Rule: rule, Counter: counter, FormerCounter: rule.FormerCounter(r.Call)},
 			p.Tiers[r.Call.AppliedTier].isSubjectTo(rule) && rule.mayApply(r.Call),
 		}
-		p.setLimit(&gate.Gate, &r, settings, now)
+		p.setLimit(&gate.Gate, &terms)
 		gates = append(gates, gate)
 	}
 	return r.Call, gates, nil
@@ -49,7 +50,7 @@ func (p *Policy) ResolveUsage(request *check.Request, settings TenantSettings, n
 func (p *Policy) LimitFor(rule *Rule, request *check.Request, settings TenantSettings, now time.Time) Gate {
 	r, _ := p.ResolveBypass(request, settings, now) // An unknown tier has the limit 0.
 	gate := Gate{Rule: rule}
-	p.setLimit(&gate, &r, settings, now)
+	p.setLimit(&gate, new(p.termsOf(request.Tenant, r.Call.AppliedTier, r.tenantTier, settings, now)))
 	return gate
 }
 
@@ -60,17 +61,11 @@ func (f Field) canBeAbsent() bool {
 
 // mayApply says whether the rule could apply to a call of which only some fields are known.
 func (r *Rule) mayApply(call Call) bool {
-	known := func(c *condition) bool {
-		if c.field.Name == signedInField {
+	known := func(field Field) bool {
+		if field.Name == signedInField {
 			return !call.Anonymous()
 		}
-		return c.field.Name != costField && c.field.value(call) != ""
+		return field.Name != costField && field.value(call) != ""
 	}
-	mayFit := func(m Matcher) bool {
-		return !slices.ContainsFunc(m, func(c condition) bool { return known(&c) && !c.fits(call) })
-	}
-	surelyFits := func(m Matcher) bool {
-		return m.Fits(call) && !slices.ContainsFunc(m, func(c condition) bool { return !known(&c) })
-	}
-	return (len(r.Match) == 0 || slices.ContainsFunc(r.Match, mayFit)) && !slices.ContainsFunc(r.Unless, surelyFits)
+	return r.mayMatch(call, known) && !r.Unless.surelyFits(call, known)
 }

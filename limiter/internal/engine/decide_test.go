@@ -44,7 +44,7 @@ func newFixture(t *testing.T, rules string) fixture {
 	f := fixture{t: t, store: &failingStore{Store: memstore.New(100)}, clock: new(testenv.Clock)}
 	f.Engine = &engine.Engine{
 		Policy: func() *policy.Policy { return p }, Overrides: new(overrides.Set), Store: f.store, Local: memstore.New(100),
-		Now: f.clock.Now, StoreTime: f.clock.Now,
+		Now: f.clock.Now, StoreTime: f.clock.Now, Backlogs: new(engine.Backlogs),
 	}
 	return f
 }
@@ -147,5 +147,42 @@ func TestASettlementIsBilledOnceAtTheTimeOfItsCheck(t *testing.T) {
 	}
 	if bill := metering.DecodeBill(uses[1].Bill); bill != (metering.Bill{Key: metering.Key{Tenant: "t", Rule: "ai", Unit: "tokens"}}) {
 		t.Errorf("got %+v", bill)
+	}
+}
+
+func TestASettlementMeetsOnlyTheCountersThatItCanChange(t *testing.T) {
+	const rules = `rules:
+  - {name: calls, per: user, limit: 10/hour, on_store_failure: open}
+  - {name: billed, match: {resource: billed}, per: user, limit: 10/hour, meter: true, on_store_failure: open}
+  - {name: local, match: {resource: local}, per: user, limit: 10/hour, on_store_failure: local}
+  - {name: tokens, unless: {resource: free}, per: user, limit: 100/hour, unit: tokens}`
+	for _, test := range []struct {
+		resource, amounts string
+		meets             []string
+		callsUsed         int64
+	}{
+		{"x", `"units":{"tokens":7}`, []string{"tokens"}, 1},
+		{"x", `"units":{"tokens":7},"cost":3`, []string{"calls", "tokens"}, 3},
+		{"billed", `"units":{"tokens":7}`, []string{"billed", "tokens"}, 1},
+		{"local", `"units":{"tokens":7}`, []string{"local", "tokens"}, 1},
+		{"free", `"units":{"tokens":7}`, []string{"calls"}, 1}, // With no gate, its receipt would stay open.
+	} {
+		f := newFixture(t, rules)
+		reserved := `{"resource":"` + test.resource + `","user":"ada","id":"1","units":{"tokens":20}}`
+		settle := func(amounts string) *engine.Task {
+			settlement, err := check.ParseSettlement([]byte(`{"check":` + reserved + `,` + amounts + `}`))
+			testenv.Must(t, err)
+			return f.run(f.PlanSettle(store.Settle, settlement))
+		}
+		f.check(reserved)
+		var met []string
+		for _, gate := range settle(test.amounts).Gates {
+			met = append(met, gate.Rule.Name)
+		}
+		settle(`"cost":0`) // Only the first settlement counts.
+		used := f.run(f.Plan(store.Peek, f.parse(ada))).Usage()[0].Used
+		if !slices.Equal(met, test.meets) || used != test.callsUsed {
+			t.Errorf("%s settled with %s met %v and left %d calls, want %v and %d", test.resource, test.amounts, met, used, test.meets, test.callsUsed)
+		}
 	}
 }

@@ -25,19 +25,21 @@ func (t *Task) Usage() []store.Usage { return t.result.Usage }
 // Decision answers a check, a peek or an acquire. For a refusal that is given again from memory, age is
 // how long ago the store gave it, and the wait is shorter by that much.
 func (t *Task) Decision(age time.Duration) subjects.Decision {
-	d, quota := t.DecisionWithoutHeaders(age)
+	var d subjects.Decision
+	quota := t.Decide(&d, age)
 	if t.Call.Headers {
 		d.Headers = advice.Headers(&d, quota, t.DecidedAt().Add(age))
 	}
 	return d
 }
 
-// DecisionWithoutHeaders is [Task.Decision] for a caller that writes the headers itself, from the quota.
-func (t *Task) DecisionWithoutHeaders(age time.Duration) (subjects.Decision, advice.Quota) {
+// Decide is [Task.Decision] for a caller that writes the headers itself, from the quota. It replaces d, and uses the
+// memory of its gates again.
+func (t *Task) Decide(d *subjects.Decision, age time.Duration) advice.Quota {
 	request, now := t.Call.Request, t.result.Now+age.Milliseconds()
-	d := subjects.Decision{
+	*d = subjects.Decision{
 		Allowed: t.refusal == "" && t.result.OK, Reason: t.refusal, Resource: request.Resource,
-		Duplicate: t.result.Duplicate, Degraded: t.Degraded, Action: t.action,
+		Duplicate: t.result.Duplicate, Degraded: t.Degraded, Action: t.action, Gates: d.Gates[:0],
 	}
 	var quota advice.Quota
 	switch deciding := t.DecidingGate(); {
@@ -62,18 +64,18 @@ func (t *Task) DecisionWithoutHeaders(age time.Duration) (subjects.Decision, adv
 			d.RetryAfterMS = max(1, wait-age.Milliseconds())
 		}
 	}
-	t.addFromEveryGate(&d)
+	t.addFromEveryGate(d)
 	if d.Room = t.room(); request.Stage == subjects.Step {
 		d.DelayMS = 0
 	}
-	t.addTurnAndPace(&d)
+	t.addTurnAndPace(d)
 	if request.Headers || request.Detail {
 		d.Key = keyOf(request)
 	}
 	if request.Detail && !d.Allowed {
 		d.About = t.summary()
 	}
-	return d, quota
+	return quota
 }
 
 // addFromEveryGate fills in the fields of a decision to which any gate can contribute.
@@ -230,7 +232,8 @@ func (t *Task) MaxReplyBytes() int {
 	for _, rule := range t.Unmet {
 		size, longestName = size+len(rule.Name)+perShadow, max(longestName, len(rule.Name))
 	}
-	for _, gate := range t.Gates {
+	for i := range t.Gates {
+		gate := &t.Gates[i]
 		longestName = max(longestName, len(gate.Rule.Name))
 		if gate.Rule.Shadow {
 			size += len(gate.Rule.Name) + perShadow

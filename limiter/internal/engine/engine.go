@@ -43,8 +43,8 @@ type Engine struct {
 	Keys Keys
 	// Replicas counts the limiters that run, which share the turns while Store is failing. Nil means one.
 	Replicas func() int
-
-	backlogs backlogs
+	// Backlogs may be nil if Local is Store. It keeps the turns that the two give apart.
+	Backlogs *Backlogs
 }
 
 // PartitionOf says which partition of the store a task needs, as [store.Store] numbers them.

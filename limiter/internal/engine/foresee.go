@@ -45,16 +45,19 @@ func (e *Engine) Look(ctx context.Context, t *Task) {
 
 // WithLimits returns an engine that decides as if a tenant had been given limits of its own, by rule.
 func (e *Engine) WithLimits(tenant string, limits map[string]policy.Limit) *Engine {
-	return &Engine{
-		Policy: e.Policy, Overrides: trialLimits{e.Overrides, tenant, limits}, Store: e.Store, Local: e.Local, Now: e.Now,
-		StoreTime: e.StoreTime, Cooldowns: e.Cooldowns, Factors: e.Factors, Keys: e.Keys, Replicas: e.Replicas,
-	}
+	trial := *e
+	trial.Overrides = trialLimits{e.Overrides, tenant, limits}
+	return &trial
 }
 
 type trialLimits struct {
 	Overrides
 	tenant string
 	limits map[string]policy.Limit
+}
+
+func (o trialLimits) HasOwnLimits(p *policy.Policy, tenant string) bool {
+	return tenant == o.tenant || o.Overrides.HasOwnLimits(p, tenant)
 }
 
 func (o trialLimits) Limit(p *policy.Policy, tenant, rule string, now time.Time) (policy.Limit, bool) {

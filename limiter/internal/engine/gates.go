@@ -11,14 +11,21 @@ import (
 
 // StoreGate returns a gate of the tenant as the store needs it.
 func (e *Engine) StoreGate(p *policy.Policy, gate *policy.Gate, tenant string, now time.Time) store.Gate {
-	converted := store.Gate{Key: gate.Counter, Tenant: CounterTenant(gate.Rule, tenant), Amount: gate.Amount, Quota: quotaOf(gate, p)}
+	var converted store.Gate
+	e.fillStoreGate(&converted, p, gate, tenant, now)
+	return converted
+}
+
+// fillStoreGate is [Engine.StoreGate] for an empty gate that is in its place already, which saves copying it.
+func (e *Engine) fillStoreGate(converted *store.Gate, p *policy.Policy, gate *policy.Gate, tenant string, now time.Time) {
+	converted.Key, converted.Tenant, converted.Amount = gate.Counter, CounterTenant(gate.Rule, tenant), gate.Amount
+	fillQuota(&converted.Quota, gate, p)
 	if separate := separateCounter(gate.Rule, gate.Limit, gate.Counter); separate != nil {
 		separate.InheritUntil = max(0, e.Overrides.LimitSince(tenant, gate.Rule.Name, now).UnixMilli())
 		converted.Separate = separate
 	} else if gate.FormerCounter != "" {
 		converted.Separate = &store.SeparateCounter{Key: gate.Counter, From: gate.FormerCounter, InheritUntil: now.UnixMilli()}
 	}
-	return converted
 }
 
 // CounterTenant returns the [store.Gate.Tenant] of a rule's counter, given the tenant of a call. It is empty
@@ -30,18 +37,16 @@ func CounterTenant(rule *policy.Rule, tenant string) string {
 	return ""
 }
 
-func quotaOf(gate *policy.Gate, p *policy.Policy) store.Quota {
-	rule, limit := gate.Rule, gate.Limit
-	q := store.Quota{
-		Algorithm: storeAlgorithm(rule.Algorithm), Shadow: rule.Shadow, BlockMS: rule.Block.Milliseconds(),
-		Limit: limit.Count, Capacity: gate.Capacity, Calendar: p.Calendar(gate), Metered: rule.Meter, MaxWaitMS: rule.Wait.Milliseconds(),
-		WindowMS: cmp.Or(limit.Window, rule.Limit.Window, rule.TTL).Milliseconds(), // A limit of 0 needs no window.
-	}
+func fillQuota(q *store.Quota, gate *policy.Gate, p *policy.Policy) {
+	rule, limit := gate.Rule, &gate.Limit
+	q.Algorithm, q.Shadow, q.Metered = storeAlgorithm(rule.Algorithm), rule.Shadow, rule.Meter
+	q.Limit, q.Capacity, q.Calendar = limit.Count, gate.Capacity, p.Calendar(gate)
+	q.BlockMS, q.MaxWaitMS = rule.Block.Milliseconds(), rule.Wait.Milliseconds()
+	q.WindowMS = cmp.Or(limit.Window, rule.Limit.Window, rule.TTL).Milliseconds() // A limit of 0 needs no window.
 	if limit.Unlimited {
 		// To the store it is a shadow gate, so that it cannot refuse even if it should ever fill up.
 		q.Limit, q.Capacity, q.BlockMS, q.Shadow = policy.MaxLimit, store.UnlimitedCapacity, 0, true
 	}
-	return q
 }
 
 func storeAlgorithm(algorithm policy.Algorithm) store.Algorithm {

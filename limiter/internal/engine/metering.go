@@ -2,6 +2,7 @@ package engine
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/weir/weir/internal/metering"
 	"github.com/weir/weir/internal/policy"
@@ -10,13 +11,20 @@ import (
 
 // MeteredKey says whose use of a rule a call is.
 func MeteredKey(rule *policy.Rule, call policy.Call) metering.Key {
+	key := borrowedKey(rule, call)
+	key.Tenant = strings.Clone(key.Tenant)
+	return key
+}
+
+// borrowedKey is [MeteredKey], but keeps the whole request in memory.
+func borrowedKey(rule *policy.Rule, call policy.Call) metering.Key {
 	key := metering.Key{Rule: rule.Name, Unit: rule.Unit}
 	key.Tenant, key.Principal, key.Detail = rule.CounterLabels(call)
 	return key
 }
 
 func billOf(rule *policy.Rule, call policy.Call) string {
-	bill := metering.Bill{Key: MeteredKey(rule, call)}
+	bill := metering.Bill{Key: borrowedKey(rule, call)}
 	if request := call.Request; !rule.PerTenant() {
 		bill.CallerTenant, bill.CallerTier = request.Tenant, request.Tier
 		if request.Tier == "" && request.Tenant == "" && request.Anonymous() {

@@ -33,10 +33,10 @@ func (e *Engine) replicas() int64 {
 // maxBacklogs bounds the counters whose last turn is remembered. A full table is emptied, and learnt again.
 const maxBacklogs = 65_536
 
-// backlogs remembers, for each counter that has had a queue, the last turn that this replica gave. The shared store
+// Backlogs remembers, for each counter that has had a queue, the last turn that this replica gave. The shared store
 // and the local one know nothing of each other's turns, so after a change from one to the other two queues would
 // leave side by side. The new one is put behind the old instead.
-type backlogs struct {
+type Backlogs struct {
 	mu    sync.Mutex
 	byKey map[string]*backlog
 }
@@ -54,7 +54,7 @@ func (e *Engine) queueBehindBacklog(t *Task) {
 	if t.turn == "" || e.Local == e.Store || t.refusal != "" || !t.result.OK || t.result.Duplicate {
 		return
 	}
-	b, now := &e.backlogs, e.Now().UnixMilli()
+	b, now := e.Backlogs, e.Now().UnixMilli()
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	var delay int64
@@ -89,7 +89,7 @@ func (e *Engine) queueBehindBacklog(t *Task) {
 	}
 }
 
-func (b *backlogs) note(key string, turn int64, local bool) {
+func (b *Backlogs) note(key string, turn int64, local bool) {
 	if known := b.byKey[key]; known != nil {
 		known.lastTurn = max(known.lastTurn, turn)
 		return

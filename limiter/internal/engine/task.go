@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -83,7 +84,7 @@ func (e *Engine) Plan(kind store.Kind, request *check.Request) (*Task, error) {
 	case kind.OnLeases() && request.Cost != 1:
 		return nil, badRequest("cost: a lease always counts as 1")
 	}
-	t, err := e.resolve(kind, request)
+	t, err := e.resolve(kind, request, policy.Purpose{Lease: kind.OnLeases()})
 	if err != nil || kind == store.Release { // Anyone may give a lease up, even a caller who is blocked.
 		return t, err
 	}
@@ -140,7 +141,19 @@ func (e *Engine) PlanSettle(kind store.Kind, s check.Settlement) (*Task, error) 
 	if s.Reserved.ID == "" {
 		return nil, badRequest("check.id: is required to settle")
 	}
-	t, err := e.resolve(kind, s.Reserved)
+	// The id of a turn, unlike any other, does not vouch that the check is the one that was charged.
+	keepsCost := kind == store.Settle && len(s.Given) > 0 && s.Real.Cost == s.Reserved.Cost && !strings.HasPrefix(s.Reserved.ID, turnPrefix)
+	sent := *s.Reserved
+	t, err := e.planSettle(kind, s, keepsCost)
+	if keepsCost && err == nil && !t.NeedsStore() {
+		*s.Reserved = sent // The receipt must be found and closed all the same, which takes a gate.
+		return e.planSettle(kind, s, false)
+	}
+	return t, err
+}
+
+func (e *Engine) planSettle(kind store.Kind, s check.Settlement, keepsCost bool) (*Task, error) {
+	t, err := e.resolve(kind, s.Reserved, policy.Purpose{Settlement: true, KeepsCost: keepsCost})
 	if err != nil {
 		return nil, err
 	}
@@ -161,7 +174,7 @@ func (e *Engine) PlanSettle(kind store.Kind, s check.Settlement) (*Task, error) 
 	return t, nil
 }
 
-func (e *Engine) resolve(kind store.Kind, request *check.Request) (*Task, error) {
+func (e *Engine) resolve(kind store.Kind, request *check.Request, purpose policy.Purpose) (*Task, error) {
 	t := spareTasks.Get().(*Task)
 	t.Kind, t.Policy, t.planned = kind, e.Policy(), e.Now()
 	var digest [sha256.Size]byte
@@ -170,7 +183,6 @@ func (e *Engine) resolve(kind store.Kind, request *check.Request) (*Task, error)
 	}
 	e.Identify(t.Policy, request)
 	var err error
-	purpose := policy.Purpose{Lease: kind.OnLeases(), Settlement: t.isSettlement()}
 	if t.Resolution, err = t.Policy.ResolveInto(t.Gates, request, purpose, e.Overrides, t.planned); err != nil {
 		return nil, err
 	}
@@ -196,7 +208,8 @@ func (e *Engine) prepareOp(t *Task) {
 		Gates: slices.Grow(t.op.Gates[:0], len(t.Gates)), SpareUsage: t.op.SpareUsage,
 	}
 	for i := range t.Gates {
-		t.op.Gates = append(t.op.Gates, e.StoreGate(t.Policy, &t.Gates[i], tenant, t.planned))
+		t.op.Gates = append(t.op.Gates, store.Gate{})
+		e.fillStoreGate(&t.op.Gates[i], t.Policy, &t.Gates[i], tenant, t.planned)
 		if rule := t.Gates[i].Rule; rule.Meter && t.Kind != store.Peek {
 			t.op.Gates[i].Bill = billOf(rule, t.Call)
 		}
