@@ -3,6 +3,7 @@ package check
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 )
 
@@ -54,9 +55,9 @@ func countedAs(addr netip.Addr, written string) string {
 	if !addr.Is4() {
 		return ClientNetwork(addr).String()
 	}
-	var scratch [len("255.255.255.255")]byte
-	if string(addr.AppendTo(scratch[:0])) == written {
-		return written // This saves an allocation.
+	// An IPv4 address has only one spelling in digits and points, since leading zeros do not parse.
+	if written != "" && !slices.ContainsFunc([]byte(written), func(b byte) bool { return b != '.' && (b < '0' || b > '9') }) {
+		return written
 	}
 	return addr.String()
 }

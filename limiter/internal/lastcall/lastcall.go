@@ -106,9 +106,11 @@ func (t *Table) Remember(r *check.Request, text []byte, lease bool, d *subjects.
 	}
 
 	stamp := uint32(((kind*mix+maphash.Bytes(t.seed, text))*mix+uint64(at.Unix()))*mix>>32) | 1
-	if repeats := t.latest[caller%uint64(len(t.latest))].Swap(stamp) == stamp; repeats && d.DelayMS == 0 {
+	latest := &t.latest[caller%uint64(len(t.latest))]
+	if latest.Load() == stamp && d.DelayMS == 0 { // A write would take the memory from the other processors.
 		return
 	}
+	latest.Store(stamp)
 
 	s, tag := &t.sets[caller%setCount], uint32(kind>>32)|1
 	s.mu.Lock()

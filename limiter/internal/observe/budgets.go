@@ -1,6 +1,7 @@
 package observe
 
 import (
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -16,11 +17,19 @@ const maxBudgets = 10_000
 // budgets adds up what each tenant uses under the rule that the tenant_budget alert watches.
 type budgets struct {
 	emit func(events.Event)
-	now  func() time.Time
 
-	mu sync.Mutex
-	// byTenant holds each tenant's next event. Until it is emitted, its count may be negative.
-	byTenant map[string]*events.Event
+	mu       sync.Mutex
+	byTenant map[string]*budget
+}
+
+// budget is what a tenant's next event will say. It is far smaller than that, and there is a write for each check.
+type budget struct {
+	rule                *policy.Rule
+	limit, change, used int64
+	window              time.Duration
+	// at is the time of the reading. Replicas report in any order, and by this a reader can tell the level after a
+	// settlement from the level that another replica saw before it.
+	at time.Time
 }
 
 // isWatched says whether a gate of the task is the tenant's budget. A degraded task is left out,
@@ -31,37 +40,35 @@ func isWatched(task *engine.Task, gate *policy.Gate) bool {
 }
 
 // addCharge counts what an admitted check was charged.
-func (b *budgets) addCharge(task *engine.Task) {
+func (b *budgets) addCharge(task *engine.Task, at time.Time) {
 	for i := range task.Gates {
 		if gate := &task.Gates[i]; isWatched(task, gate) && task.Usage()[i].Allowed {
-			b.add(task.Call.Tenant, gate, gate.Amount, task.Usage()[i].Used)
+			b.add(task.Call.Tenant, gate, gate.Amount, task.Usage()[i].Used, at)
 		}
 	}
 }
 
 // addCorrections counts what a settlement or a void has added to a charge, or taken from it.
-func (b *budgets) addCorrections(task *engine.Task) {
+func (b *budgets) addCorrections(task *engine.Task, at time.Time) {
+	if !slices.ContainsFunc(task.Gates, func(gate policy.Gate) bool { return isWatched(task, &gate) }) {
+		return
+	}
 	for _, correction := range task.Corrections() {
 		if isWatched(task, correction.Gate) {
-			b.add(task.Call.Tenant, correction.Gate, correction.Real-correction.Reserved, correction.Used)
+			b.add(task.Call.Tenant, correction.Gate, correction.Real-correction.Reserved, correction.Used, at)
 		}
 	}
 }
 
 // add records a change to a tenant's counter, and what the counter held afterwards.
-func (b *budgets) add(tenant string, gate *policy.Gate, change, used int64) {
+func (b *budgets) add(tenant string, gate *policy.Gate, change, used int64, at time.Time) {
 	b.mu.Lock()
-	event := b.byTenant[tenant]
-	if event == nil {
-		event = &events.Event{Type: events.Budget, Tenant: strings.Clone(tenant)}
-		b.byTenant[event.Tenant] = event
+	known := b.byTenant[tenant]
+	if known == nil {
+		known = new(budget)
+		b.byTenant[strings.Clone(tenant)] = known
 	}
-	event.Rule, event.Limit, event.WindowMS = gate.Rule.Name, gate.Limit.Count, gate.Limit.Window.Milliseconds()
-	event.Unit = gate.Rule.Unit
-	event.Count += change
-	// Replicas report in any order. By the time of each reading, a reader can tell the level after a
-	// settlement from the level that another replica saw before it.
-	event.Used, event.Time = used, b.now()
+	*known = budget{rule: gate.Rule, limit: gate.Limit.Count, window: gate.Limit.Window, change: known.change + change, used: used, at: at}
 	full := len(b.byTenant) >= maxBudgets
 	b.mu.Unlock()
 	if full {
@@ -73,12 +80,12 @@ func (b *budgets) add(tenant string, gate *policy.Gate, change, used int64) {
 func (b *budgets) flush() {
 	b.mu.Lock()
 	changed := b.byTenant
-	b.byTenant = map[string]*events.Event{}
+	b.byTenant = map[string]*budget{}
 	b.mu.Unlock()
-	for _, event := range changed {
-		if event.Count < 0 {
-			event.Count, event.Refunded = 0, -event.Count
-		}
-		b.emit(*event)
+	for tenant, known := range changed {
+		b.emit(events.Event{
+			Type: events.Budget, Time: known.at, Tenant: tenant, Rule: known.rule.Name, Unit: known.rule.Unit, Limit: known.limit,
+			WindowMS: known.window.Milliseconds(), Used: known.used, Count: max(0, known.change), Refunded: max(0, -known.change),
+		})
 	}
 }

@@ -26,13 +26,13 @@ func sampleLog(log *zap.Logger) *zap.Logger {
 }
 
 // reportDecision turns a decision into events and log lines.
-func (r *Reporter) reportDecision(task *engine.Task, d *subjects.Decision) {
+func (r *Reporter) reportDecision(task *engine.Task, d *subjects.Decision, at time.Time) {
 	request := task.Call.Request
 	switch {
 	case d.Bypass != "":
 		r.reportBypass(task)
 	case d.Allowed && !d.Duplicate:
-		r.budgets.addCharge(task)
+		r.budgets.addCharge(task, at)
 	case d.Reason == subjects.Blocked && d.Rule == "": // A block that names no rule is an operator's.
 		event := eventOf(events.Block, request)
 		event.Reason, event.From = d.Reason, request.IP

@@ -42,7 +42,7 @@ type Reporter struct {
 func StartReporter(cfg Config) *Reporter {
 	ctx, stop := context.WithCancel(context.Background())
 	r := &Reporter{Config: cfg, sampledLog: sampleLog(cfg.Logger), stop: stop, stopped: make(chan struct{})}
-	r.budgets = budgets{emit: cfg.Events.Emit, now: cfg.Now, byTenant: map[string]*events.Event{}}
+	r.budgets = budgets{emit: cfg.Events.Emit, byTenant: map[string]*budget{}}
 	go r.runPeriodicTasks(ctx)
 	return r
 }
@@ -57,9 +57,9 @@ func (r *Reporter) Close() {
 // Observe implements [pipeline.Observer].
 func (r *Reporter) Observe(outcome *pipeline.Outcome) {
 	if outcome.IsAttempt() {
-		r.reportDecision(outcome.Task, outcome.Decision)
+		r.reportDecision(outcome.Task, outcome.Decision, outcome.At)
 	} else if outcome.Task != nil {
-		r.budgets.addCorrections(outcome.Task)
+		r.budgets.addCorrections(outcome.Task, outcome.At)
 	}
 }
 

@@ -2,7 +2,6 @@ package pipeline
 
 import (
 	"encoding/json"
-	"sync"
 	"time"
 
 	"github.com/weir/weir/internal/bus/rpc"
@@ -40,6 +39,8 @@ type Outcome struct {
 	Remembered bool
 	// Age is how long ago the store gave such a refusal. The waits in the usage of its task are that much too long.
 	Age time.Duration
+	// At is the engine's time at which the reply is made. It is read once for all that are answered together.
+	At time.Time
 	// Trace is that of the request, or nil. Index is the check's place in a batch, and otherwise 0.
 	Trace *trace.Request
 	Index int
@@ -67,15 +68,11 @@ func (o *Outcome) Continues() bool {
 // its gates whose usage is Allowed.
 func (o *Outcome) Charged() bool { return o.IsAttempt() && o.Decision.Allowed && !o.Decision.Duplicate }
 
-var outcomes = sync.Pool{New: func() any { return new(Outcome) }}
-
 // conclude tells the observers about each of a job's items, and appends the job's reply to text.
-func (p *Pipeline) conclude(text []byte, j *job) []byte {
+func (p *Pipeline) conclude(text []byte, j *job, outcome *Outcome) []byte {
 	if j.usage != nil {
 		return append(text, p.usageReply(j)...)
 	}
-	outcome, _ := outcomes.Get().(*Outcome)
-	defer outcomes.Put(outcome)
 	outcome.Trace = j.trace
 	if !j.isBatch {
 		return p.concludeItem(text, &j.items[0], outcome, false)
@@ -112,8 +109,7 @@ func (p *Pipeline) concludeItem(text []byte, it *item, outcome *Outcome, mayBeCo
 		case store.Renew, store.Release:
 			text, outcome.Err = appendHeld(text, it.task)
 		default:
-			var quota advice.Quota
-			outcome.decision, quota = it.task.DecisionWithoutHeaders(it.age)
+			quota := it.task.Decide(&outcome.decision, it.age)
 			outcome.Decision = &outcome.decision
 			text = appendDecision(text, it, outcome.Decision, quota, mayBeCompact)
 		}

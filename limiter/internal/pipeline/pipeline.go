@@ -153,17 +153,26 @@ func (p *Pipeline) finish(jobs []*job) {
 	p.answer(slices.DeleteFunc(jobs, func(j *job) bool { return !j.leaveQueue() }))
 }
 
-var spareTexts = sync.Pool{New: func() any { return new([]byte) }}
+// answers is the memory in which replies are made.
+type answers struct {
+	outcome Outcome
+	text    []byte
+}
+
+var spareAnswers = sync.Pool{New: func() any { return new(answers) }}
 
 // answer sends the replies back to back once all are ready, so that they can share one write to the network.
 func (p *Pipeline) answer(jobs []*job) {
-	replies := spareTexts.Get().(*[]byte)
-	defer spareTexts.Put(replies)
-	*replies = (*replies)[:0]
+	if len(jobs) == 0 {
+		return
+	}
+	a := spareAnswers.Get().(*answers)
+	defer spareAnswers.Put(a)
+	a.text, a.outcome.At = a.text[:0], p.cfg.Engine.Now()
 	for _, j := range jobs {
-		start := len(*replies)
-		*replies = p.conclude(*replies, j)
-		j.reply = (*replies)[start:]
+		start := len(a.text)
+		a.text = p.conclude(a.text, j, &a.outcome)
+		j.reply = a.text[start:]
 	}
 	for _, j := range jobs {
 		if j.deliver != nil {
@@ -171,7 +180,10 @@ func (p *Pipeline) answer(jobs []*job) {
 		} else {
 			p.cfg.Reply(j.replyTo, j.reply)
 		}
-		p.latency.Observe(time.Since(j.received).Seconds())
+	}
+	sent := time.Now()
+	for _, j := range jobs {
+		p.latency.Observe(sent.Sub(j.received).Seconds())
 	}
 }
 
