@@ -15,9 +15,9 @@ import (
 type Limiter interface {
 	// Serves says whether the limiter takes a subject's requests in this way.
 	Serves(subject string) bool
-	// Submit starts work on a request, and keeps its data. It never waits for the store. It calls reply
+	// Submit starts work on a request, and keeps its data. It returns within the caller's patience. It calls reply
 	// once, from any goroutine, with a text that is valid only during that call.
-	Submit(subject string, data []byte, header nats.Header, reply func([]byte))
+	Submit(subject string, data []byte, header nats.Header, patience time.Duration, reply func([]byte))
 }
 
 // call is the wait for one reply.
@@ -34,15 +34,34 @@ var spareCalls = sync.Pool{New: func() any {
 
 // Ask returns the limiter's reply. Its error is that of ctx, or [nats.ErrTimeout]. The work goes on after either.
 func Ask(ctx context.Context, limiter Limiter, subject string, data []byte, header nats.Header, timeout time.Duration) ([]byte, error) {
+	patience := timeout
+	if deadline, limited := ctx.Deadline(); limited {
+		patience = min(timeout, time.Until(deadline))
+	}
 	c := spareCalls.Get().(*call)
-	limiter.Submit(subject, data, header, c.deliver)
-	c.timer.Reset(timeout)
+	limiter.Submit(subject, data, header, patience, c.deliver)
+	reply, err := c.await(ctx, timeout, patience < timeout)
+	if err == nil { // A call that gives up is not used again, since its reply is still to come.
+		spareCalls.Put(c)
+	}
+	return reply, err
+}
+
+// await sets no timer for a reply that has come, nor if ctx would end first.
+func (c *call) await(ctx context.Context, timeout time.Duration, ctxEndsFirst bool) ([]byte, error) {
+	if len(c.replied) > 0 {
+		return <-c.replied, nil
+	}
+	var timedOut <-chan time.Time
+	if !ctxEndsFirst {
+		c.timer.Reset(timeout)
+		defer c.timer.Stop()
+		timedOut = c.timer.C
+	}
 	select {
 	case reply := <-c.replied:
-		c.timer.Stop()
-		spareCalls.Put(c) // A call that gives up is not used again, since its reply is still to come.
 		return reply, nil
-	case <-c.timer.C:
+	case <-timedOut:
 		return nil, nats.ErrTimeout
 	case <-ctx.Done():
 		return nil, ctx.Err()

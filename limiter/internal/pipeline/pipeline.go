@@ -22,7 +22,7 @@ import (
 // other's script runs.
 const workersPerQueue = 2
 
-// Config is what a pipeline needs. Only Observers and Metrics may be left out.
+// Config is what a pipeline needs. Only Observers, Metrics and LongestRoundTrip may be left out.
 type Config struct {
 	Engine    *engine.Engine
 	Observers []Observer
@@ -32,6 +32,8 @@ type Config struct {
 	// MaxReplyBytes is the size of the largest reply that can be delivered.
 	MaxReplyBytes func() int64
 	Metrics       prometheus.Registerer
+	// LongestRoundTrip is the most that the store can take over one check, or 0 if that is not known.
+	LongestRoundTrip time.Duration
 }
 
 // Pipeline is safe for concurrent use.
@@ -79,8 +81,8 @@ func (p *Pipeline) Close() {
 	p.running.Wait()
 }
 
-// Submit starts work on a request, and never waits for the store. The pipeline keeps the request's
-// text, so the caller must not change it.
+// Submit starts work on a request, and waits for the store only within the request's Patience. The pipeline
+// keeps the request's text, so the caller must not change it.
 func (p *Pipeline) Submit(request Request) {
 	j := p.plan(request)
 	var scratch [8]*queue
@@ -108,14 +110,31 @@ func (p *Pipeline) Submit(request Request) {
 	if len(spanning) > 0 && !p.spanning.start(spanning, p.run, func() { p.finish([]*job{j}) }) {
 		finished = j.leaveQueue()
 	}
+	mayRunHere := waitsIn == 1 && p.endsInTime(j, &request)
 	for _, q := range needed {
-		if !q.put(j) {
+		switch queued, own := q.put(j, mayRunHere); {
+		case !queued:
 			finished = j.leaveQueue()
+		case own != nil:
+			p.runOwn(q, own)
 		}
 	}
 	if finished {
 		p.answer([]*job{j})
 	}
+}
+
+// endsInTime says that a job is one check or group, whose round trip must end before its caller gives up. Such a caller
+// can run the job itself, which is quicker than to wake a worker and then be woken by it.
+func (p *Pipeline) endsInTime(j *job, request *Request) bool {
+	return p.cfg.LongestRoundTrip > 0 && request.Patience > p.cfg.LongestRoundTrip &&
+		(request.Kind == Check || request.Kind == Batch) && j.items[len(j.items)-1].part == 0
+}
+
+func (p *Pipeline) runOwn(q *queue, own *batch) {
+	defer q.endOwnBatch()
+	p.run(own)
+	p.finish(own.jobs)
 }
 
 // ForgetRefusals makes every check go to the store again. It is for use after counters are reset.

@@ -79,6 +79,8 @@ type observerFunc func(*pipeline.Outcome)
 
 func (f observerFunc) Observe(outcome *pipeline.Outcome) { f(outcome) }
 
+const longestRoundTrip = 750 * time.Millisecond
+
 func start(t *testing.T, rules string, partitions int, delay time.Duration, observers ...pipeline.Observer) *fixture {
 	p, err := policy.Parse([]byte(rules))
 	testenv.Must(t, err)
@@ -88,7 +90,7 @@ func start(t *testing.T, rules string, partitions int, delay time.Duration, obse
 			Policy: func() *policy.Policy { return p }, Overrides: new(overrides.Set),
 			Store: f.store, Local: memstore.New(1000), Now: time.Now, StoreTime: time.Now,
 		},
-		Observers: observers, MaxReplyBytes: func() int64 { return 1 << 20 },
+		Observers: observers, MaxReplyBytes: func() int64 { return 1 << 20 }, LongestRoundTrip: longestRoundTrip,
 		Reply: func(to string, text []byte) {
 			deliver, first := f.pending.LoadAndDelete(to)
 			if !first {
@@ -156,6 +158,56 @@ func expectQuietTenantsServed(t *testing.T, replies <-chan reply) {
 	if got := <-replies; strings.Count(got.text, allowed) < 3 {
 		t.Errorf("the quiet tenants got %s", got.text)
 	}
+}
+
+func TestACallerRunsItsOwnCheckOnlyIfNothingElseRunsAndTheStoreMustAnswerInTime(t *testing.T) {
+	const delay = 100 * time.Millisecond
+	patient := pipeline.Request{Kind: pipeline.Check, Text: []byte(greedy), Patience: time.Second}
+	for name, c := range map[string]struct {
+		request     pipeline.Request
+		beside      *pipeline.Request
+		submitTakes time.Duration
+	}{
+		"alone":               {request: patient, submitTakes: delay},
+		"with little time":    {request: pipeline.Request{Kind: pipeline.Check, Text: patient.Text, Patience: longestRoundTrip}},
+		"with several checks": {request: pipeline.Request{Kind: pipeline.Batch, Text: []byte(quietChecks), Patience: time.Second}},
+		"beside a worker":     {request: patient, beside: &pipeline.Request{Kind: pipeline.Check, Text: patient.Text}},
+		"beside a caller":     {request: patient, beside: &patient},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				var charged atomic.Bool
+				f := start(t, wideLimit, 1, delay, observerFunc(func(o *pipeline.Outcome) { charged.Store(o.Charged()) }))
+				if synctest.Wait(); c.beside != nil {
+					other := *c.beside
+					other.Reply = func([]byte) {}
+					go f.Submit(other)
+					synctest.Wait()
+				}
+				began := time.Now()
+				replies := f.submit(c.request)
+				if took := time.Since(began); took != c.submitTakes {
+					t.Errorf("Submit took %v, want %v", took, c.submitTakes)
+				}
+				if got := expect(t, replies, allowed); got.took != delay || !charged.Load() {
+					t.Errorf("answered in %v; observed as charged: %v", got.took, charged.Load())
+				}
+			})
+		})
+	}
+}
+
+func TestClosingWaitsForACallerThatRunsItsOwnCheck(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, wideLimit, 1, 100*time.Millisecond)
+		synctest.Wait()
+		var answered atomic.Bool
+		go f.Submit(pipeline.Request{Kind: pipeline.Check, Text: []byte(greedy), Patience: time.Second, Reply: func([]byte) { answered.Store(true) }})
+		synctest.Wait()
+		if f.Close(); !answered.Load() {
+			t.Error("it closed with a check unanswered")
+		}
+	})
 }
 
 func TestObserversAreToldEveryOutcome(t *testing.T) {

@@ -66,6 +66,8 @@ type Request struct {
 	ReplyTo string
 	// Reply, if set, takes the place of [Config.Reply] for a caller in this process. That reply may have any size.
 	Reply func(reply []byte)
+	// Patience is how long a caller in this process will wait for that reply.
+	Patience time.Duration
 	// Overdue says that a Check or a Batch has already waited too long to be read.
 	Overdue bool
 	// Trace is passed to the observers. It is nil unless the request is traced.

@@ -35,6 +35,11 @@ type queue struct {
 	shares   *fair.Shares
 	waiting  int
 	closed   bool
+	// resting counts the workers that wait for a job.
+	resting int
+	// own is the batch of a caller that runs its own job, while ownIsRunning.
+	own          batch
+	ownIsRunning bool
 }
 
 // newQueues returns a queue for each partition of the store. They divide one queue's space, but each has at
@@ -51,7 +56,9 @@ func newQueues(e *engine.Engine) []*queue {
 }
 
 // put queues the job's items, and sheds those whose owner has no room. It says whether any was queued.
-func (q *queue) put(j *job) bool {
+// If the caller may run the job and nothing else is under way, it returns the job as a batch, and the caller must
+// run that and then call [queue.endOwnBatch].
+func (q *queue) put(j *job, mayRun bool) (queued bool, own *batch) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	before := q.waiting
@@ -65,11 +72,25 @@ func (q *queue) put(j *job) bool {
 		}
 	}
 	if q.waiting == before {
-		return false
+		return false, nil
+	}
+	if mayRun && len(q.jobs) == 0 && q.resting == workersPerQueue && !q.ownIsRunning {
+		q.ownIsRunning = true
+		q.takeJob(j, &q.own, 0, maxWait)
+		return true, &q.own
 	}
 	q.jobs = append(q.jobs, j)
 	q.notEmpty.Signal()
-	return true
+	return true, nil
+}
+
+func (q *queue) endOwnBatch() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.own.reset()
+	if q.ownIsRunning = false; q.closed {
+		q.notEmpty.Broadcast()
+	}
 }
 
 // batch is what a worker takes from its queue at once.
@@ -93,15 +114,17 @@ func (b *batch) reset() {
 }
 
 // take waits for jobs and moves the oldest into an empty batch. lastRun is how long the store took
-// over the worker's previous batch. It returns false once the queue is closed and empty.
+// over the worker's previous batch. It returns false once the queue is closed and empty, and no caller runs a job.
 func (q *queue) take(into *batch, lastRun time.Duration) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for len(q.jobs) == 0 {
-		if q.closed {
+		if q.closed && !q.ownIsRunning {
 			return false
 		}
+		q.resting++
 		q.notEmpty.Wait()
+		q.resting--
 	}
 	now, longestWait := time.Now(), min(maxWait, max(minWait, replyWithin-lastRun))
 	// Late jobs are taken by themselves, so that their replies do not wait for the store as well.

@@ -62,6 +62,8 @@ type Config struct {
 	// Guard stands before the handlers of operators' requests.
 	Guard    admin.Guard
 	AskPeers admin.AskPeers
+	// LongestRoundTrip is the most that the store can take over one check.
+	LongestRoundTrip time.Duration
 	// Replica is this replica's name, which no other has.
 	Replica string
 	// Observers are told the outcome of each request.
@@ -97,7 +99,7 @@ func Run(ctx context.Context, cfg Config) error {
 	}
 	s.pipeline = pipeline.Start(pipeline.Config{
 		Engine: cfg.Engine, Observers: append([]pipeline.Observer{settlementForwarder{s}, s.recordings, callRecorder{s.lastCalls}}, cfg.Observers...),
-		Reply: s.publish, MaxReplyBytes: cfg.NATS.MaxPayload, Metrics: cfg.Metrics,
+		Reply: s.publish, MaxReplyBytes: cfg.NATS.MaxPayload, Metrics: cfg.Metrics, LongestRoundTrip: cfg.LongestRoundTrip,
 	})
 	defer cfg.Overrides.Audit(cfg.Events, s.auditChange)()
 	defer cfg.Keys.Audit(cfg.Events)()
@@ -165,9 +167,10 @@ func (s *service) Serves(subject string) bool {
 }
 
 // Submit implements [direct.Limiter].
-func (s *service) Submit(subject string, data []byte, header nats.Header, reply func([]byte)) {
+func (s *service) Submit(subject string, data []byte, header nats.Header, patience time.Duration, reply func([]byte)) {
 	s.pipeline.Submit(pipeline.Request{
-		Kind: requestKinds[subject], Text: data, Reply: reply, Trace: trace.Receive(&nats.Msg{Subject: subject, Header: header}),
+		Kind: requestKinds[subject], Text: data, Reply: reply, Patience: patience,
+		Trace: trace.Receive(&nats.Msg{Subject: subject, Header: header}),
 	})
 }
 
