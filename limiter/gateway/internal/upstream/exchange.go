@@ -15,6 +15,7 @@ import (
 // exchange is one request on its way to the app, and the response on its way back.
 type exchange struct {
 	Options
+	proxy    httputil.ReverseProxy
 	upstream *Upstream
 	writer   http.ResponseWriter
 	request  *http.Request
@@ -133,6 +134,9 @@ func (e *exchange) respond(response *http.Response) error {
 	switched := response.StatusCode == http.StatusSwitchingProtocols
 	if switched && (!IsWebSocket(e.request) || !strings.EqualFold(response.Header.Get("Upgrade"), "websocket")) {
 		return errors.New("it switched to a protocol that was not asked for")
+	}
+	if hasArrived(response) {
+		e.proxy.FlushInterval = 0 // No part of it can be kept waiting, so this spares a timer.
 	}
 	if err := e.Respond(response); err != nil {
 		return err

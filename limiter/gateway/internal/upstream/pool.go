@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"golang.org/x/net/http/httpguts"
 	"golang.org/x/time/rate"
 
 	"github.com/weir/weir/internal/policy"
@@ -51,22 +52,25 @@ func (p *Pool) Open(ctx context.Context, address, own string) (*Upstream, error)
 	if leadsTo(ctx, target, own) {
 		return nil, errors.New("is Weir's own proxy, so every request would go round in a circle; give the address of the app")
 	}
+	// A name that has no form in ASCII fails when it is dialled.
+	dialled, _ := httpguts.PunycodeHostPort(net.JoinHostPort(target.Hostname(), cmp.Or(target.Port(), "80")))
+	transport := newTransport()
 	u := &Upstream{
 		Pool: p, address: target.String(), scheme: "http", host: target.Host, prefix: target.EscapedPath(),
-		warn: rate.Sometimes{Interval: 10 * time.Second}, transport: newTransport(),
+		warn: rate.Sometimes{Interval: 10 * time.Second}, transport: &inlineTransport{general: transport, address: dialled},
 	}
 	switch target.Scheme {
 	case "https":
-		u.scheme, u.transport.ForceAttemptHTTP2 = "https", true
-		u.forGRPC = u.transport
+		u.scheme, transport.ForceAttemptHTTP2 = "https", true
+		u.transport, u.forGRPC = transport, transport
 	case "h2c":
-		u.forGRPC, u.prefersHTTP2 = withoutTLS(u.transport), true
+		u.forGRPC, u.prefersHTTP2 = withoutTLS(transport), true
 	case "unix":
 		u.host, u.prefix, u.socket = "localhost", "", target.Path
-		u.transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
+		transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
 			return dialer.DialContext(ctx, "unix", target.Path)
 		}
-		u.forGRPC = withoutTLS(u.transport)
+		u.forGRPC = withoutTLS(transport)
 	}
 	return u, nil
 }

@@ -34,7 +34,7 @@ type Upstream struct {
 	// scheme, host and prefix begin the URL of each request. The socket is empty unless it is a Unix one.
 	scheme, host, prefix, socket string
 	// forGRPC speaks HTTP/2. It is nil for an app that has only HTTP/1.
-	transport, forGRPC *http.Transport
+	transport, forGRPC http.RoundTripper
 	// prefersHTTP2 sends all but WebSockets through forGRPC.
 	prefersHTTP2 bool
 
@@ -51,7 +51,7 @@ func (u *Upstream) HasPath() bool { return u.prefix != "" }
 // CarriesGRPC says whether the app is reached in a way that gRPC works over.
 func (u *Upstream) CarriesGRPC() bool { return u.forGRPC != nil }
 
-func (u *Upstream) transportFor(r *http.Request) *http.Transport {
+func (u *Upstream) transportFor(r *http.Request) http.RoundTripper {
 	if u.CarriesGRPC() && (IsGRPC(r) || u.prefersHTTP2 && !IsWebSocket(r)) {
 		return u.forGRPC
 	}
@@ -89,12 +89,12 @@ func (u *Upstream) Forward(w http.ResponseWriter, r *http.Request, options Optio
 		e.countAsStream()
 		r = r.WithContext(ctx)
 	}
-	proxy := httputil.ReverseProxy{
+	e.proxy = httputil.ReverseProxy{
 		Rewrite: e.rewrite, ModifyResponse: e.respond, ErrorHandler: e.fail,
 		Transport: u.transportFor(r), BufferPool: buffers, FlushInterval: flushEvery, ErrorLog: u.errorLog,
 	}
 	if IsGRPC(r) {
-		proxy.FlushInterval = 0 // An error is a header that ends the stream, and must not be sent ahead of that end.
+		e.proxy.FlushInterval = 0 // An error is a header that ends the stream, and must not be sent ahead of that end.
 	}
 	if r.ContentLength != 0 && !e.BodyInMemory {
 		e.upload = newUpload(w, r)
@@ -102,7 +102,7 @@ func (u *Upstream) Forward(w http.ResponseWriter, r *http.Request, options Optio
 		r.Body = e.upload
 	}
 	u.recordRequest()
-	proxy.ServeHTTP(w, r)
+	e.proxy.ServeHTTP(w, r)
 }
 
 // Ask sends the app a request of the gateway's own, made from a client's. Of the options it uses only those

@@ -23,10 +23,11 @@ func TestAnAppBehindTLSIsVerifiedAndAddressedByItsOwnName(t *testing.T) {
 	for _, trusted := range []bool{true, false} {
 		u, err := NewPool(zap.NewNop()).Open(t.Context(), app.URL, "")
 		testenv.Must(t, err)
-		u.transport.TLSClientConfig.RootCAs = x509.NewCertPool()
+		roots := x509.NewCertPool()
+		u.transport.(*http.Transport).TLSClientConfig.RootCAs = roots
 		want := "502"
 		if trusted {
-			u.transport.TLSClientConfig.RootCAs.AddCert(app.Certificate())
+			roots.AddCert(app.Certificate())
 			want = app.Listener.Addr().String()
 		}
 		front := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
