@@ -37,8 +37,8 @@ func serveBare(ctx context.Context, kind, address string) error {
 	context.AfterFunc(ctx, func() { listener.Close() })
 	switch kind {
 	case "grpc":
-		// It keeps goroutines for its calls as the gateway does, so that the ratio shows only Weir's work.
-		server := grpc.NewServer(grpc.NumStreamWorkers(loadgen.InFlight))
+		// It has the gateway's goroutines and windows, so that the ratio shows only Weir's work.
+		server := grpc.NewServer(grpc.NumStreamWorkers(loadgen.InFlight), grpc.StaticStreamWindowSize(64<<10), grpc.StaticConnWindowSize(1<<20))
 		rls.RegisterRateLimitServiceServer(server, bareRateLimiter{})
 		err = server.Serve(listener)
 	default:

@@ -35,6 +35,8 @@ const (
 	// streamWorkers is how many goroutines are kept for serving calls. A new goroutine would spend much
 	// of a short call on growing its stack.
 	streamWorkers = 256
+	// The windows are how much a caller may send ahead. That of a connection holds an ordinary call for each stream.
+	streamWindowBytes, connectionWindowBytes = 64 << 10, 1 << 20
 )
 
 // Config is what the server needs.
@@ -68,6 +70,8 @@ func NewServer(cfg Config, options ...grpc.ServerOption) *Server {
 		warnOfRejection: rate.Sometimes{Interval: time.Minute}, warnOfOverride: rate.Sometimes{Interval: time.Hour},
 		grpc: grpc.NewServer(append([]grpc.ServerOption{
 			grpc.MaxRecvMsgSize(maxRequestBytes), grpc.MaxConcurrentStreams(maxStreams), grpc.NumStreamWorkers(streamWorkers),
+			// With windows that may grow, gRPC measures the link with a ping after nearly every call.
+			grpc.StaticStreamWindowSize(streamWindowBytes), grpc.StaticConnWindowSize(connectionWindowBytes),
 			grpc.ConnectionTimeout(10 * time.Second),
 			// By default, gRPC hangs up on a client that pings more often than every five minutes.
 			grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second, PermitWithoutStream: true}),
