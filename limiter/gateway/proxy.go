@@ -104,7 +104,7 @@ func (a *admission) forward(edit func(*http.Response) error) {
 	options.Respond = func(response *http.Response) error {
 		a.settleCountBy(response, deadline)
 		a.releasePlacesAtEnd(response)
-		httpcall.SetTighterHeaders(response.Header, &a.shown)
+		httpcall.SetTighterHeaders(a.w.Header(), response.Header, &a.shown)
 		a.exposeHeaders(response.Header)
 		if edit == nil {
 			return nil

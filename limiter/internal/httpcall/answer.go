@@ -40,23 +40,33 @@ func SetHeaders(header http.Header, decision *subjects.Decision) {
 	}
 	values := make([]string, 0, len(decision.Headers)) // One allocation serves all the headers.
 	for name, value := range decision.Headers {
-		canonical, known := canonicalNames[name]
-		if !known {
-			canonical = http.CanonicalHeaderKey(name)
-		}
 		values = append(values, value)
-		header[canonical] = slices.Clip(values[len(values)-1:])
+		header[canonical(name)] = slices.Clip(values[len(values)-1:])
 	}
 }
 
-// SetTighterHeaders is [SetHeaders] for a response of an app that may have limits of its own. If the app says
-// that no more remains than Weir does, its headers stay, since it will be the first to refuse.
-func SetTighterHeaders(header http.Header, decision *subjects.Decision) {
-	remaining, stated := remainingIn(header)
-	if !stated || (decision.Reset != 0 && decision.Remaining < remaining) {
-		SetHeaders(header, decision)
-	} else if header["X-Ratelimit-Resource"] == nil {
-		header.Set("X-Ratelimit-Resource", decision.Resource)
+func canonical(name string) string {
+	if usual, known := canonicalNames[name]; known {
+		return usual
+	}
+	return http.CanonicalHeaderKey(name)
+}
+
+// SetTighterHeaders is [SetHeaders] for a response to which an app's headers will be added. The app may have limits of
+// its own. If it says that no more remains than Weir does, its headers stay, since it will be the first to refuse.
+func SetTighterHeaders(header, ofApp http.Header, decision *subjects.Decision) {
+	if remaining, stated := remainingIn(ofApp); stated && (decision.Reset == 0 || decision.Remaining >= remaining) {
+		if ofApp["X-Ratelimit-Resource"] == nil {
+			header.Set("X-Ratelimit-Resource", decision.Resource)
+		}
+		return
+	}
+	SetHeaders(header, decision)
+	for _, name := range limitHeaders {
+		delete(ofApp, name)
+	}
+	for name := range decision.Headers {
+		delete(ofApp, canonical(name))
 	}
 }
 

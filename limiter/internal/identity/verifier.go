@@ -19,6 +19,8 @@ import (
 const (
 	// maxCachedTokens bounds the tokens that are remembered as verified, at about 400 bytes each.
 	maxCachedTokens = 20_000
+	// usualTokenBytes is more than most tokens have.
+	usualTokenBytes = 1536
 	// clockSkew is how far outside its lifetime a token still names its user. ASP.NET accepts a token for
 	// that long, and a user must not be served there without being counted.
 	clockSkew = 5 * time.Minute
@@ -64,7 +66,8 @@ func newVerifier(cfg Config) *verifier {
 // verify returns the token in the values of an Authorization header, or nil if they hold none that is
 // valid now. It is an error for them to hold two.
 func (v *verifier) verify(ctx context.Context, authorization []string) (*verifiedToken, error) {
-	digest := sha256.Sum256([]byte(strings.Join(authorization, "\n")))
+	onStack := make([]byte, 0, usualTokenBytes)
+	digest := sha256.Sum256(append(onStack, strings.Join(authorization, "\n")...))
 	token, cached := v.verified.Get(digest)
 	if !cached || token.keys != v.Keys.current() {
 		readings, err := bearerTokens(authorization)
