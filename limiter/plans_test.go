@@ -2,12 +2,12 @@ package limiter_test
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
 	"time"
-
-	"github.com/redis/go-redis/v9"
 
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/testenv"
@@ -188,14 +188,10 @@ func TestAMonthlyCounterOutlivesALaterCycleDayInRedis(t *testing.T) {
 	server := testenv.StartRedis(t)
 	d := deploy(t, plans, onRedis(server.URL))
 	d.admit(1, calls("acme", 1))
-	options, err := redis.ParseURL(server.URL)
-	testenv.Must(t, err)
-	client := redis.NewClient(options)
-	defer client.Close()
-	keys := client.Keys(t.Context(), "*:calls:*").Val()
+	lifetimes := slices.Collect(maps.Values(server.Lifetimes("calls:*")))
 	// A change on the last day of January can put the end off until the last of February.
-	if len(keys) != 1 || client.PTTL(t.Context(), keys[0]).Val() < date(time.February, 28).Sub(testenv.Epoch) {
-		t.Errorf("%v expires too soon", keys)
+	if len(lifetimes) != 1 || lifetimes[0] < date(time.February, 28).Sub(testenv.Epoch) {
+		t.Errorf("it lasts only %v", lifetimes)
 	}
 }
 

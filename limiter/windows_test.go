@@ -5,8 +5,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/testenv"
@@ -60,15 +58,12 @@ func TestABlockStoredUnderAnUnfoldedNameStillHolds(t *testing.T) {
 	d.admit(1, `{"resource":"r","user":"ada"}`)
 	d.decide("check", `{"resource":"r","user":"ada"}`)
 
-	options, err := redis.ParseURL(server.URL)
-	testenv.Must(t, err)
-	client := redis.NewClient(options)
-	defer client.Close()
 	p, err := policy.Parse([]byte(file))
 	testenv.Must(t, err)
 	call := policy.Call{Request: &check.Request{Check: subjects.Check{User: "ada", Account: "straße"}}}
 	old, _ := p.Rule("old").Counter(call)
-	testenv.Must(t, client.Rename(t.Context(), "counter:rate_limit:"+old, "counter:rate_limit:"+p.Rule("login").FormerCounter(call)).Err())
+	field := server.Client.HGet(t.Context(), "counter:rate_limit:_counters", "counter:rate_limit:"+old).Val()
+	testenv.Must(t, server.Client.Set(t.Context(), "counter:rate_limit:"+p.Rule("login").FormerCounter(call), field[:len(field)-6], 2*time.Hour).Err())
 
 	d.at(90 * time.Minute)
 	for _, attempt := range []string{attempt, `{"resource":"r","account":"STRASSE"}`} {

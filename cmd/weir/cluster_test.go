@@ -25,7 +25,7 @@ rules:
 	count := func(pattern string) []int {
 		perMaster := make([]int, len(masters))
 		for i, master := range masters {
-			perMaster[i] = len(master.Client.Keys(t.Context(), "counter:rate_limit:"+pattern).Val())
+			perMaster[i] = len(master.Lifetimes(pattern))
 		}
 		return perMaster
 	}

@@ -58,7 +58,7 @@ func TestRedisIsReachedWithTheCertificatesThatAreNamed(t *testing.T) {
 	redis := testenv.StartRedis(t, cert.RedisSettings(port)...)
 	run := startLimiter(t, "--redis=rediss://127.0.0.1:"+port, "--store-timeout=30s", "--redis-ca", cert.File, "--redis-cert", cert.File, "--redis-key", cert.KeyFile)
 	run("check r --tenant acme").expect(t, 0, "left under tenant-total")
-	if keys := redis.Client.Keys(t.Context(), "counter:rate_limit:[a-z]*").Val(); len(keys) == 0 {
+	if len(redis.Lifetimes("[a-z]*")) == 0 {
 		t.Error("Redis holds no counter")
 	}
 }

@@ -237,7 +237,7 @@ func TestOneLostMasterOfAClusterIsRestoredAlone(t *testing.T) {
 	}
 	awaitReport(t, url, tally)
 	for _, master := range masters[:2] {
-		if counters := master.Client.Keys(t.Context(), "*calls:*").Val(); len(counters) == 0 {
+		if len(master.Lifetimes("calls:*")) == 0 {
 			t.Fatal("a master has no counter to lose")
 		}
 		testenv.Must(t, master.Client.FlushAll(t.Context()).Err())

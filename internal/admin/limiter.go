@@ -85,7 +85,9 @@ type StoreStatus struct {
 	Effect string `json:"effect,omitempty"`
 	// Layout gives the settings that decide where in Redis the counts are.
 	Layout string `json:"layout,omitempty"`
-	Split  Split  `json:"split,omitzero"`
+	// Format is the version of what the limiter writes in Redis.
+	Format int   `json:"format,omitempty"`
+	Split  Split `json:"split,omitzero"`
 }
 
 // Tally counts decisions. Degraded ones are among the allowed or the refused.

@@ -69,6 +69,9 @@ func (l *list) addLimiters() {
 		if split = cmp.Or(split, limiter.Store.Split.String()); split == "" && limiter.Store.Kind == "memory" && len(limiters) > 1 {
 			split = "process " + limiter.Process + " keeps its counts in memory, so callers get more than their limit; give each the same --redis"
 		}
+		if split == "" && slices.ContainsFunc(limiters, func(other admin.LimiterStatus) bool { return other.Store.Format > limiter.Store.Format }) {
+			split = "process " + limiter.Process + " is of an earlier release, and does not see all that the others count; stop it"
+		}
 	}
 	if len(failing) > 0 {
 		store := failing[0].Store

@@ -55,6 +55,14 @@ func TestAMissingProcessHasThePagersSeverityBeforeAndAfterItPagesAndComesFirst(t
 	}
 }
 
+func TestALimiterThatWritesAnEarlierFormatIsNamed(t *testing.T) {
+	f := healthy()
+	*f.Limiters.Data = append(*f.Limiters.Data, admin.LimiterStatus{Process: "web:2", Store: admin.StoreStatus{Kind: "redis", Up: true, Format: 3}})
+	if text := expect(t, f, "critical limiters_split")[0].Text; !strings.Contains(text, "web:1 is of an earlier release") {
+		t.Error(text)
+	}
+}
+
 func TestAPageForAProcessThatWasReplacedIsListed(t *testing.T) {
 	expect(t, healthy())
 	f := healthy(admin.Alert{Name: admin.ReplicaSilent, Subject: "web:2", Severity: policy.High, Summary: "It died. Next: weir status"})

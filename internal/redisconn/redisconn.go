@@ -150,7 +150,8 @@ func (c failedConn) Write([]byte) (int, error) { return 0, c.err }
 
 // NeededCommands are those that the limiter sends, or that its scripts call. KEY stands for one of its keys.
 var NeededCommands = []string{
-	"evalsha digest 1 KEY", "time", "info", "mget KEY", "set KEY value", "setrange KEY 0 value", "del KEY", "pttl KEY", "pexpire KEY 1",
+	"evalsha digest 1 KEY", "time", "info", "mget KEY", "set KEY value", "del KEY", "pttl KEY", "pexpire KEY 1",
+	"hmget KEY field", "hset KEY field value", "hdel KEY field", "hlen KEY", "hscan KEY 0",
 	"zadd KEY 1 member", "zrem KEY member", "zscore KEY member", "zcard KEY", "zrange KEY 0 1", "zcount KEY 0 1", "zremrangebyrank KEY 0 1",
 }
 

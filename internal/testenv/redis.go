@@ -1,10 +1,13 @@
 package testenv
 
 import (
+	"encoding/binary"
 	"net"
+	"path"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 )
@@ -43,6 +46,34 @@ func (r *Redis) Start() {
 	r.t.Helper()
 	r.Process = Start(r.t, Program(r.t, "redis-server"), r.args...)
 	r.AwaitListening(r.t, r.Address)
+}
+
+// Lifetimes returns how long Weir keeps each value whose name matches a pattern, whether that has a key of its own
+// or is a field. Names are without the default prefix.
+func (r *Redis) Lifetimes(pattern string) map[string]time.Duration {
+	const prefix, dropAtSize = "counter:rate_limit:", 6
+	ctx, lifetimes := r.t.Context(), map[string]time.Duration{}
+	add := func(name string, lifetime time.Duration) {
+		if matches, _ := path.Match(pattern, name); matches {
+			lifetimes[name] = lifetime
+		}
+	}
+	for _, key := range r.Client.Keys(ctx, prefix+"*").Val() {
+		name := strings.TrimPrefix(key, prefix)
+		if r.Client.Type(ctx, key).Val() != "hash" {
+			add(name, r.Client.PTTL(ctx, key).Val())
+			continue
+		}
+		for field, value := range r.Client.HGetAll(ctx, key).Val() {
+			dropAt := time.UnixMilli(int64(binary.LittleEndian.Uint64([]byte(value[len(value)-dropAtSize:] + "\x00\x00"))))
+			if counter, isCounter := strings.CutPrefix(field, prefix); isCounter {
+				add(counter, time.Until(dropAt))
+			} else if field != "_" {
+				add("_id:"+field, time.Until(dropAt))
+			}
+		}
+	}
+	return lifetimes
 }
 
 // StartRedisCluster starts three masters that share the slots evenly. Each function in more is

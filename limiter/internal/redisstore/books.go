@@ -125,7 +125,7 @@ func isBilled(op *store.Op) bool {
 //   - a line for each metered gate: its operation's number and kind, its account and its amount. Unless
 //     that is a check, the gate's tag and the operation's KeepMS follow.
 //
-// counters.lua adds the outcome: the time, the generation of each account's counter, the checks that were
+// batch.lua adds the outcome: the time, the generation of each account's counter, the checks that were
 // not charged, and for each other operation that changed anything, the charges that it replaced or saved.
 
 // entryDraft is the part of an entry that Go packs. Its memory is used again for each batch.
@@ -148,17 +148,16 @@ func (s *sender) draftEntry(page int64, ops []store.Op) {
 	d.accounts, d.lines, d.accountKeys = d.accounts[:0], d.lines[:0], d.accountKeys[:0]
 	d.lastAccount = slices.Grow(d.lastAccount[:0], len(s.keys.names)+1)[:len(s.keys.names)+1]
 	clear(d.lastAccount)
-	keyIndexes, accounts := s.keyIndexes, int64(0)
+	accounts := int64(0)
 	for i := range ops {
-		op, indexes := &ops[i], keyIndexes[1:]
-		keyIndexes = indexes[len(op.Gates):]
+		op := &ops[i]
 		for j, gates := 0, op.BilledGates(); j < len(gates); j++ {
 			gate, key := &gates[j], 0
 			if gate.Bill == "" {
 				continue
 			}
 			if op.Elsewhere == nil {
-				key = indexes[j]
+				key = s.opKeys[i].counters[j]
 			}
 			last := &d.lastAccount[key]
 			if last.bill != gate.Bill || key == 0 {

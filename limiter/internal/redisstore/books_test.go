@@ -261,7 +261,7 @@ func TestTheScriptsWordHoldsWhereTheReplayDiffers(t *testing.T) {
 	ops, s, now := []store.Op{roomy, full, roomy}, newSender(keyPrefix, ""), testenv.Epoch.UnixMilli()
 	s.pack(testenv.Epoch, ops)
 	counter := func(used int64) string {
-		return string(packed{formatVersion}.number(3, 0).number(6, now).number(6, used).number(6, 0).number(6, 0))
+		return string(packed{formatVersion}.number(3, 0).number(6, now).number(6, used).number(6, 0).number(6, 0).number(6, now))
 	}
 	refusesTheFirst := string(packed{}.number(6, 1).number(6, now).number(3, 1).number(3, 0).number(3, 1))
 	results, err := s.replay(refusesTheFirst+counter(5)+counter(1), ops)

@@ -1,69 +1,26 @@
--- Applies one batch of operations to counters. It follows store.Transaction, but only as far as state
--- changes. It returns what the keys held before, and Go replays the batch to get the remainders and waits.
---
--- This part reads the batch, and charges a counter. batch.lua and judge.lua follow it.
---
--- KEYS[1] is the sender's key, and the rest are counters and receipts. ARGV holds the batch, its totals, their
--- links and its inheritances, packed as sender.go says. Times are in milliseconds. Redis has one thread for
--- all replicas, so the script does as little as it can for a check that is admitted.
---
--- A metered batch has two more keys at the end, the list of books and the sender's book, and four more
--- arguments: that book's name, its page, the start of an entry for it, and the keys that the entry is about.
--- books.go has the entry's layout.
+-- The second part of the script that values.lua begins. It reads the quotas, and charges a counter.
 
 local CHECK, PEEK, SETTLE, VOID, RESET, START_BLOCKS, SAVE_RECEIPT, ADJUST = 1, 2, 3, 4, 5, 6, 7, 8
 local SLIDING, LOG, TOKEN, LEAKY = 2, 3, 4, 5 -- 1 is a fixed window
-local VERSION, EXPIRY_GRACE, MAX_VALUE, EXACT_ENTRIES = 1, 10000, 2 ^ 47, 1024
+local VERSION, BRIEF, EXPIRY_GRACE, MAX_VALUE, EXACT_ENTRIES = 1, 2, 10000, 2 ^ 47, 1024
 
 -- A stored counter is a version, the fields Generation, At, Used and Carry of store.Counter, and
 -- blockOrWindow. A sliding log's entries follow, each a time and an amount. During a block,
--- blockOrWindow is when the block ends. Otherwise it is the schedule that the key's TTL was set for: the
+-- blockOrWindow is when the block ends. Otherwise it is the schedule that the counter was last charged under: the
 -- window's length plus any cycle day. That is always smaller than the present time, so it is never taken for a block.
 local COUNTER, COUNTER_SIZE, ENTRY, ENTRY_SIZE = '<BI3I6I6I6I6', 28, '<I6I6', 12
-local ABSENT = string.rep('\0', COUNTER_SIZE)
--- At and Used are all that a charge changes in a window that is in use. The offset is for SETRANGE.
-local AT_AND_USED, AT_OFFSET = '<I6I6', '4'
+local PLAIN, ABSENT = '<BI3I6I6I6I6I6', string.rep('\0', PLAIN_SIZE)
 -- A stored receipt is a version, its expiry and whether it is settled. Its charges follow, each with
 -- the fields Tag, Amount, At and Generation of store.Charge.
 local RECEIPT, RECEIPT_SIZE, CHARGE, CHARGE_SIZE = '<BI6B', 8, '<I6I6I6I3', 21
+-- A brief receipt has charges that are small and were all made at one moment. It goes on with that moment, then
+-- each charge's tag and amount, and then each one's generation.
+local BRIEF_RECEIPT, BRIEF_SIZE, BRIEF_CHARGE, BRIEF_CHARGE_SIZE, GENERATION_SIZE = '<BI6BI6', 14, '<I6I3', 9, 3
 
 -- An operation in the batch is its kind, its receipt's key, how long to keep that, the number of its
 -- gates and the charges that it brings. Each gate is its tag, amount, quota and key. totals.go explains the rest.
-local OPERATION, GATE, GATE_SIZE = '<BI3I6I2I3c0', '<I6I6I3I3', 18
-local TOTAL, TOTAL_SIZE, LINK = '<I3I6I4', 13, '<I3I4'
-
-local call, pack, read, concat = redis.call, struct.pack, struct.unpack, table.concat
-local floor, min, max = math.floor, math.min, math.max
-local keys, batch, totals, links, inheritances = KEYS, ARGV[1], ARGV[2], ARGV[3], ARGV[4]
-local sequence, now, generation, quotaCount, opCount, bareChecks, position = read('<I6I6I3I3I3I3', batch)
-
-local bookName, page, entryStart, accountKeys = ARGV[5], ARGV[6], ARGV[7], ARGV[8]
-local book = bookName and table.remove(keys)
-local books = bookName and table.remove(keys)
-
-local stored = call('MGET', unpack(keys, 1, min(#keys, 4000)))
-for first = 4001, #keys, 4000 do
-  for i, value in ipairs(call('MGET', unpack(keys, first, min(#keys, first + 3999)))) do
-    stored[first + i - 1] = value
-  end
-end
-
--- The sender's key holds the reply to its last batch, which starts with that batch's number. A batch
--- that is sent again gets the same reply, and one that arrives after a later batch does nothing.
-if stored[1] then
-  local last = read('<I6', stored[1])
-  if last == sequence then return stored[1] end
-  if last > sequence then return redis.error_reply('ERR the sender has given this batch up') end
-end
-
-if book and call('ZSCORE', book, 'closed') then return redis.error_reply('CLOSED the book has been taken over') end
-
-local clock
-if now == 0 or book then
-  local time = call('TIME')
-  clock = time[1] * 1000 + floor(time[2] / 1000)
-  if now == 0 then now = clock end
-end
+local OPERATION, GATE = '<BI3I6I2I3c0', '<I6I6I3I3'
+local TOTAL, TOTAL_SIZE, LINK, RECEIPT_DRAFT = '<I3I6', 13, '<I3I4I4', '<I3I4I6Bc0'
 
 local quotas, anyWaits = {}, false
 for i = 1, quotaCount do
@@ -117,23 +74,21 @@ end
 
 -- A view is a counter as it stands now under one quota. It is a list with the indexes below, which is
 -- much cheaper to make than a table with named fields. ROOM is what may still be admitted, and is -1
--- during a block. SAME_TTL says that the key holds this window's count, and already expires when it should.
-local QUOTA, ROOM, USED, CHANGED, GENERATION, AT, CARRY, BLOCK_OR_WINDOW, ENTRIES, SAME_TTL, KEY = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
+-- during a block.
+local QUOTA, ROOM, USED, CHANGED, GENERATION, AT, CARRY, BLOCK_OR_WINDOW, ENTRIES, KEY = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
 local views = {}
--- These hold what is to be written to each key, and its TTL. Changed views are added at the end.
-local values, lifetimes = {}, {}
--- This holds At and Used for the keys where nothing else changes.
-local patches = {}
 
 -- A separate counter that does not exist yet may start as a copy of the usual one, as
 -- store.SeparateCounter says.
 for first = 1, #inheritances, 18 do
   local key, usualKey, inheritUntil, window = read('<I3I3I6I6', inheritances, first)
-  local usual = stored[usualKey]
-  if not stored[key] and usual and #usual >= COUNTER_SIZE then
+  local usual = not storedValue(key) and storedValue(usualKey)
+  if usual and #usual >= COUNTER_SIZE then
     local version, _, at, _, _, blockOrWindow = read(COUNTER, usual)
     if version == VERSION and (at <= inheritUntil or blockOrWindow == window) then
-      stored[key], values[key], lifetimes[key] = usual, usual, max(1, call('PTTL', keys[usualKey]))
+      local lifetime = hasOwnKey[usualKey] and call('PTTL', keys[usualKey])
+        or read(DROP_AT, call('HMGET', counters.name, keys[usualKey])[1]:sub(-DROP_AT_SIZE)) - clock
+      stored[key], values[key], lifetimes[key] = usual, usual, max(1, lifetime)
     end
   end
 end
@@ -177,9 +132,9 @@ local function summarise(value, summary)
 end
 
 local function newView(key, q)
-  local value, algorithm, window = values[key] or stored[key], q.algorithm, q.window
+  local value, algorithm, window = values[key] or storedValue(key), q.algorithm, q.window
   local version, itsGeneration, storedAt, used, carry, blockOrWindow
-  local entries, sameTTL = false, false
+  local entries = false
   if value and #value >= COUNTER_SIZE and (#value - COUNTER_SIZE) % ENTRY_SIZE == 0 then
     version, itsGeneration, storedAt, used, carry, blockOrWindow = read(COUNTER, value)
   end
@@ -190,8 +145,6 @@ local function newView(key, q)
   if algorithm <= SLIDING then
     if storedAt < (q.start or at - at % window) then
       used, carry = 0, algorithm == SLIDING and storedAt >= at - at % window - window and used or 0
-    else
-      sameTTL = blockOrWindow == q.schedule and used > 0 and not values[key]
     end
     if carry > 0 then load, fraction = mulDiv(carry, window - at % window, window) end
   elseif algorithm == LOG then
@@ -205,10 +158,15 @@ local function newView(key, q)
   end
   local room = q.capacity - used - load - (fraction > 0 and 1 or 0)
   if blockOrWindow > now and q.block > 0 then room = -1 end
-  return {q, room, used, false, itsGeneration, at, carry, blockOrWindow, entries, sameTTL, key}
+  return {q, room, used, false, itsGeneration, at, carry, blockOrWindow, entries, key}
 end
 
--- Returns the value to store for a view, and its TTL. A TTL of 0 deletes the key.
+-- Returns when a window's counter that is charged at a moment stops mattering.
+local function windowIdleAt(q, at)
+  return q.keepUntil or at - at % q.window + (q.algorithm == SLIDING and 2 or 1) * q.window
+end
+
+-- Returns the value to store for a view, and its lifetime.
 local function encode(v)
   local q, at, used, carry, blockOrWindow = v[QUOTA], v[AT], v[USED], v[CARRY], v[BLOCK_OR_WINDOW]
   local blocked = blockOrWindow > now
@@ -216,7 +174,7 @@ local function encode(v)
   local value = pack(COUNTER, VERSION, v[GENERATION], at, used, carry, blocked and blockOrWindow or q.schedule)
   local idleAt = at + q.window
   if q.algorithm <= SLIDING then
-    idleAt = q.keepUntil or idleAt - at % q.window + (q.algorithm == SLIDING and q.window or 0)
+    idleAt = windowIdleAt(q, at)
   elseif q.algorithm == LOG then
     local log = v[ENTRIES]
     value = value .. log.text:sub(log.first, log.last) .. log.tail

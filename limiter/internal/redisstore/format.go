@@ -2,15 +2,21 @@ package redisstore
 
 import (
 	"encoding/binary"
+	"slices"
 
 	"github.com/weir/weir/limiter/internal/store"
 )
 
-// These describe the stored format, whose layout is at the top of counters.lua. Every later release has
+// Format is the version of the stored format as a whole. Limiters that differ in it do not share all their counts.
+const Format = 3
+
+// These describe the stored format, whose layout is in values.lua and counters.lua. Every later release has
 // to read it. Its numbers are little-endian, and most have 3 or 6 bytes.
 const (
 	receiptPrefix = "_id:"
 	senderPrefix  = "_lane:"
+	countersKey   = "_counters"
+	receiptsKey   = "_receipts"
 	bookPrefix    = "_book:"
 	booksKey      = "_books"
 	markKey       = "_mark"
@@ -20,6 +26,13 @@ const (
 	entrySize     = 12
 	receiptSize   = 8
 	chargeSize    = 21
+	// plainSize is that of a counter with the time that follows it in a field.
+	plainSize = counterSize + 6
+
+	briefVersion    = 2
+	briefSize       = 14
+	briefChargeSize = 9
+	generationSize  = 3
 )
 
 // packed is a script's argument under construction.
@@ -87,12 +100,12 @@ func (r *fieldReader) section() *fieldReader { return &fieldReader{rest: unpacke
 
 // isWellFormed says whether a value has this version, and is a head followed by whole items. The script
 // and the readers here treat any other value as an absent key, so that a damaged one locks nobody out.
-func isWellFormed(value string, headSize, itemSize int) bool {
-	return len(value) >= headSize && value[0] == formatVersion && (len(value)-headSize)%itemSize == 0
+func isWellFormed(value string, version byte, headSize, itemSize int) bool {
+	return len(value) >= headSize && value[0] == version && (len(value)-headSize)%itemSize == 0
 }
 
 func readCounter(value string) (c store.Counter) {
-	if !isWellFormed(value, counterSize, entrySize) {
+	if !isWellFormed(value, formatVersion, counterSize, entrySize) {
 		return c
 	}
 	u := unpacker(value[1:])
@@ -104,57 +117,62 @@ func readCounter(value string) (c store.Counter) {
 	return c
 }
 
-func readReceipt(value string) *store.Receipt {
-	r := new(store.Receipt)
-	if !isWellFormed(value, receiptSize, chargeSize) {
+func readReceipt(value string) (r store.Receipt) {
+	isBrief := isWellFormed(value, briefVersion, briefSize, briefChargeSize+generationSize)
+	if !isBrief && !isWellFormed(value, formatVersion, receiptSize, chargeSize) {
 		return r
 	}
 	u := unpacker(value[1:])
 	r.Expires, r.Settled = u.number(6), u.number(1) == 1
+	if isBrief {
+		at := u.number(6)
+		r.Charges = make([]store.Charge, len(u)/(briefChargeSize+generationSize))
+		generations := u[len(r.Charges)*briefChargeSize:]
+		for i := range r.Charges {
+			r.Charges[i] = store.Charge{Tag: u.number(6), Amount: u.number(3), At: at, Generation: uint32(generations.number(3))}
+		}
+		return r
+	}
 	for u != "" {
 		r.Charges = append(r.Charges, store.Charge{Tag: u.number(6), Amount: u.number(6), At: u.number(6), Generation: uint32(u.number(3))})
 	}
 	return r
 }
 
-// reply is what counters.lua answers.
+// reply is what batch.lua answers.
 type reply struct {
 	now int64
 	// refusals lists the numbers of the checks that were refused.
 	refusals unpacker
-	// valuesBefore is what each key but the sender's held before the batch. For a long log it is a
+	// valuesBefore is what each counter and receipt held before the batch. For a long log it is a
 	// summary that gives the same answers.
 	valuesBefore []string
 }
 
-// firstKeyIndex is the index of the first key after the sender's own, as Lua counts.
-const firstKeyIndex = 2
-
-// readReply appends the values to buffer. They follow each other with nothing between them. Most have
-// the size of a plain counter, so the reply lists the sizes of only those that may not.
-func readReply(text string, buffer []string) (r reply, ok bool) {
-	const headSize, refusalSize, sizeEntrySize = 18, 3, 7
-	u := unpacker(text)
-	if len(u) < headSize {
-		return r, false
-	}
-	u.number(6) // The sequence number is for the script.
-	r.now, r.valuesBefore = u.number(6), buffer
-	refusals, sizeList := refusalSize*int(u.number(3)), sizeEntrySize*int(u.number(3))
-	if refusals+sizeList > len(u) {
-		return r, false
-	}
-	r.refusals, u = u[:refusals], u[refusals:]
-	sizes, u := u[:sizeList], u[sizeList:]
-	for u != "" || sizes != "" {
-		size := counterSize
-		if next := sizes; next != "" && int(next.number(3)) == firstKeyIndex+len(r.valuesBefore) {
-			size, sizes = int(next.number(4)), sizes[sizeEntrySize:]
-		}
-		if size > len(u) {
+// readReply reads the values of a number of keys, and uses buffer's memory for them. They follow each other with
+// nothing between them. Most are plain, so the reply lists the sizes of only those that may not be.
+func readReply(text string, keys int, buffer []string) (r reply, ok bool) {
+	const refusalSize, sizeEntrySize = 3, 7
+	in := fieldReader{rest: unpacker(text)}
+	in.number(6) // The sequence number is for the script.
+	r.now = in.number(6)
+	refusals, sizeCount := in.number(3), in.number(3)
+	r.refusals = in.take(refusals * refusalSize)
+	sizes := slices.Repeat([]int32{plainSize}, keys)
+	for list := in.take(sizeCount * sizeEntrySize); list != ""; {
+		key, size := list.number(3), int32(list.number(4))
+		if key < 1 || key > int64(keys) || size < 0 {
 			return r, false
 		}
-		r.valuesBefore, u = append(r.valuesBefore, string(u[:size])), u[size:]
+		sizes[key-1] = size
 	}
-	return r, true
+	r.valuesBefore = buffer[:0]
+	for _, size := range sizes {
+		value := string(in.take(int64(size)))
+		if len(value) == plainSize {
+			value = value[:counterSize]
+		}
+		r.valuesBefore = append(r.valuesBefore, value)
+	}
+	return r, !in.cutShort && !in.more()
 }

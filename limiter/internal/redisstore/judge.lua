@@ -1,4 +1,4 @@
--- The last part of the script that counters.lua begins. It runs, in order, the operations that the totals left open.
+-- The last part of the script that values.lua begins. It runs, in order, the operations that the totals left open.
 
 local function bookTurn(v, at, ownTurn, amount)
   if v[USED] == 0 then v[GENERATION] = nextGenerations[v[KEY]] or generation end
@@ -66,13 +66,14 @@ local function saveReceipt(key, expires, settled, charges)
   values[key], lifetimes[key] = pack(RECEIPT, VERSION, expires, settled) .. charges, expires - now
 end
 
--- Returns when a receipt expires, whether it is settled, and its charges. Returns nil if there is none.
+-- Returns a receipt, when it expires and whether it is settled. Returns nil if there is none.
 local function receiptOf(key)
   local value = values[key] or stored[key]
-  if not value or #value < RECEIPT_SIZE or (#value - RECEIPT_SIZE) % CHARGE_SIZE ~= 0 then return nil end
+  if not value or #value < RECEIPT_SIZE then return nil end
   local version, expires, settled = read(RECEIPT, value)
-  if version ~= VERSION or expires <= now then return nil end
-  return expires, settled == 1, value:sub(RECEIPT_SIZE + 1)
+  local isWhole = version == VERSION and (#value - RECEIPT_SIZE) % CHARGE_SIZE == 0
+    or version == BRIEF and #value >= BRIEF_SIZE and (#value - BRIEF_SIZE) % (BRIEF_CHARGE_SIZE + GENERATION_SIZE) == 0
+  if isWhole and expires > now then return value, expires, settled == 1 end
 end
 
 -- These describe the gates of the operation at hand. A gate is open if it has room for its amount,
@@ -150,10 +151,8 @@ end
 -- These are for the book: the checks that were repeats, and the charges that other operations replaced or saved.
 local repeats, replaced = {}, {}
 
-local function noteCharges(op, charges, expires)
-  if book then
-    replaced[#replaced + 1] = pack('<I3I4', op, RECEIPT_SIZE + #charges) .. pack(RECEIPT, VERSION, expires, 0) .. charges
-  end
+local function noteReceipt(op, receipt)
+  if book then replaced[#replaced + 1] = pack('<I3I4', op, #receipt) .. receipt end
 end
 
 local function indexByTag(gateCount)
@@ -163,16 +162,23 @@ local function indexByTag(gateCount)
 end
 
 -- As a rule the charges are in the order of the gates, and most are right already, so those need no view.
-local function adjust(op, gateCount, charges, expires)
-  noteCharges(op, charges, expires)
-  local gateOfTag
-  for nth = 1, #charges / CHARGE_SIZE do
-    local i, tag, charged, chargedAt, itsGeneration = nth, read(CHARGE, charges, (nth - 1) * CHARGE_SIZE + 1)
+local function adjust(op, gateCount, receipt)
+  noteReceipt(op, receipt)
+  local isBrief, gateOfTag = receipt:byte() == BRIEF, nil
+  local layout, cursor, count = CHARGE, RECEIPT_SIZE + 1, (#receipt - RECEIPT_SIZE) / CHARGE_SIZE
+  if isBrief then layout, cursor, count = BRIEF_CHARGE, BRIEF_SIZE + 1, (#receipt - BRIEF_SIZE) / (BRIEF_CHARGE_SIZE + GENERATION_SIZE) end
+  for nth = 1, count do
+    local i, tag, charged, chargedAt, itsGeneration = nth, read(layout, receipt, cursor)
+    cursor = cursor + (isBrief and BRIEF_CHARGE_SIZE or CHARGE_SIZE)
     if i > gateCount or gateTag[i] ~= tag then
       gateOfTag = gateOfTag or indexByTag(gateCount)
       i = gateOfTag[tag]
     end
     if i and gateAmount[i] ~= charged then
+      if isBrief then
+        chargedAt = read('<I6', receipt, RECEIPT_SIZE + 1)
+        itsGeneration = read('<I3', receipt, #receipt - (count - nth + 1) * GENERATION_SIZE + 1)
+      end
       local v, amount = viewOf(gateKey[i], gateQuota[i]), gateAmount[i]
       if amount > charged and v[QUOTA].wait then
         bookTurn(v, chargedAt, now, amount - charged)
@@ -228,10 +234,10 @@ local function check(op, id, keep, gateCount)
 end
 
 local function applyOther(op, kind, id, keep, gateCount, given)
-  local expires, settled, charges
-  if id > 0 then expires, settled, charges = receiptOf(id) end
+  local receipt, expires, settled
+  if id > 0 then receipt, expires, settled = receiptOf(id) end
   if (kind == SETTLE or kind == VOID) and expires then
-    if not settled then adjust(op, gateCount, charges, expires) end
+    if not settled then adjust(op, gateCount, receipt) end
     saveReceipt(id, kind == VOID and now or expires, 1, '')
   elseif kind == PEEK then -- It changes nothing, but a log's summary has to answer it.
     judge(kind, gateCount)
@@ -239,10 +245,10 @@ local function applyOther(op, kind, id, keep, gateCount, given)
     judge(kind, gateCount)
     startBlocks(gateCount)
   elseif kind == ADJUST then
-    adjust(op, gateCount, given, 0)
+    adjust(op, gateCount, pack(RECEIPT, VERSION, 0, 0) .. given)
   elseif kind == SAVE_RECEIPT and not expires then
     saveReceipt(id, now + keep, 0, given)
-    noteCharges(op, given, 0)
+    noteReceipt(op, pack(RECEIPT, VERSION, 0, 0) .. given)
   end
   for i = 1, gateCount do
     local key = gateKey[i]
@@ -264,8 +270,8 @@ for op = 1, opCount do
 end
 
 for key, amount in next, unspent do
-  local quota, total = read(TOTAL, totals, (key - 2) * TOTAL_SIZE + 1)
-  views[key], patches[key], values[key] = nil, nil, nil
+  local quota, total = read(TOTAL, totals, (key - 1) * TOTAL_SIZE + 1)
+  views[key], plainFields[key], values[key] = nil, nil, nil
   if total > amount then chargeTotal(key, quotas[quota], total - amount) end
 end
 return commit(concat(refusals), concat(repeats), concat(replaced))

@@ -41,6 +41,9 @@ type partition struct {
 	suffix  string
 	timeout time.Duration
 	log     *zap.Logger
+	// maxFields bounds each hash, unless it is 0.
+	maxFields    int64
+	sweepsBehind atomic.Int32
 
 	idleSenders chan *sender
 	outage      atomic.Pointer[Outage]
@@ -182,6 +185,7 @@ func (p *partition) returnSender(s *sender) {
 
 func (p *partition) runCounters(ctx context.Context, at time.Time, ops []store.Op) ([]store.Result, error) {
 	s, openPage, billed := p.takeSender(), p.openPage.Load(), false
+	s.maxFields = p.fieldBound()
 	for i := 0; i < len(ops) && openPage != nil && !billed; i++ {
 		billed = isBilled(&ops[i])
 	}

@@ -97,7 +97,7 @@ func Open(cfg Config) (*Store, error) {
 			idleSenders: make(chan *sender, maxIdleSenders), outageBegan: make(chan struct{}, 1), loneFailures: rate.Sometimes{Interval: time.Minute},
 		}
 		if cfg.Mode == Cluster {
-			p.suffix, p.log = tag, cfg.Logger.With(zap.Int("partition", i))
+			p.suffix, p.maxFields, p.log = tag, maxFieldsInCluster, cfg.Logger.With(zap.Int("partition", i))
 		}
 		s.partitions, s.steps = append(s.partitions, p), append(s.steps, newStepQueue(p))
 		probed.Add(1)
@@ -106,6 +106,8 @@ func Open(cfg Config) (*Store, error) {
 			probed.Done()
 			p.keepProbing(ctx)
 		})
+		s.probes.Go(func() { p.keepSweeping(ctx, countersKey) })
+		s.probes.Go(func() { p.keepSweeping(ctx, receiptsKey) })
 	}
 	probed.Wait()
 	for _, p := range s.partitions {

@@ -54,33 +54,43 @@ func TestSingle(t *testing.T) {
 	t.Run("agrees with the memory store", func(t *testing.T) { storetest.Agree(t, memstore.New(1e6), s, 8) })
 	t.Run("gives turns", func(t *testing.T) { storetest.GivesTurns(t, s) })
 	t.Run("never admits too much", func(t *testing.T) { storetest.NeverAdmitsTooMuch(t, s) })
-	t.Run("every key has the prefix and a TTL", func(t *testing.T) {
-		keys := server.Client.Keys(t.Context(), "*").Val()
-		if len(keys) < 100 {
-			t.Fatalf("only %d keys to look at", len(keys))
+	t.Run("every key has the prefix, and every value an end", func(t *testing.T) {
+		for _, key := range server.Client.Keys(t.Context(), "*").Val() {
+			if !strings.HasPrefix(key, keyPrefix) {
+				t.Errorf("%q lacks the prefix", key)
+			}
 		}
-		for _, key := range keys {
-			if !strings.HasPrefix(key, "counter:rate_limit:") || server.Client.PTTL(t.Context(), key).Val() == -1 {
-				t.Errorf("%q has the TTL %v", key, server.Client.PTTL(t.Context(), key).Val())
+		lifetimes := server.Lifetimes("*")
+		if len(lifetimes) < 100 {
+			t.Fatalf("only %d values to look at", len(lifetimes))
+		}
+		for name, lifetime := range lifetimes {
+			if lifetime == -1 {
+				t.Errorf("%q lasts for ever", name)
 			}
 		}
 	})
 }
 
-func TestAKeyThatLostItsTTLOrWasDamagedLocksNobodyOut(t *testing.T) {
+func TestAValueThatLostItsTTLOrWasDamagedLocksNobodyOut(t *testing.T) {
 	t.Parallel()
 	server, ctx := testenv.StartRedis(t), t.Context()
-	s, op, key := open(t, server.URL, Single, 1), checkOp(1, "rule:a"), keyPrefix+"rule:a"
-	for i, damage := range []func() redis.Cmder{
-		func() redis.Cmder { return server.Client.Persist(ctx, key) },
-		func() redis.Cmder { return server.Client.Set(ctx, key, "999", 0) },
-		func() redis.Cmder { server.Client.Del(ctx, key); return server.Client.LPush(ctx, key, "x") },
+	s, op := open(t, server.URL, Single, 1), checkOp(1, "rule:a")
+	const key, hash = keyPrefix + "rule:a", keyPrefix + countersKey
+	for i, damage := range []func(field string) redis.Cmder{
+		func(field string) redis.Cmder { return server.Client.Set(ctx, key, field[:counterSize], 0) },
+		func(string) redis.Cmder { return server.Client.Set(ctx, key, "999", 0) },
+		func(string) redis.Cmder { return server.Client.LPush(ctx, key, "x") },
+		func(string) redis.Cmder { return server.Client.HSet(ctx, hash, key, "999") },
+		func(string) redis.Cmder { return server.Client.HSet(ctx, hash, key, strings.Repeat("9", plainSize)) },
 	} {
-		at := testenv.Epoch.Add(time.Duration(i) * time.Hour)
-		one(t, s, at, op)
-		testenv.Must(t, damage().Err())
-		if !one(t, s, at.Add(2*time.Minute), op).OK || server.Client.PTTL(ctx, key).Val() <= 0 {
-			t.Errorf("damage %d: still refused, or still without a TTL", i)
+		testenv.Must(t, server.Client.Del(ctx, key, hash).Err())
+		one(t, s, testenv.Epoch, op)
+		field := server.Client.HGet(ctx, hash, key).Val()
+		testenv.Must(t, server.Client.Del(ctx, hash).Err())
+		testenv.Must(t, damage(field).Err())
+		if later := testenv.Epoch.Add(2 * time.Minute); !one(t, s, later, op).OK || one(t, s, later, op).OK {
+			t.Errorf("damage %d: still refused, or not counted", i)
 		}
 	}
 }
@@ -91,21 +101,21 @@ func TestACounterExpiresTenSecondsAfterItsFixedWindow(t *testing.T) {
 	op.Gates[0].Algorithm = store.FixedWindow
 	s, before := open(t, server.URL, Single, 1), time.Now()
 	one(t, s, testenv.Epoch.Add(20*time.Second), op)
-	ttl := server.Client.PTTL(t.Context(), keyPrefix+"rule:a").Val()
-	if ttl > 50*time.Second || ttl < 50*time.Second-time.Since(before)-2*time.Millisecond {
-		t.Errorf("the TTL is %v, want 50s", ttl)
+	lifetime := server.Lifetimes("rule:a")["rule:a"]
+	if lifetime > 50*time.Second || lifetime < 50*time.Second-time.Since(before)-2*time.Millisecond {
+		t.Errorf("it lasts %v, want 50s", lifetime)
 	}
 }
 
-func TestALengthenedWindowLengthensTheTTL(t *testing.T) {
+func TestALengthenedWindowLengthensTheLifetime(t *testing.T) {
 	t.Parallel()
 	server, op := testenv.StartRedis(t), checkOp(5, "rule:a")
 	s := open(t, server.URL, Single, 1)
 	one(t, s, testenv.Epoch, op)
 	op.Gates[0].WindowMS = time.Hour.Milliseconds()
 	one(t, s, testenv.Epoch, op)
-	if ttl := server.Client.PTTL(t.Context(), keyPrefix+"rule:a").Val(); ttl < time.Hour {
-		t.Errorf("the TTL is %v", ttl)
+	if lifetime := server.Lifetimes("rule:a")["rule:a"]; lifetime < time.Hour {
+		t.Errorf("it lasts %v", lifetime)
 	}
 }
 
@@ -174,15 +184,34 @@ func TestReadsFormat1(t *testing.T) {
 	}
 }
 
+// These bytes are format 3, whose values are fields. Every later release has to read them.
+func TestReadsFormat3(t *testing.T) {
+	t.Parallel()
+	const at, never = "\x00\xe8\xfe\xdd\xa2\x01", "\xff\xff\xff\xff\xff\x01"
+	const tag, zero = "\x5e\x49\x92\x81\x62\xa6", "\x00\x00\x00\x00\x00\x00"
+	server, op := testenv.StartRedis(t), checkOp(10, "rule:a")
+	server.Client.HSet(t.Context(), "counter:rate_limit:_counters", "counter:rate_limit:rule:a", "\x01\x07\x00\x00"+at+"\x03\x00\x00\x00\x00\x00"+zero+zero+never)
+	server.Client.HSet(t.Context(), "counter:rate_limit:_receipts", "x", "\x02"+never+"\x00"+at+tag+"\x03\x00\x00"+"\x07\x00\x00"+never)
+	s := open(t, server.URL, Single, 1)
+	if left := one(t, s, testenv.Epoch, op).Usage[0].Remaining; left != 6 {
+		t.Errorf("%d left, want 6", left)
+	}
+	one(t, s, testenv.Epoch, store.Op{Kind: store.Settle, ID: "x", Gates: op.Gates})
+	if left := one(t, s, testenv.Epoch, op).Usage[0].Remaining; left != 7 {
+		t.Errorf("%d left after the refund, want 7", left)
+	}
+}
+
 func FuzzReadStoredValue(f *testing.F) {
 	f.Add("\x01" + strings.Repeat("\x07", counterSize+entrySize-1))
 	f.Add("\x01" + strings.Repeat("\xff", receiptSize+chargeSize-1))
+	f.Add("\x02" + strings.Repeat("\xff", briefSize+briefChargeSize+generationSize-1))
 	f.Fuzz(func(t *testing.T, value string) {
-		if r, ok := readReply(value, nil); ok && len(strings.Join(r.valuesBefore, ""))+len(r.refusals) > len(value) {
+		if r, ok := readReply(value, 2, nil); ok && len(strings.Join(r.valuesBefore, ""))+len(r.refusals) > len(value) {
 			t.Errorf("read the reply %+v", r)
 		}
 		counter, receipt := readCounter(value), readReceipt(value)
-		if len(counter.Log)*entrySize > len(value) || len(receipt.Charges)*chargeSize > len(value) || counter.Used < 0 {
+		if len(counter.Log)*entrySize > len(value) || len(receipt.Charges)*briefChargeSize > len(value) || counter.Used < 0 {
 			t.Errorf("read %+v and %+v", counter, receipt)
 		}
 	})

@@ -16,6 +16,9 @@ import (
 	"github.com/weir/weir/limiter/internal/store"
 )
 
+//go:embed values.lua
+var valuesSource string
+
 //go:embed counters.lua
 var countersSource string
 
@@ -28,7 +31,7 @@ var batchSource string
 //go:embed judge.lua
 var judgeSource string
 
-var countersScript = redis.NewScript(turnsSource + countersSource + batchSource + judgeSource)
+var countersScript = redis.NewScript(turnsSource + valuesSource + countersSource + batchSource + judgeSource)
 
 var (
 	errBadReply = errors.New("the script's reply does not match its batch")
@@ -42,17 +45,24 @@ var (
 type sender struct {
 	key      string
 	sequence int64
+	// sharedKeys are the sender's key and the two hashes, which every batch has.
+	sharedKeys []string
 
 	// The remaining fields describe the batch at hand. Their memory is used again for the next.
-	keys keyList
+	// keys holds that many counters, and then the receipts.
+	keys        keyList
+	counterKeys int
+	// maxFields bounds each hash, unless it is 0.
+	maxFields int64
 	// generation marks each counter that the batch starts from empty, as [store.Counter] explains.
 	generation uint32
 	// quotas gives each distinct quota its number, counted from 1, so that it is sent only once.
 	quotas map[store.Quota]int64
 	// firstQuotas holds the first few in order. Most batches have no more, and a search beats hashing.
 	firstQuotas []store.Quota
-	// keyIndexes holds, for each operation, the index in keys of its receipt (or 0) and of each gate.
-	keyIndexes []int
+	// opKeys has an entry for each operation. Their counters lie in gateKeys.
+	opKeys   []opKeys
+	gateKeys []int
 	// argument is the script's first argument: a header, then packedQuotas, then packedOps.
 	argument, packedQuotas, packedOps packed
 	// inheritances lists the separate counters, each with the usual counter that it may start from.
@@ -61,12 +71,23 @@ type sender struct {
 	totals       totals
 	valuesBefore []string
 	counters     []store.Counter
+	receipts     []store.Receipt
 	entry        entryDraft
 	uses         []store.Use
 }
 
+// opKeys holds the index among the keys of an operation's receipt, or 0, and of each gate's counter.
+type opKeys struct {
+	receipt  int
+	counters []int
+}
+
 func newSender(prefix, suffix string) *sender {
-	return &sender{key: senderPrefix + rand.Text(), keys: keyList{prefix: prefix, suffix: suffix, index: map[string]int{}}, quotas: map[store.Quota]int64{}}
+	key := senderPrefix + rand.Text()
+	return &sender{
+		key: key, sharedKeys: []string{prefix + key + suffix, prefix + countersKey + suffix, prefix + receiptsKey + suffix},
+		keys: keyList{prefix: prefix, suffix: suffix, index: map[string]int{}}, quotas: map[store.Quota]int64{},
+	}
 }
 
 // keyList is a script's KEYS, with each key once.
@@ -107,7 +128,8 @@ func (k *keyList) indexOf(key string) int {
 func (s *sender) apply(ctx context.Context, client redis.Scripter, at time.Time, ops []store.Op, book string, page int64) ([]store.Result, error) {
 	s.generation = random.Uint32() & store.GenerationMask
 	s.pack(at, ops)
-	keys, args := s.keys.names, []any{[]byte(s.argument), []byte(s.totals.pack(len(s.keys.names))), []byte(s.totals.links), []byte(s.inheritances)}
+	keys := append(s.keys.names, s.sharedKeys...) //nolint:gocritic // The list's spare room is only borrowed.
+	args := []any{[]byte(s.argument), []byte(s.totals.pack(s.counterKeys, ops, s.opKeys)), []byte(s.totals.links), []byte(s.inheritances)}
 	if s.entry.text = s.entry.text[:0]; book != "" {
 		s.draftEntry(page, ops)
 		keys = append(keys, s.keys.prefix+booksKey+s.keys.suffix, s.keys.prefix+bookPrefix+book+s.keys.suffix)
@@ -131,46 +153,58 @@ func (s *sender) usesOf(ops []store.Op, results []store.Result) []store.Use {
 	return s.uses
 }
 
-// pack writes the script's keys and arguments. counters.lua reads the numbers in the same order.
-func (s *sender) pack(at time.Time, ops []store.Op) {
-	s.sequence++
+// listKeys numbers the batch's keys. The counters come first, so that the script can read them as one stretch.
+func (s *sender) listKeys(ops []store.Op) {
 	s.keys.reset()
-	s.keys.indexOf(s.key)
-	clear(s.quotas)
-	s.firstQuotas = s.firstQuotas[:0]
-	s.keyIndexes = s.keyIndexes[:0]
-	s.totals.reset()
-	s.packedQuotas, s.packedOps, s.inheritances = s.packedQuotas[:0], s.packedOps[:0], s.inheritances[:0]
-
-	var bareChecks int64 // The script need not look at a check without an id, unless it has a tight counter.
+	s.opKeys, s.gateKeys, s.inheritances = s.opKeys[:0], s.gateKeys[:0], s.inheritances[:0]
 	for i := range ops {
-		op, receipt := &ops[i], 0
-		if op.ID != "" {
-			receipt = s.keys.indexOf(receiptPrefix + op.ID)
-			s.totals.addReceipt(receipt, i, op)
-		} else if op.Kind == store.Check {
-			bareChecks++
-		}
-		s.keyIndexes = append(s.keyIndexes, receipt)
-		s.packedOps = append(s.packedOps, byte(op.Kind)).number(3, int64(receipt)).number(6, op.KeepMS)
-		s.packedOps = s.packedOps.number(2, int64(len(op.Gates))).charges(op.Charges)
-		for j := range op.Gates {
-			gate, tag := &op.Gates[j], int64(0)
-			if op.ID != "" || op.Kind == store.Adjust {
-				tag = gate.Tag()
-			}
-			index, quota := s.keys.indexOf(gate.CounterKey()), s.numberOf(&gate.Quota, at)
+		first := len(s.gateKeys)
+		for j := range ops[i].Gates {
+			gate := &ops[i].Gates[j]
+			index := s.keys.indexOf(gate.CounterKey())
 			if separate := gate.Separate; separate != nil {
 				s.inheritances = s.inheritances.number(3, int64(index)).number(3, int64(s.keys.indexOf(cmp.Or(separate.From, gate.Key))))
 				s.inheritances = s.inheritances.number(6, separate.InheritUntil).number(6, separate.InheritWindowMS)
 			}
-			s.keyIndexes = append(s.keyIndexes, index)
-			s.totals.addGate(index, i, op, gate, quota)
-			s.packedOps = s.packedOps.number(6, tag).number(6, gate.Amount).number(3, quota).number(3, int64(index))
+			s.gateKeys = append(s.gateKeys, index)
+		}
+		s.opKeys = append(s.opKeys, opKeys{counters: s.gateKeys[first:]})
+	}
+	s.counterKeys = len(s.keys.names)
+	for i := range ops {
+		if ops[i].ID != "" {
+			s.opKeys[i].receipt = s.keys.indexOf(receiptPrefix + ops[i].ID)
+		}
+	}
+}
+
+// pack writes the script's keys and arguments. The script reads the numbers in the same order.
+func (s *sender) pack(at time.Time, ops []store.Op) {
+	s.sequence++
+	s.listKeys(ops)
+	clear(s.quotas)
+	s.totals.reset(len(s.keys.names))
+	s.firstQuotas, s.packedQuotas, s.packedOps = s.firstQuotas[:0], s.packedQuotas[:0], s.packedOps[:0]
+	for i := range ops {
+		op, keys, offset := &ops[i], &s.opKeys[i], len(s.packedOps)
+		if op.ID != "" {
+			s.totals.addReceipt(keys.receipt, i, offset)
+		}
+		s.packedOps = append(s.packedOps, byte(op.Kind)).number(3, int64(keys.receipt)).number(6, op.KeepMS)
+		s.packedOps = s.packedOps.number(2, int64(len(op.Gates))).charges(op.Charges)
+		for j, counter := range keys.counters {
+			gate, tag := &op.Gates[j], int64(0)
+			if op.ID != "" || op.Kind == store.Adjust {
+				tag = gate.Tag()
+			}
+			quota := s.numberOf(&gate.Quota, at)
+			s.totals.addGate(counter, i, offset, op.Kind, gate, quota)
+			s.packedOps = s.packedOps.number(6, tag).number(6, gate.Amount).number(3, quota).number(3, int64(counter))
 		}
 	}
 	s.argument = s.argument[:0].number(6, s.sequence).number(6, unixMillis(at)).number(3, int64(s.generation))
-	s.argument = s.argument.number(3, int64(len(s.quotas))).number(3, int64(len(ops))).number(3, bareChecks)
+	s.argument = s.argument.number(3, int64(len(s.quotas))).number(3, int64(len(ops))).number(3, int64(s.counterKeys)).number(3, int64(len(s.keys.names)))
+	s.argument = s.argument.number(2, int64(len(s.keys.prefix)+len(receiptPrefix)+1)).number(4, s.maxFields)
 	s.argument = append(append(s.argument, s.packedQuotas...), s.packedOps...)
 }
 
@@ -220,29 +254,29 @@ func (s *sender) numberOf(q *store.Quota, at time.Time) int64 {
 // remainder and wait, which Redis would otherwise have to spend its one thread on. The script also lists
 // the checks that it refused, and its word holds where the two differ.
 func (s *sender) replay(text string, ops []store.Op) ([]store.Result, error) {
-	reply, ok := readReply(text, s.valuesBefore[:0])
-	s.valuesBefore = reply.valuesBefore
-	if !ok || len(reply.valuesBefore) != len(s.keys.names)-1 {
+	reply, ok := readReply(text, len(s.keys.names), s.valuesBefore)
+	if !ok {
 		return nil, errBadReply
 	}
-	s.counters = s.counters[:0]
-	for _, value := range reply.valuesBefore {
+	s.valuesBefore, s.counters, s.receipts = reply.valuesBefore, s.counters[:0], s.receipts[:0]
+	for _, value := range reply.valuesBefore[:s.counterKeys] {
 		s.counters = append(s.counters, readCounter(value))
+	}
+	for _, value := range reply.valuesBefore[s.counterKeys:] {
+		s.receipts = append(s.receipts, readReceipt(value))
 	}
 
 	transaction := store.Transaction{Now: reply.now, Generation: s.generation}
-	receipts, keyIndexes := map[int]*store.Receipt{}, s.keyIndexes
 	results := make([]store.Result, len(ops))
 	for i := range ops {
-		op := &ops[i]
-		if op.ID != "" && receipts[keyIndexes[0]] == nil {
-			receipts[keyIndexes[0]] = readReceipt(reply.valuesBefore[keyIndexes[0]-firstKeyIndex])
+		op, keys := &ops[i], &s.opKeys[i]
+		transaction.Receipt, transaction.Counters = nil, transaction.Counters[:0]
+		if op.ID != "" {
+			transaction.Receipt = &s.receipts[keys.receipt-s.counterKeys-1]
 		}
-		transaction.Receipt, transaction.Counters = receipts[keyIndexes[0]], transaction.Counters[:0]
-		for _, index := range keyIndexes[1 : 1+len(op.Gates)] {
-			transaction.Counters = append(transaction.Counters, &s.counters[index-firstKeyIndex])
+		for _, index := range keys.counters {
+			transaction.Counters = append(transaction.Counters, &s.counters[index-1])
 		}
-		keyIndexes = keyIndexes[1+len(op.Gates):]
 		results[i] = transaction.Apply(op)
 		if op.Kind != store.Check { // It may have left a counter idle, whose next charge needs a new generation.
 			for _, counter := range transaction.Counters {

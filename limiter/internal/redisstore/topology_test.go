@@ -46,7 +46,7 @@ func TestCluster(t *testing.T) {
 		})
 	}
 	for _, node := range nodes {
-		if node.Client.DBSize(t.Context()).Val() < 10 {
+		if len(node.Lifetimes("[^_]*")) < 10 {
 			t.Errorf("the partitions left the master on %s unused", node.Address)
 		}
 	}
@@ -185,7 +185,7 @@ func TestAHungMasterDoesNotUseUpTheOthersTime(t *testing.T) {
 }
 
 // account may touch only Weir's keys, with only the commands that docs/operations.md lists.
-var account = strings.Fields("--user weir on >secret ~counter:rate_limit:* +@connection +eval +evalsha +time +mget +set +setrange +del +pttl +pexpire " +
+var account = strings.Fields("--user weir on >secret ~counter:rate_limit:* +@connection +eval +evalsha +time +mget +set +hmget +hset +hdel +hlen +hscan +del +pttl +pexpire " +
 	"+zadd +zrem +zscore +zcard +zrange +zcount +zremrangebyrank +info +cluster|slots +cluster|shards +command")
 
 func openSecurely(t *testing.T, url, mode string, cert testenv.Certificate) *Store {
@@ -255,7 +255,8 @@ func TestASentinelFailoverWithAnACLUserOverTLS(t *testing.T) {
 	one(t, s, testenv.Epoch, op)
 	one(t, s, testenv.Epoch, op)
 	testenv.Eventually(t, "the charges to replicate", func() bool {
-		return readCounter(replica.Client.Get(ctx, keyPrefix+"rule:a").Val()).Used == 2
+		field := replica.Client.HGet(ctx, keyPrefix+countersKey, keyPrefix+"rule:a").Val()
+		return len(field) == plainSize && readCounter(field[:counterSize]).Used == 2
 	})
 	master.Kill()
 	if s.Apply(ctx, testenv.Epoch, []store.Op{checkOp(3, "rule:b")})[0].Err == nil {

@@ -33,7 +33,11 @@ func mixedOp(random *rand.Rand) store.Op {
 
 func TestBatchesWithRoomyAndTightCountersAgreeWithTheMemoryStore(t *testing.T) {
 	t.Parallel()
-	s, memory := open(t, testenv.StartRedis(t).URL, Single, 1), memstore.New(1e6)
+	agreeOnMixedBatches(t, open(t, testenv.StartRedis(t).URL, Single, 1))
+}
+
+func agreeOnMixedBatches(t *testing.T, s *Store) {
+	memory := memstore.New(1e6)
 	random, now, outcomes := rand.New(rand.NewPCG(3, 4)), testenv.Epoch, map[[2]bool]int{}
 	generations := map[string]uint32{}
 	for step := range 400 {
