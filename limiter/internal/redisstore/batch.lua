@@ -57,7 +57,7 @@ end
 -- Returns the counter's generation, or nothing if it is tight.
 local function chargeTotal(key, q, total)
   local value, start = stored[key] or ABSENT, q.current
-  if start and hasOwnKey[key] and #value == COUNTER_SIZE then value = value .. '\255\255\255\255\255\255' end
+  if start and hasOwnKey[key] and #value == COUNTER_SIZE then value = value .. NEVER end -- It then reads as a field does.
   -- A window that has room even if the whole of the previous one counted needs no view.
   if start and #value == PLAIN_SIZE then
     local version, itsGeneration, at, used, carry, blockOrWindow, dropAt = read(PLAIN, value)
