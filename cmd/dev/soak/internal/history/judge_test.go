@@ -258,6 +258,14 @@ var changes = []struct {
 		h.Buffers["weir1"][44].UnpublishedUse = time.Second
 		meter(h, "quota", 1)
 	}},
+	{"a failover that is later undone lacks what a killed limiter left", nil, func(h *History) {
+		killWeir(h, 4500)
+		h.Buffers["weir1"][44].UnpublishedUse = time.Second
+		for i := 60; i < 80; i++ {
+			h.Markers["redis2"][i].Written = true
+		}
+		meter(h, "quota", 1)
+	}},
 	{"a limiter that is cut off loses use that Redis had", []string{"usage"}, func(h *History) {
 		h.Faults = append(h.Faults, Fault{Span: span(4500, 5000), Kind: Sever, Part: "weir1"})
 		h.Buffers["weir1"][44].UnpublishedUse = time.Second

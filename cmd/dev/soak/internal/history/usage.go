@@ -3,13 +3,14 @@ package history
 import (
 	"math"
 	"slices"
+	"time"
 )
 
 // checkUsage holds that each user's metered total is the sum of its admissions and settlements. A kill excuses
 // nothing that Redis has kept: only use that Redis never had, or lost in a failover, can die with a process. What a
 // failover lost is also excused if its limiter was cut off or frozen, since another then publishes what Redis has instead.
 func checkUsage(h *History, result *Result) {
-	bills := billing{failoversOf(h), unpublishedUseAt(h, Kill), unpublishedUseAt(h, Sever, Stall, Freeze)}
+	bills := billing{failoversOf(h), unpublishedUseAt(h, Kill), unpublishedUseAt(h, Sever, Stall, Freeze), undoneFailoversEnd(h)}
 	var certain, doubtful, exactUsers int64
 	for _, user := range usersOf(h) {
 		if !user.rule.Metered {
@@ -41,6 +42,8 @@ type billing struct {
 	redis failovers
 	// unpublished holds the times whose use a killed process had not published, and adopted those of one that was away.
 	unpublished, adopted []Span
+	// undoneUntil ends the last failover that another undid. Use that is in Redis at the end may have been missing until then.
+	undoneUntil time.Duration
 }
 
 // timesBilled bounds how often the attempts at one request are billed. Redis bills it once, and again each time that a
@@ -51,7 +54,10 @@ func (b billing) timesBilled(attempts []Attempt, afterExpiry int64, acceptableWi
 	for _, attempt := range attempts {
 		published := accepted(attempt) && !attempt.Duplicate && !slices.ContainsFunc(b.unpublished, attempt.Overlaps)
 		published = published && (attempt.Degraded || !slices.ContainsFunc(b.adopted, attempt.Overlaps))
-		if published || b.redis.acceptedForGood(attempt) {
+		leftToOthers := slices.ContainsFunc(slices.Concat(b.unpublished, b.adopted), func(left Span) bool {
+			return attempt.Overlaps(left) && left.To < b.undoneUntil
+		})
+		if published || (b.redis.acceptedForGood(attempt) && !leftToOthers) {
 			fewest = 1
 		}
 		if mayStillRun(attempt) {
@@ -88,4 +94,22 @@ func unpublishedUseAt(h *History, kinds ...FaultKind) (spans []Span) {
 		spans = append(spans, lost)
 	}
 	return spans
+}
+
+// undoneFailoversEnd returns when a replica last stopped being a primary of whose writes nothing survived, or 0.
+func undoneFailoversEnd(h *History) (end time.Duration) {
+	for _, markers := range h.Markers {
+		promoted := false
+		for _, marker := range markers {
+			switch {
+			case !marker.Written:
+				promoted = true // Its next write, if there is one, is that of a new primary.
+			case marker.Survived:
+				promoted = false
+			case promoted:
+				end = max(end, marker.To+FailoverDelay)
+			}
+		}
+	}
+	return end
 }
