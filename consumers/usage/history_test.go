@@ -416,3 +416,33 @@ func TestTheRoleMeasuresItsJournalItsHistoryAndWhatItCombined(t *testing.T) {
 	}
 	testenv.AwaitMetric(t, metrics, float64(rows[others].Used), "weir_usage_combined_total")
 }
+
+// losesAWrite sends its first write where nobody answers, as to a leader that is dying.
+type losesAWrite struct {
+	jetstream.JetStream
+	once sync.Once
+}
+
+func (l *losesAWrite) Publish(ctx context.Context, subject string, data []byte, options ...jetstream.PublishOpt) (*jetstream.PubAck, error) {
+	l.once.Do(func() { subject = "unanswered" })
+	return l.JetStream.Publish(ctx, subject, data, options...)
+}
+
+func TestALostWriteHoldsTheHistoryUpOnlyUntilThatCallTimesOut(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	nc := f.js.Conn()
+	_, err := nc.SubscribeSync("unanswered")
+	testenv.Must(t, err)
+	for i := range compactAtBatches {
+		f.publish("a", int64(i+1), use("acme", "", january.From, 1))
+	}
+	js := &losesAWrite{JetStream: streams.New(nc, "", streams.Budget{}, jetstream.WithDefaultTimeout(500*time.Millisecond))}
+	testenv.Run(t, func(ctx context.Context, ready func()) error {
+		return Run(ctx, Config{role.Env{NATS: nc, JS: js, Policy: []byte("rules: [{name: calls, per: [tenant], limit: unlimited, meter: true}]"), Ready: ready}})
+	})
+	testenv.Eventually(t, "an empty journal", func() bool {
+		journal, err := f.journal.Info(t.Context())
+		return err == nil && journal.State.Msgs == 0
+	})
+}

@@ -32,8 +32,6 @@ const (
 	compactAtBatches = 256
 	compactAtBytes   = 4 << 20
 	compactAfter     = 30 * time.Second
-	// workTimeout bounds one round of work, which otherwise could wait for a lost reply for ever.
-	workTimeout = time.Minute
 	// patience is how long the work may fail before the role says that it cannot work. Two processes
 	// that compact at once make one of them fail, which is no problem.
 	patience = 10 * time.Second
@@ -181,9 +179,9 @@ func (k *keeper) keepCompacting(ctx context.Context) {
 	}
 }
 
+// compactIfDue sets no deadline, so that JetStream's client gives each call its own few seconds. Under one deadline
+// for the whole round, a lost reply would use all of it up.
 func (k *keeper) compactIfDue(ctx context.Context) (caughtUp bool, err error) {
-	ctx, cancel := context.WithTimeout(ctx, workTimeout)
-	defer cancel()
 	h, err := k.open(ctx)
 	if err != nil {
 		return false, err
