@@ -23,6 +23,7 @@ func (r *Rig) natsSetUp(name string) (settings string, command []string) {
 listen: %q
 ping_interval: "3s"
 ping_max: 2
+logtime: true
 # Streams reserve their largest size, but a seed writes only a few megabytes.
 jetstream {store_dir: ".", max_file_store: 64GB}
 cluster {name: soak, listen: %q, advertise: %q, no_advertise: true, routes: [%s]}
