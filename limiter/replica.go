@@ -73,7 +73,7 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 
 	decider := &engine.Engine{
 		Policy: r.policy.Current, Overrides: r.live, Store: r.counters.primary(), Local: r.counters.memory, Now: cfg.Now, StoreTime: storeTime,
-		Cooldowns: cooldowns, Factors: adapter, Keys: r.keys, Backlogs: new(engine.Backlogs),
+		Cooldowns: cooldowns, Factors: adapter, Keys: r.keys, Backlogs: engine.NewBacklogs(),
 		Replicas: func() int { return r.keeper.Running("limiter") },
 	}
 	usage, err := meter.Start(meter.Config{

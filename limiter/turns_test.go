@@ -1,6 +1,7 @@
 package limiter_test
 
 import (
+	"encoding/json"
 	"fmt"
 	"slices"
 	"testing"
@@ -10,6 +11,7 @@ import (
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/testenv"
 	"github.com/weir/weir/limiter"
+	"github.com/weir/weir/limiter/internal/engine"
 )
 
 func (d *deployment) expectDelays(check string, want ...int64) {
@@ -128,6 +130,30 @@ func TestTurnsQueueBehindThoseGivenBeforeRedisWentOrCameBack(t *testing.T) {
 	d.expectDelays(check, 640, 845)
 	d.at(time.Minute)
 	d.expectDelays(check, 0, 205)
+}
+
+func TestAReplicaQueuesItsTurnsBehindThoseThatItIsToldOf(t *testing.T) {
+	t.Parallel()
+	redis := testenv.StartRedis(t)
+	d := deploy(t, "rules: [{name: pay, per: [user], limit: 5/second, wait: 1m}]", func(d *deployment) {
+		d.config.Redis = limiter.Redis{URL: redis.URL, Timeout: 2 * time.Second}
+	})
+	const turns = "ratelimit.v1.internal.peer.turns."
+	told, err := d.nc.SubscribeSync(turns + "*")
+	testenv.Must(t, err)
+	d.expectDelays(`{"resource":"r","user":"ada"}`, 0, 205)
+	var news []engine.LastTurn
+	testenv.Must(t, json.Unmarshal([]byte(d.next(told)), &news))
+	if len(news) != 1 || news[0].InMS != 205 || news[0].Local {
+		t.Fatalf("it tells %+v", news)
+	}
+	news[0].InMS, news[0].Local = 50_000, true
+	text, _ := json.Marshal(news)
+	testenv.Must(t, d.nc.Publish(turns+"other", text))
+	testenv.Eventually(t, "a turn behind the other's", func() bool {
+		d.clock.Advance(205 * time.Millisecond) // Its own queue then does not grow.
+		return d.decide("check", `{"resource":"r","user":"ada"}`).DelayMS > 1000
+	})
 }
 
 func TestThePresetGivesPaymentsTurns(t *testing.T) {

@@ -44,7 +44,7 @@ func newFixture(t *testing.T, rules string) fixture {
 	f := fixture{t: t, store: &failingStore{Store: memstore.New(100)}, clock: new(testenv.Clock)}
 	f.Engine = &engine.Engine{
 		Policy: func() *policy.Policy { return p }, Overrides: new(overrides.Set), Store: f.store, Local: memstore.New(100),
-		Now: f.clock.Now, StoreTime: f.clock.Now, Backlogs: new(engine.Backlogs),
+		Now: f.clock.Now, StoreTime: f.clock.Now, Backlogs: engine.NewBacklogs(),
 	}
 	return f
 }

@@ -91,6 +91,7 @@ var spareOps = sync.Pool{New: func() any { return new([]store.Op) }}
 func (e *Engine) applyToStore(ctx context.Context, tasks []*Task) []store.Result {
 	ops := spareOps.Get().(*[]store.Op)
 	for _, task := range tasks {
+		e.shortenWaits(task, false)
 		*ops = append(*ops, task.op)
 	}
 	results := e.apply(ctx, e.Store, tasks, *ops)
@@ -107,6 +108,7 @@ func (e *Engine) RunLocally(ctx context.Context, tasks []*Task) {
 		task.result = store.Result{OK: !task.isSettlement(), Now: task.planned.UnixMilli()}
 		if task.keepLocalGates(); len(task.op.Gates) > 0 {
 			e.shareTurns(task)
+			e.shortenWaits(task, true)
 			counted, ops = append(counted, task), append(ops, task.op)
 		}
 	}

@@ -3,6 +3,7 @@ package engine
 import (
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/weir/weir/limiter/internal/store"
 )
@@ -33,32 +34,78 @@ func (e *Engine) replicas() int64 {
 // maxBacklogs bounds the counters whose last turn is remembered. A full table is emptied, and learnt again.
 const maxBacklogs = 65_536
 
-// Backlogs remembers, for each counter that has had a queue, the last turn that this replica gave. The shared store
-// and the local one know nothing of each other's turns, so after a change from one to the other two queues would
+// Backlogs remembers, for each counter that has had a queue, the last turn that any replica gave. The shared store
+// and the local ones know nothing of each other's turns, so after a change from one to the other two queues would
 // leave side by side. The new one is put behind the old instead.
 type Backlogs struct {
 	mu    sync.Mutex
 	byKey map[string]*backlog
+	// untold holds the latest turn of each counter that the other replicas have not been told of.
+	untold map[string]givenTurn
+	news   chan struct{}
+}
+
+// NewBacklogs returns an empty table.
+func NewBacklogs() *Backlogs {
+	return &Backlogs{byKey: map[string]*backlog{}, untold: map[string]givenTurn{}, news: make(chan struct{}, 1)}
 }
 
 type backlog struct {
-	// lastTurn is in Unix milliseconds, and local says which store gave it.
+	key           string
+	shared, local queue
+}
+
+// queue is the turns of one kind of store.
+type queue struct {
+	// lastTurn is in Unix milliseconds.
 	lastTurn int64
-	local    bool
 	// shiftMS is added to each turn. It stays while the store has a queue, which keeps the spacing of its turns.
 	shiftMS int64
 }
 
+type givenTurn struct {
+	queue
+	local bool
+}
+
+// queues returns the queue of one kind of store, and that of the other.
+func (b *backlog) queues(local bool) (own, other *queue) {
+	if local {
+		return &b.local, &b.shared
+	}
+	return &b.shared, &b.local
+}
+
+func (e *Engine) keepsBacklogOf(t *Task) bool { return t.turn != "" && e.Local != e.Store }
+
+// shortenWaits takes the time by which a task's turn will be shifted off its waits, so that the store refuses a
+// call whose turn would be too late.
+func (e *Engine) shortenWaits(t *Task, local bool) {
+	if !e.keepsBacklogOf(t) {
+		return
+	}
+	b, now := e.Backlogs, e.Now().UnixMilli()
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for i := range t.Gates {
+		gate := &t.op.Gates[i]
+		if known := b.byKey[gate.Key]; known != nil && gate.GivesTurns() {
+			own, _ := known.queues(local)
+			gate.MaxWaitMS = max(1, t.Gates[i].Rule.Wait.Milliseconds()-min(own.shiftMS, max(0, own.lastTurn-now)))
+		}
+	}
+}
+
 // queueBehindBacklog delays an admitted check's turn until those that the other store gave have passed.
 func (e *Engine) queueBehindBacklog(t *Task) {
-	if t.turn == "" || e.Local == e.Store || t.refusal != "" || !t.result.OK || t.result.Duplicate {
+	if !e.keepsBacklogOf(t) || t.refusal != "" || !t.result.OK || t.result.Duplicate {
 		return
 	}
 	b, now := e.Backlogs, e.Now().UnixMilli()
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	var delay int64
-	for i := range t.op.Gates {
+	for i := range t.Gates {
 		gate, given := &t.op.Gates[i], t.result.Usage[i].DelayMS
 		if !gate.GivesTurns() || gate.Shadow {
 			continue
@@ -68,20 +115,19 @@ func (e *Engine) queueBehindBacklog(t *Task) {
 		if known == nil {
 			continue
 		}
-		if known.local != t.Degraded {
-			known.local, known.shiftMS = t.Degraded, gate.MaxWaitMS
-		} else if given > 0 || known.shiftMS == 0 {
-			delay = max(delay, given+known.shiftMS)
-			continue
-		}
 		gapMicros := gate.GapMicros()
 		if !t.Degraded { // A local gate is this replica's share already.
 			gapMicros *= e.replicas()
 		}
-		known.shiftMS = min(known.shiftMS, max(0, known.lastTurn+gapMicros/1000-now-given))
-		delay = max(delay, given+known.shiftMS)
+		own, other := known.queues(t.Degraded)
+		behind := func(q *queue) int64 { return max(0, q.lastTurn+gapMicros/1000-now) }
+		if given == 0 || behind(own) == 0 {
+			own.shiftMS = min(own.shiftMS, behind(own))
+		}
+		own.shiftMS = min(max(own.shiftMS, behind(other)-given), t.Gates[i].Rule.Wait.Milliseconds()+gapMicros/1000)
+		delay = max(delay, given+own.shiftMS)
 	}
-	for i := range t.op.Gates {
+	for i := range t.Gates {
 		if gate := &t.op.Gates[i]; delay > 0 && gate.GivesTurns() && !gate.Shadow {
 			t.result.Usage[i].DelayMS = delay
 			b.note(gate.Key, now+delay, t.Degraded)
@@ -89,13 +135,63 @@ func (e *Engine) queueBehindBacklog(t *Task) {
 	}
 }
 
+func (b *Backlogs) of(key string) *backlog {
+	known := b.byKey[key]
+	if known == nil {
+		if len(b.byKey) >= maxBacklogs {
+			clear(b.byKey)
+			clear(b.untold)
+		}
+		known = &backlog{key: strings.Clone(key)}
+		b.byKey[known.key] = known
+	}
+	return known
+}
+
 func (b *Backlogs) note(key string, turn int64, local bool) {
-	if known := b.byKey[key]; known != nil {
-		known.lastTurn = max(known.lastTurn, turn)
-		return
+	known := b.of(key)
+	own, _ := known.queues(local)
+	own.lastTurn = max(own.lastTurn, turn)
+	b.untold[known.key] = givenTurn{*own, local}
+	select {
+	case b.news <- struct{}{}:
+	default:
 	}
-	if b.byKey == nil || len(b.byKey) >= maxBacklogs {
-		b.byKey = map[string]*backlog{}
+}
+
+// LastTurn is what a replica tells the others of a counter's queue.
+type LastTurn struct {
+	Counter string `json:"counter"`
+	// InMS counts from the telling, since the replicas' clocks may differ.
+	InMS    int64 `json:"in_ms"`
+	ShiftMS int64 `json:"shift_ms,omitempty"`
+	Local   bool  `json:"local,omitempty"`
+}
+
+// News is signalled when [Backlogs.TakeNews] has something.
+func (b *Backlogs) News() <-chan struct{} { return b.news }
+
+// TakeNews returns the last turns that this replica has given since the previous call.
+func (b *Backlogs) TakeNews(now time.Time) (turns []LastTurn) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for key, given := range b.untold {
+		turns = append(turns, LastTurn{key, given.lastTurn - now.UnixMilli(), given.shiftMS, given.local})
 	}
-	b.byKey[strings.Clone(key)] = &backlog{lastTurn: turn, local: local}
+	clear(b.untold)
+	return turns
+}
+
+// Hear takes in another replica's news. All must shift the shared store's turns alike, or those would fall on each other.
+func (b *Backlogs) Hear(turns []LastTurn, now time.Time) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, turn := range turns {
+		heard, _ := b.of(turn.Counter).queues(turn.Local)
+		if at := now.UnixMilli() + turn.InMS; at > heard.lastTurn {
+			if heard.lastTurn = at; !turn.Local {
+				heard.shiftMS = turn.ShiftMS
+			}
+		}
+	}
 }

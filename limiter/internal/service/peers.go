@@ -2,11 +2,15 @@ package service
 
 import (
 	"context"
+	"encoding/json"
+	"slices"
+	"time"
 
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/admin"
 	"github.com/weir/weir/internal/bus/rpc"
+	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/limiter/internal/engine"
 	"github.com/weir/weir/limiter/internal/pipeline"
 	"github.com/weir/weir/limiter/internal/store"
@@ -19,6 +23,7 @@ import (
 const (
 	peerSettle = "settle"
 	peerVoid   = "void"
+	peerTurns  = "turns"
 	peerReset  = rpc.InternalPrefix + "peer.reset."
 )
 
@@ -28,11 +33,34 @@ const billedHeader = "Weir-Billed"
 func (s *service) subscribePeers(add func(*nats.Subscription, error)) {
 	add(s.peers(peerSettle).Listen(func(msg *nats.Msg) { s.settleLocally(pipeline.Settle, msg) }))
 	add(s.peers(peerVoid).Listen(func(msg *nats.Msg) { s.settleLocally(pipeline.Void, msg) }))
+	add(s.peers(peerTurns).Listen(s.hearTurns))
 	add(rpc.Handle(s.NATS, peerKeys+subjects.Escape(s.Replica), s.catchUpWithKeys))
 	add(rpc.Handle(s.NATS, peerReset+subjects.Escape(s.Replica), func(ctx context.Context, r admin.Reset) (struct{}, error) {
 		_, _, err := s.resetCounters(ctx, r, true)
 		return struct{}{}, err
 	}))
+}
+
+// keepTellingTurns lets the other replicas know where each queue of turns ends, in case Redis goes or returns.
+func (s *service) keepTellingTurns(ctx context.Context) {
+	const pause, turnsPerMessage = 10 * time.Millisecond, 1024
+	for retry.Sleep(ctx, pause) == nil {
+		select {
+		case <-ctx.Done():
+		case <-s.Engine.Backlogs.News():
+		}
+		for turns := range slices.Chunk(s.Engine.Backlogs.TakeNews(s.Engine.Now()), turnsPerMessage) {
+			text, _ := json.Marshal(turns) // Plain fields always encode.
+			s.peers(peerTurns).Tell(text)
+		}
+	}
+}
+
+func (s *service) hearTurns(msg *nats.Msg) {
+	var turns []engine.LastTurn
+	if json.Unmarshal(msg.Data, &turns) == nil {
+		s.Engine.Backlogs.Hear(turns, s.Engine.Now())
+	}
 }
 
 // settleLocally bypasses the pipeline, since the replica that was asked has told its observers.

@@ -106,6 +106,7 @@ func Run(ctx context.Context, cfg Config) error {
 	watching, stopWatching := context.WithCancel(ctx)
 	var watchers sync.WaitGroup
 	watchers.Go(func() { s.lastCalls.Sweep(watching, cfg.Engine.Now) })
+	watchers.Go(func() { s.keepTellingTurns(watching) })
 	subs, err := s.subscribe(watching, &watchers)
 	if err == nil {
 		cfg.Ready(s)
