@@ -17,9 +17,10 @@ import (
 var (
 	benchTenants = flag.Int("tenants", 10_000, "saturated tenants in TenThousandTenants")
 	// At 6 a minute they send 1,000 webhooks a second. Twice that saturates two cores.
-	benchRate   = flag.Int("per-minute", 6, "each tenant's rate in TenThousandTenants")
-	benchWindow = flag.Duration("window", time.Minute, "for how long TenThousandTenants measures")
-	benchQueued = flag.Int("queued", 500_000, "the long backlog in StatusLookup")
+	benchRate    = flag.Int("per-minute", 6, "each tenant's rate in TenThousandTenants")
+	benchWindow  = flag.Duration("window", time.Minute, "for how long TenThousandTenants measures")
+	benchQueued  = flag.Int("queued", 500_000, "the long backlog in StatusLookup")
+	benchProgram = flag.String("program", "", "a weir to measure instead of this tree's")
 )
 
 func (d *deployment) setQueue(b *testing.B, settings string) {

@@ -21,7 +21,7 @@ import (
 //
 //	go test ./outbound -run '^$' -bench Targets -benchtime 1x
 func BenchmarkTargets(b *testing.B) {
-	program := testenv.BuildWeir(b)
+	program := programToMeasure(b)
 	for _, target := range []struct {
 		name    string
 		measure func(*testing.B, *deployment)
@@ -42,21 +42,28 @@ func BenchmarkTargets(b *testing.B) {
 	}
 }
 
+func programToMeasure(b *testing.B) string {
+	if *benchProgram != "" {
+		return *benchProgram
+	}
+	return testenv.BuildWeir(b)
+}
+
 // deployment is three processes: NATS with the limiter and broadcasts, a worker, and the benchmark.
 type deployment struct {
 	*testbed
 	program, policy string
-	// metrics is the URL of the first worker's.
-	metrics string
+	// broker and worker are the HTTP addresses of the process that has NATS, and of the first worker.
+	broker, worker string
 }
 
 func deploy(b *testing.B, program string) *deployment {
 	d := &deployment{program: program, policy: filepath.Join(b.TempDir(), "policy.yaml")}
 	testenv.Must(b, os.WriteFile(d.policy, policyWith(), 0o600))
 	address := testenv.FreeAddress(b)
-	d.serve(b, "--roles=limiter,broadcast", "--listen", address)
+	d.broker = d.serve(b, "--roles=limiter,broadcast", "--listen", address)
 	d.testbed = testbedAt(b, "nats://"+address)
-	d.metrics = d.addWorker(b) + "/metrics"
+	d.worker = d.addWorker(b)
 	return d
 }
 
@@ -76,17 +83,22 @@ func (d *deployment) serve(b *testing.B, flags ...string) (url string) {
 
 // residentMB is the worker's resident memory.
 func (d *deployment) residentMB(b *testing.B) float64 {
-	response, err := http.Get(d.metrics)
+	return metricOf(b, d.worker, "process_resident_memory_bytes") / 1e6
+}
+
+// metricOf reads a metric without labels from the process that has this HTTP address.
+func metricOf(b *testing.B, process, name string) float64 {
+	response, err := http.Get(process + "/metrics")
 	testenv.Must(b, err)
 	defer response.Body.Close()
 	for lines := bufio.NewScanner(response.Body); lines.Scan(); {
-		if value, found := strings.CutPrefix(lines.Text(), "process_resident_memory_bytes "); found {
-			bytes, err := strconv.ParseFloat(value, 64)
+		if value, found := strings.CutPrefix(lines.Text(), name+" "); found {
+			figure, err := strconv.ParseFloat(value, 64)
 			testenv.Must(b, err)
-			return bytes / 1e6
+			return figure
 		}
 	}
-	b.Fatal("the worker does not report its memory")
+	b.Fatal("the process does not report ", name)
 	return 0
 }
 
