@@ -146,6 +146,30 @@ func TestSlowBucketStoresItsStartBeforeItsSlot(t *testing.T) {
 	expectPaced(t, rec.await(2), time.Minute/29-300*time.Millisecond) // A gap may be that much shorter after a late start.
 }
 
+func TestASlowBucketReadsEachWebhookOnce(t *testing.T) {
+	const count = 5
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker("queues: {webhooks: {rate: 29/minute}}")
+	reads, err := s.nc.SubscribeSync("$JS.API.STREAM.MSG.GET.WEIR_WEBHOOKS_webhooks")
+	testenv.Must(t, err)
+	sent := s.sendMany(subjects.Webhook{Tenant: "a", URL: rec.URL}, "m", count)
+	expectOrder(t, rec.await(count), sent)
+	// The first may be read before the others are stored, and a busy machine can make one stale.
+	if made, _, _ := reads.Pending(); made > count+3 {
+		t.Errorf("%d reads for %d webhooks", made, count)
+	}
+}
+
+func TestAWebhookWithoutANoticeIsFoundBehindOneThatHadOne(t *testing.T) {
+	s, rec := newTestbed(t), newReceiver(t, nil)
+	s.startWorker("queues: {webhooks: {rate: 0/minute}}")
+	s.send(subjects.Webhook{Tenant: "a", URL: rec.URL, ID: "announced"})
+	_, err := s.js.Publish(t.Context(), "ratelimit.v1.internal.webhook.pending.webhooks.a", fmt.Appendf(nil, "1 {\"id\":\"silent\",\"url\":%q}\n{}", rec.URL))
+	testenv.Must(t, err)
+	s.setRate("a", "10/second")
+	expectOrder(t, rec.await(2), []string{"announced", "silent"})
+}
+
 func TestQueuesFollowThePolicy(t *testing.T) {
 	s, rec, updates := newTestbed(t), newReceiver(t, nil), make(chan []byte, 1)
 	w := s.startWorker("queues: {sms: {rate: 0/second}}")

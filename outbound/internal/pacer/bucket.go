@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// longestSleep is the longest that a bucket sleeps, and so how soon it notices a new rate.
-	longestSleep = 500 * time.Millisecond
+	// failurePause is how long a bucket sleeps after a call to JetStream has failed.
+	failurePause = 500 * time.Millisecond
 	// prepareAhead is how long before a slot the bucket begins the calls to JetStream that the start needs.
 	prepareAhead = time.Second
 	// blockedPause is how long a bucket sleeps while its shard's lease is not valid, or while there is
@@ -36,6 +36,8 @@ type bucket struct {
 	// oldestAccepted and delay are copies of what the scheduler knows, for reports. delay is never nil.
 	oldestAccepted atomic.Int64
 	delay          atomic.Pointer[Delay]
+	// sleepsOn is nil unless the bucket is in a long sleep.
+	sleepsOn atomic.Pointer[premises]
 
 	reader
 	// newestPendingSeq is the highest sequence number of a pending webhook that the bucket has read.
@@ -49,6 +51,12 @@ type bucket struct {
 	inheritedStart *time.Time
 	// storedStart is the time that a slow bucket has stored for its next start. It is zero if it has stored none.
 	storedStart time.Time
+	// storedUntil is the time in its latest record. That record stands for every start until then.
+	storedUntil time.Time
+	// readPendingAt is when it may read its next pending webhook, or zero if it may now.
+	readPendingAt time.Time
+	// readyAt is when the scheduler will have a webhook to send, if it has none now. Otherwise it is never.
+	readyAt unixMS
 	// inFlight counts the bucket's running attempts, and inFlightBytes is the memory they are charged.
 	inFlight, inFlightBytes int
 	// withdrawals are the requests to cancel or requeue a webhook that it has still to answer.
@@ -66,60 +74,61 @@ func (b *bucket) run(ctx context.Context) {
 			return // The policy has changed the queue's "per", so other buckets take these webhooks over.
 		}
 		b.answerOneWithdrawal(ctx, p)
-		wait, err := b.step(ctx, p)
+		rate := b.worker.Queues.Rate(p, b.key)
+		wait, err := b.step(ctx, p, rate)
 		if err != nil && ctx.Err() == nil {
 			b.worker.Reporter.JetStreamFailed(err)
-			wait = longestSleep
+			wait = failurePause
 		}
 		b.shareOldestAccepted()
 		b.shareDelay()
 		if wait <= 0 || len(b.withdrawals) > 0 {
 			continue
 		}
-		if b.idle(p) && b.worker.removeIdleBucket(b) {
+		untilIdle := b.untilIdle(rate)
+		if untilIdle <= 0 && b.worker.removeIdleBucket(b) {
 			return
 		}
-		timer.Reset(min(wait, longestSleep))
-		select {
-		case <-ctx.Done():
-		case <-timer.C:
-		case <-b.inbox.arrived:
-		}
+		b.sleep(ctx, timer, min(wait, untilIdle), p, rate)
 	}
 }
 
-// idle says whether the bucket can stop without losing anything: it has no webhooks, no recent
-// knowledge of a failing URL, and no gap to wait out before its next start.
-func (b *bucket) idle(p *policy.Policy) bool {
+// untilIdle returns how long the bucket has at least to run before it can stop without losing anything. It can
+// once it has no webhooks, no recent knowledge of a failing URL, and no gap to wait out before its next start.
+func (b *bucket) untilIdle(rate policy.Limit) time.Duration {
 	if !b.hasReadEverything() || b.scheduler.size() > 0 || b.inFlight > 0 {
-		return false
+		return longestSleep
 	}
 	if len(b.scheduler.failing) > 0 && (time.Since(b.lastStart) < rememberFailuresFor || b.scheduler.waitsForRetryAfter(b.worker.now())) {
-		return false
+		return longestSleep
 	}
-	rate := b.worker.Queues.Rate(p, b.key)
+	if rate.Count == 0 {
+		return 0
+	}
 	// A start may have been stored and then not made. A bucket that began afresh would wait a gap for it.
-	return rate.Count == 0 || time.Now().After(paceOf(rate).slotAfter(latest(b.lastStart, b.storedStart)))
+	return time.Until(paceOf(rate).slotAfter(latest(b.lastStart, b.storedUntil)))
 }
 
 // step does a little of each of the bucket's jobs, and returns how long the bucket may then sleep.
-func (b *bucket) step(ctx context.Context, p *policy.Policy) (wait time.Duration, err error) {
+func (b *bucket) step(ctx context.Context, p *policy.Policy, rate policy.Limit) (wait time.Duration, err error) {
+	b.readyAt = never
 	if !b.shard.lease.Valid() {
 		return blockedPause, nil
 	}
 	if wait := time.Until(b.lastPace.readAfter(b.lastStart)); wait > 0 && b.inFlight > 0 {
 		return wait, nil
 	}
+	b.putOffReading(rate)
 	if err := b.readMore(ctx); err != nil {
 		return 0, err
 	}
 	if err := b.giveUpOneOverdue(ctx); err != nil {
 		return 0, err
 	}
-	now, rate := b.worker.now(), b.worker.Queues.Rate(p, b.key)
+	now := b.worker.now()
 	switch next, found, readyAt := b.scheduler.next(now); {
 	case !found:
-		wait = min(readyAt, now.add(longestSleep)).since(now)
+		b.readyAt, wait = readyAt, min(readyAt, now.add(longestSleep)).since(now)
 	case rate.Count == 0: // The bucket is paused.
 		wait = longestSleep
 	default:
@@ -128,6 +137,12 @@ func (b *bucket) step(ctx context.Context, p *policy.Policy) (wait time.Duration
 	b.dropLoadedIfStaleAt(time.Now())
 	if b.needsPending() || b.needsMark() || len(b.marks.spent) > 0 || b.retryCursor.mayHaveMore || len(b.scheduler.overdue) > 0 {
 		return 0, err
+	}
+	if b.pendingCursor.mayHaveMore && !b.readPendingAt.IsZero() {
+		wait = min(wait, time.Until(b.readPendingAt))
+	}
+	if !b.hasRoomForRetries() { // Nothing tells the bucket when there is room again.
+		wait = min(wait, watchInterval)
 	}
 	return wait, err
 }
@@ -175,7 +190,7 @@ func (b *bucket) startWhenDue(ctx context.Context, p *policy.Policy, next choice
 	if b.mustStoreStart(pace, slot) {
 		// A start that is due follows its write at once. While JetStream is overloaded, the calls of another
 		// step could outlast the stored time again and again.
-		if err := b.storeStart(ctx, slot); err != nil || b.mustStoreStart(pace, slot) {
+		if err := b.storeStart(ctx, pace, slot); err != nil || b.mustStoreStart(pace, slot) {
 			return 0, err
 		}
 	}

@@ -22,6 +22,8 @@ type inbox struct {
 type updates struct {
 	// newPending and newRetries say that webhooks were stored in those states.
 	newPending, newRetries bool
+	// announced is the highest sequence number in the notices of pending webhooks.
+	announced uint64
 	// newMarks says that there may be new marks of high-priority webhooks.
 	newMarks    bool
 	withdrawals []withdrawal
@@ -32,8 +34,8 @@ type updates struct {
 	finished  []finishedAttempt
 }
 
-// urgent is false for a recount alone, which can wait until the bucket wakes by itself. A recount reaches all
-// of a worker's buckets at once. If it woke them, they would keep waking together, and make each other's starts late.
+// urgent is false for a recount alone, which seldom brings news (see [premises]). A recount reaches all
+// of a worker's buckets at once. If it woke them, they would make each other's starts late.
 func (u *updates) urgent() bool {
 	return u.newPending || u.newRetries || u.newMarks || u.purged || len(u.withdrawals) > 0 || len(u.finished) > 0
 }
@@ -64,6 +66,12 @@ func (i *inbox) take() updates {
 	return taken
 }
 
+func (i *inbox) recounted() int64 {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	return i.waiting.recounted
+}
+
 func (i *inbox) empty() bool {
 	i.mu.Lock()
 	defer i.mu.Unlock()
@@ -92,7 +100,7 @@ func (b *bucket) applyUpdates(retryPauses []time.Duration) {
 	// A recount may find more webhooks than the bucket knows of. The first time, a notice was probably
 	// lost, and reading on will find them. If the next recount is still higher, a cursor has skipped
 	// some, perhaps because an out-of-date NATS node answered. Then the bucket reads everything again.
-	recountIsHigher := b.hasReadEverything() && u.recounted > int64(b.scheduler.size()+b.inFlight+b.unreadable)
+	recountIsHigher := b.hasReadEverything() && u.recounted > b.knownWebhooks()
 	if u.purged || (recountIsHigher && b.lastRecountWasHigher) {
 		b.readAgain()
 		return
@@ -100,6 +108,7 @@ func (b *bucket) applyUpdates(retryPauses []time.Duration) {
 	if u.recounted > 0 {
 		b.lastRecountWasHigher = recountIsHigher
 	}
+	b.pendingCursor.announced = max(b.pendingCursor.announced, u.announced)
 	b.pendingCursor.mayHaveMore = b.pendingCursor.mayHaveMore || u.newPending || recountIsHigher
 	b.retryCursor.mayHaveMore = b.retryCursor.mayHaveMore || u.newRetries || recountIsHigher
 }

@@ -26,6 +26,9 @@ const (
 	// maxGapToStoreAhead is the longest gap at which a start is stored before its slot. If the shard moves in
 	// between, that slot is lost. With a longer gap, that would cost more than the write's lateness does.
 	maxGapToStoreAhead = 30 * time.Second
+	// A bucket with a backlog and a gap of up to maxGapToShareRecord dates its record sharedRecordLasts ahead, so that one
+	// write serves several starts. A new owner takes a time that is still to come as a start just now, and waits one gap.
+	maxGapToShareRecord, sharedRecordLasts = 12 * time.Second, 40 * time.Second
 )
 
 var lastStartStream = streams.WebhookStamps.With(jetstream.StreamConfig{
@@ -56,13 +59,32 @@ func (b *bucket) mustStoreStart(pace pace, slot time.Time) bool {
 	return pace.slow() && latest(slot, time.Now()).Sub(b.storedStart) > storedStartLasts
 }
 
-func (b *bucket) storeStart(ctx context.Context, slot time.Time) error {
-	at := latest(slot, time.Now())
-	_, err := b.worker.lastStarts.Publish(ctx, b.lastStartSubject(), store.Encode(lastStartRecord{at.UTC()}, nil))
-	if err == nil {
-		b.storedStart = at
+// storeStart makes sure that the bucket's record stands for a start at its slot, or now if that is later.
+func (b *bucket) storeStart(ctx context.Context, pace pace, slot time.Time) error {
+	now := time.Now()
+	at := latest(slot, now)
+	if until, mustWrite := recordFor(pace, slot, now, b.storedUntil); mustWrite {
+		b.storedUntil = time.Time{} // Even a write that reports a failure may have replaced the record.
+		if _, err := b.worker.lastStarts.Publish(ctx, b.lastStartSubject(), store.Encode(lastStartRecord{until.UTC()}, nil)); err != nil {
+			return err
+		}
+		b.storedUntil = until
 	}
-	return err
+	b.storedStart = at
+	return nil
+}
+
+// recordFor returns the time to store for a start, given the one that is stored. A bucket that is waiting for its
+// slot has a backlog.
+func recordFor(pace pace, slot, now, stored time.Time) (until time.Time, mustWrite bool) {
+	switch at := latest(slot, now); {
+	case !stored.Before(at.Add(storedStartLasts)):
+		return stored, false
+	case pace.gap <= maxGapToShareRecord && slot.After(now):
+		return at.Add(sharedRecordLasts), true
+	default:
+		return at, true
+	}
 }
 
 // findLastStart returns a moment after which no worker has started one of this bucket's webhooks.

@@ -27,15 +27,19 @@ func TestStoredFormOfALastStart(t *testing.T) {
 // and after some of them the shard moves to another worker.
 func startsThroughTakeovers(random *rand.Rand, rate policy.Limit) (starts []time.Time) {
 	p, last := paceOf(rate), testenv.Epoch
+	var stored time.Time
 	for range 200 {
 		slot := p.slotAfter(last)
+		stored, _ = recordFor(p, slot, slot.Add(-prepareAhead*time.Duration(random.IntN(2))), stored)
 		start := slot.Add([]time.Duration{0, 0, 0, time.Millisecond, maxSlowCatchUp, storedStartLasts}[random.IntN(6)])
 		starts, last = append(starts, start), p.countedStart(slot, start)
 		if random.IntN(4) == 0 {
 			handedOver := start.Add([]time.Duration{0, 0, time.Second, 5 * time.Second}[random.IntN(4)])
 			// The old owner may already have stored its next start.
-			stored := []time.Time{slot, p.slotAfter(last)}[random.IntN(2)]
-			last = lastStartRecord{stored}.latestStart(handedOver, handedOver)
+			if random.IntN(2) == 0 {
+				stored, _ = recordFor(p, p.slotAfter(last), handedOver, stored)
+			}
+			last, stored = lastStartRecord{stored}.latestStart(handedOver, handedOver), time.Time{}
 		}
 	}
 	return starts
@@ -50,6 +54,27 @@ func TestNoWindowHoldsMoreThanTheRateThroughTakeovers(t *testing.T) {
 			if span := start.Sub(starts[i]); span < rate.Window {
 				t.Fatalf("at %v, %d starts came within %v", rate, rate.Count+1, span)
 			}
+		}
+	}
+}
+
+func TestOnlyABacklogWithShortGapsSharesARecord(t *testing.T) {
+	for _, c := range []struct {
+		perMinute int64
+		// early is how long before each slot the bucket has a webhook for it.
+		early  time.Duration
+		writes int
+	}{{12, prepareAhead, 3}, {12, 0, 24}, {2, prepareAhead, 24}} {
+		p, slot, writes := paceOf(policy.Limit{Count: c.perMinute, Window: time.Minute}), testenv.Epoch, 0
+		var stored time.Time
+		for range 24 {
+			slot = p.slotAfter(slot)
+			if until, mustWrite := recordFor(p, slot, slot.Add(-c.early), stored); mustWrite {
+				stored, writes = until, writes+1
+			}
+		}
+		if writes != c.writes {
+			t.Errorf("%+v: %d writes for 24 starts", c, writes)
 		}
 	}
 }

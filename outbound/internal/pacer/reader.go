@@ -8,6 +8,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/outbound/internal/queue"
 	"github.com/weir/weir/outbound/internal/store"
 )
@@ -34,6 +35,8 @@ type reader struct {
 	marks                      highMarks
 	// unreadSince is about when the first pending webhook past the cursor was accepted, at the earliest.
 	unreadSince unixMS
+	// hasMetTTL says that the last pending webhook that was read can expire.
+	hasMetTTL bool
 	// loaded is the one webhook whose body is in memory, waiting for its slot.
 	loaded   *queue.Webhook
 	loadedAt time.Time
@@ -48,6 +51,9 @@ type reader struct {
 type cursor struct {
 	lastSeq     uint64
 	mayHaveMore bool
+	// announced is the last webhook that a notice has told of. Any later one will have a notice of its own, so the
+	// bucket need not ask whether there is one.
+	announced uint64
 	// reachedEnd says that it has read all that was stored before the bucket began.
 	reachedEnd bool
 }
@@ -68,8 +74,24 @@ func (r *reader) hasReadEverything() bool {
 
 // needsPending says whether the bucket should read another pending webhook.
 func (b *bucket) needsPending() bool {
-	return b.pendingCursor.mayHaveMore && b.scheduler.untried.Len() == 0 && b.hasRoomForRetries()
+	return b.pendingCursor.mayHaveMore && b.scheduler.untried.Len() == 0 && b.readPendingAt.IsZero() && b.hasRoomForRetries()
 }
+
+// putOffReading has a slow bucket read its next pending webhook just before its slot. One that was read sooner would
+// be stale by then, and be read again. It does not if it may have to read past many that are parked or have expired.
+func (b *bucket) putOffReading(rate policy.Limit) {
+	b.readPendingAt = time.Time{}
+	if rate.Count == 0 || len(b.scheduler.failing) > 0 || b.hasMetTTL {
+		return
+	}
+	pace := paceOf(rate)
+	if at := pace.slotAfter(b.lastStart).Add(-prepareAhead); pace.storesAhead() && time.Now().Before(at) {
+		b.readPendingAt = at
+	}
+}
+
+// knownWebhooks is how many of its stored webhooks the bucket knows of.
+func (b *bucket) knownWebhooks() int64 { return int64(b.scheduler.size() + b.inFlight + b.unreadable) }
 
 // hasRoomForRetries says whether the bucket may make first attempts, each of which could add a retry.
 func (b *bucket) hasRoomForRetries() bool {
@@ -112,9 +134,10 @@ func (b *bucket) readNext(ctx context.Context, state queue.State, c *cursor) err
 		}
 	}
 	c.lastSeq, b.lastRecountWasHigher = hook.Seq, false
+	c.mayHaveMore = hook.Seq != c.announced
 	e := entryOf(hook)
 	if !e.isRetry {
-		b.unreadSince = e.due
+		b.unreadSince, b.hasMetTTL = e.due, e.expires != never
 	}
 	if e.isHigh && !e.isRetry {
 		b.addHigh(e)

@@ -10,7 +10,7 @@
 // an attempt at that one when the next slot has come (pace.go). A slot is a moment at which the rate
 // allows one attempt to start. The attempt runs in a goroutine of its own (inflight.go), which tells
 // the bucket how it ended (inbox.go). Between starts it also finds high-priority webhooks deep in its
-// backlog (priority.go), and cancels webhooks on request (withdraw.go).
+// backlog (priority.go), and cancels webhooks on request (withdraw.go). Otherwise it sleeps (sleep.go).
 //
 // A worker hears of new webhooks by notices, which can be lost. So it also recounts the stored webhooks
 // now and then, to find those that no notice announced (recount.go).
@@ -105,8 +105,9 @@ func (w *Worker) Start() (stop func(), err error) {
 		abandonAttempts()
 		return nil, err
 	}
-	var recounting sync.WaitGroup
-	recounting.Go(func() { w.keepRecounting(w.attemptsCtx) })
+	var background sync.WaitGroup
+	background.Go(func() { w.keepRecounting(w.attemptsCtx) })
+	background.Go(func() { w.keepWatching(w.attemptsCtx) })
 	return func() {
 		w.stopping.Store(true)
 		releaseShards()
@@ -114,7 +115,7 @@ func (w *Worker) Start() (stop func(), err error) {
 		defer time.AfterFunc(stopGrace, abandonAttempts).Stop()
 		w.inFlight.running.Wait()
 		abandonAttempts()
-		recounting.Wait()
+		background.Wait()
 	}, nil
 }
 
@@ -152,6 +153,7 @@ func (w *Worker) handleNotice(notice queue.Notice) {
 		w.tellBucket(queue.BucketOf(w.Policy.Current(), notice.Key), func(u *updates) {
 			u.newPending = u.newPending || notice.State == queue.Pending
 			u.newRetries = u.newRetries || notice.State == queue.Retrying
+			u.announced = max(u.announced, notice.Seq)
 			u.newMarks = u.newMarks || notice.High
 		})
 		return

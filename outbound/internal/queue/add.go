@@ -103,7 +103,7 @@ func (q *Queues) add(ctx context.Context, queue policy.Queue, hook *Webhook, mes
 		// A duplicate is marked too, since the worker that stored it may have died before it could.
 		marked := hook.IsHigh() && q.markHigh(ctx, hook.Key, ack.Sequence)
 		if marked || !ack.Duplicate {
-			q.notify(Notice{Key: hook.Key, State: Pending, High: marked})
+			q.notify(Notice{Key: hook.Key, State: Pending, Seq: ack.Sequence, High: marked})
 		}
 		if !ack.Duplicate {
 			stream.Stored(subject, len(data))

@@ -113,6 +113,8 @@ type Notice struct {
 	Key
 	State  State `json:"lane"`
 	Purged bool  `json:"purged,omitempty"`
+	// Seq is the sequence number of a pending webhook that was stored.
+	Seq uint64 `json:"seq,omitempty"`
 	// High says that the webhook has a [HighMark].
 	High bool `json:"high,omitempty"`
 }
