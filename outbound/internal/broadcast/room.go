@@ -22,7 +22,6 @@ const (
 	testWriteSubject = receiptPrefix + "test.test"
 )
 
-// notificationLayout has no sampling, because the role's NATS user may not read notifications.
 var notificationLayout = store.Layout{
 	Filter: subjects.NotifyPrefix + ">",
 	HolderOf: func(subject string) store.Holder {

@@ -12,11 +12,15 @@ const (
 	messageOverhead = 64
 	// maxSampled is how many holders have their messages sampled in one count.
 	maxSampled = 32
-	// maxPurges bounds the work of one call to MakeRoom.
+	// maxPurges bounds the work of making room once.
 	maxPurges = 32
 	// checksPerFill is how many times MakeRoom asks JetStream for the stream's size while one worker
 	// writes as much as the stream can hold.
 	checksPerFill = 64
+	// maxListedSubjects is the most subjects that MakeRoom has JetStream list. JetStream sorts them all for each
+	// 100,000 that it lists, so a million take 9 s. Past that, MakeRoom reads a sample of denseSampleWindows, which
+	// is enough to notice one broadcast of large messages among millions of small ones.
+	maxListedSubjects, denseSampleWindows = 300_000, 8192
 )
 
 // Layout says whose messages are where in a stream.
@@ -24,7 +28,7 @@ type Layout struct {
 	// Filter selects all of the stream's messages, and HolderOf says whose a subject is.
 	Filter   string
 	HolderOf func(subject string) Holder
-	// Sample allows reading a holder's messages to learn how large they are.
+	// Sample has each count read some holders' messages, to learn how large they are.
 	Sample bool
 }
 
@@ -38,11 +42,13 @@ type Shared struct {
 	makingRoom sync.Mutex
 	// untilCheck is how many more bytes may be written before MakeRoom asks for the stream's size.
 	untilCheck int64
+	// maxListed is maxListedSubjects, except in tests.
+	maxListed uint64
 }
 
 // Share begins to follow who holds how much of a stream.
 func Share(stream *Stream, layout Layout) *Shared {
-	return &Shared{Stream: stream, layout: layout, usage: usage{holdings: map[Holder]holding{}}}
+	return &Shared{Stream: stream, layout: layout, usage: usage{holdings: map[Holder]holding{}}, maxListed: maxListedSubjects}
 }
 
 // Stored records that this worker has stored a message with this many bytes of data.
@@ -133,6 +139,13 @@ func (s *Shared) MakeRoom(ctx context.Context, incomingBytes int, effect string)
 	s.untilCheck = limit / checksPerFill
 	if limit <= 0 || info.Config.Discard != jetstream.DiscardOld || int64(info.State.Bytes)+incoming <= limit/8*7 {
 		return nil
+	}
+	if info.State.NumSubjects > s.maxListed {
+		largest, err := (&Sampled{Stream: s.Stream, Layout: s.layout}).trim(ctx, info, denseSampleWindows)
+		if largest != (Holder{}) {
+			s.ReportFull(largest.String(), effect)
+		}
+		return err
 	}
 	if info, err = s.SlowInfo(ctx, s.layout.Filter); err != nil {
 		return err

@@ -11,10 +11,10 @@ import (
 const (
 	// sampleWindows is at how many places a stream is sampled, and about how many messages that reads.
 	sampleWindows = 512
-	// maxSampleReads ends a sampling that has met far more messages than was to be expected.
-	maxSampleReads = 16 * sampleWindows
-	// minSamplesToTrim is how often a holder must be in the sample to count as large. That is about one
-	// hundredth of the stream.
+	// maxReadsPerWindow, on average, ends a sampling that has met far more messages than was to be expected.
+	maxReadsPerWindow = 16
+	// minSamplesToTrim is how often a holder must be in the sample to count as large. Of sampleWindows,
+	// that is about one hundredth of the stream.
 	minSamplesToTrim = 6
 )
 
@@ -47,37 +47,56 @@ func (s *Sampled) Trim(ctx context.Context) error {
 	if limit <= 0 || int64(state.Bytes) <= limit/8*7 || state.LastSeq < s.nextSampleAt {
 		return nil
 	}
-	samples, estimatedBytes, err := s.sample(ctx, state)
+	_, err = s.trim(ctx, info, sampleWindows)
+	return err
+}
+
+// trim samples the stream at this many places, and deletes what is too much. If any holder gives way, it returns the
+// one that held the most.
+func (s *Sampled) trim(ctx context.Context, info *jetstream.StreamInfo, windows uint64) (largest Holder, err error) {
+	state, limit := info.State, info.Config.MaxBytes
+	samples, estimatedBytes, err := s.sample(ctx, state, windows)
 	// A sample that explains little of the stream has missed where its messages are, and so would blame the wrong holder.
 	if err != nil || estimatedBytes < int64(state.Bytes)/2 {
-		return err
+		return largest, err
 	}
 	s.nextSampleAt = state.LastSeq + state.Msgs/checksPerFill
 	// Another worker may have trimmed the stream meanwhile.
 	if info, err = s.Stream.Info(ctx, ""); err != nil {
-		return err
+		return largest, err
 	}
-	wanted := scale(int64(info.State.Bytes)-limit/4*3, estimatedBytes, int64(state.Bytes))
-	for holder, through := range planTrim(samples, wanted) {
+	largest, _ = Largest(samples, bytesOf)
+	plan := planTrim(samples, scale(int64(info.State.Bytes)-limit/4*3, estimatedBytes, int64(state.Bytes)))
+	if len(plan) == 0 {
+		return Holder{}, nil
+	}
+	for holder, through := range plan {
 		if err := s.Stream.DeleteThrough(ctx, holder.Filter, through); err != nil {
-			return err
+			return largest, err
 		}
 	}
-	return nil
+	return largest, nil
+}
+
+func bytesOf(samples []sample) (bytes int64) {
+	for _, one := range samples {
+		bytes += one.bytes
+	}
+	return bytes
 }
 
 // sample divides the stream's sequence numbers into equal parts, and reads every message in a window at
 // a random place in each. Earlier trims have left gaps, so the window is as wide as holds one message on
 // average. Reading only the message after a random number would favour those that follow a gap.
-func (s *Sampled) sample(ctx context.Context, state jetstream.StreamState) (byHolder map[Holder][]sample, estimatedBytes int64, err error) {
+func (s *Sampled) sample(ctx context.Context, state jetstream.StreamState, windows uint64) (byHolder map[Holder][]sample, estimatedBytes int64, err error) {
 	span := state.LastSeq - state.FirstSeq + 1
 	window := span / max(state.Msgs, 1)
-	part := max(span/sampleWindows, window)
+	part := max(span/windows, window)
 	byHolder = map[Holder][]sample{}
-	reads := 0
+	var reads uint64
 	for start := state.FirstSeq; start <= state.LastSeq; start += part {
 		after := start - 1 + rand.Uint64N(part-window+1)
-		for last := after + window; after < last && reads < maxSampleReads; reads++ {
+		for last := after + window; after < last && reads < maxReadsPerWindow*windows; reads++ {
 			msg, err := s.Stream.Next(ctx, s.Layout.Filter, after)
 			if errors.Is(err, ErrNotFound) || (err == nil && msg.Sequence > last) {
 				break
@@ -94,18 +113,16 @@ func (s *Sampled) sample(ctx context.Context, state jetstream.StreamState) (byHo
 	return byHolder, estimatedBytes, nil
 }
 
-// planTrim takes the oldest sample from whoever holds the most, until the wanted bytes are free or nobody
-// is large. For each holder that gives way, it returns the sequence number of its last message to delete.
+// planTrim takes the oldest sample from whoever holds the most, until the wanted bytes are free, nobody is
+// large or maxPurges have given way. For each holder that gives way, it returns the sequence number of its last message to delete.
 func planTrim(samples map[Holder][]sample, wanted int64) map[Holder]uint64 {
 	held, through := map[Holder]int64{}, map[Holder]uint64{}
 	for holder, its := range samples {
-		for _, one := range its {
-			held[holder] += one.bytes
-		}
+		held[holder] = bytesOf(its)
 	}
 	for wanted > 0 {
 		largest, _ := Largest(held, func(bytes int64) int64 { return bytes })
-		if len(samples[largest]) < minSamplesToTrim {
+		if len(samples[largest]) < minSamplesToTrim || (len(through) == maxPurges && through[largest] == 0) {
 			break
 		}
 		oldest := samples[largest][0]

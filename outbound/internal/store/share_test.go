@@ -3,7 +3,14 @@ package store
 import (
 	"fmt"
 	"maps"
+	"strings"
 	"testing"
+
+	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
+
+	"github.com/weir/weir/internal/bus/streams"
+	"github.com/weir/weir/internal/testenv"
 )
 
 var large, many = Holder{Tenant: "few large messages"}, Holder{Tenant: "many small messages"}
@@ -79,6 +86,39 @@ func TestATrimTakesFromTheLargestHoldersAndLeavesSmallOnesAlone(t *testing.T) {
 		samples[second] = samples[first][:60]
 		if got := planTrim(samples, wanted); !maps.Equal(got, want) {
 			t.Errorf("to free %d it deletes through %v, want %v", wanted, got, want)
+		}
+	}
+}
+
+func TestAStreamWithTooManySubjectsToListLosesOnlyTheLargestHoldersOldest(t *testing.T) {
+	nc := testenv.StartNATS(t).Connect()
+	stream, err := NewClient(streams.New(nc, "", streams.Budget{}), 1, zap.NewNop()).
+		Open(t.Context(), jetstream.StreamConfig{Name: "S", Subjects: []string{"s.>"}, MaxBytes: 1 << 20})
+	testenv.Must(t, err)
+	s := Share(stream, Layout{Filter: "s.>", HolderOf: func(subject string) Holder {
+		tenant := strings.Split(subject, ".")[1]
+		return Holder{tenant, "s." + tenant + ".*"}
+	}})
+	s.maxListed = 100
+	publish := func(tenant string, count, size int) {
+		for i := range count {
+			_, err := s.Publish(t.Context(), fmt.Sprint("s.", tenant, ".", i), make([]byte, size))
+			testenv.Must(t, err)
+		}
+	}
+	publish("many", 300, 1000)
+	publish("large", 20, 32<<10)
+	calls, err := nc.SubscribeSync("$JS.API.STREAM.INFO.S")
+	testenv.Must(t, err)
+	testenv.Must(t, s.MakeRoom(t.Context(), 1<<20/checksPerFill, ""))
+	for call, err := calls.NextMsg(0); err == nil; call, err = calls.NextMsg(0) {
+		if strings.Contains(string(call.Data), "subjects_filter") {
+			t.Error("the subjects were listed")
+		}
+	}
+	for filter, want := range map[string]int64{"s.many.*": 300, "s.large.*": 14, "s.large.19": 1} {
+		if info, err := s.Info(t.Context(), filter); err != nil || MessageCount(info) != want {
+			t.Errorf("%s keeps %v, want %d; %v", filter, len(info.State.Subjects), want, err)
 		}
 	}
 }
