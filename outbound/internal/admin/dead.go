@@ -28,31 +28,44 @@ const (
 // for the rest. It leaves out letters that died after the first page was asked for. Otherwise a replay would never
 // end if the replayed webhooks kept dying again.
 func (s *Service) scanDead(ctx context.Context, key queue.Key, selection admin.Selection, visit func(*queue.Webhook) (enough bool, err error)) (next string, err error) {
-	var after, through uint64
-	if selection.After == "" {
-		through, err = s.Queues.LastDeadSeq(ctx, key)
-	} else if _, err = fmt.Sscanf(selection.After, cursorFormat, &after, &through); err != nil {
-		err = rpc.BadRequest("after: must be the next of an earlier reply")
+	key, through, err := s.Queues.LocateDead(ctx, key)
+	if err != nil {
+		return "", err
+	}
+	var after uint64
+	if selection.After != "" {
+		if _, err = fmt.Sscanf(selection.After, cursorFormat, &after, &through); err != nil {
+			return "", rpc.BadRequest("after: must be the next of an earlier reply")
+		}
 	}
 	deadline, enough := time.Now().Add(scanTime), false
-	for err == nil && after < through {
-		hook, err := s.Queues.Next(ctx, queue.Dead, key, after)
-		switch {
-		case errors.Is(err, store.ErrNotFound) || (hook != nil && hook.Seq > through):
-			return "", nil
-		case errors.Is(err, store.ErrUnreadable): // It is skipped.
-		case err != nil:
-			return "", err
-		case enough || time.Now().After(deadline):
+	hook, err := s.nextDead(ctx, key, after, through)
+	for hook != nil && err == nil {
+		if enough || time.Now().After(deadline) {
 			return fmt.Sprintf(cursorFormat, hook.Seq-1, through), nil
-		case selection.ID == "" || selection.ID == hook.ID:
-			if enough, err = visit(hook); err != nil {
-				return "", err
-			}
+		}
+		// The next letter is read before a visit can delete this one. NATS finds it at once by reading on from a
+		// message that it still has, but looks at every tenant to find the first in a stream.
+		visited := hook
+		if hook, err = s.nextDead(ctx, key, visited.Seq, through); err == nil && (selection.ID == "" || selection.ID == visited.ID) {
+			enough, err = visit(visited)
+		}
+	}
+	return "", err
+}
+
+// nextDead returns the key's first readable dead letter between two sequence numbers, or nil.
+func (s *Service) nextDead(ctx context.Context, key queue.Key, after, through uint64) (*queue.Webhook, error) {
+	for after < through {
+		hook, err := s.Queues.Next(ctx, queue.Dead, key, after)
+		if errors.Is(err, store.ErrNotFound) || (hook != nil && hook.Seq > through) {
+			break
+		} else if !errors.Is(err, store.ErrUnreadable) {
+			return hook, err
 		}
 		after = hook.Seq
 	}
-	return "", err
+	return nil, nil
 }
 
 func (s *Service) dead(ctx context.Context, r admin.DeadRequest) (reply admin.DeadLetters, err error) {

@@ -296,13 +296,22 @@ func (s State) counts(n int64) admin.Counts {
 	}
 }
 
-// LastDeadSeq returns a sequence number that none of the key's present dead letters is above, or 0 if it has none.
-func (q *Queues) LastDeadSeq(ctx context.Context, key Key) (uint64, error) {
-	info, err := q.dead.Info(ctx, Dead.subject(key))
-	if err != nil || len(info.State.Subjects) == 0 {
-		return 0, err
+// LocateDead returns a sequence number that none of the key's present dead letters is above, or 0 if it has none.
+// If a tenant's are all in one queue, the key that it returns names that queue. Reading by such a key spares NATS
+// a pass over all other tenants for each letter.
+func (q *Queues) LocateDead(ctx context.Context, key Key) (_ Key, lastSeq uint64, _ error) {
+	filter := ""
+	if key.Tenant != "" {
+		filter = Dead.subject(key)
 	}
-	return info.State.LastSeq, nil
+	info, err := q.dead.Info(ctx, filter)
+	if err != nil || (filter != "" && len(info.State.Subjects) == 0) {
+		return key, 0, err
+	}
+	if found := slices.Collect(maps.Keys(info.State.Subjects)); len(found) == 1 {
+		key = keyOf(found[0])
+	}
+	return key, info.State.LastSeq, nil
 }
 
 // Purge deletes the key's webhooks in one state, and returns how many there were.

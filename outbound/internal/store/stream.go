@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -84,6 +85,23 @@ type identity struct {
 
 // semaphore holds one element for each running call, and so bounds their number.
 type semaphore chan struct{}
+
+// take waits for a place, which the caller must give back.
+func (s semaphore) take(ctx context.Context) error {
+	select {
+	case s <- struct{}{}:
+		return nil // The usual call needs no timer.
+	default:
+	}
+	select {
+	case s <- struct{}{}:
+		return nil
+	case <-time.After(CallTimeout):
+		return errBusy
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
 
 // Open returns the stream, creating it if it is missing.
 func (c *Client) Open(ctx context.Context, config jetstream.StreamConfig) (*Stream, error) {
@@ -167,14 +185,10 @@ func (s *Stream) callOnce(ctx context.Context, limit semaphore, request func(con
 	if !s.client.NATS.IsConnected() {
 		return nats.ErrDisconnected // The request would wait in the reconnect buffer, and act late.
 	}
-	select {
-	case limit <- struct{}{}:
-		defer func() { <-limit }()
-	case <-time.After(CallTimeout):
-		return errBusy
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := limit.take(ctx); err != nil {
+		return err
 	}
+	defer func() { <-limit }()
 	// The time limit starts only now. Otherwise, when many calls wait, each would get its turn too late to finish.
 	ctx, cancel := context.WithTimeout(ctx, CallTimeout)
 	defer cancel()
@@ -214,6 +228,9 @@ func (s *Stream) Get(ctx context.Context, seq uint64) (*jetstream.RawStreamMsg, 
 
 // Next reads the first message after a sequence number whose subject fits the filter.
 func (s *Stream) Next(ctx context.Context, filter string, after uint64) (*jetstream.RawStreamMsg, error) {
+	if slices.Equal(s.config.Subjects, []string{filter}) {
+		filter = ">" // To find the first message for any other wildcard, NATS goes through all of the stream's subjects.
+	}
 	return s.read(ctx, s.reads, func(ctx context.Context, base uint64) (*jetstream.RawStreamMsg, error) {
 		return s.handle.GetMsg(ctx, max(after, base)-base+1, jetstream.WithGetMsgSubject(filter))
 	})
