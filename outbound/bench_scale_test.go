@@ -16,7 +16,7 @@ import (
 // These flags scale the two largest cases of BenchmarkTargets. Give them after -args.
 var (
 	benchTenants = flag.Int("tenants", 10_000, "saturated tenants in TenThousandTenants")
-	// At 6 a minute they send 1,000 webhooks a second. Twice that saturates two cores.
+	// At 6 a minute they send 1,000 webhooks a second.
 	benchRate    = flag.Int("per-minute", 6, "each tenant's rate in TenThousandTenants")
 	benchWindow  = flag.Duration("window", time.Minute, "for how long TenThousandTenants measures")
 	benchQueued  = flag.Int("queued", 500_000, "the long backlog in StatusLookup")
