@@ -41,6 +41,8 @@ type Table struct {
 	recordsMu    sync.RWMutex
 	records      map[string]*Record
 	recordShares *fair.Shares
+	// sorted holds the keys of records, so that a page of a list can start where the last one ended.
+	sorted []string
 
 	mu          sync.Mutex
 	watches     map[string]*watch
@@ -255,6 +257,10 @@ func (t *Table) put(record *Record, now time.Time) bool {
 	if old != nil && old.owner() != record.owner() {
 		t.recordShares.Move(old.owner(), record.owner(), 1)
 	}
+	if old == nil {
+		at, _ := slices.BinarySearch(t.sorted, record.Counter)
+		t.sorted = slices.Insert(t.sorted, at, record.Counter)
+	}
 	t.records[record.Counter] = record
 	if w := t.watches[record.Counter]; w != nil && (record.Lifted || now.Before(record.Until)) {
 		t.removeWatch(record.Counter, w)
@@ -305,20 +311,29 @@ func (t *Table) Sweep(now time.Time) {
 	}
 	t.recordsMu.Lock()
 	defer t.recordsMu.Unlock()
-	for counter, record := range t.records {
-		if !now.Before(record.Expires) {
-			delete(t.records, counter)
-			t.recordShares.Release(record.owner(), 1)
+	t.sorted = slices.DeleteFunc(t.sorted, func(counter string) bool {
+		record := t.records[counter]
+		if now.Before(record.Expires) {
+			return false
 		}
-	}
+		delete(t.records, counter)
+		t.recordShares.Release(record.owner(), 1)
+		return true
+	})
 }
 
-// inForce passes on each cooldown that has not ended, and whose rule still has cooldowns.
+// holds says that a cooldown has not ended, and that its rule still has cooldowns.
+func (r *Record) holds(p *policy.Policy, now time.Time) bool {
+	rule := p.Rule(r.Rule)
+	return now.Before(r.Until) && rule != nil && rule.Cooldown != nil && r.appliesTo(rule)
+}
+
+// inForce passes on each cooldown that holds.
 func (t *Table) inForce(p *policy.Policy, now time.Time, visit func(*Record)) {
 	t.recordsMu.RLock()
 	defer t.recordsMu.RUnlock()
 	for _, record := range t.records {
-		if rule := p.Rule(record.Rule); now.Before(record.Until) && rule != nil && rule.Cooldown != nil && record.appliesTo(rule) {
+		if record.holds(p, now) {
 			visit(record)
 		}
 	}
@@ -326,18 +341,22 @@ func (t *Table) inForce(p *policy.Policy, now time.Time, visit func(*Record)) {
 
 // List returns a page of the cooldowns in force, in the order of their counters.
 func (t *Table) List(p *policy.Policy, after string, now time.Time) admin.Cooldowns {
-	var later []*Record
-	t.inForce(p, now, func(record *Record) {
-		if record.Counter > after {
-			later = append(later, record)
-		}
-	})
-	slices.SortFunc(later, func(a, b *Record) int { return strings.Compare(a.Counter, b.Counter) })
-	page := admin.Cooldowns{Cooldowns: []admin.Cooldown{}}
-	if len(later) > pageSize {
-		later, page.Next = later[:pageSize], later[pageSize-1].Counter
+	t.recordsMu.RLock()
+	defer t.recordsMu.RUnlock()
+	start, found := slices.BinarySearch(t.sorted, after)
+	if found {
+		start++
 	}
-	for _, record := range later {
+	page := admin.Cooldowns{Cooldowns: []admin.Cooldown{}}
+	for _, counter := range t.sorted[start:] {
+		record := t.records[counter]
+		if !record.holds(p, now) {
+			continue
+		}
+		if len(page.Cooldowns) == pageSize {
+			page.Next = page.Cooldowns[pageSize-1].Counter
+			break
+		}
 		page.Cooldowns = append(page.Cooldowns, record.Cooldown)
 	}
 	return page

@@ -154,6 +154,38 @@ func TestOneTenantCannotFillTheTable(t *testing.T) {
 	}
 }
 
+func TestPagesHaveEachCooldownThatHoldsOnceAndInOrder(t *testing.T) {
+	t.Parallel()
+	r := newReplicas(t, 1, "limit: 1/minute, algorithm: fixed_window", 1)
+	for at := range 30 {
+		r.check(time.Duration(at)*time.Second, "t", "bot")
+	}
+	p, table := r.engines[0].Policy(), NewTable("")
+	model := *r.tables[0].records[r.tables[0].sorted[0]]
+	var want, got []string
+	for _, i := range r.random.Perm(4 * pageSize) {
+		record := model
+		switch record.Counter = fmt.Sprint("r:", i); i % 4 {
+		case 0:
+			record.Until = r.now
+		case 1:
+			record.Until, record.Expires = r.now, r.now.Add(time.Second)
+		default:
+			want = append(want, record.Counter)
+		}
+		table.Hear(News{Records: []*Record{&record, &record}}, r.now)
+	}
+	table.Sweep(r.now.Add(time.Second))
+	first := table.List(p, "", r.now)
+	second := table.List(p, first.Next, r.now)
+	for _, cooldown := range slices.Concat(first.Cooldowns, second.Cooldowns) {
+		got = append(got, cooldown.Counter)
+	}
+	if slices.Sort(want); !slices.Equal(got, want) || second.Next != "" || len(table.sorted) != 3*pageSize {
+		t.Errorf("listed %d of %d, with %q to follow, and %d are kept", len(got), len(want), second.Next, len(table.sorted))
+	}
+}
+
 func TestAStoredRecordOpens(t *testing.T) {
 	t.Parallel()
 	const stored = `{"counter":"r:x","rule":"r","resource":"search","tenant":"acme","user":"bot","principal":"user:bot","step":2,` +
