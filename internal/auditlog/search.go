@@ -105,10 +105,10 @@ func (s *search) scanRange(day time.Time, file *os.File, offset, end int64) erro
 }
 
 func (s *search) addIfMatching(line []byte) (pageFull bool) {
-	if at, found := timestampOf(line); found && !s.query.overlaps(at, at) {
+	if !s.query.mayMatch(line) {
 		return false
 	}
-	if !mayHold(line, s.query.Tenant) || !mayHold(line, s.query.Person) {
+	if at, found := timestampOf(line); found && !s.query.overlaps(at, at) {
 		return false
 	}
 	var record Record
@@ -118,10 +118,12 @@ func (s *search) addIfMatching(line []byte) (pageFull bool) {
 	return s.page.Add(record)
 }
 
-// mayHold says whether a line of JSON can have a text among its values. It saves decoding the records of
-// every other tenant or person. A line with an escape may spell the text in another way.
-func mayHold(line []byte, text string) bool {
-	return bytes.Contains(line, []byte(text)) || bytes.IndexByte(line, '\\') >= 0
+// mayMatch says whether a line of JSON can have the names that the query asks for. It saves decoding the records
+// of everybody else. A line with an escape may spell a name in another way.
+func (q *Query) mayMatch(line []byte) bool {
+	holds := func(name string) bool { return bytes.Contains(line, []byte(name)) }
+	who := holds(q.Who.User) && (holds(q.Who.Fingerprint) || (q.Who.gatewayFingerprint != "" && holds(q.Who.gatewayFingerprint)))
+	return (who && holds(q.Tenant) && holds(q.Person) && holds(q.Rule) && holds(q.Action)) || bytes.IndexByte(line, '\\') >= 0
 }
 
 // cursor is the [Page.Next] of a search of files: the last line that was read. Each audit process has a copy

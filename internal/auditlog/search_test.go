@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -112,6 +113,32 @@ func TestANameIsFoundHoweverItsRecordSpellsIt(t *testing.T) {
 		page, err := folder.Search(t.Context(), query)
 		if err != nil || len(page.Records) != 2 || page.Records[0].ID != "0" || page.Records[1].ID != "1" {
 			t.Errorf("%+v found %+v, %v", query, page.Records, err)
+		}
+	}
+}
+
+func TestASearchByCallerRuleOrActionFindsEveryFormOfIt(t *testing.T) {
+	t.Parallel()
+	folder, digest := Folder(t.TempDir()), check.KeyDigest("key")
+	var text []byte
+	for id, fields := range []string{
+		`"personId":"ada"`, `"principal":"user:ada","rule":"login"`, `"principal":"token:` + digest[:16] + `"`,
+		`"principal":"api_key:` + check.Fingerprint(digest) + `","action":"blocked"`, `"resource":"ada login blocked ` + digest + `"`,
+	} {
+		text = fmt.Appendf(text, `{"id":"%d",%s,"timestamp":%q}`+"\n", id, fields, minute(0).Format(time.RFC3339))
+	}
+	testenv.Must(t, os.WriteFile(folder.File(testenv.Epoch), text, 0o600))
+	for want, query := range map[string]Query{
+		"01": {Principal: "user:ada"}, "23": {Principal: "api_key:" + digest}, "2": {Principal: digest[:16]}, "1": {Rule: "Login"}, "3": {Action: Blocked},
+	} {
+		testenv.Must(t, query.Validate())
+		page, err := folder.Search(t.Context(), query)
+		var got string
+		for _, record := range page.Records {
+			got += record.ID
+		}
+		if err != nil || got != want {
+			t.Errorf("%+v found %s, %v", query, got, err)
 		}
 	}
 }
