@@ -18,11 +18,12 @@ import (
 )
 
 type usageReportCommand struct {
-	Month  string `placeholder:"YYYY-MM" help:"The month to report, such as 2027-01."`
-	From   string `placeholder:"DATE" help:"The first day, such as 2027-01-01, instead of --month."`
-	To     string `placeholder:"DATE" help:"The last day. It goes with --from."`
-	Tenant string `help:"Only this tenant."`
-	Rule   string `help:"Only this rule."`
+	Month     string `placeholder:"YYYY-MM" help:"The month to report, such as 2027-01."`
+	From      string `placeholder:"DATE" help:"The first day, such as 2027-01-01, instead of --month."`
+	To        string `placeholder:"DATE" help:"The last day. It goes with --from."`
+	Tenant    string `help:"Only this tenant."`
+	Rule      string `help:"Only this rule."`
+	Principal string `help:"Only this caller, as a report shows it: user:ID, token:FINGERPRINT or api_key:FINGERPRINT."`
 	// WEIR_BY names an operator for other commands, so this flag does not read it.
 	By     string `env:"-" placeholder:"day|period" help:"A row for each day, or for each whole period that has a day in the range."`
 	CSV    bool   `name:"csv" help:"Print CSV."`
@@ -56,6 +57,9 @@ func (c *usageReportCommand) describeFilters() (text string) {
 	if c.Tenant != "" {
 		text += fmt.Sprintf(" for the tenant %q", c.Tenant)
 	}
+	if c.Principal != "" {
+		text += fmt.Sprintf(" for the caller %q", c.Principal)
+	}
 	if c.Rule != "" {
 		text += fmt.Sprintf(" under the rule %q", c.Rule)
 	}
@@ -63,7 +67,9 @@ func (c *usageReportCommand) describeFilters() (text string) {
 }
 
 func (c *usageReportCommand) request() (admin.ReportRequest, error) {
-	request := admin.ReportRequest{From: strings.TrimSpace(c.From), To: strings.TrimSpace(c.To), Tenant: c.Tenant, Rule: c.Rule, By: c.By}
+	request := admin.ReportRequest{
+		From: strings.TrimSpace(c.From), To: strings.TrimSpace(c.To), Tenant: c.Tenant, Principal: c.Principal, Rule: c.Rule, By: c.By,
+	}
 	switch {
 	case c.CSV && c.JSON:
 		return request, errors.New("--csv and --json do not go together")

@@ -117,6 +117,23 @@ func (f fixture) expectTotals(want map[string]int64) {
 	}
 }
 
+func TestAReportCanBeOfOneCaller(t *testing.T) {
+	t.Parallel()
+	const id = "0123456789abcdef"
+	f, on := newFixture(t), day("2027-01-04")
+	f.publish("a", 1, use("t", "user:ada", on, 1), use("t", "user:adam", on, 2), use("t", "api_key:"+id, on, 4), use("t", "", on, 8))
+	for principal, want := range map[string]int64{"user:ada": 1, "api_key:" + id: 4, id: 4} {
+		request := wholeJanuary
+		request.Principal = principal
+		if rows, _ := f.rows(request, "2027-02-01"); len(rows) != 1 || rows[0].Used != want {
+			t.Errorf("%s has %+v", principal, rows)
+		}
+	}
+	if _, err := parseQuery(admin.ReportRequest{From: "2027-01-01", To: "2027-01-31", Principal: "ada"}, on); err == nil {
+		t.Error("a name without its kind was taken, and would report nothing")
+	}
+}
+
 func TestABatchCountsOnceHoweverLateItIsRepeated(t *testing.T) {
 	t.Parallel()
 	f, today := newFixture(t), day("2027-01-05")

@@ -11,6 +11,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/weir/weir/internal/admin"
+	"github.com/weir/weir/internal/auditlog"
 	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/check"
 	"github.com/weir/weir/internal/metering"
@@ -20,6 +21,8 @@ import (
 type query struct {
 	admin.ReportRequest
 	from, to, today metering.Day
+	// principals holds the names that Principal may have in a record.
+	principals []string
 }
 
 func parseQuery(request admin.ReportRequest, today metering.Day) (q query, err error) {
@@ -31,7 +34,11 @@ func parseQuery(request admin.ReportRequest, today metering.Day) (q query, err e
 	if q.to, err = metering.ParseDay(request.To); err != nil {
 		return q, rpc.BadRequest("to: %.40q is not a date such as 2027-01-31", request.To)
 	}
+	who, err := auditlog.ParseWho(q.Principal)
+	q.principals = who.Principals()
 	switch {
+	case err != nil:
+		return q, rpc.BadRequest("principal: must be user:ID, token:FINGERPRINT or api_key:FINGERPRINT, as a report shows it")
 	case q.to < q.from:
 		return q, rpc.BadRequest("to: is before from")
 	case q.By != "" && q.By != admin.ByDay && q.By != admin.ByPeriod:
@@ -51,7 +58,8 @@ func (h *history) report(ctx context.Context, q query, margin metering.Day) (adm
 		from: q.from, to: q.to + 1, margin: margin, after: q.After,
 		wanted: func(r *metering.Record) bool {
 			hasTerms := r.Terms.To != 0 // Only the record of a notice has none.
-			return hasTerms && (q.Tenant == "" || r.Tenant == q.Tenant) && (q.Rule == "" || r.Rule == q.Rule)
+			return hasTerms && (q.Tenant == "" || r.Tenant == q.Tenant) && (q.Rule == "" || r.Rule == q.Rule) &&
+				(q.Principal == "" || slices.Contains(q.principals, r.Principal))
 		},
 		add: addToDay,
 		take: func(days []metering.Record) bool {

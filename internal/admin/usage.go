@@ -18,6 +18,8 @@ type ReportRequest struct {
 	To     string `json:"to"`
 	Tenant string `json:"tenant,omitempty"`
 	Rule   string `json:"rule,omitempty"`
+	// Principal is a caller as rows name it, or a bare fingerprint.
+	Principal string `json:"principal,omitempty"`
 	// By asks for a row for each day, or for each whole period that has a day in the range. Without it,
 	// a row sums the range.
 	By string `json:"by,omitempty"`

@@ -80,8 +80,13 @@ func (d *Dashboard) askUsageHistory(ctx context.Context, s subject) (history usa
 	}
 
 	request := admin.ReportRequest{From: history.Days[0], To: history.Days[historyDays-1], By: admin.ByDay}
-	if s.Kind == tenantKind {
+	switch s.Kind {
+	case tenantKind:
 		request.Tenant = s.Name
+	case userKind:
+		request.Principal = s.search()
+	default:
+		request.Principal = s.Name
 	}
 	pages, spent := 0, map[spend]spend{}
 	for page, err := range admin.ReportUsage.Pages(ctx, d.ifAllowed, request) {
@@ -89,9 +94,7 @@ func (d *Dashboard) askUsageHistory(ctx context.Context, s subject) (history usa
 			return history, err
 		}
 		for _, row := range page.Rows {
-			if s == everyone || s.isTenant(row.Tenant) || s.isCaller(row.Principal) {
-				history.add(row, spent)
-			}
+			history.add(row, spent)
 		}
 		if pages++; pages == maxListPages && page.Next != "" {
 			return history, fmt.Errorf("the history has more than %d pages; use weir usage report", maxListPages)
