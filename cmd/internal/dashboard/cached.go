@@ -16,6 +16,8 @@ const (
 	askTimeout = 5 * time.Second
 	// staleAfter is how long past its interval an answer may still pass for the present.
 	staleAfter = 2 * askTimeout
+	// slowAsk is how long a costly answer may take and still be waited for, while the one before is recent.
+	slowAsk = 50 * time.Millisecond
 )
 
 var errNoNATS = errors.New("NATS does not answer")
@@ -39,6 +41,7 @@ type cachedAnswer[T any] struct {
 	latest  problems.Answer[T]
 	missed  bool // the last question went unanswered
 	asked   time.Time
+	took    time.Duration // by the last question
 	pending chan struct{} // closed once the question under way has ended; nil without one
 }
 
@@ -71,6 +74,9 @@ func (s *cachedAnswer[T]) read(ctx context.Context) problems.Answer[T] {
 		go s.refresh()
 	}
 	pending := s.pending
+	if s.interval >= costlyInterval && !s.missed && s.took > slowAsk && time.Since(s.latest.At) < 2*s.interval {
+		pending = nil // Otherwise a long list would hold up every third request of an open page.
+	}
 	s.mu.Unlock()
 
 	if pending != nil {
@@ -106,7 +112,7 @@ func (s *cachedAnswer[T]) refresh() {
 		// A single miss is not reported, because a healthy role misses one when it changes its leader.
 		s.latest.Trouble, s.latest.Error = troubleOf(err), err.Error()
 	}
-	s.missed = err != nil
+	s.missed, s.took = err != nil, time.Since(s.asked)
 	close(s.pending)
 	s.pending = nil
 }

@@ -3,6 +3,7 @@ package dashboard
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -35,6 +36,25 @@ func TestReadersShareAQuestion(t *testing.T) {
 		pages.Wait()
 		if time.Sleep(time.Hour); asked != 3 {
 			t.Errorf("15 seconds of reading and an idle hour asked %d times, want 3", asked)
+		}
+	})
+}
+
+func TestALongListIsWaitedForOnlyIfTheLastIsOld(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		asked := 0
+		s := &cachedAnswer[int]{interval: costlyInterval, ask: func() (int, error) {
+			time.Sleep(time.Second)
+			asked++
+			return asked, nil
+		}}
+		var got []int
+		for _, pause := range []time.Duration{0, costlyInterval, 2 * time.Second, 2 * costlyInterval} {
+			time.Sleep(pause)
+			got = append(got, *s.read(t.Context()).Data)
+		}
+		if want := []int{1, 1, 2, 3}; !slices.Equal(got, want) {
+			t.Errorf("got the answers %v, want %v", got, want)
 		}
 	})
 }
