@@ -68,6 +68,14 @@ func Unconfirmed(missing string, cause error) error {
 type Handler struct {
 	*Spec
 	answer func(context.Context, Guard, *nats.Msg)
+	// atOnce is how many requests [Guard.Serve] answers side by side.
+	atOnce int
+}
+
+// AtOnce is for requests that come in bulk, and whose order does not matter.
+func (h Handler) AtOnce(requests int) Handler {
+	h.atOnce = requests
+	return h
 }
 
 // HandledBy pairs the request with the function that answers it.
@@ -89,7 +97,7 @@ func (r Request[In, Out]) HandledBy(handle func(context.Context, In) (Out, error
 			}
 			return reply, g.finishAct(ctx)
 		})
-	}}
+	}, 1}
 }
 
 // HandledInParts is [Request.HandledBy] for a request with many replies. The reply subject tells askers apart.
@@ -100,7 +108,7 @@ func (r Request[In, Out]) HandledInParts(handle func(asker string, request In, s
 		} else if msg.Reply != "" {
 			handle(msg.Reply, request, func(part Out) { rpc.Reply(msg, part, nil) })
 		}
-	}}
+	}, 1}
 }
 
 func (g Guard) finishAct(ctx context.Context) (err error) {
@@ -120,20 +128,22 @@ func (g Guard) Answer(ctx context.Context, handler Handler, msg *nats.Msg) {
 	handler.answer(ctx, g, msg)
 }
 
-// Serve answers each handler's requests, one at a time. It returns the subscriptions that it made, even
-// if one failed.
+// Serve answers each handler's requests, one at a time for each subscription. It returns the subscriptions that it
+// made, even if one failed.
 func (g Guard) Serve(handlers ...Handler) (subs []*nats.Subscription, err error) {
 	for _, handler := range handlers {
 		group := rpc.QueueGroup
 		if handler.EveryReplica {
 			group = ""
 		}
-		sub, err := g.NATS.QueueSubscribe(handler.Subject, group, func(msg *nats.Msg) { g.Answer(context.Background(), handler, msg) })
-		if err != nil {
-			return subs, fmt.Errorf("subscribe to %s: %w", handler.Subject, err)
+		for range handler.atOnce {
+			sub, err := g.NATS.QueueSubscribe(handler.Subject, group, func(msg *nats.Msg) { g.Answer(context.Background(), handler, msg) })
+			if err != nil {
+				return subs, fmt.Errorf("subscribe to %s: %w", handler.Subject, err)
+			}
+			g.Heart.Announce(sub)
+			subs = append(subs, sub)
 		}
-		g.Heart.Announce(sub)
-		subs = append(subs, sub)
 	}
 	return subs, nil
 }

@@ -34,11 +34,16 @@ type Live struct {
 	env   role.Env
 	table atomic.Pointer[table]
 
+	// begun counts the readings of the log.
+	begun atomic.Uint64
 	// reading is full while the log is being read, and guards the rest.
 	reading chan struct{}
 	// last is the last entry that was read, and state is the log as it was when all of it had been.
 	last  feed.Position
 	state logState
+	// whole is the number of the last reading that reached the end, and info is the stream as that found it.
+	whole uint64
+	info  *jetstream.StreamInfo
 }
 
 type logState struct {
@@ -102,13 +107,27 @@ func (l *Live) CatchUp(ctx context.Context) error {
 	return err
 }
 
+// catchUp lets all those who wait for one reading share the next.
 func (l *Live) catchUp(ctx context.Context) (*jetstream.StreamInfo, error) {
+	begunBefore := l.begun.Load()
 	select {
 	case l.reading <- struct{}{}:
 		defer func() { <-l.reading }()
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
+	if l.whole > begunBefore {
+		return l.info, nil
+	}
+	number := l.begun.Add(1)
+	info, err := l.readToEnd(ctx)
+	if err == nil {
+		l.whole, l.info = number, info
+	}
+	return info, err
+}
+
+func (l *Live) readToEnd(ctx context.Context) (*jetstream.StreamInfo, error) {
 	stream, err := streams.Ensure(ctx, l.env.JS, Stream(l.env.Replicas))
 	if err != nil {
 		return nil, err

@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -181,6 +182,27 @@ func TestManyKeysAreFoundAndListedInPages(t *testing.T) {
 	}
 	if named := list(admin.KeysRequest{IDs: []string{ids[9], "unknown", ids[2], ids[9]}}, 1); !slices.Equal(named, []string{ids[2], ids[9]}) {
 		t.Errorf("by id: %v", named)
+	}
+}
+
+func TestKeysThatAreCreatedAtOnceShareReadingsAndAreEachFoundAtOnce(t *testing.T) {
+	t.Parallel()
+	const creators, each = 32, 10
+	live := follow(t, testenv.StartNATS(t))
+	var all sync.WaitGroup
+	for range creators {
+		all.Go(func() {
+			for range each {
+				key, secret, isNew, err := live.Create(t.Context(), plans, admin.CreateKeyRequest{Tenant: "acme"})
+				if _, hash := live.Find(secret); err != nil || !isNew || hash == "" || key.Tenant != "acme" {
+					t.Errorf("created %+v, which is found as %q: %v", key, hash, err)
+				}
+			}
+		})
+	}
+	all.Wait()
+	if readings := live.begun.Load(); readings >= 2*creators*each {
+		t.Errorf("the log was read %d times, which is twice for each key", readings)
 	}
 }
 

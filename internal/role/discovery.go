@@ -74,11 +74,17 @@ func (s *Heart) describe(msg *nats.Msg) {
 	info := micro.Info{ServiceIdentity: identity, Type: micro.InfoResponseType, Description: "Weir's " + state.Role + " role", Endpoints: []micro.EndpointInfo{}}
 	stats := micro.Stats{ServiceIdentity: identity, Type: micro.StatsResponseType, Started: state.Started, Endpoints: []*micro.EndpointStats{}}
 	for _, sub := range announced {
-		if requests, err := sub.Delivered(); err == nil { // It fails once the subscription has ended.
-			name := notInName.ReplaceAllString(strings.TrimPrefix(sub.Subject, subjects.Prefix), "-")
-			info.Endpoints = append(info.Endpoints, micro.EndpointInfo{Name: name, Subject: sub.Subject, QueueGroup: sub.Queue})
-			stats.Endpoints = append(stats.Endpoints, &micro.EndpointStats{Name: name, Subject: sub.Subject, QueueGroup: sub.Queue, NumRequests: int(requests)})
+		requests, err := sub.Delivered()
+		if err != nil { // The subscription has ended.
+			continue
 		}
+		at := slices.IndexFunc(info.Endpoints, func(e micro.EndpointInfo) bool { return e.Subject == sub.Subject })
+		if at < 0 { // A subject whose requests are answered side by side has several subscriptions.
+			name := notInName.ReplaceAllString(strings.TrimPrefix(sub.Subject, subjects.Prefix), "-")
+			at, info.Endpoints = len(info.Endpoints), append(info.Endpoints, micro.EndpointInfo{Name: name, Subject: sub.Subject, QueueGroup: sub.Queue})
+			stats.Endpoints = append(stats.Endpoints, &micro.EndpointStats{Name: name, Subject: sub.Subject, QueueGroup: sub.Queue})
+		}
+		stats.Endpoints[at].NumRequests += int(requests)
 	}
 	replies := map[string]any{"PING": micro.Ping{ServiceIdentity: identity, Type: micro.PingResponseType}, "INFO": info, "STATS": stats}
 	text, _ := json.Marshal(replies[strings.Split(msg.Subject, ".")[1]]) // Plain fields always encode.

@@ -16,12 +16,15 @@ import (
 // recordedPartBytes keeps each part of a recording small, since replies to callers share its connection.
 const recordedPartBytes = 64 << 10
 
+// keysAtOnce lets the creations of an import share their trips to JetStream.
+const keysAtOnce = 32
+
 // adminHandlers pairs operators' requests with their answers.
 func (s *service) adminHandlers() []admin.Handler {
 	currentPager := s.cachedPager()
 	handlers := []admin.Handler{
 		admin.Grant.HandledBy(s.grant),
-		admin.CreateKey.HandledBy(s.createKey),
+		admin.CreateKey.HandledBy(s.createKey).AtOnce(keysAtOnce),
 		admin.ListKeys.HandledBy(s.listKeys),
 		admin.RevokeKey.HandledBy(s.revokeKey),
 		admin.ResetCounters.HandledBy(s.reset),
