@@ -70,6 +70,24 @@ func TestReplayIntoAFullQueueLosesNothing(t *testing.T) {
 	s.awaitCounts(admin.Counts{Pending: 3, Dead: 2})
 }
 
+func TestATenantsDeadLettersAreListedFromAllItsQueues(t *testing.T) {
+	s, rec, clock := newTestbed(t), newReceiver(t, nil), new(testenv.Clock)
+	s.run(outbound.Run, outbound.Config{Env: role.Env{Policy: policyWith(fmt.Sprintf(pausedQueues, 10)), Now: clock.Now}})
+	for i, hook := range []subjects.Webhook{{Tenant: "a"}, {Tenant: "b.c"}, {Tenant: "a", Queue: "payments"}} {
+		hook.ID, hook.URL, hook.TTLMS = fmt.Sprint(i), rec.URL, 1
+		s.send(hook)
+		clock.Advance(time.Second)
+		s.awaitDead(int64(i + 1))
+	}
+	for tenant, want := range map[string][]string{"a": {"0", "2"}, "b.c": {"1"}, "d": nil} {
+		var got []string
+		for _, letter := range s.deadLetters(tenant) {
+			got = append(got, letter.ID)
+		}
+		expectEqual(t, "the dead letters of "+tenant, got, want)
+	}
+}
+
 func TestBadAdminRequestsNameTheirField(t *testing.T) {
 	s := newTestbed(t)
 	s.startWorker()
