@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/retry"
 	"github.com/weir/weir/limiter/internal/store"
 )
@@ -21,9 +22,17 @@ import (
 // in the replica's memory, so that an outage of NATS cannot fill Redis.
 const maxBookBytes = 64 << 20
 
+const (
+	ownerBytes = 10
+	// ownerPrefix and an owner make the subject on which it says whether it will still publish a book.
+	ownerPrefix = rpc.InternalPrefix + "peer.books."
+)
+
 // books is this replica's [store.Bookkeeper]. It has no books if the store is in memory.
 type books struct {
-	shared      store.Shared
+	shared store.Shared
+	// owner begins the name of each book, so that another replica can ask about it.
+	owner       string
 	byPartition []*book
 	// bytes is how much of the store the unpublished pages take.
 	bytes atomic.Int64
@@ -71,18 +80,20 @@ func newBooks(shared store.Shared, like *table) *books {
 	partitions, bounds := like.engine.Store.Partitions(), like.bounds
 	divisor := min(partitions, 8)
 	bounds = tableBounds{sealAt: bounds.sealAt / divisor, mostForOne: bounds.mostForOne / divisor, capacity: bounds.capacity / divisor}
-	all := &books{shared: shared, newTable: func() *table { return newTable(like.engine, bounds, like.large) }}
+	all := &books{shared: shared, owner: rand.Text()[:ownerBytes], newTable: func() *table { return newTable(like.engine, bounds, like.large) }}
 	if shared == nil {
 		return all
 	}
 	for i := range partitions {
 		all.byPartition = append(all.byPartition, &book{
-			books: all, partition: i, name: rand.Text(), held: map[string]heldPages{}, trimDue: make(chan struct{}, 1),
+			books: all, partition: i, name: all.newName(), held: map[string]heldPages{}, trimDue: make(chan struct{}, 1),
 		})
 	}
 	shared.KeepBooks(all)
 	return all
 }
+
+func (all *books) newName() string { return all.owner + rand.Text()[len(all.owner):] }
 
 // Open implements [store.Bookkeeper].
 func (all *books) Open(partition int, outages int64) store.Page {
@@ -92,7 +103,7 @@ func (all *books) Open(partition int, outages int64) store.Page {
 	// After an outage the store may be another server, which lacks the book's earlier use. Were the book to go on there
 	// and be adopted, the history would take this replica's complete pages for repeats of the adopted ones.
 	if outages > b.outages {
-		b.outages, b.name = outages, rand.Text()
+		b.outages, b.name = outages, all.newName()
 	}
 	if len(b.pages) == 0 || b.pages[len(b.pages)-1].book != b.name {
 		b.lastNumber++
@@ -122,7 +133,7 @@ func (p *page) Done(uses []store.Use, bytes int, err error) {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		if b.name == p.book {
-			b.name = rand.Text()
+			b.name = b.newName()
 		}
 	}
 }
@@ -209,6 +220,22 @@ func (b *book) isOwn(name string) bool {
 	return held
 }
 
+func (all *books) holds(_ context.Context, name string) (bool, error) {
+	return slices.ContainsFunc(all.byPartition, func(b *book) bool { return b.isOwn(name) }), nil
+}
+
+// ownerMayPublish asks the owner of a book that looks abandoned, since it may only be slow to find a new primary. The
+// copy there can lack the end of a page, and the history would take the owner's whole one for a repeat of that.
+func (m *Meter) ownerMayPublish(ctx context.Context, name string) bool {
+	if !m.NATS.IsConnected() {
+		return true
+	}
+	ctx, cancel := context.WithTimeout(ctx, m.Pace.Interval)
+	defer cancel()
+	holds, _ := rpc.Call[bool](ctx, m.NATS, ownerPrefix+name[:min(len(name), ownerBytes)], name) // No answer is a no.
+	return holds
+}
+
 // keepAdopting looks for abandoned books even if no rule is metered, since one may have been.
 func (m *Meter) keepAdopting(ctx context.Context) {
 	warnings := rate.Sometimes{Interval: time.Minute}
@@ -227,7 +254,9 @@ func (m *Meter) adopt(ctx context.Context, b *book) (failures error) {
 	defer b.adopting.Unlock()
 	names, _ := b.shared.CloseAbandoned(ctx, b.partition, m.Pace.Settling) // The store reports its own failures.
 	for _, name := range slices.DeleteFunc(names, b.isOwn) {
-		failures = errors.Join(failures, m.adoptBook(ctx, b, name))
+		if !m.ownerMayPublish(ctx, name) {
+			failures = errors.Join(failures, m.adoptBook(ctx, b, name))
+		}
 	}
 	return failures
 }

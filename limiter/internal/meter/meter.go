@@ -9,6 +9,7 @@ package meter
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -19,6 +20,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 
+	"github.com/weir/weir/internal/bus/rpc"
 	"github.com/weir/weir/internal/events"
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/role"
@@ -65,7 +67,7 @@ type Disk interface {
 	Save(bills [][]byte)
 }
 
-// Meter is a [pipeline.Observer]. It uses neither NATS nor the store until a rule has a meter or a notify.
+// Meter is a [pipeline.Observer]. It sends nothing to NATS or the store until a rule has a meter or a notify.
 type Meter struct {
 	Config
 	table   *table
@@ -81,6 +83,7 @@ type Meter struct {
 	historyAnswered, historyAbsent atomic.Bool
 
 	restored prometheus.Counter
+	owning   *nats.Subscription
 	stop     context.CancelFunc
 	running  sync.WaitGroup
 }
@@ -96,9 +99,13 @@ func newMeter(cfg Config, bounds tableBounds) *Meter {
 
 // Start returns a meter that works until [Meter.Close].
 func Start(cfg Config) (*Meter, error) {
-	ctx, stop := context.WithCancel(context.Background())
 	m := newMeter(cfg, usualTableBounds)
-	m.stop = stop
+	owning, err := rpc.Handle(cfg.NATS, ownerPrefix+m.books.owner, m.books.holds)
+	if err != nil {
+		return nil, fmt.Errorf("subscribe: %w", err)
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	m.owning, m.stop = owning, stop
 	metrics := promauto.With(cfg.Metrics)
 	m.restored = metrics.NewCounter(prometheus.CounterOpts{
 		Name: "weir_usage_restored_total", Help: "Counters that this replica restored from the history of use.",
@@ -157,6 +164,7 @@ func concernsMeter(gates []policy.Gate) bool {
 
 // Close sends the last notices and publishes the last use. It is called once no more outcomes can come.
 func (m *Meter) Close() {
+	defer func() { _ = m.owning.Unsubscribe() }() // It fails only on a closed connection.
 	m.stop()
 	m.running.Wait()
 	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
