@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -34,6 +35,9 @@ import (
 
 // drainTimeout is how long a stopping replica waits for NATS to deliver its last requests and replies.
 const drainTimeout = 10 * time.Second
+
+// maxReaders keeps each reader's part of the unread bytes far above the largest request.
+const maxReaders = 4
 
 // requestKinds holds the subjects whose requests go through the pipeline.
 var requestKinds = map[string]pipeline.Kind{
@@ -137,19 +141,9 @@ func (s *service) subscribe(ctx context.Context, watchers *sync.WaitGroup) ([]*n
 			subs = append(subs, sub)
 		}
 	}
-	for subject, kind := range requestKinds {
-		unread := new(backlog)
-		sub, err := s.NATS.QueueSubscribe(subject, rpc.QueueGroup, func(msg *nats.Msg) {
-			s.pipeline.Submit(pipeline.Request{
-				Kind: kind, Text: msg.Data, ReplyTo: msg.Reply, Overdue: unread.nextIsOverdue(), Trace: trace.Receive(msg),
-			})
-		})
-		add(sub, err)
-		if err == nil {
-			s.Guard.Heart.Announce(sub)
-		}
-		if err == nil && (kind == pipeline.Check || kind == pipeline.Batch) {
-			watchers.Go(func() { unread.watch(ctx, sub) })
+	for subject := range requestKinds {
+		for range s.readers() {
+			add(s.read(ctx, subject, watchers))
 		}
 	}
 	s.subscribePeers(add)
@@ -159,6 +153,30 @@ func (s *service) subscribe(ctx context.Context, watchers *sync.WaitGroup) ([]*n
 		return subs, err
 	}
 	return subs, s.NATS.Flush()
+}
+
+// readers is how many subscriptions share each subject, each with a goroutine that parses its requests. One
+// parses faster than one partition of the store can count.
+func (s *service) readers() int {
+	return min(s.Engine.Store.Partitions(), runtime.GOMAXPROCS(0), maxReaders)
+}
+
+// read makes one of a subject's subscriptions. Together they hold as much as a single one would.
+func (s *service) read(ctx context.Context, subject string, watchers *sync.WaitGroup) (*nats.Subscription, error) {
+	kind, unread := requestKinds[subject], new(backlog)
+	sub, err := s.NATS.QueueSubscribe(subject, rpc.QueueGroup, func(msg *nats.Msg) {
+		s.pipeline.Submit(pipeline.Request{
+			Kind: kind, Text: msg.Data, ReplyTo: msg.Reply, Overdue: unread.nextIsOverdue(), Trace: trace.Receive(msg),
+		})
+	})
+	if err != nil {
+		return nil, err
+	}
+	s.Guard.Heart.Announce(sub)
+	if kind == pipeline.Check || kind == pipeline.Batch {
+		watchers.Go(func() { unread.watch(ctx, sub) })
+	}
+	return sub, sub.SetPendingLimits(nats.DefaultSubPendingMsgsLimit/s.readers(), nats.DefaultSubPendingBytesLimit/s.readers())
 }
 
 // Serves implements [direct.Limiter].
