@@ -37,8 +37,7 @@ func BenchmarkBatch(b *testing.B) {
 						part = compact.AppendGroup(nil, compact.Terms{}, descriptorsOf(check))
 					}
 					if checks[i] = compact.AppendPart(checks[i], part); check.ID != "" {
-						settle := subjects.Settle{Check: check, Units: map[string]int64{"tokens": 7}}
-						settlements[i] = compact.AppendPart(settlements[i], compact.AppendSettlement(nil, &settle))
+						settlements[i] = compact.AppendPart(settlements[i], compact.AppendSettlement(nil, part, nil, map[string]int64{"tokens": 7}))
 					}
 				}
 			}

@@ -57,7 +57,7 @@ func expectSameInBothForms(t *testing.T, sent subjects.Settle) {
 		t.Errorf("%s: got %+v, %v; want %+v, %v", asJSON, got, err, want, wantErr)
 	}
 	asJSON, _ = json.Marshal(sent)
-	settlement, err := check.ParseSettlementInAnyForm(compact.AppendSettlement(nil, &sent))
+	settlement, err := check.ParseSettlementInAnyForm(compact.AppendSettlement(nil, compact.AppendCheck(nil, &sent.Check), sent.Cost, sent.Units))
 	if want, wantErr := check.ParseSettlement(asJSON); !reflect.DeepEqual(settlement, want) || !reflect.DeepEqual(err, wantErr) {
 		t.Errorf("%s: got %+v, %v; want %+v, %v", asJSON, settlement, err, want, wantErr)
 	}

@@ -100,12 +100,12 @@ func (r *reader) units() (units map[string]int64) {
 	return units
 }
 
-// AppendSettlement appends a settlement.
-func AppendSettlement(to []byte, s *subjects.Settle) []byte {
-	if to = appendFlags(append(to, settlement), s.Cost != nil); s.Cost != nil {
-		to = appendNumbers(to, *s.Cost)
+// AppendSettlement appends the settlement of a check that [AppendCheck] has written. The cost may be nil.
+func AppendSettlement(to, reserved []byte, cost *int64, units map[string]int64) []byte {
+	if to = appendFlags(append(to, settlement), cost != nil); cost != nil {
+		to = appendNumbers(to, *cost)
 	}
-	return appendFields(appendUnits(to, s.Units), &s.Check, cmp.Or(s.Check.Cost, 1))
+	return append(appendUnits(to, units), reserved[1:]...)
 }
 
 // ReadSettlement is [ReadCheck] for a settlement.

@@ -62,7 +62,7 @@ func FuzzNoFieldIsLost(f *testing.F) {
 		eachChange(reflect.ValueOf(&settlement).Elem(), text, func() {
 			var got, viaJSON subjects.Settle
 			var check subjects.Check
-			written := compact.AppendSettlement(nil, &settlement)
+			written := compact.AppendSettlement(nil, compact.AppendCheck(nil, &settlement.Check), settlement.Cost, settlement.Units)
 			_, ok := compact.ReadSettlement(written, &got)
 			_, checkOK := compact.ReadCheck(compact.AppendCheck(nil, &settlement.Check), &check)
 			err := json.Unmarshal(compact.AsJSON(written), &viaJSON)
@@ -99,7 +99,7 @@ func messages() [][]byte {
 	check := subjects.Check{Resource: "r", ID: "id", Scopes: []string{"a"}, Attrs: map[string]string{"a": "b"}, Units: map[string]int64{"t": 300}}
 	decision, _ := compact.AppendDecision(nil, &subjects.Decision{Gates: []subjects.Gate{{Rule: "ip"}}}, compact.HeaderFacts{Wanted: true})
 	return [][]byte{
-		compact.AppendCheck(nil, &check), compact.AppendSettlement(nil, &subjects.Settle{Check: check, Cost: new(int64(0))}), decision,
+		compact.AppendCheck(nil, &check), compact.AppendSettlement(nil, compact.AppendCheck(nil, &check), new(int64(0)), nil), decision,
 		compact.AppendGroup(nil, compact.Terms{MaxDelay: 1000}, []subjects.Check{check}), compact.AppendPart(compact.StartList(nil), decision),
 	}
 }

@@ -98,18 +98,23 @@ func (c *Client) Conn() *nats.Conn { return c.nc }
 
 // Check charges a call if every rule admits it. If the decision has a DelayMS, go ahead after that
 // wait, as [Client.Hold] does. A check whose context ends after it was sent may still be charged.
-func (c *Client) Check(ctx context.Context, check subjects.Check) (subjects.Decision, error) {
+func (c *Client) Check(ctx context.Context, check subjects.Check) (decision subjects.Decision, err error) {
 	request := newPending(ctx)
 	request.text = compact.AppendCheck(request.text, &check)
-	var decision subjects.Decision
+	err = c.ask(request, &check, &decision)
+	return decision, err
+}
+
+// ask sends the request for a check, and sets an empty decision.
+func (c *Client) ask(request *pending, check *subjects.Check, decision *subjects.Decision) error {
 	replies, err := c.checks.ask(request)
 	if err == nil {
-		err = readDecision(replies[0], &decision)
+		err = readDecision(replies[0], decision)
 	}
 	if errors.Is(err, ErrUnreachable) {
-		return c.decideWithoutWeir(&check, err)
+		*decision, err = c.decideWithoutWeir(check, err)
 	}
-	return decision, err
+	return err
 }
 
 // Peek returns the decision that a check would get, and charges nothing.

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/weir/weir/internal/compact"
 	"github.com/weir/weir/limiter/internal/advice"
 	"github.com/weir/weir/limiter/internal/fair"
 	"github.com/weir/weir/subjects"
@@ -98,7 +99,7 @@ func (c *Client) giveBack(ctx context.Context, check subjects.Check) {
 	for unit := range check.Units {
 		nothing.Units[unit] = 0
 	}
-	reservation := Reservation{Decision: subjects.Decision{Allowed: true}, client: c, check: check}
+	reservation := Reservation{Decision: subjects.Decision{Allowed: true}, client: c, check: compact.AppendCheck(nil, &check)}
 	_ = reservation.Settle(ctx, nothing) // A turn that cannot be given back passes unused, which keeps the limit.
 }
 

@@ -24,18 +24,23 @@ type Reservation struct {
 	Decision subjects.Decision
 
 	client *Client
-	check  subjects.Check
+	// check is as it was sent, since Weir recognises it by all of its fields.
+	check []byte
 }
 
 // Reserve is [Client.Check] for an estimate that is corrected afterwards. It gives the check an ID
 // if it has none.
 func (c *Client) Reserve(ctx context.Context, check subjects.Check) (*Reservation, error) {
-	check = withID(check)
-	decision, err := c.Check(ctx, check)
-	if err != nil {
+	if check.ID == "" {
+		check.ID = nuid.Next()
+	}
+	request := newPending(ctx)
+	request.text = compact.AppendCheck(request.text, &check)
+	reservation := &Reservation{client: c, check: slices.Clone(request.text)}
+	if err := c.ask(request, &check, &reservation.Decision); err != nil {
 		return nil, err
 	}
-	return &Reservation{Decision: decision, client: c, check: check}, nil
+	return reservation, nil
 }
 
 // Settle replaces what was charged by what was used, even past the limit. Only the first settlement
@@ -47,7 +52,7 @@ func (r *Reservation) Settle(ctx context.Context, used Usage) error {
 		return nil
 	}
 	request := newPending(context.WithoutCancel(ctx))
-	request.text = compact.AppendSettlement(request.text, &subjects.Settle{Check: r.check, Cost: used.Cost, Units: used.Units})
+	request.text = compact.AppendSettlement(request.text, r.check, used.Cost, used.Units)
 	replies, err := r.client.settlements.ask(request)
 	if err == nil {
 		err = replyError(replies[0])
