@@ -122,11 +122,11 @@ type Gate struct {
 // MarshalJSON leaves out limit, remaining and reset together when no rule counted the check, and
 // keeps a remaining of 0 otherwise, which struct tags cannot express.
 func (d Decision) MarshalJSON() ([]byte, error) {
-	// This is short enough to be inlined, so a caller that only copies the result allocates nothing.
-	return d.appendJSON(make([]byte, 0, 192)), nil
+	return d.AppendJSON(nil), nil
 }
 
-func (d *Decision) appendJSON(to []byte) []byte {
+// AppendJSON appends what [Decision.MarshalJSON] returns.
+func (d *Decision) AppendJSON(to []byte) []byte {
 	o := object(strconv.AppendBool(append(to, `{"allowed":`...), d.Allowed))
 	o = o.text("reason", string(d.Reason)).text("rule", d.Rule).text("resource", d.Resource)
 	if d.Reset != 0 {
@@ -146,7 +146,7 @@ func (d *Decision) appendJSON(to []byte) []byte {
 		o = o.texts("headers", d.Headers)
 	}
 	if len(d.Gates) > 0 {
-		o = o.value("gates", d.Gates)
+		o = o.gates(d.Gates)
 	}
 	if d.Room != nil {
 		o = o.value("room", d.Room)
@@ -206,6 +206,19 @@ func (o object) texts(name string, values map[string]string) object {
 		o = append(append(o.quoted(key), ':').quoted(values[key]), ',')
 	}
 	o[len(o)-1] = '}' // This replaces the last comma.
+	return o
+}
+
+// gates writes a list that is not empty.
+func (o object) gates(gates []Gate) object {
+	o = append(o.key("gates"), '[')
+	for i := range gates {
+		g := &gates[i]
+		o = strconv.AppendBool(append(o, `{"rule":`...).quoted(g.Rule).key("allowed"), g.Allowed)
+		o = o.number("limit", g.Limit).number("remaining", g.Remaining).number("reset", g.Reset).number("used", g.Used)
+		o = append(o.nonZero("waiting", g.Waiting).text("unit", g.Unit).flag("unlimited", g.Unlimited).flag("adapted", g.Adapted), '}', ',')
+	}
+	o[len(o)-1] = ']' // This replaces the last comma.
 	return o
 }
 

@@ -136,12 +136,11 @@ func appendDecision(text []byte, it *item, decision *subjects.Decision, quota ad
 			return text
 		}
 	}
-	whole := *decision
 	if it.task.Call.Headers {
-		whole.Headers = advice.Headers(decision, quota, now)
+		decision.Headers = advice.Headers(decision, quota, now)
 	}
-	encoded, _ := whole.MarshalJSON() // It cannot fail.
-	return append(text, encoded...)
+	text, decision.Headers = decision.AppendJSON(text), nil
+	return text
 }
 
 func appendSettled(text []byte, task *engine.Task, mayBeCompact bool) ([]byte, error) {
