@@ -196,9 +196,9 @@ func (p *Policy) setLimit(gate *Gate, t *terms) {
 		plan = &t.ofTenant
 	}
 	gate.Tier = plan.tier
-	limit, own := Limit{}, false
+	limit, own := &gate.Limit, false
 	if t.hasOwnLimits {
-		limit, own = t.settings.Limit(p, t.tenant, rule.Name, t.now)
+		*limit, own = t.settings.Limit(p, t.tenant, rule.Name, t.now)
 	}
 	tier := Tier{Multiplier: 1}
 	switch {
@@ -206,23 +206,22 @@ func (p *Policy) setLimit(gate *Gate, t *terms) {
 		limit.Window, limit.Calendar = rule.Limit.Window, rule.Limit.Calendar
 	case own:
 	case rule.ByTier != nil:
-		limit, _ = forTier(rule.ByTier, gate.Tier)
+		*limit, _ = forTier(rule.ByTier, gate.Tier)
 	default:
 		if rule.Scale {
 			tier.Multiplier = plan.multiplier
 		}
-		limit = rule.Limit
+		*limit = rule.Limit
 		limit.Count = tier.Scale(limit.Count)
 	}
 	limit.Dollars = rule.Unit == subjects.MicroUSD
-	gate.Limit = limit
-	if rule.followsCycleDay(limit) {
+	if rule.followsCycleDay(*limit) {
 		gate.Cycle = t.settings.Cycle(p, t.tenant)
 	}
 	if rule.TakesGrants() {
 		p.addGrants(gate, t.settings.Grants(t.tenant, rule.Name, t.now), t.now)
 	}
-	gate.Capacity = gate.Limit.Count
+	gate.Capacity = limit.Count
 	if rule.Capacity != nil && limit.Count > 0 {
 		gate.Capacity = tier.Scale(*rule.Capacity)
 	}

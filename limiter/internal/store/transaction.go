@@ -30,7 +30,7 @@ func (t *Transaction) Apply(op *Op) Result {
 			t.settle(op, &result)
 		}
 	case Adjust:
-		result.Usage = t.adjust(op.Gates, op.Charges)
+		result.Usage = t.adjust(op, op.Charges)
 	case SaveReceipt:
 		result.Duplicate = hasReceipt
 		if !hasReceipt {
@@ -44,9 +44,14 @@ func (t *Transaction) Apply(op *Op) Result {
 	return result
 }
 
+// roomForUsage returns an entry for each gate. The entries may hold anything.
+func (op *Op) roomForUsage() []Usage {
+	return slices.Grow(op.SpareUsage[:0], len(op.Gates))[:len(op.Gates)]
+}
+
 // check judges every gate first, and charges them only if all that are enforced have room.
 func (t *Transaction) check(op *Op, duplicate bool, result *Result) {
-	result.Usage, result.Duplicate = slices.Grow(op.SpareUsage[:0], len(op.Gates))[:len(op.Gates)], duplicate
+	result.Usage, result.Duplicate = op.roomForUsage(), duplicate
 	var charged map[int64]Charge
 	if duplicate {
 		charged = ChargesByTag(t.Receipt.Charges)
@@ -159,7 +164,7 @@ func Charges(gates []Gate, usage []Usage) []Charge {
 func (t *Transaction) settle(op *Op, result *Result) {
 	if !t.Receipt.Settled {
 		result.Charges, result.ReceiptExpires = t.Receipt.Charges, t.Receipt.Expires
-		result.Usage = t.adjust(op.Gates, result.Charges)
+		result.Usage = t.adjust(op, result.Charges)
 	}
 	*t.Receipt = Receipt{Expires: t.Receipt.Expires, Settled: true}
 	if op.Kind == Void {
@@ -168,10 +173,10 @@ func (t *Transaction) settle(op *Op, result *Result) {
 }
 
 // adjust brings each charge to its gate's amount. An excess is added now, even past the limit.
-func (t *Transaction) adjust(gates []Gate, charges []Charge) []Usage {
-	usage, byTag := make([]Usage, len(gates)), ChargesByTag(charges)
-	for i := range gates {
-		gate, counter := &gates[i], t.Counters[i]
+func (t *Transaction) adjust(op *Op, charges []Charge) []Usage {
+	usage, byTag := op.roomForUsage(), ChargesByTag(charges)
+	for i := range op.Gates {
+		gate, counter := &op.Gates[i], t.Counters[i]
 		charge, found := byTag[gate.Tag()]
 		switch {
 		case !found:
