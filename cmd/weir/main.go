@@ -59,6 +59,7 @@ type commands struct {
 type terminal struct{ out, err io.Writer }
 
 func main() {
+	runtime.MemProfileRate = 0 // The NATS server links the heap profiler, which would sample allocations for nobody.
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // A second signal ends the process at once.
 	os.Exit(run(ctx, os.Args[1:], terminal{os.Stdout, os.Stderr}))
