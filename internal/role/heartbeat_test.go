@@ -8,6 +8,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/micro"
+
 	"github.com/weir/weir/internal/testenv"
 )
 
@@ -52,5 +55,28 @@ func TestReportsOfFullThingsAreBoundedAndEndByThemselves(t *testing.T) {
 	}
 	if left := sender.message(time.Now().Add(fullFor)).Full; len(left) > 0 {
 		t.Errorf("%d reports are left after their time", len(left))
+	}
+}
+
+func TestSubscriptionsThatShareASubjectAreOneEndpoint(t *testing.T) {
+	nc := testenv.StartNATS(t).Connect()
+	heart := StartHeart(nc, "limiter", "a")
+	defer heart.Stop()
+	for range 3 {
+		sub, err := nc.QueueSubscribe("work", "readers", func(msg *nats.Msg) { _ = msg.Respond(nil) })
+		testenv.Must(t, err)
+		heart.Announce(sub)
+	}
+	const requests = 30
+	for range requests {
+		_, err := nc.Request("work", nil, testenv.Patience)
+		testenv.Must(t, err)
+	}
+	reply, err := nc.Request("$SRV.STATS", nil, testenv.Patience)
+	testenv.Must(t, err)
+	var stats micro.Stats
+	testenv.Must(t, json.Unmarshal(reply.Data, &stats))
+	if len(stats.Endpoints) != 1 || stats.Endpoints[0].NumRequests != requests {
+		t.Errorf("got %s, want one endpoint with %d requests", reply.Data, requests)
 	}
 }
