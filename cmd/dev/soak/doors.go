@@ -40,6 +40,7 @@ type reply struct {
 	Reason    subjects.Reason `json:"reason"`
 	Duplicate bool            `json:"duplicate"`
 	Degraded  bool            `json:"degraded"`
+	Error     *subjects.Error `json:"error"`
 }
 
 // call sends a request through any one of the NATS nodes.
@@ -80,10 +81,7 @@ func (l *load) callAPI(ctx context.Context, subject string, request any) (answer
 	if err != nil {
 		return answer, err
 	}
-	var decoded struct {
-		reply
-		Error *subjects.Error `json:"error"`
-	}
+	var decoded reply
 	switch err := json.Unmarshal(body, &decoded); {
 	case err != nil:
 		return answer, fmt.Errorf("status %d: %w", status, err)
@@ -92,7 +90,7 @@ func (l *load) callAPI(ctx context.Context, subject string, request any) (answer
 	case decoded.Degraded && !decoded.Allowed && decoded.Rule == "" && !decoded.Settled:
 		return answer, errors.New("no limiter answered the gateway")
 	}
-	return decoded.reply, nil
+	return decoded, nil
 }
 
 // attemptAtProxy counts a request as accepted if it reached the app, whatever its client was told.
@@ -127,8 +125,29 @@ func (l *load) attempt(ctx context.Context, door history.Door, subject string, r
 	} else {
 		answer, err = call[reply](ctx, l, subject, request)
 	}
+	return attemptOf(history.Span{From: sent, To: l.clock.Now()}, door, answer, err)
+}
+
+// attemptBatch sends checks in one message over NATS, and returns an attempt for each.
+func (l *load) attemptBatch(ctx context.Context, checks []subjects.Check) (attempts []history.Attempt) {
+	sent := l.clock.Now()
+	answers, failure := call[[]reply](ctx, l, subjects.BatchSubject, checks)
+	span := history.Span{From: sent, To: l.clock.Now()}
+	for i := range checks {
+		answer, err := reply{}, failure
+		if err == nil {
+			if answer = answers[i]; answer.Error != nil {
+				err = answer.Error
+			}
+		}
+		attempts = append(attempts, attemptOf(span, history.NATS, answer, err))
+	}
+	return attempts
+}
+
+func attemptOf(span history.Span, door history.Door, answer reply, err error) history.Attempt {
 	attempt := history.Attempt{
-		Span: history.Span{From: sent, To: l.clock.Now()}, Door: door,
+		Span: span, Door: door,
 		Duplicate: answer.Duplicate, Degraded: answer.Degraded, Detail: string(answer.Reason),
 	}
 	failure, answered := errors.AsType[*subjects.Error](err)

@@ -29,6 +29,8 @@ const (
 	operationsPerBurst = 200
 	webhooksPerBurst   = 15
 	webhookTenants     = 3
+	// A batch has several checks of each of a few users, so that some counters fill up within it.
+	operationsPerBatch, usersInBatch, checksPerUserInBatch = 100, 4, 4
 
 	tenant          = "soak"
 	estimatedTokens = 100
@@ -103,6 +105,10 @@ func (l *load) Run(ctx context.Context, seed uint64, duration time.Duration) {
 		check := drawCheck(random, n)
 		door, habits := drawDoor(random, check), l.drawHabits(random, check)
 		running.Go(func() { l.sendCheck(ctx, door, check, habits) })
+		if n%operationsPerBatch == operationsPerBatch/2 {
+			batch := drawBatch(random, n)
+			running.Go(func() { l.sendBatch(ctx, batch, habits.lateBy) })
+		}
 		if n%operationsPerBurst != 0 {
 			continue
 		}
@@ -141,6 +147,49 @@ func drawCheck(random *rand.Rand, n int) history.Check {
 	return check
 }
 
+func drawBatch(random *rand.Rand, n int) (batch []history.Check) {
+	for len(batch) < usersInBatch*checksPerUserInBatch {
+		check := drawCheck(random, n)
+		if rules[check.Rule].Unit != "" || check.Recipients != nil {
+			continue
+		}
+		for range checksPerUserInBatch {
+			if check.ID != "" {
+				check.ID = fmt.Sprintf("b%d-%d", n, len(batch))
+			}
+			batch = append(batch, check)
+		}
+	}
+	random.Shuffle(len(batch), func(i, j int) { batch[i], batch[j] = batch[j], batch[i] })
+	return batch
+}
+
+// sendBatch sends checks in one message, and after a pause those that have ids once more.
+func (l *load) sendBatch(ctx context.Context, batch []history.Check, pause time.Duration) {
+	for _, isRepeat := range []bool{false, true} {
+		var wire []subjects.Check
+		var sent []*history.Check
+		for i, check := range batch {
+			if !isRepeat || check.ID != "" {
+				wire, sent = append(wire, wireOf(check)), append(sent, &batch[i])
+			}
+		}
+		if len(wire) == 0 || (isRepeat && retry.Sleep(ctx, pause) != nil) {
+			break
+		}
+		for i, attempt := range l.attemptBatch(ctx, wire) {
+			sent[i].Attempts = append(sent[i].Attempts, attempt)
+		}
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.checks = append(l.checks, batch...)
+}
+
+func wireOf(check history.Check) subjects.Check {
+	return subjects.Check{Resource: check.Rule, User: check.User, Tenant: tenant, ID: check.ID}
+}
+
 // drawDoor sends about half of the requests through the gateway. The proxy takes no id, and does not tell its
 // client that a decision was degraded, so it gets only the checks of rules that fail closed.
 func drawDoor(random *rand.Rand, check history.Check) history.Door {
@@ -173,7 +222,7 @@ func (l *load) drawHabits(random *rand.Rand, check history.Check) habits {
 
 // sendCheck sends a check or a broadcast, and settles a check that has tokens.
 func (l *load) sendCheck(ctx context.Context, door history.Door, check history.Check, habits habits) {
-	wire := subjects.Check{Resource: check.Rule, User: check.User, Tenant: tenant, ID: check.ID}
+	wire := wireOf(check)
 	switch {
 	case door == history.Proxy:
 		check.Attempts = []history.Attempt{l.attemptAtProxy(ctx, check)}
