@@ -131,6 +131,7 @@ type logRouter struct {
 	// addresses is nil if the policy trusts no proxy.
 	addresses *httpcall.AddressResolver
 	recent    *recent[usualRequest]
+	spare     [1]route.Match
 }
 
 // usualRequest is all that a check depends on, if its route has no fields and counts no answers.
@@ -163,7 +164,7 @@ func (g *logRouter) ask(entry *logEntry) (*Asked, error) {
 	if g.routes.HasFields() {
 		entry.detach()
 	}
-	matches, err := g.routes.Match(entry.Request, caller)
+	matches, err := g.routes.MatchInto(g.spare[:], entry.Request, caller)
 	if err != nil {
 		return nil, err
 	}

@@ -109,17 +109,32 @@ func (j *jsonLine) raw() string {
 
 // skipBare passes over a number, true, false or null.
 func (j *jsonLine) skipBare() {
-	text, end, digits := j.text, j.at, 0
-	for ; end < len(text) && text[end] > ' ' && text[end] != ',' && text[end] != '}' && text[end] != ']'; end++ {
-		if text[end]-'0' <= 9 {
-			digits++
-		}
+	text, end := j.text, j.at
+	for end < len(text) && text[end] > ' ' && text[end] != ',' && text[end] != '}' && text[end] != ']' {
+		end++
 	}
 	word := text[j.at:end]
-	j.at = end
-	if whole := digits > 0 && digits == len(word) && (word[0] != '0' || digits == 1); !whole && !jsontext.Value(word).IsValid() {
+	if j.at = end; !isUsualWord(word) && !jsontext.Value(word).IsValid() {
 		j.fail(errNotJSON)
 	}
+}
+
+// isUsualWord is true of true, false, null and a number without a sign or an exponent.
+func isUsualWord(word string) bool {
+	whole, fraction, hasPoint := strings.Cut(word, ".")
+	if isDigits(whole) {
+		return (whole[0] != '0' || len(whole) == 1) && (!hasPoint || isDigits(fraction))
+	}
+	return word == "true" || word == "false" || word == "null"
+}
+
+func isDigits(text string) bool {
+	for _, b := range []byte(text) {
+		if b < '0' || b > '9' {
+			return false
+		}
+	}
+	return text != ""
 }
 
 // standsForItself is true of the ASCII that a string holds without an escape.

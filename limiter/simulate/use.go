@@ -41,8 +41,9 @@ func (u *use) add(counter string, amount int64, windowEnd, now time.Time) {
 		if u.open == nil {
 			u.open, u.closed = map[int64]map[uint64]int64{}, map[int64]int64{}
 		}
+		before := u.windows
 		u.closeUntil(now.UnixMilli())
-		amounts = map[uint64]int64{}
+		amounts = make(map[uint64]int64, u.windows-before) // About as many counters will be in it as in the last.
 		u.open[end] = amounts
 	}
 	hash := maphash.String(counterSeed, counter)

@@ -29,6 +29,12 @@ type Store struct {
 	opNumber uint64
 	// firstGeneration is random, so that a counter's generation after a restart differs from the one before.
 	firstGeneration uint32
+	// scratch is memory that each operation uses again.
+	scratch struct {
+		entries  []*entry
+		counters []*store.Counter
+		gate     store.Gate
+	}
 }
 
 // New returns a store with room for a number of counters, and for twice as many receipts, since one caller
@@ -90,10 +96,11 @@ func (s *Store) Apply(_ context.Context, at time.Time, ops []store.Op) []store.R
 func (s *Store) applyToCounters(op *store.Op, now int64) store.Result {
 	entries := s.lookUp(op, now)
 	generation := (s.firstGeneration + uint32(s.opNumber)) & store.GenerationMask
-	transaction := store.Transaction{Now: now, Generation: generation, Counters: make([]*store.Counter, len(op.Gates))}
-	for i := range op.Gates {
-		transaction.Counters[i] = &entries[i].counter
+	s.scratch.counters = s.scratch.counters[:0]
+	for _, e := range entries {
+		s.scratch.counters = append(s.scratch.counters, &e.counter)
 	}
+	transaction := store.Transaction{Now: now, Generation: generation, Counters: s.scratch.counters}
 	var receipt *entry
 	if op.ID != "" {
 		receipt = s.touch(s.receipts, op.ID, op, false, now)
@@ -136,7 +143,8 @@ func reservesMeteredUse(op *store.Op) bool {
 // as it would refuse: the same amount if it has just refused that, and otherwise an amount of 1.
 func (s *Store) saveCounter(e *entry, op *store.Op, i int, result *store.Result) {
 	const millionths = 1e6
-	now, next, expires := result.Now, op.Gates[i], e.expires
+	now, next, expires := result.Now, &s.scratch.gate, e.expires
+	*next = op.Gates[i]
 	if e.counter.Idle() && e.counter.BlockedUntil <= now {
 		expires = 0
 	} else if e.counter.At >= now {
@@ -145,14 +153,14 @@ func (s *Store) saveCounter(e *entry, op *store.Op, i int, result *store.Result)
 	if refused := len(result.Usage) > 0 && !result.Usage[i].Allowed; !refused {
 		next.Amount = 1
 	}
-	usage := e.counter.Judge(&next, now)
+	usage := e.counter.Judge(next, now)
 	if e.protectedUntil = 0; usage.WaitMS > 0 {
 		e.protectedUntil = now + usage.WaitMS
 	}
 	if e.owner.hasQuotas {
 		e.worth = int64(millionths * float64(usage.Used) / float64(max(1, next.Capacity)))
 	}
-	s.counters.setPinned(e, isMeteredQuota(&next))
+	s.counters.setPinned(e, isMeteredQuota(next))
 	s.counters.save(e, expires, now)
 }
 
@@ -166,7 +174,8 @@ func (s *Store) saveReceipt(e *entry, op *store.Op, now int64) {
 }
 
 func (s *Store) lookUp(op *store.Op, now int64) []*entry {
-	entries := make([]*entry, len(op.Gates))
+	entries := slices.Grow(s.scratch.entries[:0], len(op.Gates))[:len(op.Gates)]
+	s.scratch.entries = entries
 	for i := range op.Gates {
 		gate := &op.Gates[i]
 		entries[i] = s.touch(s.counters, gate.CounterKey(), op, isQuota(gate), now)

@@ -142,12 +142,12 @@ func (p *patterns) appendFits(routes []*policy.Route, method, host, path string,
 }
 
 func (p *patterns) find(method, host, path string, lowerCase bool) *entry {
-	handler, _ := p.mux.Handler(&http.Request{Method: method, Host: host, URL: literalURL(path, lowerCase)})
+	handler, _ := p.mux.Handler(&http.Request{Method: method, Host: host, URL: new(literalURL(path, lowerCase))})
 	if found, ok := handler.(*entry); ok {
 		return found
 	}
 	// The mux would redirect /static to /static/. As it is written, the path fits what a name beside it fits.
-	handler, _ = p.mux.Handler(&http.Request{Method: method, Host: host, URL: literalURL(path+noName, lowerCase)})
+	handler, _ = p.mux.Handler(&http.Request{Method: method, Host: host, URL: new(literalURL(path+noName, lowerCase))})
 	if found, ok := handler.(*entry); ok {
 		return found
 	}
@@ -155,9 +155,9 @@ func (p *patterns) find(method, host, path string, lowerCase bool) *entry {
 }
 
 // literalURL writes a path so that the mux takes each segment as a name, and cleans nothing away.
-func literalURL(path string, lowerCase bool) *url.URL {
+func literalURL(path string, lowerCase bool) url.URL {
 	if !lowerCase && !strings.Contains(path, "%") && !strings.Contains(path, "/.") && !strings.Contains(path, "//") {
-		return &url.URL{Path: path}
+		return url.URL{Path: path}
 	}
 	names := strings.Split(path, "/")
 	escaped := make([]string, len(names))
@@ -171,5 +171,5 @@ func literalURL(path string, lowerCase bool) *url.URL {
 		}
 		names[i], escaped[i] = name, strings.ReplaceAll(url.PathEscape(name), ".", "%2E")
 	}
-	return &url.URL{Path: strings.Join(names, "/"), RawPath: strings.Join(escaped, "/")}
+	return url.URL{Path: strings.Join(names, "/"), RawPath: strings.Join(escaped, "/")}
 }

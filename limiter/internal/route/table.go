@@ -120,6 +120,11 @@ func (m Match) IsRouted() bool { return m.Route != unrouted }
 // result charges every counter that any of those readings would. A match for a stream or for MCP comes
 // last. The error says why the path, or a field, cannot be judged.
 func (t *Table) Match(request Request, caller subjects.Check) ([]Match, error) {
+	return t.MatchInto(nil, request, caller)
+}
+
+// MatchInto is [Table.Match] for a caller that has memory to spare for the matches.
+func (t *Table) MatchInto(spare []Match, request Request, caller subjects.Check) ([]Match, error) {
 	methods := methodsOf(request)
 	if len(methods) == 1 && isPreflight(request, &caller) {
 		caller.Resource, caller.Operation = PreflightResource, "read"
@@ -130,7 +135,7 @@ func (t *Table) Match(request Request, caller subjects.Check) ([]Match, error) {
 		return nil, err
 	}
 	host := hostOf(request)
-	var matches []Match
+	matches := spare[:0]
 	for _, method := range methods {
 		routes := t.forOthers
 		if method == http.MethodGet || method == http.MethodHead {
