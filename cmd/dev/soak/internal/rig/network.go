@@ -2,6 +2,7 @@ package rig
 
 import (
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"net"
 	"regexp"
@@ -19,13 +20,12 @@ const greetingBytes = 4096
 
 // network is the relays through which the parts reach each other. Each server has one relay in front of it.
 type network struct {
-	mu        sync.Mutex
-	changed   *sync.Cond
-	isCutOff  map[string]bool
-	links     map[*link]bool
-	listeners []net.Listener
-	closed    bool
-	nextPort  int
+	mu       sync.Mutex
+	changed  *sync.Cond
+	isCutOff map[string]bool
+	links    map[*link]bool
+	sockets  []io.Closer
+	closed   bool
 	// redisReplies holds when each Redis sent bytes to a caller that may be a Weir.
 	redisReplies map[string][]time.Time
 }
@@ -46,37 +46,21 @@ func newNetwork() *network {
 
 func loopback(port int) string { return fmt.Sprint("127.0.0.1:", port) }
 
-// The ports are below the range that the system hands out, so that no other program is given one while its process is dead.
-const firstPort, portsInBlock, portBlocks = 10000, 100, 200
-
-// claimPorts takes a block of ports for this rig, by listening on its first until the end. So no rig that runs
-// beside this one takes a port whose process has not started yet, or has been killed.
-func (n *network) claimPorts() (err error) {
-	for _, block := range rand.Perm(portBlocks) {
-		var claim net.Listener
-		port := firstPort + block*portsInBlock
-		if claim, err = net.Listen("tcp", loopback(port)); err == nil {
-			n.listeners, n.nextPort = append(n.listeners, claim), port+1
-			return nil
-		}
-	}
-	return fmt.Errorf("find a free block of ports: %w", err)
-}
-
-// listen listens on a port that the rig has not used.
+// listen listens on a port below the range that the system hands out, so that no other program is given it while its
+// process is dead. Rigs and tests keep off each other's ports by holding the UDP port of the same number.
 func (n *network) listen() (listener net.Listener, port int, err error) {
-	for {
-		if n.nextPort%portsInBlock == 0 {
-			if err := n.claimPorts(); err != nil {
-				return nil, 0, err
-			}
+	for range 1000 {
+		port = 10000 + rand.IntN(20000)
+		var claim net.PacketConn
+		if claim, err = net.ListenPacket("udp", loopback(port)); err != nil {
+			continue
 		}
-		port = n.nextPort
-		n.nextPort++
+		n.sockets = append(n.sockets, claim)
 		if listener, err = net.Listen("tcp", loopback(port)); err == nil {
 			return listener, port, nil
 		}
 	}
+	return nil, 0, fmt.Errorf("find a free port: %w", err)
 }
 
 // freePort picks a port for a process to listen on.
@@ -101,7 +85,7 @@ func (n *network) newEndpoint(server string) (endpoint, error) {
 	if err != nil {
 		return endpoint{}, err
 	}
-	n.listeners = append(n.listeners, listener)
+	n.sockets = append(n.sockets, listener)
 	go func() {
 		for {
 			conn, err := listener.Accept()
@@ -207,8 +191,8 @@ func (n *network) redisRepliesSince(start time.Time) map[string][]time.Duration 
 
 // close stops the relays. Their links end with the processes.
 func (n *network) close() {
-	for _, listener := range n.listeners {
-		listener.Close()
+	for _, socket := range n.sockets {
+		socket.Close()
 	}
 	n.update(func() { n.closed = true })
 }

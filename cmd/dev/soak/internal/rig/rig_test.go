@@ -48,18 +48,21 @@ func TestAScheduleIsRepeatableAndItsFaultsOverlapOnlyOnDifferentParts(t *testing
 	}
 }
 
-func TestRigsSideBySideShareNoPort(t *testing.T) {
-	taken := map[int]bool{}
-	for range 15 {
+func TestRigsAndTestsSideBySideShareNoPort(t *testing.T) {
+	taken := map[string]bool{}
+	for range 200 {
+		taken[testenv.FreeAddress(t)] = true
+	}
+	for range 10 {
 		n := newNetwork()
 		defer n.close()
 		for range 50 {
 			port, err := n.freePort()
 			testenv.Must(t, err)
-			if taken[port] {
+			if taken[loopback(port)] {
 				t.Fatalf("port %d was given twice", port)
 			}
-			taken[port] = true
+			taken[loopback(port)] = true
 		}
 	}
 }
