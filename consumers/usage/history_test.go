@@ -98,9 +98,9 @@ func (f fixture) rows(request admin.ReportRequest, today string) (rows []admin.U
 	}
 	for page, err := range admin.ReportUsage.PagesFrom(f.t.Context(), request, ask) {
 		testenv.Must(f.t, err)
-		rows = admin.TidyUsage(append(rows, page.Rows...))
+		rows = append(rows, page.Rows...)
 	}
-	return rows, pages
+	return admin.TidyUsage(rows), pages
 }
 
 var wholeJanuary = admin.ReportRequest{From: "2027-01-01", To: "2027-01-31"}
