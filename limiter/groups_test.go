@@ -14,11 +14,11 @@ import (
 
 func TestAGroupIsChargedAllOrNoneAcrossReplicas(t *testing.T) {
 	t.Parallel()
-	t.Run("redis", func(t *testing.T) { raceGroups(t, onRedis(testenv.StartRedis(t).URL)) })
-	t.Run("cluster", func(t *testing.T) { raceGroups(t, onCluster) })
+	t.Run("redis", func(t *testing.T) { raceGroups(t, onRedis(testenv.StartRedis(t).URL), true) })
+	t.Run("cluster", func(t *testing.T) { raceGroups(t, onCluster, false) })
 }
 
-func raceGroups(t *testing.T, store option) {
+func raceGroups(t *testing.T, store option, isAtomic bool) {
 	d := deploy(t, `
 rules:
   - {name: user, match: {resource: user}, per: [user], limit: 5/day, algorithm: fixed_window}
@@ -34,15 +34,21 @@ rules:
 		return decisions[0].Allowed && decisions[len(decisions)-1].Allowed
 	}
 	var total atomic.Int64
+	call := func(i int, operation string) {
+		user := subjects.Check{Resource: "user", Operation: operation, User: fmt.Sprint("u", i%4), Cost: 1}
+		if admitted(check.Group{}, user, subjects.Check{Resource: "all", Tenant: "acme", Cost: 1}) {
+			total.Add(1)
+		}
+	}
 	var callers sync.WaitGroup
 	for i := range 200 { // Four users can just use up the tenant's limit, and only if no refusal is charged.
-		callers.Go(func() {
-			if admitted(check.Group{}, subjects.Check{Resource: "user", User: fmt.Sprint("u", i%4), Cost: 1}, subjects.Check{Resource: "all", Tenant: "acme", Cost: 1}) {
-				total.Add(1)
-			}
-		})
+		callers.Go(func() { call(i, "race") })
 	}
 	callers.Wait()
+	// Across partitions, a charge that is about to be given back can refuse others. Its room must be there afterwards.
+	for i := 0; i < 20 && !isAtomic; i++ {
+		call(i, "after")
+	}
 	if !admitted(check.Group{Spent: true}, subjects.Check{Resource: "all", Tenant: "acme", Cost: 100}) {
 		t.Error("what was spent is refused")
 	}

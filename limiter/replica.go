@@ -19,6 +19,7 @@ import (
 	"github.com/weir/weir/limiter/internal/meter"
 	"github.com/weir/weir/limiter/internal/observe"
 	"github.com/weir/weir/limiter/internal/pipeline"
+	"github.com/weir/weir/limiter/internal/redisstore"
 	"github.com/weir/weir/limiter/internal/service"
 )
 
@@ -91,6 +92,6 @@ func (r *replica) serve(ctx context.Context, testClock func() time.Time) error {
 		NATS:      cfg.NATS, Overrides: r.live, Keys: r.keys, Events: r.events, Logger: cfg.Logger, Metrics: cfg.Metrics,
 		Replica: r.name, StoreStatus: r.counters.status, Tallies: counts.Tallies, Ready: r.ready,
 		Adaptations: adapter.Status, CooldownsInForce: cooldowns.InForce,
-		LongestRoundTrip: 3 * cfg.Redis.Timeout, // A Redis that is busy is given three times as long.
+		LongestRoundTrip: redisstore.BusyTimeoutFactor * cfg.Redis.Timeout,
 	})
 }

@@ -26,11 +26,13 @@ const (
 	maxIdleSenders       = 16
 
 	// An answer that takes more than a quarter of the time-out is slow. For busyPeriod after one, the
-	// time-out is multiplied by busyTimeoutFactor.
+	// time-out is multiplied by BusyTimeoutFactor.
 	slowAnswerDivisor = 4
 	busyPeriod        = 5 * time.Second
-	busyTimeoutFactor = 3
 )
+
+// BusyTimeoutFactor is how many times its time-out a busy Redis is given.
+const BusyTimeoutFactor = 3
 
 // partition is a set of keys that one script may touch together: all of them, or one slot of a cluster.
 // After a failure it is in an outage. Operations then fail at once, without waiting for Redis, until a
@@ -156,7 +158,7 @@ func isDenial(err error) bool {
 func (p *partition) roundTrip(ctx context.Context, call func(context.Context) error) error {
 	started, timeout := time.Now(), p.timeout
 	if slow := p.lastSlowAnswer.Load(); p.outage.Load() != nil || (slow != nil && started.Sub(*slow) < busyPeriod) {
-		timeout *= busyTimeoutFactor
+		timeout *= BusyTimeoutFactor
 	}
 	ctx, cancel := context.WithDeadline(ctx, started.Add(timeout))
 	defer cancel()

@@ -79,7 +79,7 @@ func Open(cfg Config) (*Store, error) {
 	}
 	// The client's time-outs are no shorter than a partition's, which alone decides how long to wait.
 	client, err := redisconn.New(redisconn.Config{
-		URL: cfg.URL, Mode: cfg.Mode, TLS: cfg.TLS, DialTimeout: cfg.Timeout, CallTimeout: cfg.Timeout * busyTimeoutFactor,
+		URL: cfg.URL, Mode: cfg.Mode, TLS: cfg.TLS, DialTimeout: cfg.Timeout, CallTimeout: cfg.Timeout * BusyTimeoutFactor,
 	})
 	if err != nil {
 		return nil, fmt.Errorf("redis settings: %w", err)

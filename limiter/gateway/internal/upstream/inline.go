@@ -151,7 +151,7 @@ func (c *appConn) exchange(r *http.Request) (*http.Response, error) {
 		case response.StatusCode/100 != 1 || response.StatusCode == http.StatusSwitchingProtocols:
 			c.limited.N = math.MaxInt64
 			response.Close = response.Close || unsent != nil || response.StatusCode < http.StatusOK
-			return response, nil
+			return response, nil //nolint:nilerr // The answer counts although the request was cut short.
 		}
 		if trace := httptrace.ContextClientTrace(r.Context()); trace != nil && trace.Got1xxResponse != nil {
 			if err := trace.Got1xxResponse(response.StatusCode, textproto.MIMEHeader(response.Header)); err != nil {
