@@ -7,26 +7,28 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/tidwall/gjson"
 )
 
 // parseCaddy reads a line of Caddy's JSON access log.
 func parseCaddy(text []byte, entry *logEntry) error {
 	var ended, duration, logger string
-	line := jsonLine{text: string(text)}
-	err := line.eachOfLine(func(name string) {
+	var line jsonLine
+	err := line.read(text, func(name string, value gjson.Result) {
 		switch name {
 		case "ts": // It and the duration are numbers or text, as Caddy was told.
-			ended = line.raw()
+			ended = value.Raw
 		case "duration":
-			duration = line.raw()
+			duration = value.Raw
 		case "logger":
-			logger = line.string(name)
+			logger = line.string(name, value)
 		case "user_id":
-			entry.user = line.string(name)
+			entry.user = line.string(name, value)
 		case "status":
-			entry.Status, _ = strconv.Atoi(line.raw()) // Without one, a route's count is left out.
+			entry.Status, _ = strconv.Atoi(value.Raw) // Without one, a route's count is left out.
 		case "request":
-			readCaddyRequest(&line, entry)
+			readCaddyRequest(&line, value, entry)
 		}
 	})
 	if err != nil {
@@ -40,27 +42,27 @@ func parseCaddy(text []byte, entry *logEntry) error {
 	return nil
 }
 
-func readCaddyRequest(line *jsonLine, entry *logEntry) {
+func readCaddyRequest(line *jsonLine, request gjson.Result, entry *logEntry) {
 	// Caddy has had three fields for the client. The first is the newest, and heeds its trusted proxies.
 	var clientIP, remoteIP, remoteAddr string
-	line.each("request", func(name string) {
+	line.each("request", request, func(name string, value gjson.Result) {
 		switch name {
 		case "client_ip":
-			clientIP = line.string(name)
+			clientIP = line.string(name, value)
 		case "remote_ip":
-			remoteIP = line.string(name)
+			remoteIP = line.string(name, value)
 		case "remote_addr":
-			remoteAddr = line.string(name)
+			remoteAddr = line.string(name, value)
 		case "method":
-			entry.Method = line.string(name)
+			entry.Method = line.string(name, value)
 		case "host":
-			entry.Host = line.string(name)
+			entry.Host = line.string(name, value)
 		case "uri":
-			entry.Target = line.string(name)
+			entry.Target = line.string(name, value)
 		case "headers":
-			entry.allHeaders = line.peek() == '{'
-			line.each(name, func(header string) {
-				line.eachString(name, func(value string) { entry.setHeader(header, value) })
+			entry.allHeaders = value.IsObject()
+			line.each(name, value, func(header string, values gjson.Result) {
+				line.eachString(name, values, func(value string) { entry.setHeader(header, value) })
 			})
 		}
 	})

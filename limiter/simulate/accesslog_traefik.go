@@ -6,35 +6,37 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/tidwall/gjson"
 )
 
 // parseTraefik reads a line of Traefik's JSON access log, in which each header is a member of its own.
 func parseTraefik(text []byte, entry *logEntry) error {
 	var startUTC, startLocal, peer string
-	line := jsonLine{text: string(text)}
-	err := line.eachOfLine(func(name string) {
+	var line jsonLine
+	err := line.read(text, func(name string, value gjson.Result) {
 		switch name {
 		case "StartUTC":
-			startUTC = line.string(name)
+			startUTC = line.string(name, value)
 		case "StartLocal":
-			startLocal = line.string(name)
+			startLocal = line.string(name, value)
 		case "ClientHost":
-			entry.client = line.string(name)
+			entry.client = line.string(name, value)
 		case "ClientAddr":
-			peer = line.string(name)
+			peer = line.string(name, value)
 		case "ClientUsername":
-			entry.user = line.string(name)
+			entry.user = line.string(name, value)
 		case "RequestMethod":
-			entry.Method = line.string(name)
+			entry.Method = line.string(name, value)
 		case "RequestHost":
-			entry.Host = line.string(name)
+			entry.Host = line.string(name, value)
 		case "DownstreamStatus":
-			entry.Status, _ = strconv.Atoi(line.raw()) // Without one, a route's count is left out.
+			entry.Status, _ = strconv.Atoi(value.Raw) // Without one, a route's count is left out.
 		case "RequestPath":
-			entry.Target = line.string(name)
+			entry.Target = line.string(name, value)
 		default:
 			if header, isHeader := strings.CutPrefix(name, "request_"); isHeader {
-				entry.setHeader(header, line.string("request_*"))
+				entry.setHeader(header, line.string("request_*", value))
 			}
 		}
 	})

@@ -13,6 +13,8 @@ import (
 	"github.com/weir/weir/internal/policy"
 	"github.com/weir/weir/internal/suggest"
 	"github.com/weir/weir/limiter/internal/route"
+
+	"github.com/tidwall/gjson"
 )
 
 // Formats lists what can be read. The first is what [Record] writes, and the others are access logs.
@@ -109,19 +111,19 @@ type recorded struct{ check, settle, tenantTier, turn string }
 func (r recordingReader) read(text []byte) (call Call, err error) {
 	var at string
 	var rest recorded
-	line := jsonLine{text: string(text)}
-	err = line.eachOfLine(func(name string) {
+	var line jsonLine
+	err = line.read(text, func(name string, value gjson.Result) {
 		switch name {
 		case "time":
-			at = line.string(name)
+			at = line.string(name, value)
 		case "check":
-			rest.check = line.raw()
+			rest.check = value.Raw
 		case "settle":
-			rest.settle = line.raw()
+			rest.settle = value.Raw
 		case "tenant_tier":
-			rest.tenantTier = line.string(name)
+			rest.tenantTier = line.string(name, value)
 		case "turn":
-			rest.turn = line.string(name)
+			rest.turn = line.string(name, value)
 		}
 	})
 	if err != nil {

@@ -6,9 +6,10 @@ import (
 	"testing"
 
 	"github.com/go-json-experiment/json/jsontext"
+	"github.com/tidwall/gjson"
 )
 
-// FuzzJSONLine holds the scanner to a full decoder, on what is one object and on what its strings say.
+// FuzzJSONLine holds the reader to a full decoder, on what is one object and on what its strings say.
 func FuzzJSONLine(f *testing.F) {
 	for _, lines := range samples {
 		for _, sample := range lines {
@@ -22,15 +23,15 @@ func FuzzJSONLine(f *testing.F) {
 		f.Add(`{"a":` + value + `}`)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		line, got := jsonLine{text: text}, map[string]string{}
-		err := line.eachOfLine(func(name string) {
-			if delete(got, name); line.peek() == '"' {
-				got[name] = line.string(name)
+		line, got := jsonLine{}, map[string]string{}
+		err := line.read([]byte(text), func(name string, value gjson.Result) {
+			if delete(got, name); value.Type == gjson.String {
+				got[string([]rune(name))] = line.string(name, value)
 			}
 		})
 		var members map[string]json.RawMessage
 		valid := json.Unmarshal([]byte(text), &members) == nil && members != nil
-		if valid != (err == nil) && strings.Count(text, "[")+strings.Count(text, "{") < maxDepth {
+		if valid != (err == nil) && strings.Count(text, "[")+strings.Count(text, "{") < 10_000 {
 			t.Fatalf("valid is %v, and the error %v", valid, err)
 		}
 		for name, value := range members {

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"regexp"
 	"strings"
+
+	"github.com/tidwall/gjson"
 )
 
 // label is what a console puts before a line: the service in Docker Compose, perhaps in colour, the pod
@@ -42,13 +44,13 @@ func (u *unwrapper) unwrap(line []byte) ([]byte, error) {
 
 func (u *unwrapper) unwrapDocker(text []byte) ([]byte, error) {
 	var log, stream string
-	line := jsonLine{text: string(text)}
-	err := line.eachOfLine(func(name string) {
+	var line jsonLine
+	err := line.read(text, func(name string, value gjson.Result) {
 		switch name {
 		case "log":
-			log = line.string(name)
+			log = line.string(name, value)
 		case "stream":
-			stream = line.string(name)
+			stream = line.string(name, value)
 		}
 	})
 	if err != nil {
