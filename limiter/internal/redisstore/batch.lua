@@ -56,21 +56,19 @@ end
 
 -- Returns the counter's generation, or nothing if it is tight.
 local function chargeTotal(key, q, total)
-  local value, start = stored[key] or ABSENT, q.current
-  if start and hasOwnKey[key] and #value == COUNTER_SIZE then value = value .. NEVER end -- It then reads as a field does.
+  local value, start, isOwn = stored[key] or ABSENT, q.current, hasOwnKey[key]
   -- A window that has room even if the whole of the previous one counted needs no view.
-  if start and #value == PLAIN_SIZE then
-    local version, itsGeneration, at, used, carry, blockOrWindow, dropAt = read(PLAIN, value)
+  if start and #value == (isOwn and COUNTER_SIZE or PLAIN_SIZE) then
+    local version, itsGeneration, at, used, carry, blockOrWindow, dropAt = read(isOwn and COUNTER or PLAIN, value)
     if at < start then used, carry = 0, q.algorithm == SLIDING and at >= start - q.window and used or 0 end
-    if (version == VERSION and dropAt > clock or value == ABSENT)
+    if (version == VERSION and (isOwn or dropAt > clock) or value == ABSENT)
       and at <= now and blockOrWindow <= now and used + carry + total <= q.capacity then
       if used + carry == 0 then itsGeneration = generation end
-      value = pack(PLAIN, VERSION, itsGeneration, now, used + total, carry, q.schedule, q.dropAt)
       -- A counter leaves its own key only as a window begins. What stays behind there has no more to count, and expires.
-      if hasOwnKey[key] == nil or (at < start and counters.hasRoom) then
-        plainFields[key] = value
+      if isOwn == nil or (at < start and counters.hasRoom) then
+        plainFields[key] = pack(PLAIN, VERSION, itsGeneration, now, used + total, carry, q.schedule, q.dropAt)
       else
-        values[key], lifetimes[key] = value:sub(1, COUNTER_SIZE), q.dropAt - clock
+        values[key], lifetimes[key] = pack(COUNTER, VERSION, itsGeneration, now, used + total, carry, q.schedule), q.dropAt - clock
       end
       return itsGeneration
     end

@@ -23,8 +23,9 @@ const (
 	firstSweepStep, largestSweepStep = 128, 1024
 	sweepWhileOneIn                  = 3
 
-	// maxFieldsInCluster bounds each hash, because moving one to another node stalls both nodes.
-	maxFieldsInCluster = 500_000
+	// maxFieldsInCluster bounds each hash, because moving one to another node stalls both nodes, and Redis moves
+	// none of over 512 MB.
+	maxFieldsInCluster = 1_000_000
 )
 
 // fieldBound is the size from which a hash takes no new fields, or 0 if there is none. A flood of new callers can add

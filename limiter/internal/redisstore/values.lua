@@ -21,7 +21,7 @@ local sender, books, book = keys[lastKey + 1], keys[lastKey + 4], keys[lastKey +
 -- A value is a field of the hash of counters or of receipts, where one command reads or writes a whole batch. It is
 -- followed there by the time from which sweep.lua may remove it. A value has a key of its own instead, with a TTL,
 -- if it is long, if its hash is full, or if it was found under one.
-local DROP_AT, DROP_AT_SIZE, NEVER, MAX_FIELD_SIZE = '<I6', 6, '\255\255\255\255\255\255', 256
+local DROP_AT, DROP_AT_SIZE, MAX_FIELD_SIZE = '<I6', 6, 256
 -- Nearly every field is a counter of this size. It keeps its time in `stored`, since cutting that off would cost a copy.
 local PLAIN_SIZE = 34
 
