@@ -77,7 +77,9 @@ func TestMetricNamesStay(t *testing.T) {
 func TestJSONFieldNamesStay(t *testing.T) {
 	released, current := builds(t)
 	name := regexp.MustCompile(`json:"(\w+)`)
-	expectKept(t, "JSON field", released.shown(t, findInSource(t, released, name)), findInSource(t, current, name))
+	inLog := regexp.MustCompile(`case "(\w+)":\s+\S+ = line\.string\(`) // The readers of access logs have no structs.
+	today := append(findInSource(t, current, name), findInSource(t, current, inLog)...)
+	expectKept(t, "JSON field", released.shown(t, findInSource(t, released, name)), today)
 }
 
 // findInSource lists the first group of each match in a build's Go files, leaving out tests.
