@@ -84,6 +84,11 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 	defer keeper.Close()
+	if cfg.Redis.URL != "" {
+		if err := keeper.AwaitEarlierFormats(ctx, "limiter"); err != nil {
+			return role.UnlessStopped(ctx, err)
+		}
+	}
 	counters, err := openStores(&cfg, beats)
 	if err != nil {
 		return err

@@ -120,7 +120,7 @@ func (s stores) status() admin.StoreStatus {
 	if s.redis == nil {
 		return admin.StoreStatus{Kind: "memory", Up: true}
 	}
-	status := admin.StoreStatus{Kind: "redis", Up: true, Layout: s.redis.Layout(), Format: redisstore.Format, Split: s.peers.split()}
+	status := admin.StoreStatus{Kind: "redis", Up: true, Layout: s.redis.Layout(), Format: role.Format, Split: s.peers.split()}
 	if outage := s.redis.Outage(); outage != nil {
 		status.Up, status.Since, status.Error = false, outage.Since, s.address+": "+outage.Err.Error()
 	}

@@ -70,7 +70,7 @@ func (l *list) addLimiters() {
 			split = "process " + limiter.Process + " keeps its counts in memory, so callers get more than their limit; give each the same --redis"
 		}
 		if split == "" && slices.ContainsFunc(limiters, func(other admin.LimiterStatus) bool { return other.Store.Format > limiter.Store.Format }) {
-			split = "process " + limiter.Process + " is of an earlier release, and does not see all that the others count; stop it"
+			split = "limiter " + limiter.Replica + " is of an earlier release, and does not see all that the others count; stop it"
 		}
 	}
 	if len(failing) > 0 {

@@ -57,8 +57,11 @@ func TestAMissingProcessHasThePagersSeverityBeforeAndAfterItPagesAndComesFirst(t
 
 func TestALimiterThatWritesAnEarlierFormatIsNamed(t *testing.T) {
 	f := healthy()
-	*f.Limiters.Data = append(*f.Limiters.Data, admin.LimiterStatus{Process: "web:2", Store: admin.StoreStatus{Kind: "redis", Up: true, Format: 3}})
-	if text := expect(t, f, "critical limiters_split")[0].Text; !strings.Contains(text, "web:1 is of an earlier release") {
+	f.Limiters.Data = &[]admin.LimiterStatus{
+		{Replica: "web-old", Store: admin.StoreStatus{Kind: "redis", Up: true}},
+		{Replica: "web-new", Store: admin.StoreStatus{Kind: "redis", Up: true, Format: 3}},
+	}
+	if text := expect(t, f, "critical limiters_split")[0].Text; !strings.Contains(text, "web-old is of an earlier release") {
 		t.Error(text)
 	}
 }

@@ -12,6 +12,9 @@ import (
 // let each role publish there, let the alerts role subscribe, and let no caller do either.
 const HeartbeatSubject = "_WEIR.alerts.heartbeat.v1"
 
+// Format is the version of what this release stores.
+const Format = 3
+
 // HeartbeatInterval is the time between two heartbeats of one replica.
 const HeartbeatInterval = 2 * time.Second
 
@@ -36,6 +39,8 @@ type Heartbeat struct {
 	// Process is HOST:PID. The roles that run in one process share it.
 	Process string    `json:"process"`
 	Started time.Time `json:"started"`
+	// Format is the replica's [Format]. It is 0 for the first two.
+	Format int `json:"format,omitempty"`
 	// Stopping is set on the last heartbeat of a replica that stops cleanly.
 	Stopping bool `json:"stopping,omitempty"`
 	// Problem says why the replica cannot work. It is empty while it can.

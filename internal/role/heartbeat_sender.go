@@ -56,7 +56,7 @@ func startHeart(nc *nats.Conn, role, replica string, policyProblem func() string
 		nc: nc, cancel: cancel, policyProblem: policyProblem, full: map[string]foundFull{},
 		state: Heartbeat{
 			Role: role, Replica: replica, Process: fmt.Sprintf("%s:%d", host, os.Getpid()), Started: time.Now().UTC(),
-			FailingTargets: map[string]string{},
+			Format: Format, FailingTargets: map[string]string{},
 		},
 	}
 	stopDiscovery := s.answerDiscovery()

@@ -44,7 +44,7 @@ func OpenBucket(ctx context.Context, js jetstream.JetStream, replicas int) (jets
 }
 
 // Keeper fills a roster from heartbeats, keeps it in step with the stored one, and answers operators.
-// It never makes its role wait or fail. If NATS does not let it hear heartbeats, it does nothing.
+// Only [Keeper.AwaitEarlierFormats] makes its role wait. If NATS does not let it hear heartbeats, it does nothing.
 type Keeper struct {
 	Roster
 	cfg        role.Env

@@ -46,6 +46,7 @@ type record struct {
 	FirstHeard time.Time          `json:"first_heard"`
 	LastHeard  time.Time          `json:"last_heard"`
 	State      admin.ReplicaState `json:"state"`
+	Format     int                `json:"format,omitempty"`
 	// Replaced is set on a silent or stopped replica once a newer one has taken its place, and
 	// IsReplacement is set on the newer one, so that it stands in for no other.
 	Replaced      bool `json:"replaced,omitempty"`
@@ -103,7 +104,7 @@ func (r *Roster) Hear(message role.Heartbeat, now time.Time) {
 		reports[key] = current
 	}
 	sender.LastHeard, sender.heardHere, sender.reports = now, true, reports
-	sender.policy, sender.policyProblem = message.Policy, message.PolicyProblem
+	sender.Format, sender.policy, sender.policyProblem = message.Format, message.Policy, message.PolicyProblem
 	sender.State, sender.Replaced = admin.Running, false
 	if message.Stopping {
 		sender.State = admin.Stopped

@@ -88,21 +88,31 @@ func (d *deployment) start(b build, roles ...string) map[string]replica {
 	d.t.Helper()
 	replicas := map[string]replica{}
 	for _, role := range roles {
-		address := testenv.FreeAddress(d.t)
-		args := append([]string{
-			"serve", "--roles", role, "--http", address, "--policy", d.policy, "--data", d.data,
-			"--redis", "redis://weir:" + password + "@" + d.redis.Address, "--store-timeout", "30s",
-		}, d.access(role)...)
-		replicas[role] = replica{testenv.Start(d.t, b.program, args...), role, address}
+		replicas[role] = d.launch(b, role)
 	}
-	for role, r := range replicas {
-		r.AwaitListening(d.t, r.http)
-		testenv.Eventually(d.t, role+" to be ready", func() bool {
-			status, _ := d.http(r, "GET /ready")
-			return status == http.StatusOK
-		})
+	for _, r := range replicas {
+		d.awaitReady(r)
 	}
 	return replicas
+}
+
+func (d *deployment) launch(b build, role string) replica {
+	d.t.Helper()
+	address := testenv.FreeAddress(d.t)
+	args := append([]string{
+		"serve", "--roles", role, "--http", address, "--policy", d.policy, "--data", d.data,
+		"--redis", "redis://weir:" + password + "@" + d.redis.Address, "--store-timeout", "30s",
+	}, d.access(role)...)
+	return replica{testenv.Start(d.t, b.program, args...), role, address}
+}
+
+func (d *deployment) awaitReady(r replica) {
+	d.t.Helper()
+	r.AwaitListening(d.t, r.http)
+	testenv.Eventually(d.t, r.role+" to be ready", func() bool {
+		status, _ := d.http(r, "GET /ready")
+		return status == http.StatusOK
+	})
 }
 
 func (d *deployment) stop(r replica) {

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -105,4 +106,27 @@ func TestAnUpgradeUnderLoadKeepsEveryCount(t *testing.T) {
 		}
 	}
 	u.operate(u.current, "usage report "+aroundToday()+" --csv", fmt.Sprintf(",%d,", allWords))
+}
+
+func TestANewLimiterWaitsUntilTheOldOneHasStopped(t *testing.T) {
+	u := newUpgrade(t, releases(t)[1], "rules: [{name: once, per: [user], limit: 1/365d, algorithm: fixed_window}]")
+	u.startNATS(u.current)
+	testenv.Must(t, u.redis.Client.Do(t.Context(), "ACL", "SETUSER", "weir", "+@all").Err())
+	old := u.start(u.released, "limiter")["limiter"]
+	u.operate(u.released, "replicas", "limiter")
+
+	next := u.launch(u.current, "limiter")
+	next.AwaitListening(t, next.http)
+	testenv.Eventually(t, "the new limiter to say what it waits for", func() bool {
+		_, reply := u.http(next, "GET /ready")
+		return strings.Contains(reply, "is of an earlier release")
+	})
+	check := func(user int) string { return fmt.Sprintf(`{"resource": "r", "user": "u%d"}`, user) }
+	for user := range 20 { // Were both to answer, each would admit a user once.
+		u.expect("caller", "check", check(user), "allowed", true)
+		u.expect("caller", "check", check(user), "allowed", false)
+	}
+	u.stop(old)
+	u.awaitReady(next)
+	u.expect("caller", "check", check(0), "allowed", false)
 }

@@ -7,9 +7,6 @@ import (
 	"github.com/weir/weir/limiter/internal/store"
 )
 
-// Format is the version of the stored format as a whole. Limiters that differ in it do not share all their counts.
-const Format = 3
-
 // These describe the stored format, whose layout is in values.lua and counters.lua. Every later release has
 // to read it. Its numbers are little-endian, and most have 3 or 6 bytes.
 const (
