@@ -17,7 +17,7 @@ import (
 var (
 	benchTenants = flag.Int("tenants", 10_000, "saturated tenants in TenThousandTenants")
 	// At 6 a minute they send 1,000 webhooks a second.
-	benchRate    = flag.Int("per-minute", 6, "each tenant's rate in TenThousandTenants")
+	benchRate    = flag.Int("per-minute", 12, "each tenant's rate in TenThousandTenants")
 	benchWindow  = flag.Duration("window", time.Minute, "for how long TenThousandTenants measures")
 	benchQueued  = flag.Int("queued", 500_000, "the long backlog in StatusLookup")
 	benchProgram = flag.String("program", "", "a weir to measure instead of this tree's")
