@@ -97,6 +97,14 @@ rules:
 	f.expect(map[string][2]int64{"t///calls": {2, 0}, "/token:2bb80d537b1da3e3/ip=37fcff24bf62035b resource=a%20b/trial": {2, 0}})
 }
 
+// The history knows a page only where it has a record, so a batch in doubt leaves one of nothing.
+func TestAUseOfNothingHasARecord(t *testing.T) {
+	f := newFixture(t, "rules: [{name: calls, per: [tenant], limit: 20/hour, meter: true}]", usualTableBounds)
+	bill := metering.Bill{Key: metering.Key{Tenant: "t", Rule: "calls"}}
+	f.table.addUse([]store.Use{{Bill: bill.Encode(), Counter: "calls:t", CheckedMS: testenv.Epoch.UnixMilli()}}, false)
+	f.expect(map[string][2]int64{"t///calls": {0, 0}})
+}
+
 func TestUseWithoutTheStoreIsRecordedAsDegraded(t *testing.T) {
 	f := newFixture(t, `
 rules:

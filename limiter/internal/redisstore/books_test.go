@@ -132,15 +132,33 @@ func TestABatchInDoubtIsBilledIfItRanAndOtherwiseNeverRuns(t *testing.T) {
 			_, err := from.apply(ctx, p.client, testenv.Epoch, ops, "book", 1)
 			testenv.Must(t, err)
 		}
-		doubt := store.DoubtsIn(p.doubt(from, page, ops, errBadReply).results()[0].Err)[0]
+		doubt := store.DoubtsIn(p.doubt(from, page, testenv.Epoch, ops, errBadReply).results()[0].Err)[0]
 		testenv.Must(t, p.endDoubts(ctx))
 		from.sequence--
 		if _, err := from.apply(ctx, p.client, testenv.Epoch, ops, "book", 1); (err == nil) != ran {
 			t.Errorf("ran %v; arriving after its doubt has ended: %v", ran, err)
 		}
-		if late := doubt.Outcome(); len(late.Counters) != i || len(late.Uses) != i || !reflect.DeepEqual(adoptAll(t, s), page.told) {
+		page.told = slices.DeleteFunc(page.told, func(use store.Use) bool { return use.Amount == 0 })
+		if late := doubt.Outcome(); len(late.Counters) != i || len(late.Uses) != i || !slices.Equal(adoptAll(t, s), page.told) {
 			t.Errorf("ran %v: the outcome is %+v, and the page has %+v", ran, late, page.told)
 		}
+	}
+}
+
+func TestAPageNamesWhatAFormerPrimaryMayStillWriteOnIt(t *testing.T) {
+	t.Parallel()
+	former, successor := open(t, testenv.StartRedis(t).URL, Single, 1), open(t, testenv.StartRedis(t).URL, Single, 1)
+	successor.stopProbing()
+	page, from, ops := keepBook(successor), newSender(keyPrefix, ""), []store.Op{billed(checkOp(10, "rule:a"))}
+	from.pack(testenv.Epoch, ops)
+	doubtful := successor.partitions[0].doubt(from, page, testenv.Epoch, ops, errBadReply)
+	testenv.Must(t, successor.partitions[0].endDoubts(t.Context()))
+	from.sequence--
+	_, err := from.apply(t.Context(), former.client, testenv.Epoch, doubtful.ops, "book", 1)
+	testenv.Must(t, err)
+	late := adoptAll(t, former)[0]
+	if want := (store.Use{Bill: late.Bill, Counter: late.Counter, CheckedMS: late.CheckedMS}); !slices.Equal(page.told, []store.Use{want}) {
+		t.Errorf("the page has %+v, want %+v", page.told, want)
 	}
 }
 

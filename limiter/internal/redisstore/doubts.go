@@ -1,8 +1,10 @@
 package redisstore
 
 import (
+	"cmp"
 	"context"
 	"slices"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -28,6 +30,7 @@ type doubtfulBatch struct {
 	error
 	sender *sender
 	page   store.Page
+	sent   time.Time
 	ops    []store.Op
 	doubts []store.Doubt
 }
@@ -35,8 +38,8 @@ type doubtfulBatch struct {
 func (b *doubtfulBatch) Unwrap() error { return b.error }
 
 // doubt keeps a batch for the next probe that Redis answers.
-func (p *partition) doubt(s *sender, page store.Page, ops []store.Op, cause error) *doubtfulBatch {
-	b := &doubtfulBatch{error: cause, sender: s, page: page, ops: slices.Clone(ops), doubts: make([]store.Doubt, len(ops))}
+func (p *partition) doubt(s *sender, page store.Page, at time.Time, ops []store.Op, cause error) *doubtfulBatch {
+	b := &doubtfulBatch{error: cause, sender: s, page: page, sent: cmp.Or(at, time.Now()), ops: slices.Clone(ops), doubts: make([]store.Doubt, len(ops))}
 	for i := range b.ops {
 		op := &b.ops[i]
 		op.Gates, op.Elsewhere, op.SpareUsage = slices.Clone(op.Gates), slices.Clone(op.Elsewhere), nil
@@ -58,6 +61,20 @@ func (b *doubtfulBatch) results() []store.Result {
 	return results
 }
 
+// nameEveryBill appends a use of nothing for each metered gate. A primary that was only frozen can still run the batch
+// after its successor has said that it did not, and then become the primary again. The history tells a repeat of a page
+// only where that page had a record, so without these it would bill that run beside the degraded use.
+func (b *doubtfulBatch) nameEveryBill(uses []store.Use) []store.Use {
+	for i := range b.ops {
+		for _, gate := range b.ops[i].BilledGates() {
+			if gate.Bill != "" {
+				uses = append(uses, store.Use{Bill: gate.Bill, Counter: gate.CounterKey(), CheckedMS: b.sent.UnixMilli()})
+			}
+		}
+	}
+	return uses
+}
+
 // endDoubts is called only by the probe. An outage lasts until it has succeeded, which bounds the doubts by the
 // batches that were under way when the outage began.
 func (p *partition) endDoubts(ctx context.Context) error {
@@ -74,7 +91,7 @@ func (p *partition) endDoubts(ctx context.Context) error {
 		if err != nil {
 			results = store.Failed(b.ops, err)
 		}
-		b.page.Release(s.usesOf(b.ops, results))
+		b.page.Release(b.nameEveryBill(s.usesOf(b.ops, results)))
 		for i := range b.doubts {
 			b.doubts[i].End(&b.ops[i], &results[i])
 		}

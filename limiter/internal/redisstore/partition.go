@@ -201,7 +201,7 @@ func (p *partition) runCounters(ctx context.Context, at time.Time, ops []store.O
 		results, err := s.apply(ctx, p.client, at, ops, book, number)
 		if _, unanswered := errors.AsType[unansweredError](err); unanswered {
 			defer page.Done(nil, len(s.entry.text), err)
-			return nil, p.doubt(s, page, ops, err)
+			return nil, p.doubt(s, page, at, ops, err)
 		}
 		page.Done(s.usesOf(ops, results), len(s.entry.text), err)
 		if !errors.Is(err, store.ErrBookClosed) {
